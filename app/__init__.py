@@ -1,0 +1,1 @@
+"""The gateway: routes, auth, limits and the choice of worker."""

@@ -1,0 +1,1 @@
+"""The `slackwater` command: the only place that starts and wires processes."""

@@ -1,0 +1,1 @@
+"""Request, result, usage, error and settings types. Standard library only."""

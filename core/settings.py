@@ -1,0 +1,39 @@
+"""Everything an operator can set. Each field is a flag, a `SLACKWATER_<NAME>` variable and a key in the TOML file."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+FIRST_RUN_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8480
+    data_dir: Path = field(default_factory=lambda: Path.home() / ".slackwater")
+    database_url: str | None = field(default=None, repr=False)
+    redis_url: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+
+    model: tuple[str, ...] = (FIRST_RUN_MODEL,)
+    alias: tuple[str, ...] = ()
+    """Each is NAME=MODEL."""
+
+    device: str = "auto"
+    threads: int | None = None
+    kv_cache_mb: int | None = None
+    context_length: int | None = None
+    slots: int = 64
+    max_sync_requests: int = 128
+
+    max_body_mb: int = 64
+    max_batch_requests: int = 100_000
+    max_json_depth: int = 64
+
+    lease_s: float = 30.0
+    webhook_allow: tuple[str, ...] = ()
+    webhook_timeout_s: float = 15.0
+
+    @property
+    def store_url(self) -> str:
+        return self.database_url or f"sqlite:///{self.data_dir / 'slackwater.db'}"

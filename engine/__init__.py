@@ -1,0 +1,1 @@
+"""The inference engine. Only `engine.process` and what it imports load torch."""

@@ -1,0 +1,1 @@
+"""The SQL store: tables, every queue transition, the outbox and the doorbell."""

@@ -1,0 +1,1 @@
+"""The engine worker (puller, gate, backends) and the background tasks."""

@@ -1,0 +1,43 @@
+"""What a worker needs from whatever runs its model."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Protocol
+
+from slackwater.core.models import Controls, Device, ModelInfo
+from slackwater.core.requests import GenerateRequest, Tier
+from slackwater.core.results import Delta
+
+
+@dataclass(frozen=True, slots=True)
+class BackendStatus:
+    healthy: bool
+    """False once the engine has died, or has had work to run and stopped answering."""
+    busy_s: float
+    """Seconds that Slackwater's engines have kept this device busy. Only differences mean anything."""
+    queued_tokens: int
+    """Tokens computed for queued work so far. While it stands still, queued work is making no progress."""
+    kv_used: float
+    """The share of the KV cache that running sequences hold."""
+
+
+class Backend(Protocol):
+    model: ModelInfo
+    device: Device
+    slots: int
+    """How many sequences can run at once. Further requests wait inside the backend."""
+
+    def generate(self, request: GenerateRequest, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+        """Answer one request. Closing the generator, or cancelling its reader, frees the slot.
+
+        Raises `RequestError`: before the first delta for a request that can never run, and with
+        `Kind.ENGINE_DIED` at any point if the engine dies.
+        """
+
+    def steer(self, controls: Controls) -> None:
+        """Apply the controls. With `paused`, queued work stays where it is and keeps its tokens."""
+
+    def status(self) -> BackendStatus: ...
+
+    async def died(self) -> None:
+        """Return once the engine is gone for good."""
