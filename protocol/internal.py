@@ -1,0 +1,80 @@
+"""The gateway-to-worker wire.
+
+The gateway POSTs one `Call` to `GENERATE_PATH` with `Authorization: Bearer <internal token>`. The worker answers 200
+with frames: deltas up to the one that carries the usage, or a `Failure` at any point, which ends the stream. A refusal
+(no capacity, a prompt past the context limit) is a `Failure` as the first frame. Any other status, or a stream that
+ends early, means the worker is broken. Closing the connection cancels the call.
+
+A frame is a 4-byte length and that many bytes of MessagePack, which unlike JSON carries a log probability of -inf.
+"""
+
+import struct
+
+import msgspec
+
+from slackwater.core.errors import Failure
+from slackwater.core.requests import GenerateRequest, Tier
+from slackwater.core.results import Delta
+
+GENERATE_PATH = "/generate"
+CONTENT_TYPE = "application/vnd.msgpack"
+
+
+class Call(msgspec.Struct, frozen=True):
+    request: GenerateRequest
+    tier: Tier
+    account: str
+    reject_if_busy: bool = False
+    """Fail with `Kind.NO_CAPACITY` instead of waiting for a slot."""
+    stream: bool = True
+    """False when nobody reads along: the worker may then send all its frames in one write, at the end."""
+
+
+class _Frame(msgspec.Struct, array_like=True, gc=False):
+    delta: Delta | None
+    failure: Failure | None
+
+
+_LENGTH = struct.Struct(">I")
+_encode = msgspec.msgpack.Encoder().encode
+_decode_call = msgspec.msgpack.Decoder(Call).decode
+_decode_frame = msgspec.msgpack.Decoder(_Frame).decode
+
+
+def encode_call(call: Call) -> bytes:
+    return _encode(call)
+
+
+def decode_call(body: bytes) -> Call:
+    """Raises `msgspec.DecodeError` for anything that `encode_call` did not write."""
+    return _decode_call(body)
+
+
+def encode_frame(event: Delta | Failure) -> bytes:
+    body = _encode(_Frame(event, None) if isinstance(event, Delta) else _Frame(None, event))
+    return _LENGTH.pack(len(body)) + body
+
+
+class FrameReader:
+    """Turns a byte stream, cut anywhere, back into events."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Delta | Failure]:
+        """Return the events that `data` completes."""
+        buffer = self._buffer
+        buffer += data
+        events: list[Delta | Failure] = []
+        offset = 0
+        while (start := offset + _LENGTH.size) <= len(buffer):
+            end = start + _LENGTH.unpack_from(buffer, offset)[0]
+            if end > len(buffer):
+                break
+            frame = _decode_frame(buffer[start:end])
+            event = frame.delta or frame.failure
+            assert event is not None, "a frame holds a delta or a failure"
+            events.append(event)
+            offset = end
+        del buffer[:offset]
+        return events
