@@ -1,0 +1,129 @@
+"""A backend whose answers the prompt dictates, for tests of everything above the engine.
+
+One word is one token, and the answer echoes the prompt (the last message, for a chat). With `ignore_eos` the echo
+repeats up to `max_tokens`. These words act when the answer reaches them:
+
+    !block   wait until `release()`
+    !fail    fail this request
+    !die     kill the engine
+
+`python -m tests.scripted` runs it as a worker process, set up by the usual SLACKWATER_* variables.
+"""
+
+import asyncio
+import itertools
+import re
+from collections.abc import AsyncGenerator, Callable
+
+from slackwater.core.errors import Kind, RequestError
+from slackwater.core.models import Controls, Device, ModelInfo
+from slackwater.core.requests import GenerateRequest, Tier
+from slackwater.core.results import Delta, TokenLogprob, Usage
+from slackwater.workers.backend import BackendStatus
+
+_POLL_S = 0.005
+
+
+def prompt_of(request: GenerateRequest) -> str:
+    if request.messages is not None:
+        return request.messages[-1]["content"]
+    if request.text is not None:
+        return request.text
+    return " ".join(map(str, request.token_ids))
+
+
+def tokens_of(text: str) -> list[str]:
+    """Words, each with the space before it. Joined, they are the text."""
+    return re.findall(r" *[^ ]+| +", text)
+
+
+class ScriptedBackend:
+    """Tests may read its fields, and call `release` and `kill`, from any thread."""
+
+    def __init__(
+        self,
+        name: str = "m",
+        *,
+        context_length: int = 8192,
+        slots: int = 4,
+        token_s: float = 0.0,
+        reply: Callable[[str], str] = lambda prompt: prompt,
+    ) -> None:
+        self.model = ModelInfo(name, context_length)
+        self.device = Device("cpu")
+        self.slots = slots
+        self.token_s = token_s
+        self.reply = reply
+        self.controls = Controls()
+        self.healthy = True
+        self.seen: list[tuple[GenerateRequest, Tier, str]] = []
+        """Every request so far, with its tier and account."""
+        self.active = 0
+        """Requests inside the backend now, running or waiting for a slot."""
+        self.most_active = 0
+        self._queued_slots = asyncio.Semaphore(slots)
+        self._queued_tokens = 0
+        self._released = False
+        self._dead = False
+
+    @property
+    def prompts(self) -> list[str]:
+        return [prompt_of(request) for request, _, _ in self.seen]
+
+    def release(self) -> None:
+        self._released = True
+
+    def kill(self) -> None:
+        self._dead = True
+
+    async def generate(self, request: GenerateRequest, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+        self.seen.append((request, tier, account))
+        prompt_tokens = len(tokens_of(prompt_of(request)))
+        if prompt_tokens >= self.model.context_length:
+            message = f"The prompt has {prompt_tokens} tokens, but the context holds {self.model.context_length}."
+            raise RequestError(Kind.CONTEXT_LENGTH_EXCEEDED, message)
+        self.active += 1
+        self.most_active = max(self.most_active, self.active)
+        try:
+            async with self._queued_slots if tier is Tier.BATCH else asyncio.Lock():
+                sampling = request.sampling
+                script = tokens_of(self.reply(prompt_of(request)))
+                limit = min(sampling.max_tokens or self.model.context_length, self.model.context_length - prompt_tokens)
+                tokens = list(itertools.islice(itertools.cycle(script) if sampling.ignore_eos else script, limit))
+                for token in tokens:
+                    await self._compute(token.strip(), tier)
+                    logprobs = ()
+                    if sampling.logprobs is not None:
+                        logprobs = (TokenLogprob(token, -0.5, ((token, -0.5),)[: sampling.logprobs]),)
+                    for index in range(sampling.n):
+                        yield Delta(index, token, logprobs)
+                reason = "length" if sampling.ignore_eos or len(tokens) < len(script) else "stop"
+                usage = Usage(prompt_tokens, 0, len(tokens) * sampling.n)
+                for index in range(sampling.n):
+                    yield Delta(index, finish_reason=reason, usage=usage if index == sampling.n - 1 else None)
+        finally:
+            self.active -= 1
+
+    async def _compute(self, word: str, tier: Tier) -> None:
+        await asyncio.sleep(self.token_s)
+        while not self._dead and (
+            (word == "!block" and not self._released) or (tier is Tier.BATCH and self.controls.paused)
+        ):
+            await asyncio.sleep(_POLL_S)
+        if word == "!die":
+            self.kill()
+        if self._dead:
+            raise RequestError(Kind.ENGINE_DIED, "The engine died.")
+        if word == "!fail":
+            raise RequestError(Kind.INTERNAL, "The script failed this request.")
+        self._queued_tokens += tier is Tier.BATCH
+
+    def steer(self, controls: Controls) -> None:
+        self.controls = controls
+
+    def status(self) -> BackendStatus:
+        return BackendStatus(self.healthy and not self._dead, 0.0, self._queued_tokens, 0.0)
+
+    async def died(self) -> None:
+        while not self._dead:
+            await asyncio.sleep(_POLL_S * 4)
