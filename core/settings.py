@@ -18,6 +18,8 @@ class Settings:
     model: tuple[str, ...] = (FIRST_RUN_MODEL,)
     alias: tuple[str, ...] = ()
     """Each is NAME=MODEL."""
+    stream_choices: tuple[str, ...] = ("@cf/moonshotai/*",)
+    """Patterns of model names whose `ai/run` streams carry text in `choices`; the others use `response`."""
 
     device: str = "auto"
     threads: int | None = None
@@ -27,6 +29,8 @@ class Settings:
     max_sync_requests: int = 128
 
     max_body_mb: int = 64
+    max_request_mb: int = 8
+    """The size of one request: a sync body, or one item of a batch."""
     max_batch_requests: int = 100_000
     max_json_depth: int = 64
 
