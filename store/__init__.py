@@ -1,1 +1,52 @@
-"""The SQL store: tables, every queue transition, the outbox and the doorbell."""
+"""The SQL store, which is the only truth, and the doorbell, which only makes things sooner.
+
+Every call blocks, is safe from any thread, and raises `StoreUnavailable` while the database cannot be reached.
+"""
+
+from slackwater.core.settings import Settings
+from slackwater.store.batches import Batches
+from slackwater.store.catalogue import Catalogue
+from slackwater.store.database import Database, StoreUnavailable
+from slackwater.store.doorbell import Doorbell
+from slackwater.store.endpoints import Endpoints
+from slackwater.store.ingest import Ingest
+from slackwater.store.keys import Keys
+from slackwater.store.outbox import Outbox
+from slackwater.store.queue import Queue
+from slackwater.store.usage import UsageLedger
+from slackwater.store.workers import Workers
+
+__all__ = ["Store", "StoreUnavailable"]
+
+
+class Store:
+    def __init__(self, database_url: str, redis_url: str | None = None) -> None:
+        """Connections are made when first needed. `Store.open` also checks the database and migrates it."""
+        self.database = Database(database_url)
+        self.doorbell = Doorbell(self.database, redis_url)
+        self.keys = Keys(self.database)
+        self.catalogue = Catalogue(self.database)
+        self.ingest = Ingest(self.database, self.doorbell)
+        self.batches = Batches(self.database)
+        self.queue = Queue(self.database, self.doorbell)
+        self.workers = Workers(self.database, self.queue)
+        self.usage = UsageLedger(self.database)
+        self.endpoints = Endpoints(self.database)
+        self.outbox = Outbox(self.database)
+
+    @classmethod
+    def open(cls, settings: Settings) -> "Store":
+        """Connect and migrate, or raise `StartupError`. Any number of processes may do this at once."""
+        store = cls(settings.store_url, settings.redis_url)
+        store.database.migrate()
+        return store
+
+    def close(self) -> None:
+        self.doorbell.close()
+        self.database.close()
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,145 @@
+"""A batch as its owner sees it: status, results, cancel. Another account's batch is simply not found."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from slackwater.core.errors import Failure, Kind, RequestError
+from slackwater.core.events import EventType
+from slackwater.core.results import Usage
+from slackwater.store.codec import decode_outcome, decode_text
+from slackwater.store.database import Database, Now
+from slackwater.store.outbox import announce
+from slackwater.store.tables import batches, items, payloads, ranges, results
+from slackwater.store.types import Batch, BatchStatus, Result, ResultPage
+
+# The one result of each item that a cancel left unfinished. It is implied by the batch's row instead of being
+# written once per item, so a cancel is one short transaction however large the batch.
+CANCELLED = Failure(Kind.CANCELLED, "The batch was cancelled before this request finished.")
+
+_PAGE_ROWS = 500
+_SAME_ITEM = (results.c.batch == payloads.c.batch) & (results.c.number == payloads.c.number)
+_RESULT = (payloads.c.number, payloads.c.external_reference, results.c.body)
+
+
+class Batches:
+    """Calls that take a batch's id raise `RequestError` with `Kind.NOT_FOUND` if the account has no such batch."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def get(self, account: str, batch_id: str) -> Batch:
+        with self._database.read() as connection:
+            return to_batch(_find(connection, account, batch_id))
+
+    def list(
+        self, account: str, *, limit: int = 20, after: str | None = None, model: str | None = None
+    ) -> Sequence[Batch]:
+        """Newest first. `after` is the id of the last batch on the page before."""
+        query = _visible(account).order_by(batches.c.id.desc()).limit(limit)
+        if model is not None:
+            query = query.where(batches.c.model == model)
+        with self._database.read() as connection:
+            if after is not None:
+                query = query.where(batches.c.id < _find(connection, account, after).id)
+            return [to_batch(row) for row in connection.execute(query)]
+
+    def results(self, account: str, batch_id: str, *, after: int = 0, limit: int = 100) -> ResultPage:
+        """Results in the order in which they finished, so a cursor never passes one that finishes later."""
+        with self._database.read() as connection:
+            batch = _find(connection, account, batch_id)
+            # Cursors up to `total` are stored results' sequence numbers; above it they count through cancelled items.
+            after = min(max(after, 0), 2 * batch.total)
+            stored = (
+                sa.select(*_RESULT, results.c.sequence)
+                .join_from(results, payloads, _SAME_ITEM)
+                .where(results.c.batch == batch.id, results.c.sequence.between(after + 1, after + limit + 1))
+                .order_by(results.c.sequence)
+            )
+            rows = [*connection.execute(stored)]
+            if batch.cancelled and len(rows) <= limit:
+                unfinished = (
+                    sa.select(*_RESULT, (payloads.c.number + batch.total + 1).label("sequence"))
+                    .outerjoin_from(payloads, results, _SAME_ITEM)
+                    .where(payloads.c.batch == batch.id, payloads.c.number >= after - batch.total)
+                    .where(results.c.number.is_(None))
+                    .order_by(payloads.c.number)
+                    .limit(limit + 1 - len(rows))
+                )
+                rows += connection.execute(unfinished)
+        page = rows[:limit]
+        done = batch.state == BatchStatus.ENDED and len(rows) <= limit
+        return ResultPage(tuple(map(_to_result, page)), page[-1].sequence if page else after, done)
+
+    def results_in_order(self, account: str, batch_id: str) -> Iterator[Result]:
+        """Every result so far, by index. It reads a page at a time and holds no connection in between."""
+        with self._database.read() as connection:
+            batch = _find(connection, account, batch_id)
+        for start in range(0, batch.total, _PAGE_ROWS):
+            query = (
+                sa.select(*_RESULT)
+                .join_from(payloads, results, _SAME_ITEM, isouter=batch.cancelled > 0)
+                .where(payloads.c.batch == batch.id, payloads.c.number.between(start, start + _PAGE_ROWS - 1))
+                .order_by(payloads.c.number)
+            )
+            with self._database.read() as connection:
+                rows = connection.execute(query).all()
+            yield from map(_to_result, rows)
+
+    def cancel(self, account: str, batch_id: str) -> Batch:
+        """End the batch now, keeping the results that it has. One that has already ended stays as it is."""
+        with self._database.write() as connection:
+            batch = _find(connection, account, batch_id, lock=True)
+            if batch.state == BatchStatus.ENDED:
+                return to_batch(batch)
+            connection.execute(ranges.delete().where(ranges.c.batch == batch.id))
+            connection.execute(
+                items.update().where(items.c.batch == batch.id, items.c.worker.is_not(None)).values(worker=None)
+            )
+            unfinished = batch.total - batch.succeeded - batch.failed
+            batch = connection.execute(
+                batches.update()
+                .where(batches.c.id == batch.id)
+                .values(state=BatchStatus.ENDED.value, ended_at=Now(), cancelled=unfinished)
+                .returning(batches)
+            ).one()
+            announce(connection, batch, EventType.FAILED, Failure(Kind.CANCELLED, "The batch was cancelled."))
+        return to_batch(batch)
+
+
+def to_batch(row: sa.Row[Any]) -> Batch:
+    return Batch(
+        id=row.public_id,
+        account=row.account,
+        model=row.model,
+        requested_model=row.requested_model,
+        status=BatchStatus(row.state),
+        total=row.total,
+        succeeded=row.succeeded,
+        failed=row.failed,
+        cancelled=row.cancelled,
+        usage=Usage(row.prompt_tokens, row.cached_tokens, row.completion_tokens),
+        created_at=row.created_at,
+        started_at=row.started_at,
+        ended_at=row.ended_at,
+    )
+
+
+def _to_result(row: sa.Row[Any]) -> Result:
+    reference = None if row.external_reference is None else decode_text(row.external_reference)
+    return Result(row.number, reference, CANCELLED if row.body is None else decode_outcome(row.body))
+
+
+def _visible(account: str) -> sa.Select[Any]:
+    return sa.select(batches).where(batches.c.account == account, batches.c.staged_at.is_(None))
+
+
+def _find(connection: sa.Connection, account: str, batch_id: str, *, lock: bool = False) -> sa.Row[Any]:
+    # The id comes from a client, and the drivers refuse some strings.
+    if re.fullmatch(r"[0-9a-f-]{36}", batch_id):
+        query = _visible(account).where(batches.c.public_id == batch_id)
+        if row := connection.execute(query.with_for_update(key_share=True) if lock else query).first():
+            return row
+    raise RequestError(Kind.NOT_FOUND, "Request not found in queue.", "request_id")

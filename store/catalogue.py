@@ -1,0 +1,79 @@
+"""The models that can be asked for, whether or not a worker is up, with their aliases and controls."""
+
+from collections.abc import Mapping
+
+import msgspec
+import sqlalchemy as sa
+
+from slackwater.core.errors import Kind, RequestError, StartupError
+from slackwater.core.models import Controls, ModelInfo
+from slackwater.store.database import Database, Now, serialize, upsert
+from slackwater.store.tables import aliases, models
+from slackwater.store.types import Model
+
+
+class Catalogue:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def register(self, model: ModelInfo) -> None:
+        """Add the model, or update its context length. Its controls and aliases stay."""
+        with self._database.write() as connection:
+            register_model(connection, model)
+
+    def set_aliases(self, targets: Mapping[str, str]) -> None:
+        """Replace every alias. `targets` maps each to the name of a registered model."""
+        with self._database.write() as connection:
+            serialize(connection, "aliases")
+            known = set(connection.scalars(sa.select(models.c.name)))
+            connection.execute(aliases.delete())
+            for name, model in targets.items():
+                if model not in known:
+                    raise StartupError(f"The alias {name} points to {model}, which is not a served model.")
+                connection.execute(aliases.insert().values(name=name, model=model))
+
+    def models(self) -> list[Model]:
+        with self._database.read() as connection:
+            names = connection.execute(sa.select(aliases).order_by(aliases.c.name)).all()
+            rows = connection.execute(sa.select(models).order_by(models.c.name)).all()
+        return [
+            Model(
+                name=row.name,
+                context_length=row.context_length,
+                aliases=tuple(alias.name for alias in names if alias.model == row.name),
+                controls=decode_controls(row.controls),
+                created_at=row.created_at,
+            )
+            for row in rows
+        ]
+
+    def controls(self, model: str) -> Controls:
+        with self._database.read() as connection:
+            stored = connection.scalar(sa.select(models.c.controls).where(models.c.name == model))
+        if stored is None:
+            raise _unknown(model)
+        return decode_controls(stored)
+
+    def set_controls(self, model: str, controls: Controls) -> None:
+        """Workers learn of the change at their next heartbeat."""
+        with self._database.write() as connection:
+            update = models.update().where(models.c.name == model).values(controls=msgspec.json.encode(controls))
+            if not connection.execute(update).rowcount:
+                raise _unknown(model)
+
+
+def register_model(connection: sa.Connection, model: ModelInfo) -> None:
+    # Controls start empty, so a model that no operator has steered follows the defaults of each release.
+    connection.execute(
+        upsert(connection, models)
+        .values(name=model.name, context_length=model.context_length, controls=b"{}", created_at=Now())
+        .on_conflict_do_update(index_elements=["name"], set_={"context_length": model.context_length})
+    )
+
+
+def decode_controls(stored: bytes) -> Controls:
+    return msgspec.json.decode(stored, type=Controls)
+
+
+def _unknown(model: str) -> RequestError:
+    return RequestError(Kind.UNKNOWN_MODEL, f"No model is named {model}; list the models to see their names.", "model")

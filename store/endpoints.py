@@ -1,0 +1,100 @@
+"""An account's standing webhook receivers."""
+
+import base64
+import re
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from slackwater.core.addresses import parse_url
+from slackwater.core.errors import Kind, RequestError
+from slackwater.core.events import EventType
+from slackwater.store.codec import decode_text, encode_text
+from slackwater.store.database import Database, Now, serialize
+from slackwater.store.keys import new_webhook_secret
+from slackwater.store.tables import deliveries, endpoints
+from slackwater.store.types import DeliveryState, Endpoint, Key
+
+# Each event writes one row per endpoint inside the transaction that ends a batch.
+MAX_ENDPOINTS = 32
+
+
+def check_webhook_secret(secret: str, param: str = "webhook_secret") -> None:
+    """Refuse a secret that a Standard Webhooks library could not verify with."""
+    encoded = secret.removeprefix("whsec_").rstrip("=")
+    try:
+        size = len(base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True))
+    except ValueError:
+        size = 0
+    if not 16 <= size <= 64:
+        message = f"`{param}` must be whsec_ followed by 16 to 64 bytes in base64, as from `openssl rand -base64 32`."
+        raise RequestError(Kind.INVALID_REQUEST, message, param)
+
+
+class Endpoints:
+    """Calls that take an endpoint's id raise `RequestError` with `Kind.NOT_FOUND` if the account has no such one."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def create(self, key: Key, url: str, *, name: str = "", event_types: Iterable[str] = tuple(EventType)) -> Endpoint:
+        """The endpoint gets a signing secret of its own. The caller checks `url` with the address guard."""
+        parse_url(url, "url")
+        types = list(dict.fromkeys(map(str, event_types)))
+        if not types or not set(types) <= set(EventType):
+            message = f"`event_types` must list one or more of {', '.join(EventType)}."
+            raise RequestError(Kind.INVALID_REQUEST, message, "event_types")
+        with self._database.write() as connection:
+            serialize(connection, f"endpoints {key.account}")
+            count = sa.select(sa.func.count()).where(endpoints.c.account == key.account)
+            if connection.execute(count).scalar_one() >= MAX_ENDPOINTS:
+                message = f"An account can have {MAX_ENDPOINTS} webhook endpoints; delete one first."
+                raise RequestError(Kind.INVALID_REQUEST, message)
+            insert = endpoints.insert().values(
+                id=uuid.uuid4().hex,
+                account=key.account,
+                name=encode_text(name),
+                url=url,
+                secret=new_webhook_secret(),
+                event_types=types,
+                trusted=key.admin,
+                created_at=Now(),
+            )
+            return _to_endpoint(connection.execute(insert.returning(endpoints)).one())
+
+    def get(self, account: str, endpoint_id: str) -> Endpoint:
+        with self._database.read() as connection:
+            return _find(connection, account, endpoint_id)
+
+    def list(self, account: str) -> Sequence[Endpoint]:
+        query = sa.select(endpoints).where(endpoints.c.account == account)
+        with self._database.read() as connection:
+            return [*map(_to_endpoint, connection.execute(query.order_by(endpoints.c.created_at, endpoints.c.id)))]
+
+    def delete(self, account: str, endpoint_id: str) -> None:
+        """Its undelivered events are given up."""
+        with self._database.write() as connection:
+            serialize(connection, "deliveries")
+            _find(connection, account, endpoint_id)
+            connection.execute(endpoints.delete().where(endpoints.c.id == endpoint_id))
+            connection.execute(
+                deliveries.update()
+                .where(deliveries.c.due_at.is_not(None), deliveries.c.subscription == endpoint_id)
+                .values(state=DeliveryState.FAILED.value, due_at=None, last_outcome="endpoint deleted")
+            )
+
+
+def _find(connection: sa.Connection, account: str, endpoint_id: str) -> Endpoint:
+    # The id comes from a client, and the drivers refuse some strings.
+    if re.fullmatch(r"[0-9a-f]{32}", endpoint_id):
+        query = sa.select(endpoints).where(endpoints.c.account == account, endpoints.c.id == endpoint_id)
+        if row := connection.execute(query).first():
+            return _to_endpoint(row)
+    raise RequestError(Kind.NOT_FOUND, "No webhook endpoint has this id; list the endpoints to see theirs.")
+
+
+def _to_endpoint(row: sa.Row[Any]) -> Endpoint:
+    types = tuple(map(EventType, row.event_types))
+    return Endpoint(row.id, decode_text(row.name), row.url, row.secret, types, row.created_at)

@@ -1,0 +1,213 @@
+"""How a batch gets in: chunk by chunk behind a staging state, so that no lock is held for long."""
+
+import hashlib
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from slackwater.core.addresses import parse_url
+from slackwater.core.errors import Kind, RequestError
+from slackwater.core.events import EventType
+from slackwater.store import tables
+from slackwater.store.batches import to_batch
+from slackwater.store.codec import encode_request, encode_text
+from slackwater.store.database import Database, Now, StoreUnavailable, serialize, upsert
+from slackwater.store.doorbell import Doorbell
+from slackwater.store.endpoints import check_webhook_secret
+from slackwater.store.outbox import announce
+from slackwater.store.prefixes import PrefixOrder
+from slackwater.store.tables import ABANDONED, STAGING, account_turns, batches, models, payloads, ranges
+from slackwater.store.types import Batch, BatchStatus, Idempotency, Key, NewItem, Webhook
+
+CHUNK_ROWS = 1000
+CHUNK_BYTES = 2 << 20
+ABANDONED_AFTER_S = 600.0
+
+
+def let_others_write() -> None:
+    """SQLite's write lock has no queue: chunks sent back to back would starve every other writer."""
+    time.sleep(0.01)
+
+
+@dataclass(frozen=True, slots=True)
+class _Chunk:
+    table: sa.Table
+    rows: list[dict[str, Any]]
+    full: bool
+
+
+class Ingest:
+    def __init__(self, database: Database, doorbell: Doorbell) -> None:
+        self._database = database
+        self._doorbell = doorbell
+
+    def submit(
+        self,
+        key: Key,
+        model: str,
+        items: Iterable[NewItem],
+        *,
+        requested_model: str | None = None,
+        idempotency: Idempotency | None = None,
+        webhook: Webhook | None = None,
+        pause: Callable[[], None] = let_others_write,
+    ) -> Batch:
+        """Queue a batch, whole or not at all. `model` is a catalogue name; `requested_model`, the client's name for it.
+
+        `items` is read once, and may raise. `pause` runs between chunks, outside any transaction. A repeated
+        idempotency key gives the first batch again, or `Kind.CONFLICT` if the digest differs.
+        """
+        if webhook:
+            parse_url(webhook.url)
+            if webhook.secret is not None:
+                check_webhook_secret(webhook.secret)
+        if idempotency:
+            with self._database.read() as connection:
+                if earlier := _earlier(connection, key, idempotency):
+                    return earlier
+        header = {
+            "public_id": str(uuid.uuid4()),
+            "account": key.account,
+            "key_id": key.id,
+            "model": model,
+            "requested_model": requested_model or model,
+            "task": "generate",
+            "trusted": key.admin,
+            "webhook_url": webhook.url if webhook else None,
+            "webhook_secret": webhook.secret if webhook else None,
+        }
+        order = PrefixOrder()
+        staged: int | None = None
+        unwritten: list[_Chunk] = []
+        try:
+            for chunk in _chunks(items, order):
+                unwritten.append(chunk)
+                if chunk.full:
+                    with self._database.write() as connection:
+                        staged = _stage(connection, staged, header, unwritten)
+                    unwritten.clear()
+                    pause()
+            # A small batch gets this far without a write, and costs one transaction.
+            with self._database.write() as connection:
+                if idempotency:
+                    # The key is taken only now, so a submit that died half way never blocks its own retry.
+                    serialize(connection, f"idempotency {key.account}")
+                    if earlier := _earlier(connection, key, idempotency):
+                        return earlier
+                batch = _publish(connection, _stage(connection, staged, header, unwritten), len(order), idempotency)
+            staged = None
+        finally:
+            if staged is not None:
+                # Should this fail too, the batch is found by its age.
+                with suppress(StoreUnavailable), self._database.write() as connection:
+                    _abandon(connection, batches.c.id == staged)
+        self._doorbell.ring(model)
+        return batch
+
+    def purge_abandoned(self, after_s: float = ABANDONED_AFTER_S) -> bool:
+        """Delete one chunk of a submit that failed or went silent. False when there was nothing to delete."""
+        dead = batches.c.staged_at.is_not(None) & (
+            (batches.c.state == ABANDONED) | (batches.c.staged_at <= Now() - after_s)
+        )
+        with self._database.read() as connection:
+            batch = connection.scalar(sa.select(batches.c.id).where(dead).limit(1))
+        if batch is None:
+            return False
+        with self._database.write() as connection:
+            if not _abandon(connection, (batches.c.id == batch) & dead):
+                return True
+            for table, column in ((tables.items, tables.items.c.position), (payloads, payloads.c.number)):
+                last = connection.scalar(sa.select(sa.func.max(column)).where(table.c.batch == batch))
+                if last is not None:
+                    connection.execute(table.delete().where(table.c.batch == batch, column > last - CHUNK_ROWS))
+                    return True
+            connection.execute(batches.delete().where(batches.c.id == batch))
+        return True
+
+
+def _chunks(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[_Chunk]:
+    """The payloads as they come, then the item rows, whose order is known only once every payload has been seen."""
+    rows: list[dict[str, Any]] = []
+    size = 0
+    for number, item in enumerate(items):
+        try:
+            body = encode_request(item.request)
+        except UnicodeEncodeError:
+            message = f"Item {number} holds half of a UTF-16 surrogate pair; send whole Unicode characters."
+            raise RequestError(Kind.INVALID_REQUEST, message, f"requests[{number}]") from None
+        reference = None if item.external_reference is None else encode_text(item.external_reference)
+        order.add(body)
+        rows.append({"number": number, "external_reference": reference, "body": body})
+        size += len(body) + len(reference or b"")
+        if len(rows) == CHUNK_ROWS or size >= CHUNK_BYTES:
+            yield _Chunk(payloads, rows, full=True)
+            rows, size = [], 0
+    if rows:
+        yield _Chunk(payloads, rows, full=False)
+    numbers = order.numbers()
+    if not numbers:
+        raise RequestError(Kind.INVALID_REQUEST, "`requests` is empty; send at least one request.", "requests")
+    for start in range(0, len(numbers), CHUNK_ROWS):
+        rows = [{"position": at, "number": n} for at, n in enumerate(numbers[start : start + CHUNK_ROWS], start)]
+        yield _Chunk(tables.items, rows, full=len(rows) == CHUNK_ROWS)
+
+
+def _stage(connection: sa.Connection, batch: int | None, header: dict[str, Any], chunks: list[_Chunk]) -> int:
+    if batch is None:
+        create = batches.insert().values(state=STAGING, staged_at=Now(), created_at=Now()).returning(batches.c.id)
+        batch = int(connection.execute(create, header).scalar_one())
+    else:
+        touch = batches.update().where(batches.c.id == batch, batches.c.state == STAGING).values(staged_at=Now())
+        if not connection.execute(touch).rowcount:
+            raise RequestError(Kind.UNAVAILABLE, "The submit stalled for too long and was dropped; send it again.")
+    for chunk in chunks:
+        connection.execute(chunk.table.insert(), [{"batch": batch, **row} for row in chunk.rows])
+    return batch
+
+
+def _publish(connection: sa.Connection, batch: int, total: int, idempotency: Idempotency | None) -> Batch:
+    row = connection.execute(
+        batches.update()
+        .where(batches.c.id == batch)
+        .values(
+            state=BatchStatus.QUEUED.value,
+            total=total,
+            staged_at=None,
+            idempotency_key=_key_digest(idempotency) if idempotency else None,
+            body_digest=idempotency.digest if idempotency else None,
+        )
+        .returning(batches)
+    ).one()
+    line = {"model": row.model, "account": row.account}
+    connection.execute(upsert(connection, account_turns).on_conflict_do_nothing(), line)
+    # It joins the back of its account's line, so a stream of new batches cannot starve an old one.
+    turn = connection.scalar(sa.select(models.c.turn).where(models.c.name == row.model)) or 0
+    connection.execute(ranges.insert(), {**line, "batch": batch, "start": 0, "stop": total, "turn": turn})
+    announce(connection, row, EventType.QUEUED)
+    return to_batch(row)
+
+
+def _abandon(connection: sa.Connection, which: sa.ColumnElement[bool]) -> bool:
+    update = batches.update().where(which, batches.c.state.in_((STAGING, ABANDONED))).values(state=ABANDONED)
+    return connection.execute(update).rowcount > 0
+
+
+def _earlier(connection: sa.Connection, key: Key, idempotency: Idempotency) -> Batch | None:
+    row = connection.execute(
+        sa.select(batches).where(
+            batches.c.account == key.account, batches.c.idempotency_key == _key_digest(idempotency)
+        )
+    ).first()
+    if row and row.body_digest != idempotency.digest:
+        message = "This Idempotency-Key was already used for a different request; send a new key."
+        raise RequestError(Kind.CONFLICT, message, "Idempotency-Key")
+    return to_batch(row) if row else None
+
+
+def _key_digest(idempotency: Idempotency) -> bytes:
+    return hashlib.sha256(encode_text(idempotency.key)).digest()

@@ -1,0 +1,95 @@
+"""Accounts, their bearer keys, and the secrets that the store keeps for them and for our own processes."""
+
+import base64
+import hashlib
+import secrets
+import uuid
+
+import sqlalchemy as sa
+
+from slackwater.core.errors import StartupError
+from slackwater.store.codec import encode_text
+from slackwater.store.database import Database, Now, upsert
+from slackwater.store.tables import accounts, api_keys, internal_secrets
+from slackwater.store.types import Key
+
+ADMIN_ACCOUNT = "admin"
+_ADMIN_KEY_ID = "key_admin"
+
+
+def new_key_secret() -> str:
+    return "sw-" + secrets.token_hex(24)
+
+
+def new_webhook_secret() -> str:
+    return "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
+
+
+class Keys:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def authenticate(self, secret: str) -> Key | None:
+        with self._database.read() as connection:
+            row = connection.execute(sa.select(api_keys).where(api_keys.c.digest == _digest(secret))).first()
+        return Key(row.id, row.account, row.admin) if row else None
+
+    def set_admin(self, secret: str) -> Key:
+        """Make this the admin key. The one before it stops working; its account and batches carry over."""
+        digest = _digest(secret)
+        with self._database.write() as connection:
+            if connection.scalar(sa.select(api_keys.c.id).where(api_keys.c.digest == digest, ~api_keys.c.admin)):
+                raise StartupError("The admin key is already an ordinary account's key; choose another.")
+            account = _ensure_account(connection, ADMIN_ACCOUNT)
+            connection.execute(
+                upsert(connection, api_keys)
+                .values(id=_ADMIN_KEY_ID, account=account, digest=digest, admin=True, created_at=Now())
+                .on_conflict_do_update(index_elements=["id"], set_={"digest": digest})
+            )
+        return Key(_ADMIN_KEY_ID, account, admin=True)
+
+    def create(self, account_name: str) -> tuple[Key, str]:
+        """A new key and its secret, which cannot be read again. The account is made if it is new."""
+        key_id, secret = "key_" + secrets.token_hex(12), new_key_secret()
+        with self._database.write() as connection:
+            account = _ensure_account(connection, account_name)
+            connection.execute(
+                api_keys.insert().values(
+                    id=key_id, account=account, digest=_digest(secret), admin=False, created_at=Now()
+                )
+            )
+        return Key(key_id, account), secret
+
+    def webhook_secret(self, account: str) -> str:
+        """What signs the deliveries of a submit that gave a `webhook_url` and no secret."""
+        with self._database.read() as connection:
+            return default_webhook_secret(connection, account)
+
+    def internal_token(self) -> str:
+        """What the gateway shows to workers. The first call ever makes it."""
+        with self._database.write() as connection:
+            connection.execute(
+                upsert(connection, internal_secrets)
+                .values(name="worker_token", value=secrets.token_hex(32))
+                .on_conflict_do_nothing()
+            )
+            query = sa.select(internal_secrets.c.value).where(internal_secrets.c.name == "worker_token")
+            return str(connection.execute(query).scalar_one())
+
+
+def default_webhook_secret(connection: sa.Connection, account: str) -> str:
+    return str(connection.execute(sa.select(accounts.c.webhook_secret).where(accounts.c.id == account)).scalar_one())
+
+
+def _digest(secret: str) -> bytes:
+    # Keys are long and random, so a slow hash would add latency and no safety.
+    return hashlib.sha256(encode_text(secret)).digest()
+
+
+def _ensure_account(connection: sa.Connection, name: str) -> str:
+    connection.execute(
+        upsert(connection, accounts)
+        .values(id=uuid.uuid4().hex, name=name, webhook_secret=new_webhook_secret(), created_at=Now())
+        .on_conflict_do_nothing()
+    )
+    return str(connection.execute(sa.select(accounts.c.id).where(accounts.c.name == name)).scalar_one())

@@ -1,0 +1,168 @@
+"""Events, and one delivery of each to each of its receivers. Due times live here, never in the broker."""
+
+import uuid
+from collections import Counter
+from typing import Any
+
+import sqlalchemy as sa
+
+from slackwater.core.addresses import parse_url
+from slackwater.core.errors import Failure
+from slackwater.core.events import Event, EventType
+from slackwater.store.codec import decode_failure, encode_outcome
+from slackwater.store.database import Database, Now, serialize
+from slackwater.store.keys import default_webhook_secret
+from slackwater.store.tables import batches, deliveries, endpoints, events
+from slackwater.store.types import Attempt, Delivery, DeliveryState, Ticket
+
+_IS_DUE = deliveries.c.due_at <= Now()
+_ANY_DUE = sa.select(sa.exists().where(_IS_DUE))
+_IN_FLIGHT = sa.select(deliveries.c.receiver).where(
+    deliveries.c.state.in_((DeliveryState.HANDED_OUT.value, DeliveryState.SENDING.value)), ~_IS_DUE
+)
+
+
+def announce(connection: sa.Connection, batch: sa.Row[Any], kind: EventType, failure: Failure | None = None) -> None:
+    """Write an event and its deliveries, inside the transaction that makes the event true."""
+    event = connection.execute(
+        events.insert().values(created_at=Now()).returning(events.c.id),
+        {"batch": batch.id, "type": kind.value, "failure": encode_outcome(failure)[1] if failure else None},
+    ).scalar_one()
+    targets = [
+        (endpoint.id, endpoint.url, endpoint.secret, endpoint.trusted)
+        for endpoint in connection.execute(sa.select(endpoints).where(endpoints.c.account == batch.account))
+        if kind in endpoint.event_types
+    ]
+    if batch.webhook_url is not None:
+        secret = batch.webhook_secret or default_webhook_secret(connection, batch.account)
+        targets.append((uuid.UUID(batch.public_id).hex, batch.webhook_url, secret, batch.trusted))
+    for subscription, url, secret, trusted in targets:
+        target = parse_url(url)
+        connection.execute(
+            deliveries.insert().values(state=DeliveryState.WAITING.value, due_at=Now()),
+            {
+                "webhook_id": "msg_" + uuid.uuid4().hex,
+                "event": event,
+                "subscription": subscription,
+                # With the account in it, one account's slow path on a shared host holds up no other account.
+                "receiver": f"{batch.account} {target.host} {target.port}",
+                "url": url,
+                "secret": secret,
+                "trusted": trusted,
+            },
+        )
+
+
+class Outbox:
+    """A delivery that is handed out or being sent falls due again if nothing more is heard of it."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def hand_out(self, *, in_flight: int, per_receiver: int, valid_s: float) -> list[Ticket]:
+        """Tickets for due deliveries, oldest first, within both caps. With none to give, it writes nothing."""
+        with self._database.read() as connection:
+            if not connection.scalar(_ANY_DUE) or not _choose(connection, in_flight, per_receiver):
+                return []
+        with self._database.write() as connection:
+            serialize(connection, "deliveries")
+            chosen = _choose(connection, in_flight, per_receiver)
+            rows = connection.execute(
+                deliveries.update()
+                .where(deliveries.c.id.in_(list(chosen)), _IS_DUE)
+                .values(state=DeliveryState.HANDED_OUT.value, token=deliveries.c.token + 1, due_at=Now() + valid_s)
+                .returning(deliveries.c.id, deliveries.c.token)
+            ).all()
+        return [Ticket(row.id, row.token, chosen[row.id] == DeliveryState.HANDED_OUT) for row in sorted(rows)]
+
+    def begin(self, ticket: Ticket, *, lease_s: float) -> Attempt | None:
+        """Use the ticket up. None if it was used before or has been replaced, so a repeated task sends nothing."""
+        with self._database.write() as connection:
+            delivery = connection.execute(
+                _holding(ticket, DeliveryState.HANDED_OUT)
+                .values(state=DeliveryState.SENDING.value, attempts=deliveries.c.attempts + 1, due_at=Now() + lease_s)
+                .returning(deliveries)
+            ).first()
+            if delivery is None:
+                return None
+            row = connection.execute(
+                sa.select(events, batches.c.account, batches.c.requested_model, batches.c.public_id, Now().label("now"))
+                .join_from(events, batches)
+                .where(events.c.id == delivery.event)
+            ).one()
+        failure = decode_failure(row.failure) if row.failure else None
+        return Attempt(
+            webhook_id=delivery.webhook_id,
+            number=delivery.attempts,
+            age_s=row.now - row.created_at,
+            event=Event(EventType(row.type), row.account, row.requested_model, row.public_id, row.created_at, failure),
+            subscription=delivery.subscription,
+            url=delivery.url,
+            secret=delivery.secret,
+            trusted=delivery.trusted,
+        )
+
+    def delivered(self, ticket: Ticket, outcome: str) -> None:
+        self._settle(ticket, DeliveryState.DELIVERED, outcome, None)
+
+    def retry(self, ticket: Ticket, outcome: str, *, after_s: float) -> None:
+        self._settle(ticket, DeliveryState.WAITING, outcome, Now() + after_s)
+
+    def give_up(self, ticket: Ticket, outcome: str) -> None:
+        self._settle(ticket, DeliveryState.FAILED, outcome, None)
+
+    def deliveries(self, account: str, batch_id: str) -> list[Delivery]:
+        """What has become of a batch's webhooks, oldest first."""
+        query = (
+            sa.select(deliveries, events.c.type)
+            .select_from(deliveries.join(events).join(batches))
+            .where(batches.c.account == account, batches.c.public_id == batch_id)
+            .order_by(deliveries.c.id)
+        )
+        with self._database.read() as connection:
+            return [
+                Delivery(
+                    row.webhook_id,
+                    EventType(row.type),
+                    DeliveryState(row.state),
+                    row.attempts,
+                    row.due_at,
+                    row.last_outcome,
+                )
+                for row in connection.execute(query)
+            ]
+
+    def _settle(
+        self, ticket: Ticket, state: DeliveryState, outcome: str, due_at: sa.ColumnElement[float] | None
+    ) -> None:
+        with self._database.write() as connection:
+            connection.execute(
+                _holding(ticket, DeliveryState.SENDING).values(state=state.value, last_outcome=outcome, due_at=due_at)
+            )
+
+
+def _holding(ticket: Ticket, state: DeliveryState) -> sa.Update:
+    return deliveries.update().where(
+        deliveries.c.id == ticket.delivery, deliveries.c.token == ticket.token, deliveries.c.state == state.value
+    )
+
+
+def _choose(connection: sa.Connection, in_flight: int, per_receiver: int) -> dict[int, str]:
+    """Due deliveries' ids and states. Each pass leaves out the receivers that are full, whatever their backlog."""
+    busy: Counter[str] = Counter(connection.scalars(_IN_FLIGHT))
+    chosen: dict[int, str] = {}
+    while (room := in_flight - busy.total()) > 0:
+        full = [receiver for receiver, count in busy.items() if count >= per_receiver]
+        rows = connection.execute(
+            sa.select(deliveries.c.id, deliveries.c.receiver, deliveries.c.state)
+            .where(_IS_DUE, deliveries.c.receiver.not_in(full), deliveries.c.id.not_in(list(chosen)))
+            .order_by(deliveries.c.due_at)
+            .limit(room)
+        ).all()
+        for row in rows:
+            if busy[row.receiver] < per_receiver:
+                busy[row.receiver] += 1
+                chosen[row.id] = row.state
+        if len(rows) < room:
+            break
+    return chosen

@@ -1,0 +1,232 @@
+"""Every move of an item between ready, leased and finished.
+
+Each transition locks its batches' rows in id order before it touches their items, ranges or results. So two
+transitions cannot deadlock, and what one reads about a batch's items stays true until it commits.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from slackwater.core.errors import Failure, Kind
+from slackwater.core.events import EventType
+from slackwater.core.requests import Tier
+from slackwater.core.results import Generation, Usage
+from slackwater.store import fairness
+from slackwater.store.codec import decode_failure, decode_request, encode_outcome
+from slackwater.store.database import Database, Now
+from slackwater.store.doorbell import Doorbell
+from slackwater.store.outbox import announce
+from slackwater.store.tables import batches, items, models, payloads, ranges, results, workers
+from slackwater.store.types import BatchStatus, ClaimedItem, Key, Lease, Outcome, UsageRecord, Worker
+from slackwater.store.usage import add_usage
+
+ALONE_AFTER_CRASHES = 2
+FAILED_AFTER_CRASHES = 3
+
+_POISON = Failure(Kind.ENGINE_DIED, "The engine died each time it ran this request, even alone, so it was given up.")
+
+_IS_LIVE = workers.c.expires_at > Now()
+_CAN_CLAIM = sa.select(
+    sa.exists().where(ranges.c.model == sa.bindparam("model"))
+    & sa.exists().where(workers.c.id == sa.bindparam("worker"), _IS_LIVE)
+)
+_DEAD_LEASES = sa.select(items.c.batch, items.c.position, items.c.token).where(
+    # Every id is greater than "". Unlike IS NOT NULL, this steers both planners to the index of leased items.
+    items.c.worker > "",
+    items.c.worker.not_in(sa.select(workers.c.id).where(_IS_LIVE)),
+)
+_LOCK_BATCHES = (
+    sa.select(batches)
+    .where(batches.c.id.in_(sa.bindparam("ids", expanding=True)))
+    .order_by(batches.c.id)
+    .with_for_update(key_share=True)
+)
+_IN_BATCH = items.c.batch == sa.bindparam("of_batch")
+_AT_POSITIONS = _IN_BATCH & items.c.position.in_(sa.bindparam("positions", expanding=True))
+_LEASE = (
+    items.update()
+    .where(_IN_BATCH, items.c.position.between(sa.bindparam("first"), sa.bindparam("last")))
+    .values(worker=sa.bindparam("holder"), token=items.c.token + 1, claimed_at=Now())
+    .returning(items.c.position, items.c.number, items.c.token, items.c.crashes)
+)
+_PAYLOADS = sa.select(payloads.c.number, payloads.c.body).where(
+    payloads.c.batch == sa.bindparam("of_batch"), payloads.c.number.in_(sa.bindparam("numbers", expanding=True))
+)
+_ITEMS = sa.select(items).where(_AT_POSITIONS)
+_END_LEASES = items.update().where(_AT_POSITIONS).values(worker=None, crashes=items.c.crashes + sa.bindparam("crashed"))
+
+
+@dataclass(frozen=True, slots=True)
+class _Item:
+    lease: Lease
+    number: int
+    crashes: int
+
+
+class Queue:
+    """A call that names a lease that is no longer current leaves that item alone, so any call can be repeated."""
+
+    def __init__(self, database: Database, doorbell: Doorbell) -> None:
+        self._database = database
+        self._doorbell = doorbell
+
+    def claim(self, worker: Worker, limit: int) -> list[ClaimedItem]:
+        """Lease up to `limit` items of the worker's model. With nothing to claim, it writes nothing."""
+        with self._database.read() as connection:
+            if limit < 1 or not connection.scalar(_CAN_CLAIM, {"model": worker.model, "worker": worker.id}):
+                return []
+        with self._database.write() as connection:
+            leased = _lease(connection, worker, limit)
+        claimed: list[ClaimedItem] = []
+        unreadable: dict[Lease, Outcome] = {}
+        for item, account, body in leased:
+            request = decode_request(body)
+            if isinstance(request, Failure):
+                unreadable[item.lease] = request
+            else:
+                claimed.append(ClaimedItem(item.lease, account, request, alone=item.crashes >= ALONE_AFTER_CRASHES))
+        self.complete(unreadable)
+        return claimed
+
+    def complete(self, outcomes: Mapping[Lease, Outcome]) -> set[Lease]:
+        """Store results, with their counts, usage and any batch's end and event. Returns the leases accepted."""
+        if not outcomes:
+            return set()
+        encoded = {lease: encode_outcome(outcome) for lease, outcome in outcomes.items()}
+        accepted: set[Lease] = set()
+        with self._database.write() as connection:
+            used = []
+            for batch, ended in _end_leases(connection, outcomes):
+                used.append(_finish(connection, batch, {item.number: encoded[item.lease] for item in ended}))
+                accepted.update(item.lease for item in ended)
+            add_usage(connection, (record for record in used if record.requests))
+        return accepted
+
+    def give_back(self, leases: Collection[Lease]) -> None:
+        """Return items to the front of their account's line, with no attempt spent."""
+        self._release(leases, crashed=False)
+
+    def report_crash(self, leases: Collection[Lease]) -> None:
+        """The engine died while these items ran. Each is retried, then retried alone, then failed."""
+        self._release(leases, crashed=True)
+
+    def release_dead_leases(self) -> int:
+        """Give back the items of workers that expired, left or were replaced. It writes only if there are any."""
+        with self._database.read() as connection:
+            leases = [Lease(*row) for row in connection.execute(_DEAD_LEASES)]
+        self.give_back(leases)
+        return len(leases)
+
+    def _release(self, leases: Collection[Lease], *, crashed: bool) -> None:
+        if not leases:
+            return
+        waiting: set[str] = set()
+        with self._database.write() as connection:
+            for batch, ended in _end_leases(connection, leases, crashed=crashed):
+                if poison := [item.number for item in ended if item.crashes >= FAILED_AFTER_CRASHES]:
+                    _finish(connection, batch, dict.fromkeys(poison, encode_outcome(_POISON)))
+                if ready := [item.lease.position for item in ended if item.crashes < FAILED_AFTER_CRASHES]:
+                    line = {"model": batch.model, "account": batch.account, "batch": batch.id, "turn": 0}
+                    connection.execute(ranges.insert(), [line | run for run in _runs(ready)])
+                    waiting.add(batch.model)
+        for model in waiting:
+            self._doorbell.ring(model)
+
+
+def _lease(connection: sa.Connection, worker: Worker, limit: int) -> list[tuple[_Item, str, bytes]]:
+    # This locks the model's row, so its claims run one at a time, and only a cancel can change what is dealt.
+    tick = models.update().where(models.c.name == worker.model).values(turn=models.c.turn + limit)
+    turn = connection.execute(tick.returning(models.c.turn)).scalar_one() - limit
+    shares = fairness.deal(connection, worker.model, limit, turn)
+    states = {batch.id: batch.state for batch in _lock(connection, {share.batch for share in shares})}
+    shares = [share for share in shares if states[share.batch] != BatchStatus.ENDED]
+    fairness.advance(connection, worker.model, shares)
+    if fresh := [batch for batch, state in states.items() if state == BatchStatus.QUEUED]:
+        connection.execute(
+            batches.update().where(batches.c.id.in_(fresh)).values(state=BatchStatus.RUNNING.value, started_at=Now())
+        )
+    leased = []
+    for share in shares:
+        span = {"of_batch": share.batch, "first": share.start, "last": share.start + share.taken - 1}
+        rows = sorted(connection.execute(_LEASE, {**span, "holder": worker.id}), key=lambda row: row.position)
+        wanted = {"of_batch": share.batch, "numbers": [row.number for row in rows]}
+        bodies = {row.number: row.body for row in connection.execute(_PAYLOADS, wanted)}
+        for row in rows:
+            item = _Item(Lease(share.batch, row.position, row.token), row.number, row.crashes)
+            leased.append((item, share.account, bodies[row.number]))
+    return leased
+
+
+def _lock(connection: sa.Connection, batch_ids: Iterable[int]) -> list[sa.Row[Any]]:
+    return list(connection.execute(_LOCK_BATCHES, {"ids": list(batch_ids)}))
+
+
+def _end_leases(
+    connection: sa.Connection, leases: Collection[Lease], *, crashed: bool = False
+) -> list[tuple[sa.Row[Any], list[_Item]]]:
+    """The fence: end those of the leases that are current, and return their items under their locked batches."""
+    named = set(leases)
+    positions: dict[int, list[int]] = defaultdict(list)
+    for lease in named:
+        positions[lease.batch].append(lease.position)
+    ended = []
+    for batch in _lock(connection, positions):
+        current = [
+            _Item(lease, row.number, row.crashes + crashed)
+            for row in connection.execute(_ITEMS, {"of_batch": batch.id, "positions": positions[batch.id]})
+            if row.worker is not None and (lease := Lease(batch.id, row.position, row.token)) in named
+        ]
+        if current:
+            held = [item.lease.position for item in current]
+            connection.execute(_END_LEASES, {"of_batch": batch.id, "positions": held, "crashed": int(crashed)})
+            ended.append((batch, current))
+    return ended
+
+
+def _finish(
+    connection: sa.Connection, batch: sa.Row[Any], outcomes: Mapping[int, tuple[Outcome, bytes]]
+) -> UsageRecord:
+    """Write the results of a locked batch's items, by number, and end the batch if they are its last."""
+    finished = batch.succeeded + batch.failed
+    connection.execute(
+        results.insert(),
+        [
+            {"batch": batch.id, "number": number, "sequence": sequence, "body": body}
+            for sequence, (number, (_, body)) in enumerate(outcomes.items(), finished + 1)
+        ],
+    )
+    generations = [outcome for outcome, _ in outcomes.values() if isinstance(outcome, Generation)]
+    usage = sum((generation.usage for generation in generations), Usage())
+    counts = {
+        "succeeded": batch.succeeded + len(generations),
+        "failed": batch.failed + len(outcomes) - len(generations),
+        "prompt_tokens": batch.prompt_tokens + usage.prompt_tokens,
+        "cached_tokens": batch.cached_tokens + usage.cached_tokens,
+        "completion_tokens": batch.completion_tokens + usage.completion_tokens,
+    }
+    update = batches.update().where(batches.c.id == batch.id)
+    if finished + len(outcomes) < batch.total:
+        connection.execute(update, counts)
+    else:
+        connection.execute(update.values(state=BatchStatus.ENDED.value, ended_at=Now()), counts)
+        if counts["succeeded"]:
+            announce(connection, batch, EventType.SUCCEEDED)
+        else:
+            first = sa.select(results.c.body).where(results.c.batch == batch.id, results.c.number == 0)
+            announce(connection, batch, EventType.FAILED, decode_failure(connection.execute(first).scalar_one()))
+    return UsageRecord(Key(batch.key_id, batch.account), batch.model, Tier.BATCH, usage, len(generations))
+
+
+def _runs(positions: Iterable[int]) -> list[dict[str, int]]:
+    """The positions as the fewest ranges."""
+    runs: list[dict[str, int]] = []
+    for position in sorted(positions):
+        if runs and runs[-1]["stop"] == position:
+            runs[-1]["stop"] += 1
+        else:
+            runs.append({"start": position, "stop": position + 1})
+    return runs

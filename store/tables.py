@@ -1,0 +1,244 @@
+"""The schema. A change here needs a migration, and a test checks that the two agree.
+
+Whatever a client wrote is kept as bytes, because PostgreSQL's text and jsonb refuse NUL.
+"""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+metadata = sa.MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+    }
+)
+
+# SQLite counts up only a column that is declared INTEGER, which is 64 bits wide there.
+Serial = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+def _required(name: str, *arguments: Any, **options: Any) -> sa.Column[Any]:
+    return sa.Column(name, *arguments, nullable=False, **options)
+
+
+def _counter(name: str) -> sa.Column[int]:
+    return _required(name, sa.BigInteger, server_default="0")
+
+
+def _index_where_set(name: str, *columns: str) -> sa.Index:
+    """An index of only the rows whose first column is set, so that finished rows cost it nothing."""
+    condition = sa.text(f"{columns[0]} IS NOT NULL")
+    return sa.Index(name, *columns, sqlite_where=condition, postgresql_where=condition)
+
+
+accounts = sa.Table(
+    "accounts",
+    metadata,
+    _required("id", sa.Text, primary_key=True),
+    _required("name", sa.Text, unique=True),
+    _required("webhook_secret", sa.Text),
+    _required("created_at", sa.Double),
+)
+
+api_keys = sa.Table(
+    "api_keys",
+    metadata,
+    _required("id", sa.Text, primary_key=True),
+    _required("account", sa.Text, sa.ForeignKey("accounts.id")),
+    _required("digest", sa.LargeBinary, unique=True),
+    _required("admin", sa.Boolean),
+    _required("created_at", sa.Double),
+)
+
+internal_secrets = sa.Table(
+    "internal_secrets",
+    metadata,
+    _required("name", sa.Text, primary_key=True),
+    _required("value", sa.Text),
+)
+
+models = sa.Table(
+    "models",
+    metadata,
+    _required("name", sa.Text, primary_key=True),
+    _required("context_length", sa.Integer),
+    _required("controls", sa.LargeBinary),
+    _counter("turn"),  # The clock of fair claims: it counts the model's claimed items.
+    _required("created_at", sa.Double),
+)
+
+aliases = sa.Table(
+    "aliases",
+    metadata,
+    _required("name", sa.Text, primary_key=True),
+    _required("model", sa.Text, sa.ForeignKey("models.name")),
+)
+
+workers = sa.Table(
+    "workers",
+    metadata,
+    _required("name", sa.Text, primary_key=True),
+    _required("id", sa.Text),
+    _required("model", sa.Text),
+    _required("url", sa.Text),
+    _required("device_kind", sa.Text),
+    sa.Column("device_uuid", sa.Text),
+    _required("lease_s", sa.Double),
+    _required("expires_at", sa.Double),  # Of every lease that the worker holds.
+)
+
+# Beside the public statuses, a batch can be in two states in which no client sees it.
+STAGING = "staging"
+ABANDONED = "abandoned"
+
+batches = sa.Table(
+    "batches",
+    metadata,
+    _required("id", Serial, primary_key=True),
+    _required("public_id", sa.Text, unique=True),
+    _required("account", sa.Text, sa.ForeignKey("accounts.id")),
+    _required("key_id", sa.Text),
+    _required("model", sa.Text),
+    _required("requested_model", sa.Text),
+    _required("task", sa.Text),
+    _required("state", sa.Text),
+    sa.Column("idempotency_key", sa.LargeBinary),
+    sa.Column("body_digest", sa.LargeBinary),
+    sa.Column("webhook_url", sa.Text),
+    sa.Column("webhook_secret", sa.Text),
+    _required("trusted", sa.Boolean),
+    _counter("total"),
+    _counter("succeeded"),
+    _counter("failed"),
+    _counter("cancelled"),
+    _counter("prompt_tokens"),
+    _counter("cached_tokens"),
+    _counter("completion_tokens"),
+    sa.Column("staged_at", sa.Double),  # When the latest chunk went in; NULL once the batch is queued.
+    _required("created_at", sa.Double),
+    sa.Column("started_at", sa.Double),
+    sa.Column("ended_at", sa.Double),
+    sa.UniqueConstraint("account", "idempotency_key"),
+    sa.Index(None, "account", "id"),
+    _index_where_set("ix_batches_staging", "staged_at"),
+    sqlite_autoincrement=True,
+)
+
+# `position` is an item's place in claim order, and `number` its place in the submit.
+items = sa.Table(
+    "items",
+    metadata,
+    _required("batch", sa.BigInteger, primary_key=True),
+    _required("position", sa.Integer, primary_key=True),
+    _required("number", sa.Integer),
+    _counter("token"),
+    _counter("crashes"),
+    sa.Column("worker", sa.Text),  # Set exactly while the item is leased.
+    sa.Column("claimed_at", sa.Double),
+    _index_where_set("ix_items_leased", "worker"),
+    sqlite_with_rowid=False,
+)
+
+payloads = sa.Table(
+    "payloads",
+    metadata,
+    _required("batch", sa.BigInteger, primary_key=True),
+    _required("number", sa.Integer, primary_key=True),
+    sa.Column("external_reference", sa.LargeBinary),
+    _required("body", sa.LargeBinary),
+)
+
+results = sa.Table(
+    "results",
+    metadata,
+    _required("batch", sa.BigInteger, primary_key=True),
+    _required("number", sa.Integer, primary_key=True),
+    _required("sequence", sa.Integer),  # From 1, in order of commit: it is given out under the batch's lock.
+    _required("body", sa.LargeBinary),
+    sa.UniqueConstraint("batch", "sequence"),
+)
+
+# Positions from `start` up to, but not including, `stop` are ready to be claimed.
+ranges = sa.Table(
+    "ranges",
+    metadata,
+    _required("id", Serial, primary_key=True),
+    _required("model", sa.Text),
+    _required("account", sa.Text),
+    _required("batch", sa.BigInteger, sa.ForeignKey("batches.id"), index=True),
+    _required("start", sa.Integer),
+    _required("stop", sa.Integer),
+    _counter("turn"),
+    sa.Index(None, "model", "account", "turn", "id"),
+    sa.Index(None, "model", "id"),
+    sqlite_autoincrement=True,
+)
+
+account_turns = sa.Table(
+    "account_turns",
+    metadata,
+    _required("model", sa.Text, primary_key=True),
+    _required("account", sa.Text, primary_key=True),
+    _counter("turn"),
+)
+
+usage = sa.Table(
+    "usage",
+    metadata,
+    _required("account", sa.Text, primary_key=True),
+    _required("key_id", sa.Text, primary_key=True),
+    _required("model", sa.Text, primary_key=True),
+    _required("tier", sa.Text, primary_key=True),
+    _required("day", sa.Date, primary_key=True),
+    _counter("requests"),
+    _counter("prompt_tokens"),
+    _counter("cached_tokens"),
+    _counter("completion_tokens"),
+)
+
+endpoints = sa.Table(
+    "endpoints",
+    metadata,
+    _required("id", sa.Text, primary_key=True),
+    _required("account", sa.Text, sa.ForeignKey("accounts.id"), index=True),
+    _required("name", sa.LargeBinary),
+    _required("url", sa.Text),
+    _required("secret", sa.Text),
+    _required("event_types", sa.JSON),
+    _required("trusted", sa.Boolean),
+    _required("created_at", sa.Double),
+)
+
+events = sa.Table(
+    "events",
+    metadata,
+    _required("id", Serial, primary_key=True),
+    _required("batch", sa.BigInteger, sa.ForeignKey("batches.id"), index=True),
+    _required("type", sa.Text),
+    sa.Column("failure", sa.LargeBinary),
+    _required("created_at", sa.Double),
+    sqlite_autoincrement=True,
+)
+
+deliveries = sa.Table(
+    "deliveries",
+    metadata,
+    _required("id", Serial, primary_key=True),
+    _required("webhook_id", sa.Text),
+    _required("event", sa.BigInteger, sa.ForeignKey("events.id"), index=True),
+    _required("subscription", sa.Text),
+    _required("receiver", sa.Text),
+    _required("url", sa.Text),
+    _required("secret", sa.Text),
+    _required("trusted", sa.Boolean),
+    _required("state", sa.Text, index=True),
+    _counter("token"),
+    _counter("attempts"),
+    sa.Column("last_outcome", sa.Text),
+    sa.Column("due_at", sa.Double),  # When the loop next acts on it; NULL once it is delivered or has failed.
+    _index_where_set("ix_deliveries_due", "due_at", "receiver"),
+    sqlite_autoincrement=True,
+)

@@ -1,0 +1,202 @@
+"""What the store takes and returns. Times are seconds since the epoch, on the database's clock."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from slackwater.core.errors import Failure
+from slackwater.core.events import Event, EventType
+from slackwater.core.models import Controls, Device
+from slackwater.core.requests import GenerateRequest, Tier
+from slackwater.core.results import Generation, Usage
+
+Outcome = Generation | Failure
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    """Who is calling. The secret itself is never stored."""
+
+    id: str
+    account: str
+    """The account's id: 32 hex digits."""
+    admin: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str
+    context_length: int
+    aliases: tuple[str, ...]
+    controls: Controls
+    created_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    id: str
+    """Names one run of the worker; `name` stays the same across restarts."""
+    name: str
+    model: str
+    url: str
+    device: Device
+    lease_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class NewItem:
+    request: GenerateRequest
+    external_reference: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Idempotency:
+    key: str
+    digest: bytes
+    """Of everything that makes this submit what it is: the model and the body."""
+
+
+@dataclass(frozen=True, slots=True)
+class Webhook:
+    """One submit's own receiver. Without a secret, the account's default secret signs."""
+
+    url: str = field(repr=False)
+    secret: str | None = field(default=None, repr=False)
+
+
+class BatchStatus(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    ENDED = "ended"
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    id: str
+    """A UUID."""
+    account: str
+    model: str
+    requested_model: str
+    """The model as the client named it, which may be an alias."""
+    status: BatchStatus
+    total: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    """Items that a cancel left unfinished. It is above zero exactly when the batch was cancelled."""
+    usage: Usage
+    created_at: float
+    started_at: float | None
+    ended_at: float | None
+
+    @property
+    def pending(self) -> int:
+        return self.total - self.succeeded - self.failed - self.cancelled
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    index: int
+    """The item's place in the submit, from 0."""
+    external_reference: str | None
+    outcome: Outcome
+
+
+@dataclass(frozen=True, slots=True)
+class ResultPage:
+    results: tuple[Result, ...]
+    cursor: int
+    """Pass it as `after` to go on from here, now or once more items have finished."""
+    done: bool
+    """The batch has ended and no result lies past this page."""
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Lease:
+    """The right to finish one item. Each claim of the item raises `token`, which fences off earlier holders."""
+
+    batch: int
+    position: int
+    token: int
+
+
+@dataclass(frozen=True, slots=True)
+class ClaimedItem:
+    lease: Lease
+    account: str
+    request: GenerateRequest
+    alone: bool
+    """The engine has died under this item twice: run it with no other queued item in the backend."""
+
+
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    revoked: frozenset[Lease]
+    """Leases that the worker named but no longer holds (cancelled or expired): stop their items."""
+    controls: Controls
+    superseded: bool
+    """Another worker has registered under this name, so this one can claim no more."""
+
+
+@dataclass(frozen=True, slots=True)
+class UsageRecord:
+    key: Key
+    model: str
+    tier: Tier
+    usage: Usage
+    requests: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """An account-wide webhook receiver."""
+
+    id: str
+    name: str
+    url: str = field(repr=False)
+    secret: str = field(repr=False)
+    event_types: tuple[EventType, ...]
+    created_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    """The right to make one attempt at a delivery. Only the newest ticket works, and only once."""
+
+    delivery: int
+    token: int
+    overdue: bool = False
+    """The ticket before this one was handed out and never used."""
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """All that is needed to send one event to one receiver."""
+
+    webhook_id: str
+    number: int
+    age_s: float
+    """Since the event."""
+    event: Event
+    subscription: str
+    url: str = field(repr=False)
+    secret: str = field(repr=False)
+    trusted: bool
+    """The admin key named this target, so the address guard lets it be anything."""
+
+
+class DeliveryState(StrEnum):
+    WAITING = "waiting"
+    HANDED_OUT = "handed_out"
+    SENDING = "sending"
+    DELIVERED = "delivered"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    webhook_id: str
+    event_type: EventType
+    state: DeliveryState
+    attempts: int
+    due_at: float | None
+    last_outcome: str | None
