@@ -19,7 +19,7 @@ lint: .venv/.dev
 	"$(BIN)/ruff" format --check .
 	@mkdir -p $(LINT)/slackwater && for name in $(PACKAGES); do ln -sfn ../../../$$name $(LINT)/slackwater/$$name; done
 	cd $(LINT) && "$(BIN)/mypy" --config-file ../../pyproject.toml --explicit-package-bases $(PACKAGES:%=-p slackwater.%)
-	cd $(LINT) && "$(BIN)/lint-imports" --config ../../pyproject.toml --no-cache
+	cd $(LINT) && "$(BIN)/lint-imports" ../../pyproject.toml --no-cache --no-logo
 
 # Pins what is installed now. A local suffix (+cpu) would tie the pin to one build.
 lock: .venv/.dev

@@ -1,0 +1,34 @@
+"""Which processes on this machine are ours, so that their load never counts as a neighbour's."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+import psutil
+
+
+class Family:
+    """The process `root_pid`, its descendants, and every process with one of `names`."""
+
+    def __init__(self, root_pid: int, names: Collection[str] = ()) -> None:
+        self._root_pid = root_pid
+        self._names = names
+        self._judged: set[int] = set()
+        self.members: dict[int, psutil.Process] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Each process is judged once, so this costs one listing of process ids."""
+        alive = set(psutil.pids())
+        for pid in self._judged - alive:
+            self.members.pop(pid, None)
+        for pid in alive - self._judged:
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if self._is_ours(process):
+                    self.members[pid] = process
+        self._judged = alive
+
+    def _is_ours(self, process: psutil.Process) -> bool:
+        if process.pid == self._root_pid or process.name() in self._names:
+            return True
+        return any(parent.pid == self._root_pid for parent in process.parents())

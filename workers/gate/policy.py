@@ -1,0 +1,106 @@
+"""When queued work may use the device. Pure: the probe and the clock are passed in."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+from slackwater.core.models import Controls
+
+log = logging.getLogger(__name__)
+
+SAMPLE_S = 0.25
+"""How often `Gate.update` expects to be called."""
+CLOSE_AFTER_S = 1.4
+"""Load that ends sooner is a blip, such as a client program starting."""
+OPEN_AFTER_S = 1.9
+"""Quiet that ends sooner is the neighbour drawing breath, such as a training job between epochs."""
+LOOK_AFTER_S = 0.9
+LOOK_FOR_S = 2.4
+LOOK_EVERY_S = 15.0
+BLIND_AFTER_S = 10.0
+"""With no figure for this long, the backend's free slots alone decide."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """Bounds on the share of the device that other programs want. They differ when our own load could hide theirs."""
+
+    least: float
+    most: float
+    full: bool = False
+    """The device has no idle time left, so a neighbour would be getting less than it wants."""
+
+
+class Probe(Protocol):
+    def sample(self) -> Reading | None:
+        """The load since the last call. None means that the device gives no figure, which is not a figure of zero."""
+
+
+class State(Enum):
+    OPEN = auto()
+    LOOKING = auto()
+    """Queued work is paused for a moment, to see what it was hiding."""
+    CLOSED = auto()
+
+
+class Gate:
+    def __init__(self, probe: Probe, clock: Callable[[], float], model: str) -> None:
+        self.state = State.OPEN
+        self._probe = probe
+        self._clock = clock
+        self._model = model
+        now = clock()
+        self._known_at = now
+        # The last time at which the evidence was for staying put. A change needs an unbroken run against.
+        self._settled_at = now
+        self._looked_at = now - LOOK_EVERY_S
+
+    @property
+    def open(self) -> bool:
+        return self.state is State.OPEN
+
+    def update(self, controls: Controls) -> None:
+        reading, now = self._probe.sample(), self._clock()
+        if reading is not None:
+            self._known_at = now
+        if controls.gate_close >= 1:
+            self._open(now, "the gate is switched off")
+        elif reading is None:
+            self._settled_at = now
+            if self.state is State.LOOKING or now - self._known_at >= BLIND_AFTER_S:
+                self._open(now, "the device gives no utilization figure")
+        elif self.state is State.CLOSED:
+            if reading.least > controls.gate_open:
+                self._settled_at = now
+            elif now - self._settled_at >= OPEN_AFTER_S:
+                self._open(now, "other programs have left the device")
+        else:
+            self._watch(reading, controls.gate_close, now)
+
+    def _watch(self, reading: Reading, threshold: float, now: float) -> None:
+        taken = reading.least > threshold
+        lasted_s = now - self._settled_at
+        if taken:
+            if lasted_s >= CLOSE_AFTER_S:
+                self.state, self._settled_at = State.CLOSED, now
+                message = "Queued work for %s is paused: other programs are using %.0f%% of the device."
+                log.info(message, self._model, reading.least * 100)
+        elif self.state is State.LOOKING:
+            if reading.most <= threshold or now - self._looked_at >= LOOK_FOR_S:
+                self.state, self._settled_at = State.OPEN, now
+        elif reading.most <= threshold or not reading.full:
+            self._settled_at = now
+        elif now - self._looked_at < LOOK_EVERY_S:
+            # A suspicion that cannot be checked yet must not pile up until any blip closes the gate.
+            self._settled_at = max(self._settled_at, now - LOOK_AFTER_S)
+        elif lasted_s >= LOOK_AFTER_S:
+            self.state, self._looked_at = State.LOOKING, now
+
+    def _open(self, now: float, reason: str) -> None:
+        if self.state is State.CLOSED:
+            log.info("Queued work for %s resumes: %s.", self._model, reason)
+            # A neighbour that comes straight back must be found as quickly as the first time.
+            self._looked_at = now - LOOK_EVERY_S
+        self.state, self._settled_at = State.OPEN, now
