@@ -7,19 +7,30 @@ repeats up to `max_tokens`. These words act when the answer reaches them:
     !fail    fail this request
     !die     kill the engine
 
-`python -m tests.scripted` runs it as a worker process, set up by the usual SLACKWATER_* variables.
+`worker_thread` runs a real worker over it in this process. `python -m tests.scripted` runs one as a process of its own,
+set up by the usual SLACKWATER_* variables, and prints "ready" once it is registered.
 """
 
 import asyncio
 import itertools
+import os
 import re
-from collections.abc import AsyncGenerator, Callable
+import signal
+import threading
+from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
+from slackwater.cli.config import load_settings
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.models import Controls, Device, ModelInfo
 from slackwater.core.requests import GenerateRequest, Tier
 from slackwater.core.results import Delta, TokenLogprob, Usage
+from slackwater.core.settings import Settings
+from slackwater.store import Store
 from slackwater.workers.backend import BackendStatus
+from slackwater.workers.gate.policy import Probe, Reading
+from slackwater.workers.main import EngineDied, run_worker
 
 _POLL_S = 0.005
 
@@ -127,3 +138,52 @@ class ScriptedBackend:
     async def died(self) -> None:
         while not self._dead:
             await asyncio.sleep(_POLL_S * 4)
+
+
+class ScriptedProbe:
+    """Reports `reading`, which a test may change."""
+
+    def __init__(self) -> None:
+        self.reading: Reading | None = Reading(0.0, 0.0)
+
+    def sample(self) -> Reading | None:
+        return self.reading
+
+
+@contextmanager
+def worker_thread(
+    settings: Settings, store: Store, backend: ScriptedBackend, probe: Probe | None = None
+) -> Iterator[Future[None]]:
+    """A real worker over the backend, registered in the store by the time the block starts. Gives its outcome."""
+    ready, leave = threading.Event(), threading.Event()
+
+    async def work() -> None:
+        stop = asyncio.Event()
+        working = asyncio.create_task(run_worker(settings, store, backend, probe or ScriptedProbe(), stop, ready.set))
+        while not (leave.is_set() or working.done()):
+            await asyncio.wait([working], timeout=_POLL_S * 4)
+        stop.set()
+        await working
+
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(asyncio.run, work())
+        outcome.add_done_callback(lambda _: ready.set())
+        try:
+            ready.wait()
+            yield outcome
+        finally:
+            leave.set()
+    if not isinstance(outcome.exception(), EngineDied):
+        outcome.result()
+
+
+async def _main() -> None:
+    settings, stop = load_settings({}, os.environ), asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    backend = ScriptedBackend(settings.model[0], context_length=settings.context_length or 8192, slots=settings.slots)
+    with Store.open(settings) as store:
+        await run_worker(settings, store, backend, ScriptedProbe(), stop, lambda: print("ready", flush=True))
+
+
+if __name__ == "__main__":
+    asyncio.run(_main())

@@ -39,7 +39,9 @@ class NvmlProbe:
             self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid or "")
             pynvml.nvmlDeviceGetUtilizationRates(self._handle)
         except pynvml.NVMLError as error:
-            log.warning("The GPU gives no utilization figure (%s), so queued work cannot yield to other programs.", error)
+            log.warning(
+                "The GPU gives no utilization figure (%s), so queued work cannot yield to other programs.", error
+            )
 
     def sample(self) -> Reading | None:
         if self._handle is None:

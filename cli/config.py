@@ -1,0 +1,117 @@
+"""Reads `Settings` from flags, the environment and a TOML file, in that order of precedence."""
+
+import difflib
+import math
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from slackwater.core.errors import StartupError
+from slackwater.core.settings import Settings
+
+HELP = {
+    "host": "The address to listen on.",
+    "port": "The port to listen on; 0 takes a free one.",
+    "data_dir": "The folder for the SQLite database and the saved admin key.",
+    "database_url": "postgresql://user:password@host/name, in place of SQLite.",
+    "redis_url": "redis://host:6379/0, for the doorbell and Celery's broker.",
+    "admin_key": "The admin key. Without one, the first start makes and saves one.",
+    "model": "A Hugging Face model name or a folder. Repeat it to serve several.",
+    "alias": "NAME=MODEL: another name for a served model. Repeatable.",
+    "stream_choices": "A pattern of model names whose ai/run streams carry text in `choices`. Repeatable.",
+    "device": "auto, cpu, cuda or cuda:N.",
+    "threads": "CPU threads for each engine.",
+    "kv_cache_mb": "The size of each model's KV cache.",
+    "context_length": "A limit below the model's own, in tokens.",
+    "slots": "Sequences that one engine runs at once.",
+    "max_sync_requests": "Sync requests, running or waiting, past which a model answers 429.",
+    "max_body_mb": "The size of one submit.",
+    "max_request_mb": "The size of a sync body, or of one item of a batch.",
+    "max_batch_requests": "Requests in one submit.",
+    "max_json_depth": "Levels of nesting in a request body.",
+    "lease_s": "How long a silent worker keeps its items.",
+    "webhook_allow": "A private host or network that any key may send webhooks to. Repeatable.",
+    "webhook_timeout_s": "How long a webhook receiver has to answer.",
+}
+
+_TYPES: dict[str, Any] = {field.name: field.type for field in fields(Settings)}
+_FORMS = {
+    "device": (r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N"),
+    "alias": (r"[^=]+=.+", "NAME=MODEL"),
+    "admin_key": (r"[!-~]+", "ASCII text without spaces"),
+}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable_of(name: str) -> str:
+    return "SLACKWATER_" + name.upper()
+
+
+def is_list(name: str) -> bool:
+    return get_origin(_TYPES[name]) is tuple
+
+
+def type_of(name: str) -> Any:
+    """The type of the setting, or of each of its entries."""
+    return (get_args(_TYPES[name]) or [_TYPES[name]])[0]
+
+
+def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
+    """`flags` has the settings that were given as flags, and `config`, the file's path. An empty variable is unset."""
+    path = flags.get("config") or environment.get(variable_of("config"))
+    given = {name: (value, f"{name} in {path}") for name, value in _read_file(Path(path)).items()} if path else {}
+    for name in _TYPES:
+        if flags.get(name) not in (None, []):
+            given[name] = flags[name], flag_of(name)
+        elif text := environment.get(variable_of(name)):
+            entries = [entry.strip() for entry in text.split(",") if entry.strip()]
+            given[name] = entries if is_list(name) else text, variable_of(name)
+    values: dict[str, Any] = {}
+    for name, (value, source) in given.items():
+        if is_list(name):
+            entries = value if isinstance(value, list) else [value]
+            values[name] = tuple(dict.fromkeys(_convert(name, entry, source) for entry in entries))
+        else:
+            values[name] = _convert(name, value, source)
+    if values.get("model") == ():
+        raise StartupError(f"{given['model'][1]} must name at least one model.")
+    return Settings(**values)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8"))
+    except OSError as error:
+        raise StartupError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise StartupError(f"The settings file {path} is not valid TOML: {error}.") from None
+    values = {key.replace("-", "_"): value for key, value in table.items()}
+    for name in values.keys() - _TYPES.keys():
+        near = difflib.get_close_matches(name, _TYPES, n=1)
+        fix = f"did you mean {near[0]}?" if near else "`slackwater serve --help` lists them."
+        raise StartupError(f"{name} in {path} is not a setting; {fix}")
+    return values
+
+
+def _convert(name: str, value: object, source: str) -> object:
+    kind = type_of(name)
+    if kind in (int, float):
+        least, most = (0, 65535) if name == "port" else (1 if kind is int else math.ulp(0), 2**31)
+        try:
+            if least <= (number := kind(str(value))) <= most:
+                return number
+        except ValueError:
+            pass
+        wanted = f"a whole number from {least} to {most}" if kind is int else "a number above 0"
+    else:
+        pattern, wanted = _FORMS.get(name, (r"[^\0]+", "text that is not empty"))
+        if isinstance(value, str) and re.fullmatch(pattern, value):
+            return Path(value).expanduser().resolve() if kind is Path else value
+    secret = any(field.name == name and not field.repr for field in fields(Settings))
+    raise StartupError(f"{source} must be {wanted}." if secret else f"{source} must be {wanted}, not {value!r}.")

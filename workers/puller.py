@@ -1,0 +1,224 @@
+"""Moves queued items from the store through the backend and back.
+
+A held lease is in exactly one place: waiting here, running in the backend, or ended (finished, crashed or to be given
+back) and not yet written. One loop makes every store call, one at a time, so a heartbeat never races a claim or a
+write. An ended lease is forgotten only after its write commits, and the store's fence makes repeating a write safe.
+"""
+
+import asyncio
+import logging
+import time
+from contextlib import aclosing, suppress
+
+from slackwater.core.errors import Failure, Kind, RequestError, SlackwaterError
+from slackwater.core.requests import Tier
+from slackwater.core.results import Generation
+from slackwater.store import Store, StoreUnavailable
+from slackwater.store.types import ClaimedItem, Lease, Outcome, Worker
+from slackwater.workers.backend import Backend
+from slackwater.workers.steering import Steering
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_S = 0.5
+"""Controls and cancellations arrive with the heartbeat, so it runs far more often than the lease needs."""
+CLAIM_EVERY_S = 2.0
+"""Without a ring of the doorbell."""
+LINGER_S = 0.02
+"""How long a result waits for others to share its transaction."""
+STALL_S = 60.0
+"""Items that have made no progress for this long go back, where another worker may have room for them."""
+SETTLE_S = 5.0
+"""How long a worker that is stopping waits for a store that is down."""
+
+_INTERNAL = Failure(Kind.INTERNAL, "The worker failed while running this request; its log has the cause.")
+
+
+class Superseded(SlackwaterError):
+    pass
+
+
+class Puller:
+    def __init__(self, store: Store, worker: Worker, backend: Backend, steering: Steering) -> None:
+        self._store = store
+        self._worker = worker
+        self._backend = backend
+        self._steering = steering
+
+        self._waiting: dict[Lease, ClaimedItem] = {}
+        self._running: dict[Lease, tuple[ClaimedItem, asyncio.Task[None]]] = {}
+        self._finished: dict[Lease, Outcome] = {}
+        self._crashed: set[Lease] = set()
+        self._unwanted: set[Lease] = set()
+
+        self._wake = asyncio.Event()
+        self._stopping = False
+        self._engine_died = False
+        self._store_down = False
+        self._heartbeat_at = 0.0
+        self._claim_at = 0.0
+        self._progress_at = time.monotonic()
+        self._queued_tokens = backend.status().queued_tokens
+        self._stalled = False
+
+    def ring(self) -> None:
+        """There may be something to claim."""
+        self._claim_at = 0.0
+        self._wake.set()
+
+    def stop(self, *, engine_died: bool = False) -> None:
+        """Make `run` write what it has, give back the rest, and return."""
+        self._stopping = True
+        self._engine_died |= engine_died
+        self._wake.set()
+
+    async def run(self) -> None:
+        try:
+            while not self._stopping:
+                self._wake.clear()
+                await self._turn()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(max(self._heartbeat_at - time.monotonic(), 0)):
+                        await self._wake.wait()
+                if self._finished and self._running:
+                    await asyncio.sleep(LINGER_S)
+        finally:
+            self._stopping = True
+            await self._settle()
+
+    async def _turn(self) -> None:
+        try:
+            if time.monotonic() >= self._heartbeat_at:
+                self._heartbeat_at = time.monotonic() + min(HEARTBEAT_S, self._worker.lease_s / 4)
+                self._check_progress()
+                await self._heartbeat()
+            self._start_waiting()
+            await self._write()
+            await self._claim()
+        except StoreUnavailable as error:
+            if not self._store_down:
+                log.warning("The database is unavailable, so results are kept until it is back: %s", error.__cause__)
+            self._store_down = True
+            await asyncio.sleep(HEARTBEAT_S)
+
+    async def _heartbeat(self) -> None:
+        if not self._backend.status().healthy:
+            return
+        held = {*self._waiting, *self._running, *self._finished, *self._crashed, *self._unwanted}
+        heartbeat = await asyncio.to_thread(self._store.workers.heartbeat, self._worker, held)
+        if self._store_down:
+            log.info("The database is back.")
+            self._store_down = False
+        if heartbeat.superseded:
+            raise Superseded(f"Another worker has taken the name {self._worker.name}.")
+        if heartbeat.controls != self._steering.in_force:
+            self._steering.ask(heartbeat.controls)
+            self._claim_at = 0.0
+        for lease in heartbeat.revoked:
+            self._drop(lease)
+
+    async def _write(self) -> None:
+        queue = self._store.queue
+        if finished := dict(self._finished):
+            await asyncio.to_thread(queue.complete, finished)
+            for lease in finished:
+                del self._finished[lease]
+        for leases, release in ((self._crashed, queue.report_crash), (self._unwanted, queue.give_back)):
+            if released := set(leases):
+                await asyncio.to_thread(release, released)
+                leases.difference_update(released)
+
+    async def _claim(self) -> None:
+        if self._waiting or time.monotonic() < self._claim_at or not self._may_start():
+            return
+        room = self._most_held() - len(self._running)
+        if room < 1:
+            return
+        # Set first, so that a ring during the claim is not lost.
+        self._claim_at = time.monotonic() + CLAIM_EVERY_S
+        if items := await asyncio.to_thread(self._store.queue.claim, self._worker, room):
+            self._waiting = {item.lease: item for item in items}
+            self._start_waiting()
+            self.ring()
+
+    def _may_start(self) -> bool:
+        if self._stopping or self._steering.in_force.paused or any(item.alone for item, _ in self._running.values()):
+            return False
+        return self._backend.status().healthy
+
+    def _most_held(self) -> int:
+        """The backend's slots, and a backlog that refills them while the next claim is under way."""
+        most = 1 if self._stalled else self._backend.slots + max(self._backend.slots // 4, 1)
+        cap = self._steering.in_force.max_queued
+        return most if cap is None else min(most, cap)
+
+    def _start_waiting(self) -> None:
+        """Start in one go all that fit, so that they reach the engine together."""
+        if not self._waiting or not self._may_start():
+            return
+        most = min(self._backend.slots, self._most_held())
+        for lease, item in list(self._waiting.items()):
+            if len(self._running) >= (min(most, 1) if item.alone else most):
+                return
+            self._running[lease] = self._waiting.pop(lease), asyncio.create_task(self._run_item(item))
+            if item.alone:
+                return
+
+    async def _run_item(self, item: ClaimedItem) -> None:
+        outcome: Outcome
+        try:
+            async with aclosing(self._backend.generate(item.request, Tier.BATCH, item.account)) as deltas:
+                outcome = Generation.from_deltas([delta async for delta in deltas])
+        except RequestError as error:
+            outcome = error.failure
+        except Exception:
+            log.exception("A queued request failed.")
+            outcome = _INTERNAL
+        if self._running.pop(item.lease, None) is None:
+            return
+        if isinstance(outcome, Failure) and outcome.kind is Kind.ENGINE_DIED:
+            self._crashed.add(item.lease)
+            self.stop(engine_died=True)
+        else:
+            self._finished[item.lease] = outcome
+            self._progress_at, self._stalled = time.monotonic(), False
+            self._start_waiting()
+            self._wake.set()
+
+    def _check_progress(self) -> None:
+        now, tokens = time.monotonic(), self._backend.status().queued_tokens
+        held = [*self._running, *self._waiting]
+        if tokens != self._queued_tokens:
+            self._queued_tokens, self._progress_at, self._stalled = tokens, now, False
+        elif not held:
+            self._progress_at = now
+        elif now - self._progress_at >= STALL_S:
+            # Starved by sync traffic, the oldest item stays: the engine can only give `min_share` to work that it has.
+            controls = self._steering.in_force
+            starved = bool(self._running) and not controls.paused
+            for lease in held[1:] if starved and controls.min_share > 0 else held:
+                self._drop(lease)
+                self._unwanted.add(lease)
+            self._progress_at, self._stalled, self._claim_at = now, starved, now + CLAIM_EVERY_S
+
+    def _drop(self, lease: Lease) -> None:
+        self._waiting.pop(lease, None)
+        if running := self._running.pop(lease, None):
+            running[1].cancel()
+
+    async def _settle(self) -> None:
+        tasks = [task for _, task in self._running.values()]
+        if self._engine_died:
+            self._crashed.update(self._running)
+        for lease in list(self._running):
+            self._drop(lease)
+        await asyncio.gather(*tasks, return_exceptions=True)
+        deadline = time.monotonic() + SETTLE_S
+        while time.monotonic() < deadline:
+            try:
+                await self._write()
+                # Leaving gives back everything else, with no attempt spent.
+                return await asyncio.to_thread(self._store.workers.deregister, self._worker)
+            except StoreUnavailable:
+                await asyncio.sleep(HEARTBEAT_S)
+        log.warning("The database is unavailable, so this worker's items will run again once their lease ends.")
