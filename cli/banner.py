@@ -1,0 +1,55 @@
+"""What `slackwater serve` prints once it can answer."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from slackwater.cli.keys import admin_key_path
+from slackwater.cli.network import local_url
+from slackwater.core.settings import FIRST_RUN_MODEL, Settings
+
+_FIRST_RUN_NOTE = """
+This is a first-run model: it is small enough to start anywhere, and its answers are poor.
+Serve a real one with --model NAME.
+"""
+_QUESTION = {"prompt": "What is the capital of France?", "max_tokens": 32}
+_BATCH = {"requests": [{"prompt": "Name a fruit.", "max_tokens": 32}, {"prompt": "Name a river.", "max_tokens": 32}]}
+
+
+def banner(settings: Settings, models: Sequence[str], admin_key: str) -> str:
+    url = local_url(settings)
+    run_url = f"{url}/client/v4/accounts/local/ai/run/{quote(models[0], safe='/@')}"
+    if settings.admin_key is None:
+        key, shown_key = admin_key, f"{admin_key}  (saved in {admin_key_path(settings)})"
+    else:
+        # Output ends up in logs, and an operator who chose the key has it already.
+        key, shown_key = "$SLACKWATER_ADMIN_KEY", "the one you set; the commands below read SLACKWATER_ADMIN_KEY"
+    headers = f"""-H "Authorization: Bearer {key}" -H 'Content-Type: application/json'"""
+
+    def curl(query: str, body: str) -> str:
+        return f"curl -sS {shlex.quote(run_url + query)} {headers} -d {body}"
+
+    ask = curl("", shlex.quote(json.dumps(_QUESTION)))
+    submit = curl("?queueRequest=true", shlex.quote(json.dumps(_BATCH)))
+    poll = curl("", r'"{\"request_id\": \"$ID\"}"')
+    return f"""
+Slackwater is ready.
+
+  URL        {url}  (API reference at {url}/docs)
+  Admin key  {shown_key}
+  Model      {", ".join(models)}
+{_FIRST_RUN_NOTE if FIRST_RUN_MODEL in models else ""}
+Ask and wait for the answer:
+
+  {ask}
+
+Queue a batch:
+
+  ID=$({submit} | grep -Eo '[0-9a-f-]{{36}}' | head -1)
+
+Poll it until the answer has "responses":
+
+  {poll}
+
+Ctrl-C stops Slackwater."""

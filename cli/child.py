@@ -1,0 +1,86 @@
+"""A child process, seen from both sides.
+
+A child's standard input is a two-way pipe to its parent. Its arguments arrive there, which keeps secrets out of
+process listings, and it reports back on it. The child ends when the pipe closes, so no death of a parent leaves an
+orphan, and the parent learns of the child's end the same way.
+"""
+
+import importlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+
+from slackwater.core.errors import SlackwaterError
+
+log = logging.getLogger("slackwater")
+
+Report = Callable[[object], None]
+
+
+class Child:
+    """Runs `run(report, *arguments)` of the module `slackwater.cli.roles.<role>`."""
+
+    def __init__(
+        self, role: str, *arguments: object, fds: Collection[int] = (), environment: Mapping[str, str] | None = None
+    ) -> None:
+        self.pipe, theirs = Pipe()
+        with theirs:
+            # -P keeps files in the working folder from shadowing packages.
+            command = [sys.executable, "-P", "-m", "slackwater.cli.child", role]
+            self.process = subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=fds, env=environment)
+        with suppress(OSError):  # It has died already, which `receive` will show.
+            self.pipe.send(arguments)
+
+    def receive(self) -> object | None:
+        """The next thing that it reported, a `SlackwaterError` that ended it, or None once it has gone."""
+        try:
+            message: object = self.pipe.recv()
+        except (EOFError, OSError):
+            return None
+        return message
+
+    def reap(self, wait_s: float = 0.0) -> str:
+        """Kill it unless it ends in time, and say how it ended."""
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(wait_s)
+        self.process.kill()
+        status = self.process.wait()
+        self.pipe.close()
+        return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+def start_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    log.setLevel(logging.INFO)
+
+
+def _end_with(parent: Connection) -> None:
+    parent.poll(None)
+    os._exit(1)
+
+
+def _main(role: str) -> None:
+    # A terminal sends Ctrl-C to every process. The supervisor alone acts on it, and stops the others properly.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent = Connection(os.dup(sys.stdin.fileno()))
+    try:
+        arguments = parent.recv()
+    except EOFError:
+        return
+    threading.Thread(target=_end_with, args=(parent,), name="lifeline", daemon=True).start()
+    start_logging()
+    try:
+        importlib.import_module(f"slackwater.cli.roles.{role}").run(parent.send, *arguments)
+    except SlackwaterError as error:
+        parent.send(SlackwaterError(str(error)))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])

@@ -1,0 +1,42 @@
+"""The gateway, on the socket that the supervisor holds."""
+
+import gc
+import socket
+
+import uvicorn
+
+from slackwater.app.main import create_app
+from slackwater.cli.child import Report
+from slackwater.core.settings import Settings
+from slackwater.store import Store
+
+_KEEP_ALIVE_S = 75
+"""Longer than the 60 s for which common proxies keep a connection."""
+_SHUTDOWN_S = 3
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, report: Report) -> None:
+        super().__init__(config)
+        self._report = report
+
+    async def main_loop(self) -> None:
+        # Without this, a full collection walks every module's objects in the middle of someone's stream.
+        gc.freeze()
+        self._report("ready")
+        await super().main_loop()
+
+
+def run(report: Report, settings: Settings, listener_fd: int) -> None:
+    with Store(settings.store_url, settings.redis_url) as store:
+        config = uvicorn.Config(
+            create_app(settings, store),
+            lifespan="on",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_SHUTDOWN_S,
+        )
+        _Server(config, report).run([socket.socket(fileno=listener_fd)])

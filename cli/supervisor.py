@@ -1,0 +1,84 @@
+"""Keeps a set of child processes running."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+
+from slackwater.cli.child import Child
+from slackwater.core.errors import SlackwaterError, StartupError
+
+log = logging.getLogger(__name__)
+
+FIRST_DELAY_S = 0.25
+LONGEST_DELAY_S = 30.0
+STEADY_AFTER_S = 30.0
+"""A child that was ready for this long starts its next run of failures with the first delay."""
+FIRST_START_TRIES = 3
+STOP_S = 10.0
+
+
+@dataclass
+class Service:
+    """One job, and the child that is doing it now. A child's first report means that it is ready."""
+
+    name: str
+    spawn: Callable[[], Child]
+    child: Child | None = None
+    ready_at: float | None = None
+    has_run: bool = False
+    failures: int = 0
+    start_at: float = 0.0
+
+
+class Supervisor:
+    def __init__(self, services: Sequence[Service]) -> None:
+        self._services = services
+
+    @property
+    def ready(self) -> bool:
+        return all(service.ready_at is not None for service in self._services)
+
+    def watch(self, timeout_s: float | None = None) -> None:
+        """Start what is due, then wait for a child's news and act on it.
+
+        Raises `StartupError` for a service that cannot start for the first time. One that has run is retried for ever.
+        """
+        waits_s = [] if timeout_s is None else [timeout_s]
+        for service in self._services:
+            if service.child is None and (left_s := service.start_at - time.monotonic()) > 0:
+                waits_s.append(left_s)
+            elif service.child is None:
+                service.child = service.spawn()
+        running = [(service, service.child) for service in self._services if service.child]
+        with_news = wait([child.pipe for _, child in running], min(waits_s, default=None))
+        for service, child in running:
+            if child.pipe in with_news:
+                self._hear(service, child)
+
+    def _hear(self, service: Service, child: Child) -> None:
+        message = child.receive()
+        if message is not None and not isinstance(message, SlackwaterError):
+            if service.has_run:
+                log.info("The %s is running again.", service.name)
+            service.ready_at, service.has_run = time.monotonic(), True
+            return
+        ending = child.reap(wait_s=1)
+        steady = service.ready_at is not None and time.monotonic() - service.ready_at > STEADY_AFTER_S
+        service.child, service.ready_at, service.failures = None, None, 1 if steady else service.failures + 1
+        if not service.has_run and (message is not None or service.failures >= FIRST_START_TRIES):
+            raise StartupError(message or f"The {service.name} cannot start: it {ending}.")
+        delay_s = min(FIRST_DELAY_S * 2 ** min(service.failures - 1, 16), LONGEST_DELAY_S)
+        service.start_at = time.monotonic() + delay_s
+        log.warning(
+            "The %s %s and starts again in %g s.%s", service.name, ending, delay_s, f" {message}" * bool(message)
+        )
+
+    def stop(self) -> None:
+        children = [service.child for service in self._services if service.child]
+        for child in children:
+            child.process.terminate()
+        deadline = time.monotonic() + STOP_S
+        for child in children:
+            child.reap(wait_s=max(deadline - time.monotonic(), 0))
