@@ -1,0 +1,107 @@
+"""Celery: carries a ticket from the due loop to a thread that delivers it.
+
+A message is only a hint. Its ticket works once, so a repeat is harmless, and the store notices a loss.
+"""
+
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from celery import Celery
+from celery.worker import state
+from kombu.exceptions import OperationalError
+from redis import RedisError
+
+from slackwater.store.types import Ticket
+
+log = logging.getLogger(__name__)
+
+# After the broker fails or loses a message, deliveries go around it for this long.
+BYPASS_S = 10.0
+_STOP_WAIT_S = 5.0
+_NO_TICKET = Ticket(delivery=0, token=0)
+
+
+class Broker:
+    """Celery's current app and its stop flag are global, so a process runs one of these at a time."""
+
+    def __init__(self, redis_url: str | None, deliver: Callable[[Ticket], None], *, threads: int) -> None:
+        def deliver_webhook(delivery: int, token: int) -> None:
+            if (ticket := Ticket(delivery, token)) != _NO_TICKET:
+                deliver(ticket)
+
+        self._app = _create_app(redis_url)
+        self._task = self._app.task(deliver_webhook, name="slackwater.deliver_webhook", shared=False)
+        self._worker = self._app.WorkController(
+            pool_cls="threads",
+            concurrency=threads,
+            use_eventloop=False,
+            without_gossip=True,
+            without_heartbeat=True,
+            without_mingle=True,
+        )
+        self._thread = threading.Thread(target=self._worker.start, name="celery", daemon=True)
+        self._deliver = deliver
+        self._bypass = ThreadPoolExecutor(threads, thread_name_prefix="delivery")
+        self._bypass_until = 0.0
+
+    def dispatch(self, ticket: Ticket) -> None:
+        if ticket.overdue:
+            self._distrust("lost a message")
+        if not self._publish(ticket):
+            self._bypass.submit(self._deliver, ticket)
+
+    def __enter__(self) -> "Broker":
+        state.should_stop = None
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        state.should_stop = 0  # The exit code; Celery's own signal handlers stop a worker this way.
+        self._publish(_NO_TICKET)  # The worker looks at the flag after each message, and otherwise every 2 s.
+        self._bypass.shutdown(cancel_futures=True)
+        self._thread.join(_STOP_WAIT_S)
+        self._app.close()
+
+    def _publish(self, ticket: Ticket) -> bool:
+        if time.monotonic() < self._bypass_until:
+            return False
+        try:
+            self._task.apply_async((ticket.delivery, ticket.token))
+        except (OperationalError, RedisError) as error:
+            self._distrust(f"refused a message ({error})")
+            return False
+        return True
+
+    def _distrust(self, reason: str) -> None:
+        if time.monotonic() >= self._bypass_until:
+            log.warning("The broker %s; delivering webhooks without it for %.0f s", reason, BYPASS_S)
+        self._bypass_until = time.monotonic() + BYPASS_S
+
+
+def _create_app(redis_url: str | None) -> Celery:
+    if redis_url is None:
+        # The memory transport polls its queue: this interval is both its latency and its cost when idle.
+        url, queue, options = "memory://", f"slackwater-{uuid.uuid4().hex}", {"polling_interval": 0.1}
+    else:
+        url = redis_url.replace("unix://", "redis+socket://", 1)
+        queue, options = "slackwater", {"socket_connect_timeout": 1, "socket_timeout": 3, "max_retries": 0}
+    app = Celery("slackwater", fixups=[])
+    app.conf.update(
+        # Unlike `broker_url`, these two are not overridden by another program's CELERY_BROKER_URL.
+        broker_read_url=url,
+        broker_write_url=url,
+        broker_transport_options=options,
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        task_default_queue=queue,
+        task_ignore_result=True,
+        task_publish_retry=False,
+        worker_enable_remote_control=False,
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+    )
+    app.set_default()  # Pool threads look tasks up in the default app.
+    return app

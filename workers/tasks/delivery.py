@@ -1,0 +1,63 @@
+"""One attempt at a delivery: sign it, send it, and store what came of it."""
+
+import logging
+import random
+from datetime import UTC, datetime
+
+from standardwebhooks import Webhook
+
+from slackwater.protocol.events import encode_event
+from slackwater.store.outbox import Outbox
+from slackwater.store.types import Ticket
+from slackwater.workers.tasks.sender import Sender
+
+log = logging.getLogger(__name__)
+
+FIRST_RETRY_S = 2.0
+LONGEST_RETRY_S = 3600.0
+GIVE_UP_AFTER_S = 3 * 24 * 3600.0
+# How long past its deadline an attempt has to store its outcome, before its sender is taken for dead.
+SETTLE_S = 5.0
+_GONE = 410
+
+
+def retry_delay_s(attempt: int, age_s: float, retry_after_s: float = 0.0) -> float | None:
+    """How long to wait after a failed attempt (the first is 1), or None to give up.
+
+    The wait doubles, with jitter so that deliveries that failed together do not return together. The last attempt
+    falls at the end of the three days, even if the receiver asked for longer.
+    """
+    if age_s >= GIVE_UP_AFTER_S:
+        return None
+    backoff_s = min(FIRST_RETRY_S * 2.0 ** min(attempt - 1, 32), LONGEST_RETRY_S) * random.uniform(0.5, 1.0)
+    return min(max(backoff_s, retry_after_s), GIVE_UP_AFTER_S - age_s)
+
+
+class Courier:
+    def __init__(self, outbox: Outbox, sender: Sender) -> None:
+        self._outbox = outbox
+        self._sender = sender
+
+    def deliver(self, ticket: Ticket) -> None:
+        attempt = self._outbox.begin(ticket, lease_s=self._sender.timeout_s + SETTLE_S)
+        if attempt is None:
+            return
+        body = encode_event(attempt.event, attempt.subscription)
+        now = datetime.now(UTC)
+        headers = {
+            "webhook-id": attempt.webhook_id,
+            "webhook-timestamp": str(int(now.timestamp())),
+            "webhook-signature": Webhook(attempt.secret).sign(attempt.webhook_id, now, body.decode()),
+        }
+        answer = self._sender.post(attempt.url, headers, body, trusted=attempt.trusted)
+        if answer.status is not None and 200 <= answer.status < 300:
+            self._outbox.delivered(ticket, answer.outcome)
+            return
+        failure = f"Webhook {attempt.webhook_id} of batch {attempt.event.batch}, attempt {attempt.number}"
+        delay_s = retry_delay_s(attempt.number, attempt.age_s, answer.retry_after_s)
+        if delay_s is None or answer.status == _GONE:
+            self._outbox.give_up(ticket, answer.outcome)
+            log.warning("%s: %s; giving up", failure, answer.outcome)
+        else:
+            self._outbox.retry(ticket, answer.outcome, after_s=delay_s)
+            log.warning("%s: %s; trying again in %.0f s", failure, answer.outcome, delay_s)

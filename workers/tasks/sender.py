@@ -1,0 +1,103 @@
+"""A POST to a receiver that nobody vouches for: to a checked address only, and within one deadline."""
+
+import asyncio
+import base64
+import ssl
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
+
+import httpx
+
+from slackwater.core.addresses import AddressGuard
+from slackwater.core.errors import RequestError
+
+# What an attempt has left once the process is told to stop.
+_STOP_GRACE_S = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    outcome: str
+    """For logs and the store, so it holds nothing from the URL and nothing that the receiver wrote."""
+    status: int | None = None
+    retry_after_s: float = 0.0
+
+
+class Sender:
+    def __init__(self, guard: AddressGuard, timeout_s: float, stop: threading.Event) -> None:
+        self.timeout_s = timeout_s
+        self._guard = guard
+        self._stop = stop
+        self._tls = httpx.create_ssl_context()
+
+    def post(self, url: str, headers: Mapping[str, str], body: bytes, *, trusted: bool) -> Answer:
+        # httpx's own timeouts are per read, so a receiver could drip bytes for ever; cancelling a task covers it all.
+        # `asyncio.run` would wait for a stuck DNS look-up when it closes the loop.
+        with closing(asyncio.new_event_loop()) as loop:
+            try:
+                return loop.run_until_complete(self._in_time(url, headers, body, trusted))
+            except RequestError:
+                return Answer("address is not public, nor in --webhook-allow")
+            except (TimeoutError, httpx.TimeoutException):
+                return Answer("timed out")
+            except (httpx.ConnectError, ssl.SSLError) as error:
+                return Answer("TLS handshake failed" if _is_tls(error) else "could not connect")
+            except httpx.TransportError:
+                return Answer("no valid HTTP answer")
+            except (httpx.InvalidURL, UnicodeError):
+                return Answer("invalid URL")
+            except OSError:
+                return Answer("host name did not resolve")
+            finally:
+                loop.run_until_complete(loop.shutdown_asyncgens())
+
+    async def _in_time(self, url: str, headers: Mapping[str, str], body: bytes, trusted: bool) -> Answer:
+        deadline = time.monotonic() + self.timeout_s
+        sending = asyncio.create_task(self._send(url, headers, body, trusted))
+        while not sending.done() and not self._stop.is_set() and time.monotonic() + _STOP_GRACE_S < deadline:
+            await asyncio.wait([sending], timeout=0.2)
+        return await asyncio.wait_for(sending, min(deadline - time.monotonic(), _STOP_GRACE_S))
+
+    async def _send(self, url: str, headers: Mapping[str, str], body: bytes, trusted: bool) -> Answer:
+        *others, last = addresses = await asyncio.to_thread(self._guard.resolve, url, trusted=trusted)
+        # A bare transport, unlike a client, follows no redirect, takes no proxy from the environment and logs no URL.
+        async with httpx.AsyncHTTPTransport(verify=self._tls) as transport:
+
+            async def send_to(address: str) -> Answer:
+                request = _request(httpx.URL(url), address, headers, body, connect_s=self.timeout_s / len(addresses))
+                response = await transport.handle_async_request(request)
+                await response.aclose()  # The body is never read.
+                status = response.status_code
+                return Answer(f"HTTP {status}", status, _retry_after_s(response.headers.get("retry-after", "")))
+
+            for address in others:
+                with suppress(httpx.ConnectError, httpx.ConnectTimeout):
+                    return await send_to(address)
+            return await send_to(last)
+
+
+def _request(url: httpx.URL, address: str, headers: Mapping[str, str], body: bytes, connect_s: float) -> httpx.Request:
+    """It connects to `address`; the Host header, SNI and the certificate check keep the URL's own host."""
+    sent = {**headers, "host": url.netloc.decode(), "content-type": "application/json", "user-agent": "Slackwater"}
+    if url.userinfo:
+        sent["authorization"] = "Basic " + base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+    extensions = {"sni_hostname": url.raw_host.decode().removesuffix("."), "timeout": {"connect": connect_s}}
+    return httpx.Request("POST", url.copy_with(host=address), headers=sent, content=body, extensions=extensions)
+
+
+def _is_tls(error: BaseException | None) -> bool:
+    return error is not None and (isinstance(error, ssl.SSLError) or _is_tls(error.__cause__ or error.__context__))
+
+
+def _retry_after_s(value: str) -> float:
+    """Retry-After is a count of seconds or a date. Anything else asks for nothing."""
+    if value.isascii() and value.isdigit():
+        return float(value)
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(value):
+            return max(mktime_tz(date) - time.time(), 0.0)
+    return 0.0
