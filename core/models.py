@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+BLOCK_TOKENS = 32
+"""Tokens in one block of the KV cache, and so the unit in which `cached_tokens` are counted."""
+
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:

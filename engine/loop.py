@@ -1,0 +1,124 @@
+"""The engine's loop: take commands, plan a step, run it, report."""
+
+import time
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Protocol
+
+from slackwater.core.models import Controls
+from slackwater.engine.board import Board
+from slackwater.engine.messages import Abort, Command, Report, Token
+from slackwater.engine.sampling import Sample
+from slackwater.engine.scheduler import Chunk, Plan, Scheduler
+from slackwater.engine.sequence import Sequence
+
+_BOARD_POLL_S = 0.005
+
+
+class Steps(Protocol):
+    def step(self, chunks: list[Chunk]) -> Generator[None, None, list[Sample]]: ...
+
+
+class Link(Protocol):
+    def receive(self, timeout_s: float | None) -> list[Command]:
+        """What has arrived, waiting up to `timeout_s` for something. Raises EOFError once the worker is gone."""
+
+    def send(self, message: Report) -> None: ...
+
+
+@dataclass(slots=True)
+class _Step:
+    plan: Plan
+    progress: Generator[None, None, list[Sample]]
+    seconds: float = 0.0
+
+
+class Engine:
+    def __init__(self, scheduler: Scheduler, runner: Steps, link: Link, board: Board) -> None:
+        self._scheduler = scheduler
+        self._runner = runner
+        self._link = link
+        self._board = board
+        self._sequences: dict[int, Sequence] = {}
+        self._inbox: list[Command] = []  # what arrives during a step waits here, so that the plan stays true
+        self._left: _Step | None = None  # the step that last gave way
+        self._queued_tokens = 0
+
+    def turn(self) -> None:
+        """Run one step, or as much of it as runs before it gives way, or wait for a command."""
+        scheduler = self._scheduler
+        commands, self._inbox = self._inbox + self._link.receive(0), []
+        for command in commands:
+            self._apply(command)
+        self._board.post_sync(bool(scheduler.sync))
+
+        started = time.monotonic()
+        plan = scheduler.plan(started, device_wanted=self._board.others_have_sync)
+        if plan is None:
+            if commands:
+                self._report([])
+            yielding = bool(scheduler.queued) and not scheduler.controls.paused
+            self._inbox = self._link.receive(_BOARD_POLL_S if yielding else None)
+            scheduler.spent(None, time.monotonic() - started)
+            return
+
+        step = self._left if self._left and self._left.plan is plan else _Step(plan, self._runner.step(plan.chunks))
+        samples = self._run(step)
+        seconds = time.monotonic() - started
+        step.seconds += seconds
+        scheduler.spent(plan, seconds)
+        if samples is None:
+            scheduler.suspended, self._left = plan, step
+        else:
+            self._finish(step, samples)
+
+    def _apply(self, command: Command) -> None:
+        match command:
+            case Sequence():
+                self._sequences[command.id] = command
+                self._scheduler.add(command)
+            case Abort(sequence_id):
+                if sequence := self._sequences.pop(sequence_id, None):
+                    self._scheduler.remove(sequence)
+            case Controls():
+                self._scheduler.controls = command
+
+    def _run(self, step: _Step) -> list[Sample] | None:
+        """None if the step gave way."""
+        mark, gives_way, has_sync = time.monotonic(), step.plan.gives_way, bool(self._scheduler.sync)
+        while True:
+            try:
+                next(step.progress)
+            except StopIteration as done:
+                samples: list[Sample] = done.value
+                return samples
+            finally:
+                before, mark = mark, time.monotonic()
+                self._board.add_busy(mark - before)
+            if has_sync:
+                self._board.post_sync(True)
+            if gives_way:
+                arrived = self._link.receive(0)
+                self._inbox += arrived
+                if any(map(_is_urgent, arrived)) or self._board.others_have_sync:
+                    return None
+
+    def _finish(self, step: _Step, samples: list[Sample]) -> None:
+        scheduler, plan = self._scheduler, step.plan
+        scheduler.times.observe(plan.shape, step.seconds)
+        self._queued_tokens += plan.shape.rows - plan.sync_shape.rows
+        results = scheduler.commit(plan, [sample.token_id for sample in samples])
+        tokens = []
+        for sample, (sequence, finish_reason) in zip(samples, results, strict=True):
+            tokens.append(Token(sequence.id, sample, finish_reason, sequence.cached_tokens))
+            if finish_reason:
+                del self._sequences[sequence.id]
+        self._report(tokens)
+
+    def _report(self, tokens: list[Token]) -> None:
+        cache = self._scheduler.cache
+        self._link.send(Report(tokens, self._queued_tokens, 1 - cache.unused / len(cache.blocks)))
+
+
+def _is_urgent(command: Command) -> bool:
+    return (isinstance(command, Sequence) and command.sync) or (isinstance(command, Controls) and command.paused)

@@ -1,0 +1,80 @@
+"""What a worker and its engine process say to each other, over a socket pair that only they hold."""
+
+import pickle
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from slackwater.core.models import Controls, Device
+from slackwater.core.results import FinishReason
+from slackwater.engine.checkpoint import Checkpoint
+from slackwater.engine.sampling import Sample
+from slackwater.engine.sequence import Sequence
+
+HEADER = struct.Struct("<I")  # the length of the pickle that follows
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """The first message, answered by `Loaded` or a `StartupError`."""
+
+    checkpoint: Checkpoint
+    board_dir: Path
+    device: str = "auto"
+    threads: int | None = None
+    kv_cache_mb: int | None = None
+    context_length: int | None = None
+    slots: int = 64
+    memory_share: float = 1.0
+    """This model's part of the free memory, when several share the device."""
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    device: Device
+    context_length: int
+
+
+class Abort(NamedTuple):
+    sequence_id: int
+
+
+class Token(NamedTuple):
+    sequence_id: int
+    sample: Sample
+    finish_reason: FinishReason | None
+    cached_tokens: int
+
+
+class Report(NamedTuple):
+    """Sent after every step."""
+
+    tokens: list[Token]
+    queued_tokens: int
+    kv_used: float
+
+
+Command = Sequence | Abort | Controls
+
+
+def frame(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return HEADER.pack(len(body)) + body
+
+
+class Unframer:
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[object]:
+        """The messages that `data` completes."""
+        self._buffer += data
+        messages = []
+        while len(self._buffer) >= HEADER.size:
+            end = HEADER.size + HEADER.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                break
+            messages.append(pickle.loads(self._buffer[HEADER.size : end]))
+            del self._buffer[:end]
+        return messages

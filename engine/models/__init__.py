@@ -1,0 +1,1 @@
+"""Model families, written in the operations of `kernels.interface`."""

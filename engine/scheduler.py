@@ -1,0 +1,217 @@
+"""The step scheduler: state in, plan out. It knows no tensors, no clock and no sockets."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from slackwater.core.models import BLOCK_TOKENS, Controls
+from slackwater.core.results import FinishReason
+from slackwater.engine.kv_cache import KVCache
+from slackwater.engine.sequence import Sequence
+from slackwater.engine.share import Share
+from slackwater.engine.step_times import Shape, StepTimes
+
+_ALONE_EVERY = 16  # one sync step in this many takes no riders, which keeps its own time in the table fresh
+_OWED_STEP = 2.0  # a step paid under `min_share` stalls live streams, so it lasts at most this many one-row steps
+
+
+class Chunk(NamedTuple):
+    sequence: Sequence
+    count: int
+
+    @property
+    def sampled(self) -> bool:
+        return self.count == self.sequence.pending
+
+
+@dataclass(eq=False, slots=True)
+class Plan:
+    chunks: list[Chunk] = field(default_factory=list)
+    shape: Shape = field(default_factory=Shape)
+    sync_shape: Shape = field(default_factory=Shape)
+    forced: bool = False
+    """Queued work that `min_share` puts ahead of sync work."""
+    filling: set[bytes] = field(default_factory=set)
+    """Hashes of the blocks that this step starts or continues. Others who need one wait a step and share it."""
+
+    @property
+    def gives_way(self) -> bool:
+        return not self.sync_shape.rows and not self.forced
+
+    def holds(self, sequence: Sequence) -> bool:
+        return any(chunk.sequence is sequence for chunk in self.chunks)
+
+
+class Scheduler:
+    """Each tier is one list, oldest first. A sequence that is evicted keeps its tokens and its place."""
+
+    def __init__(self, cache: KVCache, times: StepTimes, slots: int) -> None:
+        self.cache = cache
+        self.times = times
+        self.slots = slots
+        self.controls = Controls()
+        self.sync: list[Sequence] = []
+        self.queued: list[Sequence] = []
+        self.running: set[Sequence] = set()
+        """The sequences that hold a slot and KV blocks."""
+        self.suspended: Plan | None = None
+        """A queued step that gave way partway through. It goes on later, unless one of its sequences is disturbed."""
+        self._share = Share()
+        self._sync_steps = 0
+
+    def add(self, sequence: Sequence) -> None:
+        (self.sync if sequence.sync else self.queued).append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._evict(sequence)
+        (self.sync if sequence.sync else self.queued).remove(sequence)
+
+    def plan(self, now: float, *, device_wanted: bool = False) -> Plan | None:
+        """The next step, or None when nothing may run. `device_wanted`: another engine here has sync work."""
+        self.cache.age(now)
+        plan = Plan()
+        if self._guarded and self._share.due:
+            one_row_s = self.times.predict_s(Shape(rows=1, sampled=1))
+            self.suspended, plan.forced = None, True
+            self._place(plan, self._guarded, _OWED_STEP * one_row_s, at_least=1)
+            self._fill(plan, self.queued[1:], _OWED_STEP * one_row_s)
+            return plan
+
+        self._fill(plan, self.sync, math.inf)
+        plan.sync_shape = plan.shape
+        if self.controls.paused or device_wanted:
+            pass
+        elif plan.chunks:
+            self._sync_steps += 1
+            if self.controls.slack and self._sync_steps % _ALONE_EVERY:
+                self._fill(plan, self._riders(), self.times.predict_s(plan.shape) * (1 + self.controls.slack))
+        elif self.suspended:
+            plan, self.suspended = self.suspended, None
+        else:
+            self._fill(plan, self.queued, math.inf)
+        return plan if plan.chunks else None
+
+    def commit(self, plan: Plan, token_ids: list[int]) -> list[tuple[Sequence, FinishReason | None]]:
+        """Apply a finished step, given one token for each sampled chunk. Returns those sequences, in order."""
+        sampled = [chunk.sequence for chunk in plan.chunks if chunk.sampled]
+        for sequence, count in plan.chunks:
+            # What `computed` has over `furthest` was adopted, not computed. Counted here, it is counted once.
+            sequence.cached_tokens += max(0, min(sequence.computed, sequence.prompt_length) - sequence.furthest)
+            self.cache.advance(sequence, count)
+            sequence.furthest = max(sequence.furthest, sequence.computed)
+        results: list[tuple[Sequence, FinishReason | None]] = []
+        for sequence, token_id in zip(sampled, token_ids, strict=True):
+            sequence.tokens.append(token_id)
+            full = len(sequence.tokens) >= sequence.max_length
+            reason: FinishReason | None = "stop" if token_id in sequence.stop_token_ids else "length" if full else None
+            if reason:
+                self.remove(sequence)
+            results.append((sequence, reason))
+        return results
+
+    def spent(self, plan: Plan | None, seconds: float) -> None:
+        """Account for time in a step, or with no plan, for time left to another engine's sync work."""
+        if not self.queued or self.controls.paused:
+            self._share = Share()
+            return
+        queued_share = 1 - self.times.predict_s(plan.sync_shape) / self.times.predict_s(plan.shape) if plan else 0
+        self._share.record(self.controls, seconds, seconds * max(0, queued_share), bool(plan and plan.forced))
+
+    @property
+    def _guarded(self) -> Sequence | None:
+        """While the queue is starved, its oldest sequence outranks sync work for KV, and takes no slot from it."""
+        return self.queued[0] if self._share.starved and self.queued and not self.controls.paused else None
+
+    def _riders(self) -> list[Sequence]:
+        if not self.suspended:
+            return self.queued
+        busy = {chunk.sequence for chunk in self.suspended.chunks}
+        return [sequence for sequence in self.queued if sequence not in busy]
+
+    def _fill(self, plan: Plan, sequences: list[Sequence], limit_s: float) -> None:
+        """Add decodes, then prefill chunks, oldest first, until one does not fit."""
+        decodes = [sequence for sequence in sequences if sequence.pending == 1 and sequence in self.running]
+        prefills = [sequence for sequence in sequences if sequence.pending > 1 or sequence not in self.running]
+        for sequence in decodes:
+            if sequence in self.running and not self._place(plan, sequence, limit_s) and limit_s < math.inf:
+                break
+        admitting = True  # nobody overtakes a sequence that waits for room, or it might wait for ever
+        for sequence in prefills:
+            if admitting or sequence in self.running:
+                admitting &= self._place(plan, sequence, limit_s)
+
+    def _place(self, plan: Plan, sequence: Sequence, limit_s: float, at_least: int = 0) -> bool:
+        """Put as much of a sequence in the plan as time and room allow. False if either is lacking."""
+        if not at_least and not self._fitting(plan, sequence, 1, limit_s):
+            return False
+        admitted = sequence in self.running
+        if not admitted and not self._take_slot(plan, sequence):
+            return False
+        self.cache.adopt(sequence)
+        wanted = sequence.next_shareable_hash()
+        awaited = wanted in plan.filling or (not sequence.sync and self.suspended and wanted in self.suspended.filling)
+        count = 0 if awaited else max(at_least, self._fitting(plan, sequence, sequence.pending, limit_s))
+        # A newcomer starts only if its whole prompt fits, so that it is not evicted halfway by its elders.
+        if not count or not self._take_blocks(plan, sequence, count if admitted else sequence.pending):
+            if not admitted:
+                self._evict(sequence)
+            return bool(awaited)
+        self.running.add(sequence)
+        self.cache.grow(sequence, count)
+        chunk = Chunk(sequence, count)
+        plan.chunks.append(chunk)
+        plan.shape = plan.shape.plus(sequence.computed, count, chunk.sampled)
+        begun = -(-(sequence.computed + count) // BLOCK_TOKENS)
+        blocks = range(sequence.computed // BLOCK_TOKENS, min(begun, len(sequence.tokens) // BLOCK_TOKENS))
+        plan.filling.update(map(sequence.block_hash, blocks))
+        return True
+
+    def _fitting(self, plan: Plan, sequence: Sequence, most: int, limit_s: float) -> int:
+        """How many of `most` tokens fit in the largest step, and in the time."""
+        counts = range(1, min(most, self.times.rows[-1] - plan.shape.rows) + 1)
+        if limit_s == math.inf:
+            return len(counts)
+
+        def predict_s(count: int) -> float:
+            return self.times.predict_s(plan.shape.plus(sequence.computed, count, count == sequence.pending))
+
+        return bisect_right(counts, limit_s, key=predict_s)
+
+    def _take_slot(self, plan: Plan, sequence: Sequence) -> bool:
+        guarded = self._guarded
+        while sequence is not guarded and len(self.running) - (guarded in self.running) >= self.slots:
+            victims = self._victims(plan, sequence)
+            if not sequence.sync or not victims or victims[-1].sync:
+                return False
+            self._evict(victims[-1])
+        return True
+
+    def _take_blocks(self, plan: Plan, sequence: Sequence, count: int) -> bool:
+        """Free enough blocks: first from queued work, then from live sessions' caches, last from younger sync work."""
+        needed, guarded = self.cache.shortfall(sequence, count), self._guarded
+        while needed > self.cache.spare:
+            victims = self._victims(plan, sequence)
+            if victims and not victims[-1].sync:
+                self._evict(victims[-1])
+                continue
+            alone = not self.sync and self.running <= {sequence}  # it would never finish without protected blocks
+            if (sequence.sync or sequence is guarded or alone) and needed <= self.cache.unused:
+                return True
+            if not victims or (sequence not in self.running and sequence is not guarded):
+                return False
+            self._evict(victims[-1])
+        return True
+
+    def _victims(self, plan: Plan, sequence: Sequence) -> list[Sequence]:
+        """The running sequences that `sequence` outranks and this step does not use, the least entitled last."""
+        guarded = self._guarded
+        ranked = [other for other in self.sync + self.queued if other is not guarded]
+        below = ranked if sequence is guarded else ranked[ranked.index(sequence) + 1 :]
+        return [other for other in below if other in self.running and not plan.holds(other)]
+
+    def _evict(self, sequence: Sequence) -> None:
+        if self.suspended and self.suspended.holds(sequence):
+            self.suspended = None
+        self.running.discard(sequence)
+        self.cache.release(sequence)

@@ -1,0 +1,56 @@
+"""One stream of tokens in the engine. Prefill and decode are the same thing: `computed` catching up with `tokens`."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+
+from slackwater.core.models import BLOCK_TOKENS
+from slackwater.core.requests import Sampling, Tier
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    id: int
+    tier: Tier
+    salt: bytes
+    """Starts the chain of block hashes, so that one account never hits another's cache."""
+    tokens: list[int]
+    max_length: int
+    stop_token_ids: frozenset[int] = frozenset()
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+
+    prompt_length: int = field(init=False)
+    computed: int = 0
+    """How many tokens have their keys and values in `blocks`."""
+    blocks: list[int] = field(default_factory=list)
+    furthest: int = 0
+    """The most that `computed` has ever been. Work below it is recomputation, which is never counted."""
+    cached_tokens: int = 0
+    _hashes: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def sync(self) -> bool:
+        return self.tier is Tier.SYNC
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def block_hash(self, index: int) -> bytes:
+        """Names a full block by every token up to its end. It is cryptographic, so equal hashes mean equal tokens."""
+        while len(self._hashes) <= index:
+            start = len(self._hashes) * BLOCK_TOKENS
+            parent = self._hashes[-1] if self._hashes else hashlib.sha256(self.salt).digest()
+            block = array("i", self.tokens[start : start + BLOCK_TOKENS])
+            self._hashes.append(hashlib.sha256(parent + block.tobytes()).digest())
+        return self._hashes[index]
+
+    def next_shareable_hash(self) -> bytes | None:
+        """The hash of the block at `computed`, if another's copy would do. The last token must run, for its logits."""
+        if self.computed % BLOCK_TOKENS or self.pending <= BLOCK_TOKENS:
+            return None
+        return self.block_hash(self.computed // BLOCK_TOKENS)

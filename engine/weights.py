@@ -1,0 +1,31 @@
+"""A checkpoint's tensors by name, read one at a time so that loading never holds the model twice."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from slackwater.core.errors import StartupError
+from slackwater.engine.checkpoint import WEIGHT_FILES
+
+
+class Weights:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, Path] = {}
+        for path in sorted(folder.glob(WEIGHT_FILES)):
+            try:
+                with safe_open(path, "pt") as file:
+                    self._files |= dict.fromkeys(file.keys(), path)
+            except SafetensorError:
+                raise StartupError(f"{path} is not a whole safetensors file: download the model again.") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self._files:
+            raise StartupError(f"The weights in {self._folder} lack {name}: download the model again.")
+        with safe_open(self._files[name], "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+            return tensor

@@ -1,0 +1,79 @@
+"""Linear layers over weights packed into panels, kept in the checkpoint's own precision and multiplied in float32."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit, prange
+from numpy.typing import NDArray
+
+from slackwater.kernels.cpu.simd import LANES, address, exp, load, splat, store
+from slackwater.kernels.cpu.tile import PANEL, TILE_ROWS, tile
+from slackwater.kernels.interface import Floats, Ints
+
+Panels = NDArray[Any]  # [panels, inputs, one row of a panel]
+
+_L2_FLOATS = 128 * 1024  # rows are taken in bands of about this size, so that a band stays in L2 for every panel
+
+
+def pack(weight: torch.Tensor) -> Panels:
+    """Rearrange [outputs, inputs] into panels, padding the outputs with zeros. Nothing is rounded."""
+    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % PANEL))
+    if weight.dtype == torch.bfloat16:
+        pairs = padded.unflatten(0, (-1, 2, LANES)).permute(0, 3, 2, 1).contiguous()
+        return pairs.flatten(2).view(torch.int32).numpy().view(np.uint32)
+    panels = padded.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
+    return panels.numpy().view(np.uint16) if weight.dtype == torch.float16 else panels.float().numpy()
+
+
+def interleave(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """Order two weights so that each panel holds LANES gate outputs and then the matching up outputs."""
+    halves = [torch.nn.functional.pad(w, (0, 0, 0, -len(w) % LANES)).unflatten(0, (-1, LANES)) for w in (gate, up)]
+    return torch.stack(halves, dim=1).flatten(0, 2)
+
+
+def unpack_rows(panels: Panels, rows: Ints) -> Floats:
+    """Rows of the original weight. Reading embeddings this way lets a tied output layer share their memory."""
+    panel, column = np.divmod(rows, PANEL)
+    if panels.dtype == np.uint32:
+        shift = (column // LANES * 16).astype(np.uint32)[:, None]
+        return np.ascontiguousarray(panels[panel, :, column % LANES] >> shift << 16).view(np.float32)
+    stored = panels.view(np.float16) if panels.dtype == np.uint16 else panels
+    return np.ascontiguousarray(stored[panel, :, column], dtype=np.float32)
+
+
+@njit(cache=True)
+def _multiply_panels(x: Floats, panels: Panels, out: Floats, gated: bool, first: int, last: int) -> None:
+    rows, depth = x.shape
+    width = out.shape[1]
+    panel_size = depth * panels.shape[2]
+    scratch = np.empty(TILE_ROWS * PANEL, np.float32)
+    bands = -(-rows // max(TILE_ROWS * 4, _L2_FLOATS // depth))
+    band_rows = -(-rows // (bands * TILE_ROWS)) * TILE_ROWS
+    for band in range(0, rows, band_rows):
+        height = min(band_rows, rows - band)
+        tiles = -(-height // TILE_ROWS)
+        ahead_step = -(-panels.strides[1] // tiles)
+        for p in range(first, last):
+            panel = address(panels, p * panel_size)
+            for t in range(tiles):
+                row = band + height * t // tiles  # equal tiles: a very short one would wait on its own sums
+                count = band + height * (t + 1) // tiles - row
+                ahead = address(panels, (p + 1) * panel_size + panel_size * t // tiles)
+                target = address(scratch, 0) if gated else address(out, row * width + p * PANEL)
+                stride = PANEL if gated else width
+                tile(target, stride, address(x, row * depth), depth, panel, depth, count, False, ahead, ahead_step)
+                if gated:
+                    for r in range(count):
+                        gate, up = load(target, r * PANEL), load(target, r * PANEL + LANES)
+                        value = gate * up / (splat(1) + exp(splat(0) - gate))
+                        store(address(out, (row + r) * width), p * LANES, value)
+
+
+@njit(cache=True, parallel=True)
+def multiply(x: Floats, panels: Panels, out: Floats, gated: bool, threads: int) -> None:
+    """out = x @ weight.T, or SwiGLU of an interleaved weight. Each thread streams its own share of the weight."""
+    count = len(panels)
+    for thread in prange(threads):
+        share = np.int64(thread)
+        _multiply_panels(x, panels, out, gated, count * share // threads, count * (share + 1) // threads)

@@ -1,0 +1,79 @@
+"""The operations that a model is written in. Each device implements them on its own array and weight types."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from slackwater.core.models import BLOCK_TOKENS
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """Where the rows of one step belong. A sequence's rows are adjacent and its positions consecutive."""
+
+    positions: Ints  # [rows]
+    starts: Ints  # [sequences + 1]: sequence i has rows starts[i] to starts[i + 1]
+    block_tables: Ints  # [sequences, blocks], padded with zeros
+
+    def cache_slots(self) -> Ints:
+        """[rows]: block * BLOCK_TOKENS + offset, for each row's key and value."""
+        sequence = np.repeat(np.arange(len(self.block_tables)), np.diff(self.starts))
+        slots: Ints = self.block_tables[sequence, self.positions // BLOCK_TOKENS] * BLOCK_TOKENS
+        return slots + self.positions % BLOCK_TOKENS
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    query: int
+    kv: int
+    size: int
+
+
+class Kernels(Protocol):
+    """Arrays, weights, caches and steps are opaque: a model only hands them from one operation to the next."""
+
+    kv_itemsize: int
+
+    def vector(self, weight: torch.Tensor) -> Any:
+        """A norm's weight, on the device."""
+
+    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+        """An [outputs, inputs] weight, for `linear` and `embed`."""
+
+    def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> Any:
+        """Two [outputs, inputs] weights, for `swiglu`."""
+
+    def kv_cache(self, blocks: int, heads: Heads) -> Any:
+        """One layer's keys and values."""
+
+    def step(self, layout: Layout, heads: Heads, cos: Floats, sin: Floats) -> Any:
+        """What every layer of one step shares. `cos` and `sin` are [rows, head size / 2]."""
+
+    def embed(self, matrix: Any, token_ids: Ints) -> Any: ...
+
+    def add_rms_norm(self, x: Any | None, residual: Any, weight: Any, eps: float) -> Any:
+        """Add `x` to `residual` in place, and return the sum normalized."""
+
+    def linear(self, x: Any, matrix: Any) -> Any: ...
+
+    def swiglu(self, x: Any, gated_matrix: Any) -> Any:
+        """silu(x @ gate.T) * (x @ up.T)"""
+
+    def head_norm(self, qkv: Any, heads: Heads, q_weight: Any, k_weight: Any, eps: float) -> None:
+        """RMS-normalize each query and key head in place."""
+
+    def rope_store(self, qkv: Any, heads: Heads, cache: Any, step: Any) -> None:
+        """Rotate the queries in place, and write the rotated keys and the values to the cache."""
+
+    def attention(self, qkv: Any, heads: Heads, cache: Any, step: Any, window: int | None) -> Any:
+        """Causal attention over each sequence's cached tokens, or the last `window` of them."""
+
+    def take(self, x: Any, rows: Ints) -> Any: ...
+
+    def to_host(self, x: Any) -> Floats: ...

@@ -1,0 +1,107 @@
+"""Every operation in plain torch: the definition that tuned kernels are tested against, and the path for CUDA."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from slackwater.core.models import BLOCK_TOKENS
+from slackwater.kernels.interface import Floats, Heads, Ints, Layout
+
+Matrix = tuple[Tensor, Tensor | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    layout: Layout
+    positions: Tensor  # [rows]
+    cache_slots: Tensor  # [rows]
+    block_tables: Tensor  # [sequences, blocks]
+    cos: Tensor  # [rows, 1, head size / 2]
+    sin: Tensor
+
+
+class ReferenceKernels:
+    def __init__(self, device: str, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.kv_itemsize = dtype.itemsize
+
+    def vector(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, self.dtype)
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        return self.vector(weight), None if bias is None else self.vector(bias)
+
+    def gated_matrix(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.vector(torch.cat([gate, up]))
+
+    def kv_cache(self, blocks: int, heads: Heads) -> Tensor:
+        return torch.zeros(2, blocks, BLOCK_TOKENS, heads.kv, heads.size, device=self.device, dtype=self.dtype)
+
+    def step(self, layout: Layout, heads: Heads, cos: Floats, sin: Floats) -> Step:
+        arrays = (layout.positions, layout.cache_slots(), layout.block_tables, cos[:, None], sin[:, None])
+        return Step(layout, *(torch.as_tensor(array, device=self.device) for array in arrays))
+
+    def embed(self, matrix: Matrix, token_ids: Ints) -> Tensor:
+        return self.take(matrix[0], token_ids)
+
+    def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if x is not None:
+            residual += x
+        return _rms_norm(residual, weight, eps)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return F.linear(x, *matrix)
+
+    def swiglu(self, x: Tensor, gated_matrix: Tensor) -> Tensor:
+        gate, up = F.linear(x, gated_matrix).chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def head_norm(self, qkv: Tensor, heads: Heads, q_weight: Tensor, k_weight: Tensor, eps: float) -> None:
+        q, k, _ = _split(qkv, heads)
+        q.copy_(_rms_norm(q, q_weight, eps))
+        k.copy_(_rms_norm(k, k_weight, eps))
+
+    def rope_store(self, qkv: Tensor, heads: Heads, cache: Tensor, step: Step) -> None:
+        q, k, v = _split(qkv, heads)
+        q.copy_(_rotate(q, step))
+        keys, values = cache.flatten(1, 2)  # [slots, kv heads, head size]
+        keys[step.cache_slots] = _rotate(k, step)
+        values[step.cache_slots] = v
+
+    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, step: Step, window: int | None) -> Tensor:
+        q = _split(qkv, heads)[0]
+        out = torch.empty_like(q)
+        starts = step.layout.starts.tolist()
+        for table, start, stop in zip(step.block_tables, starts, starts[1:], strict=False):
+            length = int(step.layout.positions[stop - 1]) + 1
+            blocks = table[: -(-length // BLOCK_TOKENS)]
+            keys, values = cache[:, blocks].flatten(1, 2)[:, None, :length].transpose(2, 3)  # [1, kv, length, size]
+            distance = step.positions[start:stop, None] - torch.arange(length, device=self.device)
+            visible = (distance >= 0) & (distance < (window or length))
+            queries = q[None, start:stop].transpose(1, 2)
+            attended = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+            out[start:stop] = attended[0].transpose(0, 1)
+        return out.flatten(1)
+
+    def take(self, x: Tensor, rows: Ints) -> Tensor:
+        return x[torch.as_tensor(rows, device=self.device)]
+
+    def to_host(self, x: Tensor) -> Floats:
+        return x.float().cpu().numpy()
+
+
+def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
+    """Views of [rows, heads, head size] for the queries, keys and values."""
+    return tuple(qkv.unflatten(1, (-1, heads.size)).split([heads.query, heads.kv, heads.kv], dim=1))
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype) * weight
+
+
+def _rotate(x: Tensor, step: Step) -> Tensor:
+    low, high = x.chunk(2, dim=-1)
+    return torch.cat([low * step.cos - high * step.sin, high * step.cos + low * step.sin], dim=-1).to(x.dtype)

@@ -1,0 +1,169 @@
+"""The backend for Slackwater's own engine: text to token ids, over a socket to the engine process, and back."""
+
+import asyncio
+import itertools
+import secrets
+import socket
+import time
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from slackwater.core.errors import Kind, RequestError, StartupError
+from slackwater.core.models import Controls, ModelInfo
+from slackwater.core.requests import GenerateRequest, Tier
+from slackwater.core.results import Delta, TokenLogprob, Usage
+from slackwater.core.settings import Settings
+from slackwater.engine.board import Board
+from slackwater.engine.checkpoint import Checkpoint
+from slackwater.engine.messages import Abort, Command, Load, Loaded, Report, Token, Unframer, frame
+from slackwater.engine.sampling import Sample
+from slackwater.engine.sequence import Sequence
+from slackwater.engine.text import Detokenizer, Tokenizer
+from slackwater.workers.backend import BackendStatus
+
+_INLINE_CHARACTERS = 2000  # a shorter prompt is tokenized sooner than a thread could be woken for it
+_STALLED_S = 60.0
+
+
+class _Connection(asyncio.Protocol):
+    """Routes the engine's tokens to whoever reads each sequence. A reader gets None when the engine is gone."""
+
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self.lost = asyncio.Event()
+        self.readers: dict[int, asyncio.Queue[Token | None]] = {}
+        self.report = Report([], 0, 0.0)
+        self._unframer = Unframer()
+
+    def data_received(self, data: bytes) -> None:
+        for message in self._unframer.feed(data):
+            if not isinstance(message, Report):
+                self.loaded.set_result(message)
+                continue
+            self.report = message
+            for token in message.tokens:
+                if reader := self.readers.get(token.sequence_id):
+                    reader.put_nowait(token)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.lost.set()
+        if not self.loaded.done():
+            self.loaded.set_result(StartupError("The engine stopped while loading the model: check free memory."))
+        for reader in self.readers.values():
+            reader.put_nowait(None)
+
+    def send(self, *commands: Command | Load) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(b"".join(map(frame, commands)))
+
+
+class NativeBackend:
+    def __init__(self, connection: _Connection, tokenizer: Tokenizer, load: Load, loaded: Loaded) -> None:
+        self.model = ModelInfo(load.checkpoint.name, loaded.context_length)
+        self.device = loaded.device
+        self.slots = load.slots
+        self._connection = connection
+        self._tokenizer = tokenizer
+        self._board = Board(load.board_dir, loaded.device)
+        self._ids = itertools.count()
+        self._controls = Controls()
+        self._last_busy = (0.0, time.monotonic())
+
+    @classmethod
+    async def connect(cls, sock: socket.socket, checkpoint: Checkpoint, settings: Settings) -> "NativeBackend":
+        transport, connection = await asyncio.get_running_loop().create_unix_connection(_Connection, sock=sock)
+        connection.transport = transport
+        load = Load(
+            checkpoint,
+            settings.data_dir / "devices",
+            settings.device,
+            settings.threads,
+            settings.kv_cache_mb,
+            settings.context_length,
+            settings.slots,
+            memory_share=1 / len(settings.model),
+        )
+        connection.send(load)
+        tokenizer = await asyncio.to_thread(Tokenizer, checkpoint)
+        loaded = await connection.loaded
+        if isinstance(loaded, StartupError):
+            raise loaded
+        return cls(connection, tokenizer, load, loaded)
+
+    async def generate(self, request: GenerateRequest, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+        sequences = self._sequences(request, await self._prompt(request), tier, account)
+        first_id, prompt = sequences[0].id, sequences[0].tokens
+        continues = prompt if request.messages is None else []
+        unfinished = {s.id: Detokenizer(self._tokenizer, request.sampling.stop, continues) for s in sequences}
+        reader: asyncio.Queue[Token | None] = asyncio.Queue()
+        readers = self._connection.readers
+        readers.update(dict.fromkeys(unfinished, reader))
+        self._connection.send(*sequences)
+        cached_tokens = completion_tokens = 0
+        try:
+            while unfinished:
+                if self._connection.lost.is_set() or (token := await reader.get()) is None:
+                    raise RequestError(Kind.ENGINE_DIED, "The engine stopped while answering: try again.")
+                sequence_id, sample, finish_reason, cached = token
+                if (detokenizer := unfinished.get(sequence_id)) is None:
+                    continue  # made after its stop string, before the abort reached the engine
+                completion_tokens += 1
+                cached_tokens = cached if sequence_id == first_id else cached_tokens
+                shown = None if finish_reason == "stop" else sample.token_id
+                text = detokenizer.push(shown, last=finish_reason is not None)
+                if detokenizer.stopped:
+                    self._connection.send(Abort(sequence_id))
+                    finish_reason = "stop"
+                if finish_reason:
+                    del unfinished[sequence_id], readers[sequence_id]
+                logprobs = self._logprobs(sample) if shown is not None else ()
+                usage = None if unfinished else Usage(len(prompt), cached_tokens, completion_tokens)
+                if text or logprobs or finish_reason:
+                    yield Delta(sequence_id - first_id, text, logprobs, finish_reason, usage)
+        finally:
+            for sequence_id in unfinished:
+                del readers[sequence_id]
+                self._connection.send(Abort(sequence_id))
+
+    async def _prompt(self, request: GenerateRequest) -> list[int]:
+        characters = len(request.text or "") + sum(len(message["content"]) + 20 for message in request.messages or ())
+        if characters < _INLINE_CHARACTERS:
+            return self._tokenizer.prompt(request, self.model.context_length)
+        return await asyncio.to_thread(self._tokenizer.prompt, request, self.model.context_length)
+
+    def _sequences(self, request: GenerateRequest, prompt: list[int], tier: Tier, account: str) -> list[Sequence]:
+        sampling, context_length = request.sampling, self.model.context_length
+        max_length = min(context_length, len(prompt) + (sampling.max_tokens or context_length))
+        stop_ids = frozenset() if sampling.ignore_eos else self._tokenizer.eos_token_ids
+        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        return [
+            Sequence(next(self._ids), tier, account.encode(), prompt, max_length, stop_ids, sampling, seed + (n << 65))
+            for n in range(sampling.n)
+        ]
+
+    def _logprobs(self, sample: Sample) -> tuple[TokenLogprob, ...]:
+        if sample.logprob is None:
+            return ()
+        text = self._tokenizer.token_text
+        return (TokenLogprob(text(sample.token_id), sample.logprob, tuple((text(i), p) for i, p in sample.top)),)
+
+    def steer(self, controls: Controls) -> None:
+        if controls != self._controls:
+            self._controls = controls
+            self._connection.send(controls)
+
+    def status(self) -> BackendStatus:
+        connection, busy_s, now = self._connection, self._board.busy_s, time.monotonic()
+        if busy_s != self._last_busy[0] or not connection.readers or self._controls.paused:
+            self._last_busy = (busy_s, now)
+        healthy = not connection.lost.is_set() and now - self._last_busy[1] < _STALLED_S
+        return BackendStatus(healthy, busy_s, connection.report.queued_tokens, connection.report.kv_used)
+
+    async def died(self) -> None:
+        await self._connection.lost.wait()
+
+    async def close(self) -> None:
+        self._connection.transport.abort()
+        await self.died()
