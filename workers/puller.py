@@ -137,6 +137,8 @@ class Puller:
         # Set first, so that a ring during the claim is not lost.
         self._claim_at = time.monotonic() + CLAIM_EVERY_S
         if items := await asyncio.to_thread(self._store.queue.claim, self._worker, room):
+            if not self._running:
+                self._progress_at = time.monotonic()
             self._waiting = {item.lease: item for item in items}
             self._start_waiting()
             self.ring()
@@ -190,9 +192,7 @@ class Puller:
         held = [*self._running, *self._waiting]
         if tokens != self._queued_tokens:
             self._queued_tokens, self._progress_at, self._stalled = tokens, now, False
-        elif not held:
-            self._progress_at = now
-        elif now - self._progress_at >= STALL_S:
+        elif held and now - self._progress_at >= STALL_S:
             # Starved by sync traffic, the oldest item stays: the engine can only give `min_share` to work that it has.
             controls = self._steering.in_force
             starved = bool(self._running) and not controls.paused

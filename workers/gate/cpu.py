@@ -34,6 +34,8 @@ class CpuProbe:
         others = min(max(busy - ours, 0.0), 1.0)
         if others > _UNEXPLAINED:
             self._family.refresh()
+            if self._family.members.keys() - self._ours.keys():
+                self._ours = self._ours_s()
         return Reading(others, min(2 * others, 1.0) if ours > _CONTENDED else others, full=busy > _FULL)
 
     def _machine_s(self) -> tuple[float, float]:

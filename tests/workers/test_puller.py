@@ -1,0 +1,271 @@
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from slackwater.core.errors import Failure, Kind
+from slackwater.core.models import Controls, ModelInfo
+from slackwater.core.requests import GenerateRequest
+from slackwater.core.settings import Settings
+from slackwater.store import Store
+from slackwater.store.types import BatchStatus, NewItem
+from slackwater.workers import puller
+from slackwater.workers.gate import policy
+from slackwater.workers.gate.policy import Reading
+from slackwater.workers.main import EngineDied
+from tests.scripted import ScriptedBackend, ScriptedProbe, worker_thread
+from tests.services import Postgres, wait_for
+
+
+class Rig:
+    def __init__(self, store, settings):
+        self.store, self.settings = store, settings
+        store.catalogue.register(ModelInfo("m", 64))
+        self.key, _ = store.keys.create("tester")
+
+    def worker(self, backend, probe=None, **settings):
+        return worker_thread(replace(self.settings, **settings), self.store, backend, probe)
+
+    @contextmanager
+    def worker_process(self, **settings):
+        given = {"model": "m", "database_url": self.settings.store_url, "data_dir": self.settings.data_dir, **settings}
+        environment = os.environ | {f"SLACKWATER_{name.upper()}": str(value) for name, value in given.items()}
+        command, root = [sys.executable, "-m", "tests.scripted"], Path(__file__).parents[2]
+        with subprocess.Popen(command, cwd=root, env=environment, stdout=subprocess.PIPE) as process:
+            try:
+                assert process.stdout.readline() == b"ready\n"
+                yield process
+            finally:
+                process.kill()
+
+    def submit(self, prompts):
+        return self.store.ingest.submit(self.key, "m", (NewItem(GenerateRequest(text=text)) for text in prompts)).id
+
+    def steer(self, **controls):
+        self.store.catalogue.set_controls("m", Controls(**controls))
+
+    def get(self, batch):
+        return self.store.batches.get(self.key.account, batch)
+
+    def answers(self, batch):
+        """Each item's text or kind of failure, once the batch has ended."""
+        wait_for(lambda: self.get(batch).status is BatchStatus.ENDED)
+        outcomes = [result.outcome for result in self.store.batches.results_in_order(self.key.account, batch)]
+        assert len(outcomes) == self.get(batch).total
+        return [each.kind if isinstance(each, Failure) else each.choices[0].text for each in outcomes]
+
+
+class Spy:
+    """Records what a real method was given and what it returned."""
+
+    def __init__(self, monkeypatch, owner, name):
+        self.calls = []
+        method = getattr(owner, name)
+
+        def record(*arguments):
+            self.calls.append((arguments, returned := method(*arguments)))
+            return returned
+
+        monkeypatch.setattr(owner, name, record)
+
+    def wait(self, more):
+        count = len(self.calls) + more
+        wait_for(lambda: len(self.calls) >= count)
+
+
+@pytest.fixture
+def rig(store, database_url, tmp_path, monkeypatch):
+    monkeypatch.setattr(puller, "HEARTBEAT_S", 0.03)
+    return Rig(store, Settings(data_dir=tmp_path, database_url=database_url))
+
+
+@pytest.fixture
+def heartbeats(rig, monkeypatch):
+    return Spy(monkeypatch, rig.store.workers, "heartbeat")
+
+
+def numbered(count, word="item"):
+    return [f"{word} {number:05}" for number in range(count)]
+
+
+def test_the_doorbell_starts_a_small_batch_in_one_claim(rig, monkeypatch, heartbeats):
+    monkeypatch.setattr(puller, "CLAIM_EVERY_S", 3600)
+    claims, backend = Spy(monkeypatch, rig.store.queue, "claim"), ScriptedBackend(slots=32)
+    with rig.worker(backend):
+        heartbeats.wait(2)
+        assert rig.answers(rig.submit(numbered(32))) == numbered(32)
+    assert [len(items) for _, items in claims.calls if items] == [32]
+    assert backend.most_active == 32
+
+
+def test_one_long_prompt_fails_alone_and_is_not_retried(rig):
+    backend = ScriptedBackend(context_length=64)
+    with rig.worker(backend):
+        assert rig.answers(rig.submit(["a", "fig " * 500, "c"])) == ["a", Kind.CONTEXT_LENGTH_EXCEEDED, "c"]
+    assert len(backend.seen) == 3
+
+
+def test_a_bug_in_the_backend_fails_only_its_item(rig):
+    with rig.worker(ScriptedBackend(reply=lambda prompt: {"known": "fine"}[prompt])):
+        assert rig.answers(rig.submit(["known", "unknown"])) == ["fine", Kind.INTERNAL]
+
+
+def test_cancel_keeps_finished_items_and_frees_the_slots(rig):
+    backend = ScriptedBackend(slots=2)
+    with rig.worker(backend):
+        batch = rig.submit(["a", "b", "c !block", "d !block", "e", "f"])
+        wait_for(lambda: rig.get(batch).succeeded == 2 and backend.active == 2)
+        rig.store.batches.cancel(rig.key.account, batch)
+        wait_for(lambda: backend.active == 0)
+        assert rig.answers(batch) == ["a", "b", *[Kind.CANCELLED] * 4]
+        assert rig.answers(rig.submit(["next"])) == ["next"]
+    assert len(backend.seen) == 5
+
+
+def test_results_are_stored_many_at_a_time_while_only_a_few_items_are_held(rig, monkeypatch, heartbeats):
+    writes, backend = Spy(monkeypatch, rig.store.queue, "complete"), ScriptedBackend(slots=16)
+    prompts = [*numbered(250, "early"), *numbered(16, "middle !block"), *numbered(234, "rest")]
+    batch = rig.submit(prompts)
+    with rig.worker(backend):
+        wait_for(lambda: rig.get(batch).succeeded == 250)
+        heartbeats.wait(2)
+    assert 16 <= len(heartbeats.calls[-1][0][1]) <= 20
+    assert len([accepted for _, accepted in writes.calls if accepted]) < 125
+    restarted = ScriptedBackend(slots=16)
+    restarted.release()
+    with rig.worker(restarted):
+        assert rig.answers(batch) == prompts
+    assert sorted(restarted.prompts) == prompts[250:]
+
+
+def test_a_killed_workers_items_are_finished_by_its_successor_and_none_is_redone(rig):
+    prompts = [*numbered(7, "early"), *numbered(13, "late !block")]
+    batch = rig.submit(prompts)
+    with rig.worker_process(slots=4):
+        wait_for(lambda: rig.get(batch).succeeded == 7)
+    backend = ScriptedBackend()
+    backend.release()
+    with rig.worker(backend, lease_s=3600):
+        assert rig.answers(batch) == prompts
+    assert sorted(backend.prompts) == prompts[7:]
+
+
+def test_a_worker_frozen_past_its_lease_loses_its_items_and_goes_on_working(rig, tmp_path):
+    batch = rig.submit(["a", "b !block"])
+    with rig.worker_process(slots=1, lease_s=1) as frozen:
+        wait_for(lambda: rig.get(batch).succeeded == 1)
+        # Holding the write lock keeps it from being frozen inside a write of its own.
+        with rig.store.database.write():
+            frozen.send_signal(signal.SIGSTOP)
+            os.waitpid(frozen.pid, os.WUNTRACED)
+        wait_for(rig.store.queue.release_dead_leases)
+        with rig.worker(ScriptedBackend(reply=lambda _: "rescued"), data_dir=tmp_path / "other"):
+            assert rig.answers(batch) == ["a", "rescued"]
+        frozen.send_signal(signal.SIGCONT)
+        assert rig.answers(rig.submit(["c"])) == ["c"]
+
+
+def test_an_unhealthy_backend_lets_its_lease_run_out_and_its_late_result_is_refused(rig, tmp_path, monkeypatch):
+    writes, stale = Spy(monkeypatch, rig.store.queue, "complete"), ScriptedBackend()
+    with rig.worker(stale, lease_s=0.5):
+        batch = rig.submit(["late !block"])
+        wait_for(lambda: stale.active)
+        stale.healthy = False
+        wait_for(rig.store.queue.release_dead_leases)
+        stale.release()
+        wait_for(lambda: any(outcomes and not accepted for (outcomes,), accepted in writes.calls))
+        with rig.worker(ScriptedBackend(reply=lambda _: "fresh"), data_dir=tmp_path / "other"):
+            assert rig.answers(batch) == ["fresh"]
+
+
+def test_an_item_that_kills_the_engine_is_retried_then_run_alone_then_failed(rig):
+    batch = rig.submit(["a b c d e f", "b !die", "c d e f g h"])
+    for _ in range(3):
+        with rig.worker(backend := ScriptedBackend()) as outcome:
+            assert isinstance(outcome.exception(timeout=60), EngineDied)
+    assert backend.most_active == 1
+    with rig.worker(ScriptedBackend()):
+        assert rig.answers(batch) == ["a b c d e f", Kind.ENGINE_DIED, "c d e f g h"]
+
+
+def test_an_idle_worker_ends_when_its_engine_dies(rig):
+    with rig.worker(backend := ScriptedBackend()) as outcome:
+        backend.kill()
+        assert isinstance(outcome.exception(timeout=60), EngineDied)
+    assert rig.store.workers.live() == []
+
+
+def test_clean_stops_never_use_up_an_item(rig, tmp_path):
+    batch = rig.submit(["a !block"])
+    for number in range(4):
+        backend = ScriptedBackend()
+        with rig.worker(backend, data_dir=tmp_path / str(number), lease_s=3600):
+            wait_for(lambda backend=backend: backend.active)
+    with rig.worker(ScriptedBackend(reply=lambda _: "done")):
+        assert rig.answers(batch) == ["done"]
+
+
+def test_nothing_is_claimed_while_paused_and_the_cap_holds_after(rig, heartbeats):
+    rig.steer(paused=True)
+    batch, backend = rig.submit(numbered(6)), ScriptedBackend()
+    with rig.worker(backend):
+        heartbeats.wait(3)
+        assert rig.get(batch).status is BatchStatus.QUEUED
+        rig.steer(max_queued=2, slack=0.5)
+        assert rig.answers(batch) == numbered(6)
+    assert (backend.most_active, backend.controls) == (2, Controls(max_queued=2, slack=0.5))
+
+
+def test_a_closed_gate_pauses_running_items_and_claims_no_more(rig, monkeypatch, heartbeats):
+    monkeypatch.setattr(policy, "CLOSE_AFTER_S", 0)
+    monkeypatch.setattr(policy, "OPEN_AFTER_S", 0)
+    backend, probe = ScriptedBackend(), ScriptedProbe()
+    with rig.worker(backend, probe):
+        running = rig.submit(["a !block"])
+        wait_for(lambda: backend.active)
+        probe.reading = Reading(0.9, 0.9)
+        wait_for(lambda: backend.controls.paused)
+        backend.release()
+        waiting = rig.submit(["b"])
+        heartbeats.wait(5)
+        assert (rig.get(running).succeeded, rig.get(waiting).status) == (0, BatchStatus.QUEUED)
+        probe.reading = Reading(0.0, 0.0)
+        assert rig.answers(running) + rig.answers(waiting) == ["a !block", "b"]
+    assert len(backend.seen) == 2
+
+
+def test_items_that_make_no_progress_go_back_except_the_one_that_waits_for_its_share(rig, monkeypatch, tmp_path):
+    starved = ScriptedBackend(slots=8)
+    with rig.worker(starved):
+        batch = rig.submit(numbered(5, "!block"))
+        wait_for(lambda: starved.active == 5)
+        monkeypatch.setattr(puller, "STALL_S", 0.2)
+        wait_for(lambda: starved.active == 1)
+        with rig.worker(ScriptedBackend(reply=lambda _: "elsewhere"), data_dir=tmp_path / "other"):
+            wait_for(lambda: rig.get(batch).succeeded == 4)
+            rig.steer(paused=True)
+            wait_for(lambda: starved.active == 0)
+        starved.release()
+        rig.steer()
+        assert rig.answers(batch) == ["!block 00000", *["elsewhere"] * 4]
+
+
+def test_results_outlast_a_database_outage(tmp_path, caplog):
+    with Postgres() as server:
+        settings, backend = Settings(data_dir=tmp_path, database_url=server.url("postgres")), ScriptedBackend()
+        with Store.open(settings) as store:
+            rig = Rig(store, settings)
+            with rig.worker(backend):
+                batch = rig.submit(numbered(3, "!block"))
+                wait_for(lambda: backend.active == 3)
+                server.stop()
+                backend.release()
+                wait_for(lambda: backend.active == 0 and "results are kept" in caplog.text)
+                server.start()
+                assert rig.answers(batch) == numbered(3, "!block")
+    assert len(backend.seen) == 3
