@@ -12,7 +12,7 @@ from slackwater.core.results import Usage
 from slackwater.store.codec import decode_outcome, decode_text
 from slackwater.store.database import Database, Now
 from slackwater.store.outbox import announce
-from slackwater.store.tables import batches, items, payloads, ranges, results
+from slackwater.store.tables import IS_LEASED, batches, items, payloads, ranges, results
 from slackwater.store.types import Batch, BatchStatus, Result, ResultPage
 
 # The one result of each item that a cancel left unfinished. It is implied by the batch's row instead of being
@@ -95,9 +95,8 @@ class Batches:
             if batch.state == BatchStatus.ENDED:
                 return to_batch(batch)
             connection.execute(ranges.delete().where(ranges.c.batch == batch.id))
-            connection.execute(
-                items.update().where(items.c.batch == batch.id, items.c.worker.is_not(None)).values(worker=None)
-            )
+            # The sum keeps the planner off the primary key, by which it would read every item of the batch.
+            connection.execute(items.update().where(IS_LEASED, items.c.batch + 0 == batch.id).values(worker=None))
             unfinished = batch.total - batch.succeeded - batch.failed
             batch = connection.execute(
                 batches.update()
@@ -127,7 +126,7 @@ def to_batch(row: sa.Row[Any]) -> Batch:
     )
 
 
-def _to_result(row: sa.Row[Any]) -> Result:
+def _to_result(row: Any) -> Result:
     reference = None if row.external_reference is None else decode_text(row.external_reference)
     return Result(row.number, reference, CANCELLED if row.body is None else decode_outcome(row.body))
 

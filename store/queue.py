@@ -20,7 +20,7 @@ from slackwater.store.codec import decode_failure, decode_request, encode_outcom
 from slackwater.store.database import Database, Now
 from slackwater.store.doorbell import Doorbell
 from slackwater.store.outbox import announce
-from slackwater.store.tables import batches, items, models, payloads, ranges, results, workers
+from slackwater.store.tables import IS_LEASED, batches, items, models, payloads, ranges, results, workers
 from slackwater.store.types import BatchStatus, ClaimedItem, Key, Lease, Outcome, UsageRecord, Worker
 from slackwater.store.usage import add_usage
 
@@ -35,8 +35,7 @@ _CAN_CLAIM = sa.select(
     & sa.exists().where(workers.c.id == sa.bindparam("worker"), _IS_LIVE)
 )
 _DEAD_LEASES = sa.select(items.c.batch, items.c.position, items.c.token).where(
-    # Every id is greater than "". Unlike IS NOT NULL, this steers both planners to the index of leased items.
-    items.c.worker > "",
+    IS_LEASED,
     items.c.worker.not_in(sa.select(workers.c.id).where(_IS_LIVE)),
 )
 _LOCK_BATCHES = (

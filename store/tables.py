@@ -142,6 +142,9 @@ items = sa.Table(
     sqlite_with_rowid=False,
 )
 
+# Every id is greater than "". With both conditions, both databases read the index of leased items, not the table.
+IS_LEASED = items.c.worker.is_not(None) & (items.c.worker > "")
+
 payloads = sa.Table(
     "payloads",
     metadata,

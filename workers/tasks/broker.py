@@ -101,7 +101,7 @@ def _create_app(redis_url: str | None) -> Celery:
         task_ignore_result=True,
         task_publish_retry=False,
         worker_enable_remote_control=False,
-        worker_cancel_long_running_tasks_on_connection_loss=False,
+        worker_cancel_long_running_tasks_on_connection_loss=True,
     )
     app.set_default()  # Pool threads look tasks up in the default app.
     return app

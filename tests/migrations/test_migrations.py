@@ -1,0 +1,69 @@
+import stat
+import subprocess
+import sys
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from slackwater.core.errors import StartupError
+from slackwater.core.settings import Settings
+from slackwater.store import Store
+from slackwater.store.tables import metadata
+from tests.services import free_port
+
+OPEN_ON_CUE = """
+import sys
+import slackwater.migrations
+from slackwater.core.settings import Settings
+from slackwater.store import Store
+print(flush=True)
+print(Store.open(Settings(database_url=input())).keys.internal_token())
+"""
+
+
+def test_the_migrations_build_exactly_the_declared_tables(store):
+    with store.database.read() as connection:
+        context = MigrationContext.configure(connection, opts={"compare_server_default": True})
+        assert compare_metadata(context, metadata) == []
+
+
+def test_processes_that_open_a_new_database_at_once_all_succeed(database_url):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen([sys.executable, "-c", OPEN_ON_CUE], **pipes) for _ in range(3)]
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        print(database_url.replace("postgresql:", "postgres:"), file=process.stdin, flush=True)
+    tokens = {process.communicate()[0] for process in processes}
+    assert ([process.returncode for process in processes], len(tokens)) == ([0, 0, 0], 1)
+
+
+def test_a_database_from_a_newer_version_is_refused(store, database_url):
+    with store.database.write() as connection:
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(StartupError, match="newer"):
+        Store.open(Settings(database_url=database_url))
+
+
+def test_the_default_database_is_private_and_readable_during_a_write(tmp_path):
+    with Store.open(Settings(data_dir=tmp_path / "new")) as store, store.database.write() as writing:
+        assert writing.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
+        assert store.catalogue.models() == []
+        assert {stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "new").iterdir()} == {0o600}
+
+
+@pytest.mark.parametrize(
+    "url", ["postgresql://me:hunter2@127.0.0.1:{port}/x", "mysql://me:hunter2@127.0.0.1/x", "hunter2"]
+)
+def test_a_database_that_cannot_be_opened_gives_one_line_without_its_password(url):
+    with pytest.raises(StartupError) as refusal:
+        Store.open(Settings(database_url=url.format(port=free_port())))
+    assert "hunter2" not in str(refusal.value)
+    assert "\n" not in str(refusal.value)
+
+
+def test_a_file_that_is_not_a_database_is_refused(tmp_path):
+    (tmp_path / "slackwater.db").write_text("not a database " * 20)
+    with pytest.raises(StartupError, match="not a database"):
+        Store.open(Settings(data_dir=tmp_path))
