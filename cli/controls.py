@@ -37,6 +37,6 @@ def exchange(settings: Settings, model: str, changes: Mapping[str, object]) -> s
         body = response.json()
         if response.is_error:
             raise SlackwaterError(body["errors"][0]["message"])
-        return json.dumps(body["result"], indent=2)
+        return json.dumps(body, indent=2)
     except (ValueError, LookupError, TypeError):
         raise SlackwaterError(f"{url} did not answer as Slackwater does; check SLACKWATER_URL.") from None

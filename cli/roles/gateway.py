@@ -1,6 +1,5 @@
 """The gateway, on the socket that the supervisor holds."""
 
-import gc
 import socket
 
 import uvicorn
@@ -21,8 +20,6 @@ class _Server(uvicorn.Server):
         self._report = report
 
     async def main_loop(self) -> None:
-        # Without this, a full collection walks every module's objects in the middle of someone's stream.
-        gc.freeze()
         self._report("ready")
         await super().main_loop()
 
