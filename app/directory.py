@@ -1,0 +1,49 @@
+"""The gateway's copy of the catalogue and of who serves what."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from slackwater.core.errors import Kind, RequestError
+from slackwater.protocol.reading import printable
+from slackwater.store import Store, StoreUnavailable
+from slackwater.store.types import Model, Worker
+
+_NAMES_IN_ERROR = 5
+
+
+class Directory:
+    """While the store is down it keeps what it last read, so sync requests go on."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._reading = asyncio.Lock()
+        self._read_at = -1.0
+        self.models: dict[str, Model] = {}
+        """By name and by alias."""
+        self.workers: list[Worker] = []
+
+    async def refresh(self) -> None:
+        """Callers that arrive together share one read, which began after they asked."""
+        asked_at = time.monotonic()
+        async with self._reading:
+            if self._read_at > asked_at:
+                return
+            self._read_at = time.monotonic()
+            with suppress(StoreUnavailable):
+                models, self.workers = await asyncio.to_thread(self._read)
+                aliases = {alias: model for model in models for alias in model.aliases}
+                self.models = {model.name: model for model in models} | aliases
+
+    def _read(self) -> tuple[list[Model], list[Worker]]:
+        return self._store.catalogue.models(), self._store.workers.live()
+
+    async def model(self, name: str) -> Model:
+        if name not in self.models:
+            await self.refresh()
+        if model := self.models.get(name):
+            return model
+        names = ", ".join(list(self.models)[:_NAMES_IN_ERROR])
+        more = " (/v1/models lists the rest)" if len(self.models) > _NAMES_IN_ERROR else ""
+        fix = f"use one of {names}{more}" if names else "this server has none yet, so start a worker"
+        raise RequestError(Kind.UNKNOWN_MODEL, f"No model is named `{printable(name)}`; {fix}.", "model")

@@ -1,0 +1,142 @@
+"""What every route does with HTTP: learn who is calling, read a body within the limits, and answer."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+from anyio import to_thread
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from slackwater.app.dispatch import Deltas
+from slackwater.app.gateway import Gateway
+from slackwater.core.errors import Kind, RequestError
+from slackwater.core.results import Generation
+from slackwater.protocol.answers import Stamp
+from slackwater.protocol.reading import MB, read_object
+from slackwater.protocol.streams import EventWriter
+from slackwater.store.types import Key
+
+T = TypeVar("T")
+
+# Parsing this much takes about as long as handing it to a thread.
+_INLINE_BYTES = 8 << 10
+_EVENT_STREAM = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """One authenticated request."""
+
+    gateway: Gateway
+    key: Key
+    request_id: str
+
+    @staticmethod
+    def of(request: Request) -> "Caller":
+        caller: Caller = request.scope["state"]["caller"]
+        return caller
+
+    def stamp(self, model: str) -> Stamp:
+        return Stamp(self.request_id, int(time.time()), model)
+
+
+class Upload:
+    """A request's body, in the chunks in which it came: joining 64 MB would stall the event loop."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self.chunks: list[bytes] = []
+        self.size = 0
+
+    @classmethod
+    async def read(cls, request: Request, limit_mb: int) -> "Upload":
+        upload = cls(Caller.of(request).gateway)
+        if int(request.headers.get("content-length", 0)) > limit_mb * MB:
+            raise _too_large(limit_mb)
+        async for chunk in request.stream():
+            upload.chunks.append(chunk)
+            upload.size += len(chunk)
+            if upload.size > limit_mb * MB:
+                raise _too_large(limit_mb)
+        return upload
+
+    async def parse(self, parser: Callable[[Callable[[], None]], T]) -> T:
+        """Run `parser(pause)`: at once if the body is small, and otherwise in a thread that `pause` paces."""
+        if self.size <= _INLINE_BYTES:
+            return parser(lambda: None)
+        return await self.in_thread(lambda: parser(self._gateway.pacer.start()))
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        return await to_thread.run_sync(work, limiter=self._gateway.bulk_threads if self.size > MB else None)
+
+
+def _too_large(limit_mb: int) -> RequestError:
+    return RequestError(Kind.TOO_LARGE, f"The body is past the limit of {limit_mb} MB; send it as smaller requests.")
+
+
+async def read_json(request: Request, parser: Callable[[dict[str, Any]], T]) -> T:
+    """The body of any route but `ai/run`."""
+    settings = Caller.of(request).gateway.settings
+    upload = await Upload.read(request, min(settings.max_request_mb, settings.max_body_mb))
+    return await upload.parse(lambda _: parser(read_object(upload.chunks, settings)))
+
+
+def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+class Answer(Response):
+    """A model's answer, made while the client is there to read it. It may raise until its first token."""
+
+    def __init__(self, write: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._write = write
+
+    @classmethod
+    def whole(cls, answer: Deltas, render: Callable[[Generation], object]) -> "Answer":
+        async def write(scope: Scope, receive: Receive, send: Send) -> None:
+            async with aclosing(answer):
+                generation = Generation.from_deltas([delta async for deltas in answer for delta in deltas])
+            await json_response(render(generation))(scope, receive, send)
+
+        return cls(write)
+
+    @classmethod
+    def streamed(cls, answer: Deltas, writer: EventWriter) -> "Answer":
+        async def write(_scope: Scope, _receive: Receive, send: Send) -> None:
+            async with aclosing(answer):
+                deltas = await anext(answer)
+                await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
+                try:
+                    while deltas[-1].usage is None:
+                        events = b"".join(map(writer.write, deltas))
+                        await send({"type": "http.response.body", "body": events, "more_body": True})
+                        deltas = await anext(answer)
+                    events = b"".join(map(writer.write, deltas))
+                except RequestError as error:
+                    events = writer.fail(error.failure)
+            await send({"type": "http.response.body", "body": events})
+
+        return cls(write)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        writing = asyncio.ensure_future(self._write(scope, receive, send))
+        # With the body read, the only message left is that the client has gone.
+        leaving = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait((writing, leaving), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            writing.cancel()
+            leaving.cancel()
+        if writing.done():
+            writing.result()

@@ -1,0 +1,69 @@
+"""What one gateway process holds, and the background work that keeps it fresh."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from anyio import CapacityLimiter
+
+from slackwater.app.directory import Directory
+from slackwater.app.dispatch import Dispatcher, worker_session
+from slackwater.app.keys import KeyCache
+from slackwater.app.meter import Meter
+from slackwater.app.pacing import Pacer
+from slackwater.core.addresses import AddressGuard
+from slackwater.core.settings import Settings
+from slackwater.store import Store, StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+_DIRECTORY_EVERY_S = 1.0
+_USAGE_EVERY_S = 2.0
+_KEYS_EVERY_S = 2.0
+_BULK_THREADS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Gateway:
+    settings: Settings
+    store: Store
+    guard: AddressGuard
+    keys: KeyCache
+    directory: Directory
+    dispatcher: Dispatcher
+    pacer: Pacer
+    bulk_threads: CapacityLimiter
+    """Paced work holds its thread for long, so it has threads of its own and a poll never waits behind it."""
+
+
+@asynccontextmanager
+async def running(settings: Settings, store: Store, guard: AddressGuard) -> AsyncIterator[Gateway]:
+    keys, directory, meter = KeyCache(store), Directory(store), Meter(store)
+    await directory.refresh()
+    async with worker_session(await asyncio.to_thread(store.keys.internal_token)) as session:
+        dispatcher = Dispatcher(session, directory, meter)
+        pacer = Pacer(lambda: dispatcher.cpu_calls > 0)
+        chores = [
+            asyncio.create_task(_every(_DIRECTORY_EVERY_S, directory.refresh)),
+            asyncio.create_task(_every(_USAGE_EVERY_S, meter.flush)),
+            asyncio.create_task(_every(_KEYS_EVERY_S, keys.refresh)),
+        ]
+        try:
+            yield Gateway(settings, store, guard, keys, directory, dispatcher, pacer, CapacityLimiter(_BULK_THREADS))
+        finally:
+            for chore in chores:
+                chore.cancel()
+            await meter.flush()
+
+
+async def _every(period_s: float, chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(period_s)
+        try:
+            await chore()
+        except StoreUnavailable:
+            continue
+        except Exception:
+            log.exception("A background chore failed, and will run again.")

@@ -1,0 +1,50 @@
+"""The gateway as an ASGI application."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cache
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from slackwater.app.front import Front, bad_parameter, no_route
+from slackwater.app.gateway import Gateway, running
+from slackwater.app.openapi import document
+from slackwater.app.routes import ACCOUNT, admin, batches, health, models, openai, run, webhooks
+from slackwater.core.addresses import AddressGuard
+from slackwater.core.settings import Settings
+from slackwater.store import Store
+
+
+def create_app(settings: Settings, store: Store) -> FastAPI:
+    """The server must run the app's lifespan. The caller closes `store` afterwards."""
+    guard = AddressGuard(settings.webhook_allow)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Gateway]]:
+        async with running(settings, store, guard) as gateway:
+            yield {"gateway": gateway}
+
+    app = FastAPI(
+        title="Slackwater",
+        summary="Sync and queued inference, in Workers AI's and OpenAI's formats.",
+        version=version("slackwater"),
+        lifespan=lifespan,
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: no_route, RequestValidationError: bad_parameter},
+    )
+    app.add_middleware(Front)
+    # Routes are tried in order, so those on the sync path come first.
+    app.include_router(run.router, prefix=ACCOUNT)
+    for router in (openai.router, webhooks.router):
+        app.include_router(router)
+        app.include_router(router, prefix=ACCOUNT, include_in_schema=False)
+    app.include_router(batches.router, prefix=ACCOUNT)
+    app.include_router(models.router, prefix=ACCOUNT)
+    app.include_router(admin.router)
+    app.include_router(health.router)
+    app.openapi = cache(lambda: document(app))  # type: ignore[method-assign]
+    return app

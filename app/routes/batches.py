@@ -1,0 +1,146 @@
+"""Reading and cancelling batches: Workers AI's poll, and the routes that we add to it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+from typing import Annotated
+
+import msgspec
+from anyio import to_thread
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from slackwater.app.exchange import Caller, json_response
+from slackwater.app.openapi import described
+from slackwater.protocol.answers import Stamp, TokenUsage
+from slackwater.protocol.batches import (
+    BatchInfo,
+    BatchPage,
+    BatchState,
+    ItemResponse,
+    Pending,
+    Progress,
+    ResponsePage,
+    around_responses,
+    item_response,
+)
+from slackwater.protocol.errors import ErrorEnvelope
+from slackwater.protocol.workers_ai import Envelope
+from slackwater.store.types import Batch, BatchStatus, Result
+
+router = APIRouter(prefix="/batches", tags=["Batches"])
+
+_PIECE_BYTES = 256 << 10
+_BULK_ITEMS = 1000
+
+
+async def poll(caller: Caller, batch_id: str) -> Response:
+    batch = await asyncio.to_thread(caller.gateway.store.batches.get, caller.key.account, batch_id)
+    if batch.status is BatchStatus.ENDED:
+        return StreamingResponse(_finished(caller, batch), media_type="application/json")
+    running = batch.status is BatchStatus.RUNNING
+    pending = Pending("running" if running else "queued", batch.id, batch.requested_model, _progress(batch))
+    return json_response(Envelope(pending))
+
+
+async def _finished(caller: Caller, batch: Batch) -> AsyncIterator[bytes]:
+    """The poll's JSON a piece at a time, so that memory does not grow with the batch."""
+    gateway = caller.gateway
+    results = gateway.store.batches.results_in_order(batch.account, batch.id)
+
+    def next_piece() -> bytes:
+        pause = gateway.pacer.start()
+        piece = bytearray()
+        for result in results:
+            if result.index:
+                piece += b","
+            piece += msgspec.json.encode(_item(batch, result))
+            pause()
+            if len(piece) >= _PIECE_BYTES:
+                break
+        return bytes(piece)
+
+    before, after = around_responses(batch.usage)
+    yield before
+    limiter = gateway.bulk_threads if batch.total > _BULK_ITEMS else None
+    while piece := await to_thread.run_sync(next_piece, limiter=limiter):
+        yield piece
+    yield after
+
+
+@router.get("", openapi_extra=described(Envelope[BatchPage], ErrorEnvelope))
+async def list_batches(
+    request: Request,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    after: Annotated[str | None, Query(description="The last `request_id` of the page before.")] = None,
+    model: str | None = None,
+) -> Response:
+    caller = Caller.of(request)
+    if model is not None:
+        model = (await caller.gateway.directory.model(model)).name
+    batches = await asyncio.to_thread(
+        caller.gateway.store.batches.list, caller.key.account, limit=limit + 1, after=after, model=model
+    )
+    return json_response(Envelope(BatchPage([_info(batch) for batch in batches[:limit]], len(batches) > limit)))
+
+
+@router.get("/{request_id}", openapi_extra=described(Envelope[BatchInfo], ErrorEnvelope))
+def get_batch(request_id: str, request: Request) -> Response:
+    caller = Caller.of(request)
+    return json_response(Envelope(_info(caller.gateway.store.batches.get(caller.key.account, request_id))))
+
+
+@router.post("/{request_id}/cancel", openapi_extra=described(Envelope[BatchInfo], ErrorEnvelope))
+def cancel_batch(request_id: str, request: Request) -> Response:
+    """Finished items keep their results. A batch that has already ended stays as it is."""
+    caller = Caller.of(request)
+    return json_response(Envelope(_info(caller.gateway.store.batches.cancel(caller.key.account, request_id))))
+
+
+@router.get("/{request_id}/results", openapi_extra=described(Envelope[ResponsePage], ErrorEnvelope))
+def read_results(
+    request_id: str,
+    request: Request,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    after: Annotated[int, Query(ge=0, description="The `cursor` of the page before.")] = 0,
+) -> Response:
+    """The results so far, while the batch runs or afterwards."""
+    caller = Caller.of(request)
+    batches = caller.gateway.store.batches
+    batch = batches.get(caller.key.account, request_id)
+    page = batches.results(caller.key.account, request_id, after=after, limit=limit)
+    responses = [_item(batch, result) for result in page.results]
+    return json_response(Envelope(ResponsePage(responses, page.cursor, page.done)))
+
+
+def _item(batch: Batch, result: Result) -> ItemResponse:
+    stamp = Stamp(batch.id, int(batch.created_at), batch.requested_model)
+    return item_response(stamp, result.index, result.external_reference, result.outcome)
+
+
+def _progress(batch: Batch) -> Progress:
+    return Progress(batch.total, batch.succeeded, batch.failed, batch.cancelled, batch.pending)
+
+
+def _state(batch: Batch) -> BatchState:
+    if batch.status is not BatchStatus.ENDED:
+        return "running" if batch.status is BatchStatus.RUNNING else "queued"
+    if batch.cancelled:
+        return "cancelled"
+    return "succeeded" if batch.succeeded else "failed"
+
+
+def _info(batch: Batch) -> BatchInfo:
+    def moment(seconds: float | None) -> datetime | None:
+        return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+
+    return BatchInfo(
+        request_id=batch.id,
+        model=batch.requested_model,
+        status=_state(batch),
+        progress=_progress(batch),
+        usage=TokenUsage.of(batch.usage),
+        created_at=datetime.fromtimestamp(batch.created_at, UTC),
+        started_at=moment(batch.started_at),
+        ended_at=moment(batch.ended_at),
+    )

@@ -1,0 +1,53 @@
+"""Workers AI's model search and schemas."""
+
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Query, Request, Response
+
+from slackwater.app.exchange import Caller, json_response
+from slackwater.app.openapi import described
+from slackwater.protocol.catalogue import TEXT_GENERATION, ModelSchemas, PageInfo, SearchPage, search_entry
+from slackwater.protocol.errors import ErrorEnvelope
+from slackwater.protocol.reading import refusal
+from slackwater.protocol.workers_ai import Envelope, RunInput, RunOutput
+
+router = APIRouter(prefix="/models", tags=["Workers AI"])
+
+
+@router.get("/search", openapi_extra=described(SearchPage, ErrorEnvelope))
+async def search_models(
+    request: Request,
+    search: Annotated[str, Query(description="Part of a name or description.")] = "",
+    task: str = "",
+    author: Annotated[str, Query(description="A part of the name before a slash, such as `meta`.")] = "",
+    source: int | None = None,
+    page: Annotated[int, Query(ge=1, le=1_000_000)] = 1,
+    per_page: Annotated[int, Query(ge=1, le=1_000_000)] = 100,
+) -> Response:
+    """A page past the last is empty, which is how the SDKs know to stop."""
+    if request.query_params.get("format"):
+        raise refusal(("format",), "is not supported; leave it out")
+    directory = Caller.of(request).gateway.directory
+    await directory.refresh()
+    entries = (
+        search_entry(name, model.name, model.context_length, model.created_at)
+        for name, model in directory.models.items()
+    )
+    found = [
+        entry
+        for entry in entries
+        if (search.lower() in entry.name.lower() or search.lower() in entry.description.lower())
+        and task.lower().replace("-", " ") in ("", TEXT_GENERATION.name.lower())
+        and author.lower() in ("", *entry.name.lower().split("/")[:-1])
+        and source in (None, entry.source)
+    ]
+    shown = found[(page - 1) * per_page : page * per_page]
+    return json_response(SearchPage(shown, result_info=PageInfo(page, per_page, len(shown), len(found))))
+
+
+@router.get("/schema", openapi_extra=described(Envelope[ModelSchemas], ErrorEnvelope))
+async def get_model_schema(request: Request, model: str) -> Response:
+    """JSON schemas of a model's input and output."""
+    await Caller.of(request).gateway.directory.model(model)
+    return json_response(Envelope(ModelSchemas(RunInput.model_json_schema(), msgspec.json.schema(RunOutput))))

@@ -1,0 +1,129 @@
+"""Workers AI's `ai/run`."""
+
+import hashlib
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from fastapi import APIRouter, Request, Response
+
+from slackwater.app.exchange import Answer, Caller, Upload, json_response
+from slackwater.app.openapi import described, parameter
+from slackwater.app.routes.batches import poll
+from slackwater.protocol.answers import ChatChunk, ResponseChunk
+from slackwater.protocol.batches import Finished, Pending, Queued
+from slackwater.protocol.errors import ErrorEnvelope
+from slackwater.protocol.reading import refusal
+from slackwater.protocol.streams import ChatWriter, ResponseWriter
+from slackwater.protocol.workers_ai import (
+    Envelope,
+    Poll,
+    PollBody,
+    RunInput,
+    RunOutput,
+    Submit,
+    SubmitBody,
+    Sync,
+    parse_run,
+    run_output,
+)
+from slackwater.store.ingest import let_others_write
+from slackwater.store.types import Batch, Idempotency, NewItem, Webhook
+
+router = APIRouter(tags=["Workers AI"])
+
+_MAX_IDEMPOTENCY_KEY = 255
+
+
+@router.post(
+    "/run/{model:path}",
+    summary="Run a request, submit a batch, or poll one",
+    openapi_extra=described(
+        [Envelope[RunOutput], Envelope[Pending], Envelope[Finished]],
+        ErrorEnvelope,
+        body=RunInput | SubmitBody | PollBody,
+        examples={
+            "sync": {"prompt": "Name a fruit.", "max_tokens": 32},
+            "submit": {"queueRequest": True, "requests": [{"prompt": "Name a fruit.", "external_reference": "a"}]},
+            "poll": {"request_id": "the id that the submit returned"},
+        },
+        accepted=Envelope[Queued],
+        events=[ResponseChunk, ChatChunk],
+        parameters=[
+            parameter("queueRequest", "query", "boolean", "Queue the work and answer at once."),
+            parameter("rejectIfBusy", "query", "boolean", "Answer 429 instead of waiting for a slot."),
+            parameter("Idempotency-Key", "header", "string", "A submit that repeats it gets the first batch again."),
+        ],
+    ),
+)
+async def run(model: str, request: Request) -> Response:
+    caller = Caller.of(request)
+    settings, query = caller.gateway.settings, request.query_params
+    upload = await Upload.read(request, settings.max_body_mb)
+    match await upload.parse(lambda pause: parse_run(upload.chunks, query, settings, pause)):
+        case Sync() as sync:
+            return await _answer(caller, model, sync)
+        case Submit() as submit:
+            return await _submit(caller, model, submit, upload, request.headers.get("idempotency-key"))
+        case Poll(request_id):
+            return await poll(caller, request_id)
+
+
+async def _answer(caller: Caller, name: str, sync: Sync) -> Response:
+    gateway = caller.gateway
+    model = await gateway.directory.model(name)
+    answer = gateway.dispatcher.generate(
+        caller.key, model.name, [sync.request], stream=sync.stream, reject_if_busy=sync.reject_if_busy
+    )
+    stamp, sampling = caller.stamp(name), sync.request.sampling
+    if not sync.stream:
+        return Answer.whole(answer, lambda generation: Envelope(run_output(stamp, generation)))
+    needs_choices = sampling.n > 1 or sampling.logprobs is not None
+    if needs_choices or any(fnmatchcase(name, pattern) for pattern in gateway.settings.stream_choices):
+        return Answer.streamed(answer, ChatWriter(stamp, sampling.n, include_usage=True))
+    return Answer.streamed(answer, ResponseWriter())
+
+
+async def _submit(caller: Caller, name: str, submit: Submit, upload: Upload, idempotency_key: str | None) -> Response:
+    gateway = caller.gateway
+    model = await gateway.directory.model(name)
+    if idempotency_key is not None and not 1 <= len(idempotency_key) <= _MAX_IDEMPOTENCY_KEY:
+        raise refusal(("Idempotency-Key",), f"must have 1 to {_MAX_IDEMPOTENCY_KEY} characters; send a UUID")
+    webhook = None
+    if submit.webhook_url is not None:
+        gateway.guard.check(submit.webhook_url, trusted=caller.key.admin)
+        webhook = Webhook(submit.webhook_url, submit.webhook_secret)
+
+    def store() -> Batch:
+        pause = gateway.pacer.start()
+
+        def items() -> Iterator[NewItem]:
+            for request, reference in submit.items:
+                yield NewItem(request, reference)
+                pause()
+
+        def between_chunks() -> None:
+            nonlocal pause
+            pause()
+            let_others_write()
+            pause = gateway.pacer.start()
+
+        idempotency = None
+        if idempotency_key is not None:
+            digest = hashlib.sha256(model.name.encode() + b"\0")
+            for chunk in upload.chunks:
+                digest.update(chunk)
+                pause()
+            idempotency = Idempotency(idempotency_key, digest.digest())
+        upload.chunks.clear()
+        return gateway.store.ingest.submit(
+            caller.key,
+            model.name,
+            items(),
+            requested_model=name,
+            idempotency=idempotency,
+            webhook=webhook,
+            pause=between_chunks,
+        )
+
+    batch = await upload.in_thread(store)
+    return json_response(Envelope(Queued("queued", batch.id, batch.requested_model)), 202)

@@ -1,0 +1,178 @@
+"""Answers in OpenAI's shapes, which Workers AI shares: whole, and as chunks of a stream."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from slackwater.core.results import Generation, TokenLogprob, Usage
+from slackwater.protocol.errors import OpenAIError, WorkersAIError
+
+# JSON has no -inf; this is the figure that OpenAI gives an impossible token.
+_LEAST_LOGPROB = -9999.0
+
+Ending = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Stamp:
+    """What an answer, and each chunk of it, says about itself."""
+
+    id: str
+    created: int
+    model: str
+
+
+class PromptDetails(Struct):
+    cached_tokens: int
+
+
+class TokenUsage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+    @classmethod
+    def of(cls, usage: Usage) -> "TokenUsage":
+        return cls(usage.prompt_tokens, usage.completion_tokens, usage.total_tokens, PromptDetails(usage.cached_tokens))
+
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChosenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(Struct):
+    content: list[ChosenLogprob]
+    refusal: None = None
+
+
+def chat_logprobs(entries: Sequence[TokenLogprob]) -> ChatLogprobs | None:
+    def described(token: str, logprob: float) -> tuple[str, float, list[int]]:
+        return token, max(logprob, _LEAST_LOGPROB), list(token.encode())
+
+    content = [
+        ChosenLogprob(*described(entry.token, entry.logprob), [TopLogprob(*described(*top)) for top in entry.top])
+        for entry in entries
+    ]
+    return ChatLogprobs(content) if content else None
+
+
+class TextLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text_offset: list[int]
+
+
+def text_logprobs(entries: Sequence[TokenLogprob], offset: int = 0) -> TextLogprobs | None:
+    """`offset` is how many characters of the choice's tokens came before these."""
+    if not entries:
+        return None
+    logprobs = TextLogprobs([], [], [], [])
+    for entry in entries:
+        top: dict[str, float] = {}
+        for token, logprob in (*entry.top, (entry.token, entry.logprob)):
+            top.setdefault(token, max(logprob, _LEAST_LOGPROB))
+        logprobs.tokens.append(entry.token)
+        logprobs.token_logprobs.append(max(entry.logprob, _LEAST_LOGPROB))
+        logprobs.top_logprobs.append(top)
+        logprobs.text_offset.append(offset)
+        offset += len(entry.token)
+    return logprobs
+
+
+class AssistantMessage(Struct, kw_only=True):
+    role: Literal["assistant"] = "assistant"
+    content: str
+    refusal: None = None
+
+
+class ChatChoice(Struct):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: Literal["stop", "length"]
+
+
+def chat_choices(generation: Generation) -> list[ChatChoice]:
+    return [
+        ChatChoice(index, AssistantMessage(content=choice.text), chat_logprobs(choice.logprobs), choice.finish_reason)
+        for index, choice in enumerate(generation.choices)
+    ]
+
+
+class ChatCompletion(Struct, tag_field="object", tag="chat.completion"):
+    id: str
+    created: int
+    model: str
+    choices: list[ChatChoice]
+    usage: TokenUsage
+
+
+def chat_completion(stamp: Stamp, generation: Generation) -> ChatCompletion:
+    usage = TokenUsage.of(generation.usage)
+    return ChatCompletion(f"chatcmpl-{stamp.id}", stamp.created, stamp.model, chat_choices(generation), usage)
+
+
+class TextChoice(Struct, gc=False):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: Ending | None
+
+
+class TextCompletion(Struct, tag_field="object", tag="text_completion", gc=False):
+    """A whole answer, and also one chunk of a stream."""
+
+    id: str
+    created: int
+    model: str
+    choices: list[TextChoice]
+    usage: TokenUsage | UnsetType | None = UNSET
+    error: OpenAIError | UnsetType = UNSET
+
+
+def text_completion(stamp: Stamp, generation: Generation) -> TextCompletion:
+    choices = [
+        TextChoice(index, choice.text, text_logprobs(choice.logprobs), choice.finish_reason)
+        for index, choice in enumerate(generation.choices)
+    ]
+    return TextCompletion(f"cmpl-{stamp.id}", stamp.created, stamp.model, choices, TokenUsage.of(generation.usage))
+
+
+class MessageDelta(Struct, gc=False):
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str | UnsetType = UNSET
+
+
+class ChunkChoice(Struct, gc=False):
+    index: int
+    delta: MessageDelta
+    logprobs: ChatLogprobs | None = None
+    finish_reason: Ending | None = None
+
+
+class ChatChunk(Struct, tag_field="object", tag="chat.completion.chunk", gc=False):
+    id: str
+    created: int
+    model: str
+    choices: list[ChunkChoice]
+    usage: TokenUsage | UnsetType | None = UNSET
+    error: OpenAIError | UnsetType = UNSET
+
+
+class ResponseChunk(Struct, gc=False):
+    """Workers AI's older chunk. Only the last has `choices`, with the finish reason and never any text."""
+
+    response: str
+    choices: list[ChunkChoice] | UnsetType = UNSET
+    usage: TokenUsage | UnsetType = UNSET
+    error: WorkersAIError | UnsetType = UNSET

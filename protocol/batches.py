@@ -1,0 +1,99 @@
+"""What a client reads about a batch: Workers AI's submit and poll answers, and our additions to them."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from slackwater.core.errors import Failure
+from slackwater.core.results import Generation, Usage
+from slackwater.protocol.answers import Stamp, TokenUsage
+from slackwater.protocol.errors import WorkersAIError
+from slackwater.protocol.workers_ai import Envelope, run_output
+
+
+class Progress(Struct):
+    total: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    pending: int
+
+
+class Queued(Struct):
+    """A submit's answer."""
+
+    status: Literal["queued"]
+    request_id: str
+    model: str
+
+
+class Pending(Struct):
+    """A poll's answer until the batch ends. Clients take any other status, or a `responses` key, for the end."""
+
+    status: Literal["queued", "running"]
+    request_id: str
+    model: str
+    progress: Progress
+
+
+# A failed item's `result` is `{}`, because typed clients need an object. msgspec cannot describe that union itself.
+_OUTPUT_OR_EMPTY = {"anyOf": [{"$ref": "#/components/schemas/RunOutput"}, {"type": "object", "maxProperties": 0}]}
+
+
+class ItemResponse(Struct):
+    id: int
+    result: Annotated[Any, Meta(extra_json_schema=_OUTPUT_OR_EMPTY)]
+    success: bool
+    external_reference: str | None
+    error: WorkersAIError | UnsetType = UNSET
+
+
+def item_response(batch: Stamp, index: int, reference: str | None, outcome: Generation | Failure) -> ItemResponse:
+    if isinstance(outcome, Failure):
+        return ItemResponse(index, {}, False, reference, WorkersAIError.of(outcome))
+    stamp = Stamp(f"{batch.id}-{index}", batch.created, batch.model)
+    return ItemResponse(index, run_output(stamp, outcome), True, reference)
+
+
+class Finished(Struct):
+    """A poll's answer once every item has a result, in the order of the submit."""
+
+    responses: list[ItemResponse]
+    usage: TokenUsage
+
+
+def around_responses(usage: Usage) -> tuple[bytes, bytes]:
+    """A finished poll's JSON before its first item and after its last, so that the items can be streamed."""
+    before, opening, after = msgspec.json.encode(Envelope(Finished([], TokenUsage.of(usage)))).partition(b"[")
+    return before + opening, after
+
+
+BatchState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+
+class BatchInfo(Struct):
+    request_id: str
+    model: str
+    status: BatchState
+    progress: Progress
+    usage: TokenUsage
+    created_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+
+
+class BatchPage(Struct):
+    """Newest first. Pass the last `request_id` as `after` for the next page."""
+
+    batches: list[BatchInfo]
+    has_more: bool
+
+
+class ResponsePage(Struct):
+    """Results in the order in which they finished. Pass `cursor` as `after` until `done` is true."""
+
+    responses: list[ItemResponse]
+    cursor: int
+    done: bool

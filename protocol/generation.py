@@ -1,0 +1,212 @@
+"""The fields that every dialect's text generation request shares, and their translation to `core` types."""
+
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import ConfigDict, Field, StringConstraints
+
+from slackwater.core.requests import Sampling
+from slackwater.protocol.reading import Path, printable, refusal
+from slackwater.protocol.schema import Body, optional, required, validate
+
+MAX_INT32 = 2**31 - 1
+MAX_LOGPROBS = 20
+_MAX_STOPS = 16
+_MAX_BIASES = 1024
+# Dividing logits by less than this overflows, and sampling at it is greedy anyway.
+_LEAST_TEMPERATURE = 1e-5
+_TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,8}")
+
+# Fields that would change the answer, so that ignoring one would mislead. Each has the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template": (),
+    "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "grammar": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "image": (),
+    "json_schema": (),
+    "lora": (),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "modalities": (["text"],),
+    "prediction": (),
+    "prompt_logprobs": (),
+    "reasoning_effort": ("none",),
+    "response_format": ({"type": "text"},),
+    "stop_token_ids": ([],),
+    "structured_outputs": (),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "use_beam_search": (False,),
+    "web_search_options": (),
+}
+
+
+class Part(Body):
+    type: str = required('the string "text"')
+    text: str | None = optional("a string")
+
+
+class Message(Body):
+    """Further keys, such as `tool_calls` and `tool_call_id`, reach the chat template unchanged."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"] = required(
+        'one of "system", "developer", "user", "assistant", "tool" and "function"'
+    )
+    content: str | Annotated[list[Part], Field(fail_fast=True)] | None = optional(
+        'a string, null, or a list of parts such as {"type": "text", "text": "Hello"}; parts are joined by newlines'
+    )
+
+
+Messages = Annotated[list[Message], Field(fail_fast=True)]
+MESSAGES = 'a list of one or more messages such as {"role": "user", "content": "Hello"}'
+
+_Stop = Annotated[str, StringConstraints(min_length=1, max_length=256)]
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = optional("true or false; true adds a last chunk with the usage")
+
+
+class CallOptions(Body):
+    rejectIfBusy: bool | None = optional("true or false; true answers 429 instead of waiting for a slot")
+    queueRequest: bool | None = optional("true or false; on `ai/run`, the same as the query parameter")
+
+
+class GenerationBody(Body):
+    max_tokens: int | None = optional(
+        "a whole number from 1 to 2,147,483,647; without it, the answer runs until it ends or fills the context",
+        ge=1,
+        le=MAX_INT32,
+    )
+    temperature: float | None = optional("a number from 0 to 2; the default is 1", ge=0, le=2)
+    top_p: float | None = optional("a number from 0 to 1", ge=0, le=1)
+    top_k: int | None = optional("a whole number from 1 to 2,147,483,647, or 0 or -1 for no limit", ge=-1, le=MAX_INT32)
+    presence_penalty: float | None = optional("a number from -2 to 2", ge=-2, le=2)
+    frequency_penalty: float | None = optional("a number from -2 to 2", ge=-2, le=2)
+    repetition_penalty: float | None = optional("a number from 0.01 to 2; 1 changes nothing", ge=0.01, le=2)
+    logit_bias: dict[str, Any] | None = optional(
+        f"an object that maps at most {_MAX_BIASES:,} token ids to numbers from -100 to 100", max_length=_MAX_BIASES
+    )
+    seed: int | None = optional("a whole number that fits in 64 bits")
+    n: int | None = optional("a whole number from 1 to 16", ge=1, le=16)
+    stop: _Stop | Annotated[list[_Stop], Field(fail_fast=True)] | None = optional(
+        f"a string of 1 to 256 characters, or a list of at most {_MAX_STOPS} such strings"
+    )
+    ignore_eos: bool | None = optional("true or false; true keeps generating past the end-of-text token")
+    stream: bool | None = optional("true or false; true answers with server-sent events")
+    stream_options: StreamOptions | None = optional('an object such as {"include_usage": true}')
+    options: CallOptions | None = optional('an object such as {"rejectIfBusy": true}')
+    rejectIfBusy: bool | None = optional("true or false; the same as in `options`")
+
+    @property
+    def reject_if_busy(self) -> bool:
+        return bool(self.rejectIfBusy or (self.options and self.options.rejectIfBusy))
+
+    def sampling(
+        self, at: Path, *, logprobs: int | None, max_tokens: int | None = None, default_temperature: float = 1.0
+    ) -> Sampling:
+        temperature = default_temperature if self.temperature is None else self.temperature
+        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        if len(stop) > _MAX_STOPS:
+            raise refusal((*at, "stop"), f"has {len(stop):,} strings; send at most {_MAX_STOPS}")
+        return Sampling(
+            # A nucleus of nothing still keeps the likeliest token.
+            temperature=0.0 if temperature < _LEAST_TEMPERATURE or self.top_p == 0 else temperature,
+            top_p=self.top_p or 1.0,
+            top_k=self.top_k if self.top_k and self.top_k > 0 else None,
+            presence_penalty=self.presence_penalty or 0.0,
+            frequency_penalty=self.frequency_penalty or 0.0,
+            repetition_penalty=self.repetition_penalty or 1.0,
+            logit_bias=_biases(self.logit_bias, (*at, "logit_bias")) if self.logit_bias else {},
+            seed=self.seed,
+            n=self.n or 1,
+            max_tokens=max_tokens or self.max_tokens,
+            stop=stop,
+            ignore_eos=bool(self.ignore_eos),
+            logprobs=logprobs,
+        )
+
+
+class ChatFields(GenerationBody):
+    max_completion_tokens: int | None = optional(
+        "a whole number from 1 to 2,147,483,647; it wins over `max_tokens`", ge=1, le=MAX_INT32
+    )
+    logprobs: bool | None = optional("true or false; true reports each token's log probability")
+    top_logprobs: int | None = optional(
+        f"a whole number from 0 to {MAX_LOGPROBS}; how many alternatives to report per token", ge=0, le=MAX_LOGPROBS
+    )
+
+    def chat_sampling(self, at: Path, default_temperature: float = 1.0) -> Sampling:
+        if self.top_logprobs and not self.logprobs:
+            raise refusal((*at, "top_logprobs"), "needs `logprobs`; set that to true")
+        return self.sampling(
+            at,
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            max_tokens=self.max_completion_tokens,
+            default_temperature=default_temperature,
+        )
+
+
+G = TypeVar("G", bound=GenerationBody)
+
+
+def validate_generation(model: type[G], value: Any, at: Path = ()) -> G:
+    if isinstance(value, dict):
+        refuse_unsupported(value, at)
+    return validate(model, value, at)
+
+
+def refuse_unsupported(fields: dict[str, Any], at: Path) -> None:
+    for name, asked in fields.items():
+        if name in _UNSUPPORTED and asked is not None and asked not in _UNSUPPORTED[name]:
+            raise refusal((*at, name), "is not supported; leave it out")
+    if fields.get("service_tier") == "flex":
+        raise refusal((*at, "service_tier"), 'cannot be "flex"; leave it out, or queue the request as a batch')
+
+
+def template_messages(messages: list[Message], at: Path) -> list[dict[str, Any]]:
+    """Messages as chat templates take them, with every `content` a string."""
+    plain = []
+    for index, message in enumerate(messages):
+        content = message.content or ""
+        if not isinstance(content, str):
+            content = "\n".join(_text(part, (*at, "messages", index, "content", n)) for n, part in enumerate(content))
+        entry = {"role": "system" if message.role == "developer" else message.role, "content": content}
+        if extra := message.model_extra:
+            # Templates ask whether a key is there, so a null `tool_calls` would be read as a call.
+            entry.update((key, value) for key, value in extra.items() if value is not None)
+        plain.append(entry)
+    return plain
+
+
+def _text(part: Part, at: Path) -> str:
+    if part.type != "text":
+        raise refusal(at, f"has the type `{printable(part.type)}`, which is not supported; send only text parts")
+    if part.text is None:
+        raise refusal((*at, "text"), "is missing; send a string")
+    return part.text
+
+
+def _biases(biases: dict[str, Any], at: Path) -> dict[int, float]:
+    for key, bias in biases.items():
+        # One spelling per id: "7" and "07" would be the same key twice.
+        if not _TOKEN_ID.fullmatch(key):
+            raise refusal(at, f'has the key `{printable(key)}`; use token ids in plain digits, such as "50"')
+        if type(bias) not in (int, float) or not -100 <= bias <= 100:
+            raise refusal((*at, key), "must be a number from -100 to 100")
+    return {int(key): float(bias) for key, bias in biases.items()}
