@@ -145,7 +145,7 @@ def test_queued_work_spares_the_prefix_of_a_live_session(quiet_s, cached_tokens)
 @pytest.mark.parametrize("min_share", [0, 0.05, 0.2])
 def test_under_endless_sync_load_the_queue_gets_its_minimum_share_after_the_wait(min_share):
     rig = Clocked(Controls(slack=0, min_share=min_share, max_wait_s=100), blocks=28, slots=1)
-    rig.scheduler.add(item := sequence(0, prompt(0, 40), 600))
+    rig.scheduler.add(item := sequence(0, prompt(9999, 40), 600))
     queued_s, first_at, rows = 0, None, 0
     while rig.now < 2100:
         if len(rig.scheduler.sync) < 2:
