@@ -100,7 +100,7 @@ def _check(value: Any, path: Path, max_depth: int) -> None:
         if len(path) >= max_depth:
             raise _too_deep(path, max_depth)
         for key, child in value.items() if kind is dict else enumerate(value):
-            if kind is dict and not key.isascii():
+            if isinstance(key, str) and not key.isascii():
                 _check(key, (*path, key), max_depth)
             if type(child) is not str or not child.isascii():
                 _check(child, (*path, key), max_depth)

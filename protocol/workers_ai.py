@@ -114,12 +114,12 @@ def parse_run(
         return Poll(validate(PollBody, fields).request_id)
 
     flags = validate(_Flags, fields)
-    if not (_flag(query, "queueRequest") or flags.queueRequest or (flags.options and flags.options.queueRequest)):
+    if not (query_flag(query, "queueRequest") or flags.queueRequest or (flags.options and flags.options.queueRequest)):
         for name in ("requests", "webhook_url", "webhook_secret"):
             if fields.get(name) is not None:
                 raise refusal((name,), "is only for queued work; add ?queueRequest=true to the URL")
         body = validate_generation(RunInput, fields)
-        return Sync(_request(body, ()), bool(body.stream), body.reject_if_busy or _flag(query, "rejectIfBusy"))
+        return Sync(_request(body, ()), bool(body.stream), body.reject_if_busy or query_flag(query, "rejectIfBusy"))
 
     if fields.get("requests") is None:
         items.add(fields, ())
@@ -135,7 +135,7 @@ def parse_run(
     return Submit(items, flags.webhook_url, flags.webhook_secret)
 
 
-def _flag(query: Mapping[str, str], name: str) -> bool:
+def query_flag(query: Mapping[str, str], name: str) -> bool:
     value = query.get(name, "false")
     if value.lower() not in ("true", "1", "false", "0"):
         raise refusal((name,), f'in the URL must be true or false, but it is "{printable(value, 40)}"')

@@ -25,6 +25,7 @@ from slackwater.protocol.openai import (
     parse_completion,
 )
 from slackwater.protocol.streams import ChatWriter, TextWriter
+from slackwater.protocol.workers_ai import query_flag
 from slackwater.store.types import Model
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
@@ -41,7 +42,7 @@ router = APIRouter(prefix="/v1", tags=["OpenAI"])
     ),
 )
 async def complete_chat(request: Request) -> Response:
-    return await _answer(Caller.of(request), await read_json(request, parse_chat), chat_completion, ChatWriter)
+    return await _answer(request, await read_json(request, parse_chat), chat_completion, ChatWriter)
 
 
 @router.post(
@@ -55,18 +56,20 @@ async def complete_chat(request: Request) -> Response:
     ),
 )
 async def complete_text(request: Request) -> Response:
-    return await _answer(Caller.of(request), await read_json(request, parse_completion), text_completion, TextWriter)
+    return await _answer(request, await read_json(request, parse_completion), text_completion, TextWriter)
 
 
 async def _answer(
-    caller: Caller,
+    request: Request,
     completion: Completion,
     render: Callable[[Stamp, Generation], object],
     writer: type[ChatWriter | TextWriter],
 ) -> Response:
+    caller = Caller.of(request)
+    reject_if_busy = completion.reject_if_busy or query_flag(request.query_params, "rejectIfBusy")
     model = await caller.gateway.directory.model(completion.model)
     answer = caller.gateway.dispatcher.generate(
-        caller.key, model.name, completion.requests, stream=completion.stream, reject_if_busy=completion.reject_if_busy
+        caller.key, model.name, completion.requests, stream=completion.stream, reject_if_busy=reject_if_busy
     )
     stamp = caller.stamp(completion.model)
     if completion.stream:
