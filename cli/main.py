@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from slackwater.cli.bench.command import bench
 from slackwater.cli.config import HELP, flag_of, is_list, load_settings, type_of
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import Settings
@@ -108,6 +109,9 @@ def controls(
     if no_max_queued:
         changes["max_queued"] = None
     print(exchange(load_settings(flags, os.environ), model, changes))
+
+
+app.command()(bench)
 
 
 def main() -> None:

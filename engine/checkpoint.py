@@ -59,11 +59,13 @@ def _read_json(name: str, path: Path) -> dict[str, Any]:
 
 
 def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download, utils  # the engine process never needs these
+    # Imported here because the engine process, which unpickles a Checkpoint, never needs them.
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
         if patterns == ["config.json"]:
-            with utils.disable_progress_bars():
+            with disable_progress_bars():
                 return Path(snapshot_download(name, allow_patterns=patterns))
         return Path(snapshot_download(name, allow_patterns=patterns))
     except errors.GatedRepoError:

@@ -26,7 +26,7 @@ class Rope:
         return np.cos(angles) * self._amplitude, np.sin(angles) * self._amplitude
 
 
-def _stretched_share(parameters: dict[str, Any], frequencies: NDArray[np.float32], head_size: int) -> Any:
+def _stretched_share(parameters: dict[str, Any], frequencies: NDArray[Any], head_size: int) -> Any:
     """For each frequency: 1 where it is divided by the whole factor, 0 where it is left alone."""
     trained_length = parameters["original_max_position_embeddings"]
     match parameters["rope_type"]:

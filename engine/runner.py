@@ -34,7 +34,7 @@ class Runner:
         tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int64)
         for table, (sequence, _) in zip(tables, chunks, strict=True):
             table[: len(sequence.blocks)] = sequence.blocks
-        starts = np.cumsum([0, *(chunk.count for chunk in chunks)])
+        starts = np.cumsum([0, *(chunk.rows for chunk in chunks)])
         layout = Layout(np.concatenate([np.arange(*span) for span in spans]), starts, tables)
         sampled = (starts[1:] - 1)[[chunk.sampled for chunk in chunks]]
         return self.model.forward(np.concatenate(tokens), layout, sampled, self._caches)

@@ -18,11 +18,11 @@ _OWED_STEP = 2.0  # a step paid under `min_share` stalls live streams, so it las
 
 class Chunk(NamedTuple):
     sequence: Sequence
-    count: int
+    rows: int
 
     @property
     def sampled(self) -> bool:
-        return self.count == self.sequence.pending
+        return self.rows == self.sequence.pending
 
 
 @dataclass(eq=False, slots=True)

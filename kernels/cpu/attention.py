@@ -5,6 +5,7 @@ The cache is laid out as panels for `tile`:
     values  [blocks, kv heads, head size / PANEL (rounded up), BLOCK_TOKENS, PANEL]
 """
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ def plan_tasks(starts: Ints, group: int) -> Ints:
     edges = (starts * group).tolist()
     tasks = [
         (sequence, first, min(first + _TASK_ROWS, stop))
-        for sequence, (start, stop) in enumerate(zip(edges, edges[1:], strict=False))
+        for sequence, (start, stop) in enumerate(pairwise(edges))
         for first in range(start, stop, _TASK_ROWS)
     ]
     return np.array(tasks[::-1], np.int64)  # prefill comes last in a step and costs most: start with it

@@ -52,7 +52,7 @@ class EchoRunner:
         self.layers_run = 0
 
     def step(self, chunks):
-        self.steps.append([(chunk.sequence.id, chunk.count) for chunk in chunks])
+        self.steps.append([(chunk.sequence.id, chunk.rows) for chunk in chunks])
 
         def cell(layer, sequence, position):
             return layer, sequence.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS

@@ -72,7 +72,7 @@ class RecordingRunner(Runner):
 
     def logits(self, chunks):
         logits = yield from super().logits(chunks)
-        self.rows += sum(chunk.count for chunk in chunks)
+        self.rows += sum(chunk.rows for chunk in chunks)
         for index, one in enumerate(chunk.sequence for chunk in chunks if chunk.sampled):
             self.seen[one.id][len(one.tokens)] = logits[index].copy()
         return logits

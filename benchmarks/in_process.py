@@ -1,0 +1,78 @@
+"""What is timed without a server: transformers, and Slackwater's linear layers alone."""
+
+import functools
+import time
+import timeit
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slackwater.core.settings import FIRST_RUN_MODEL
+
+
+@functools.cache
+def _transformers() -> tuple[Any, Any]:
+    """float32, which on a CPU without 16-bit arithmetic is its fastest type."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(FIRST_RUN_MODEL, dtype="float32")
+    return model, AutoTokenizer.from_pretrained(FIRST_RUN_MODEL)
+
+
+class _Stopwatch(list[float]):
+    """A streamer, which `generate` hands the prompt and then each token."""
+
+    def put(self, _: Any) -> None:
+        self.append(time.monotonic())
+
+    def end(self) -> None:
+        pass
+
+
+def _generate(batch: list[tuple[str, int]], streamer: _Stopwatch | None = None) -> int:
+    model, tokenizer = _transformers()
+    inputs, count = tokenizer([prompt for prompt, _ in batch], return_tensors="pt"), batch[0][1]
+    output = model.generate(**inputs, do_sample=False, min_new_tokens=count, max_new_tokens=count, streamer=streamer)
+    return int(output.numel() - inputs["input_ids"].numel())
+
+
+def transformers_batch(batch: list[tuple[str, int]]) -> int:
+    return _generate(batch)
+
+
+def transformers_stream(batch: list[tuple[str, int]]) -> tuple[float, float]:
+    started, stamps = time.monotonic(), _Stopwatch()
+    count = _generate(batch, stamps)
+    return stamps[1] - started, (stamps[-1] - stamps[1]) / (count - 1)
+
+
+def linear_floor() -> dict[str, float]:
+    """The workloads' figures if attention, sampling, scheduling and HTTP were free."""
+    from slackwater.engine.checkpoint import fetch
+    from slackwater.engine.messages import Load
+    from slackwater.engine.runner import load_runner
+
+    model = load_runner(Load(fetch(FIRST_RUN_MODEL), Path(), device="cpu")).model
+    kernels = model.kernels
+
+    def step_s(rows: int, sampled: int) -> float:
+        x = np.ones((rows, model.config.hidden_size), np.float32)
+
+        def step() -> None:
+            for layer in model.layers:
+                kernels.linear(x, layer.qkv)
+                kernels.linear(x, layer.out)
+                kernels.linear(kernels.swiglu(x, layer.gate_up), layer.down)
+            if sampled:
+                kernels.linear(x[:sampled], model.output)
+
+        return min(timeit.repeat(step, number=1, repeat=15))
+
+    prefill_row_s, decode_s = step_s(192, 0) / 192, step_s(32, 32)
+    return {
+        "first_ms": 1000 * step_s(128, 1),
+        "per_token_ms": 1000 * step_s(1, 1),
+        "bulk": 32 * 64 / (32 * 128 * prefill_row_s + 63 * decode_s),
+        "prefix": 32 * 32 / ((512 + 32 * 32) * prefill_row_s + 31 * decode_s),
+    }

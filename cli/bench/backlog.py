@@ -1,0 +1,126 @@
+"""An endless backlog of one fixed mix of items, with a running count of the tokens in those that have finished."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NoReturn
+from urllib.parse import quote
+
+from slackwater.cli.bench.target import Target, fixed_length, words
+from slackwater.core.errors import SlackwaterError
+
+_PROMPT_TOKENS, _OUTPUT_TOKENS = (32, 48, 64, 80, 96), (8, 13, 19, 24, 29, 35, 40)  # uneven, so items end at all times
+_BATCHES = "/client/v4/accounts/bench/ai/batches"
+_POLL_S = 1.0
+_FIRST_BATCH = 2000
+
+
+def items(seed: object) -> Iterator[tuple[str, int]]:
+    lengths = zip(itertools.cycle(_PROMPT_TOKENS), itertools.cycle(_OUTPUT_TOKENS))
+    return ((words(prompt, (seed, "item", index)), output) for index, (prompt, output) in enumerate(lengths))
+
+
+class Backlog(ABC):
+    def __init__(self, target: Target, seed: object) -> None:
+        self._target = target
+        self._items = items(seed)
+        self.finished = 0
+        self.progress: list[tuple[float, int]] = [(time.monotonic(), 0)]
+        """When, and how many prompt and output tokens by then."""
+
+    @abstractmethod
+    async def run(self) -> NoReturn:
+        """Keep the server supplied until cancelled, and leave no work behind."""
+
+    async def tokens(self) -> int:
+        return self.progress[-1][1]
+
+
+class DirectBacklog(Backlog):
+    """For a server with no queue: ordinary requests, a fixed number in flight."""
+
+    def __init__(self, target: Target, seed: object, concurrency: int, extra: dict[str, Any]) -> None:
+        super().__init__(target, seed)
+        self._concurrency = concurrency
+        self._extra = extra
+
+    async def run(self) -> NoReturn:
+        lanes = [asyncio.create_task(self._lane()) for _ in range(self._concurrency)]
+        try:
+            await asyncio.gather(*lanes)
+        finally:
+            for lane in lanes:
+                lane.cancel()
+        raise AssertionError("a lane never ends")
+
+    async def _lane(self) -> None:
+        for prompt, output_tokens in self._items:
+            answer = await self._target.stream(prompt, output_tokens, **self._extra)
+            if answer.error:
+                raise SlackwaterError(f"A backlog request failed with {answer.error}")
+            self.finished += 1
+            self.progress.append((answer.ended, self.progress[-1][1] + prompt.count(" ") + answer.output_tokens))
+
+
+class QueuedBacklog(Backlog):
+    """For Slackwater: queued batches, the next one submitted well before the last runs out."""
+
+    def __init__(self, target: Target, seed: object) -> None:
+        super().__init__(target, seed)
+        self._batches: dict[str, Any] = {}
+
+    async def run(self) -> NoReturn:
+        submitted = 0
+        try:
+            while True:
+                if self.finished * 2 >= submitted:
+                    count = min(50_000, max(_FIRST_BATCH, submitted))
+                    self._batches[await submit(self._target, list(itertools.islice(self._items, count)))] = None
+                    submitted += count
+                await asyncio.sleep(_POLL_S)
+                await self.tokens()
+        finally:
+            for batch_id in self._batches:
+                with contextlib.suppress(SlackwaterError):
+                    await cancel(self._target, batch_id)
+
+    async def tokens(self) -> int:
+        for batch_id, known in list(self._batches.items()):
+            if known is None or known["progress"]["pending"]:
+                self._batches[batch_id] = await batch_info(self._target, batch_id)
+        infos = [info for info in self._batches.values() if info]
+        if any(info["progress"]["failed"] for info in infos):
+            raise SlackwaterError(f"Backlog items failed: see their errors under {_BATCHES}.")
+        self.finished = sum(info["progress"]["succeeded"] for info in infos)
+        self.progress.append((time.monotonic(), sum(info["usage"]["total_tokens"] for info in infos)))
+        return self.progress[-1][1]
+
+
+def submit_path(target: Target) -> str:
+    return f"/client/v4/accounts/bench/ai/run/{quote(target.model, safe='')}?queueRequest=true"
+
+
+def submit_body(batch: list[tuple[str, int]]) -> dict[str, Any]:
+    return {"requests": [fixed_length(*item) | {"raw": True} for item in batch]}
+
+
+async def submit(target: Target, batch: list[tuple[str, int]]) -> str:
+    return str((await target.call("POST", submit_path(target), submit_body(batch)))["result"]["request_id"])
+
+
+async def batch_info(target: Target, batch_id: str) -> Any:
+    return (await target.call("GET", f"{_BATCHES}/{batch_id}"))["result"]
+
+
+async def cancel(target: Target, batch_id: str) -> None:
+    await target.call("POST", f"{_BATCHES}/{batch_id}/cancel")
+
+
+async def has_queue(target: Target) -> bool:
+    try:
+        return "batches" in (await target.call("GET", _BATCHES))["result"]
+    except (SlackwaterError, LookupError, TypeError):
+        return False

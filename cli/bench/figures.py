@@ -1,0 +1,54 @@
+"""Sync tax and harvest, from the replays."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from slackwater.cli.bench.replay import Replay
+from slackwater.core.errors import SlackwaterError
+
+P99_NEEDS = 200
+"""Answers, so that at least two lie beyond the percentile."""
+MEASURES = ("first_token", "per_token")
+PERCENTILES = ("p50", "p99")
+
+
+def latency(replay: Replay) -> dict[str, Any]:
+    answered = [answer for answer in replay.answers if not answer.error]
+    if not answered:
+        raise SlackwaterError(f"Every sync request failed, the first with {replay.answers[0].error}")
+    figures: dict[str, Any] = {}
+    for measure in MEASURES:
+        p50, p99 = np.percentile([1000 * getattr(answer, f"{measure}_s") for answer in answered], [50, 99]).tolist()
+        figures[f"{measure}_ms"] = {"p50": p50, "p99": p99 if len(answered) >= P99_NEEDS else None}
+    gaps = [1000 * (later - earlier) for answer in answered for earlier, later in pairwise(answer.chunks)]
+    return figures | {
+        "longest_gaps_ms": sorted(gaps, reverse=True)[:3],
+        "refused": len(replay.answers) - len(answered),
+        "idle_share": replay.idle_share,
+        "seconds": replay.seconds,
+    }
+
+
+def ratios(over: dict[str, Any], under: dict[str, Any]) -> dict[str, Any]:
+    return {
+        measure: {p: _ratio(over[f"{measure}_ms"][p], under[f"{measure}_ms"][p]) for p in PERCENTILES}
+        for measure in MEASURES
+    }
+
+
+def _ratio(over: float | None, under: float | None) -> float | None:
+    return over / under if over is not None and under else None
+
+
+def summarize(empty: Replay, backlog: Replay, again: Replay | None) -> dict[str, Any]:
+    replays = {"empty": latency(empty), "backlog": latency(backlog)} | ({"again": latency(again)} if again else {})
+    tokens_per_s = backlog.queued_tokens / backlog.seconds
+    return {
+        "sync_tax": ratios(replays["backlog"], replays["empty"]),
+        "noise": ratios(replays["again"], replays["empty"]) if again else None,
+        "harvest": _ratio(tokens_per_s, backlog.alone_tokens_per_s * empty.idle_share),
+        "queued_tokens_per_s": {"beside_sync": tokens_per_s, "alone": backlog.alone_tokens_per_s},
+        "replays": replays,
+    }

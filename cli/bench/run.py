@@ -1,0 +1,71 @@
+"""One whole measurement of one server."""
+
+import json
+import secrets
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from slackwater.cli.bench import figures, report, trace
+from slackwater.cli.bench.backlog import Backlog, DirectBacklog, QueuedBacklog, has_queue
+from slackwater.cli.bench.replay import fit_time_scale, replay, replay_beside, scale_time
+from slackwater.cli.bench.target import Target
+from slackwater.cli.bench.trace import Arrival
+from slackwater.core.errors import SlackwaterError
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    trace: Path | None = None
+    requests: int = figures.P99_NEEDS
+    seed: int = 0
+    prompt_scale: float = 1 / 16
+    output_scale: float = 1 / 16
+    time_scale: float | None = None
+    """None fits it to `busy`."""
+    busy: float = 0.5
+    alone_s: float = 15.0
+    noise: bool = True
+    backlog_concurrency: int = 16
+    backlog_body: dict[str, Any] = field(default_factory=dict)
+
+    def arrivals(self) -> list[Arrival]:
+        whole = trace.read(self.trace, self.requests) if self.trace else trace.synthetic(self.requests, self.seed)
+        return trace.scale_lengths(whole, self.prompt_scale, self.output_scale)
+
+
+async def measure(target: Target, options: Options, out: Path) -> dict[str, Any]:
+    """Print the table, and write `out` with the endings .json and .png."""
+    arrivals, progress = options.arrivals(), Console(stderr=True, highlight=False, markup=False)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        Path(f"{out}.json").touch()
+    except OSError as error:
+        raise SlackwaterError(f"Cannot write {out}.json ({error.strerror}): choose another --out.") from None
+    time_scale = options.time_scale or await fit_time_scale(target, arrivals, options.busy)
+    arrivals = scale_time(arrivals, time_scale)
+
+    progress.print(f"Replaying {len(arrivals)} requests over {arrivals[-1].at_s:.0f} s with an empty queue.")
+    empty = await replay(target, arrivals)
+    backlog: Backlog
+    if await has_queue(target):
+        progress.print("Again, beside queued batches.")
+        backlog = QueuedBacklog(target, secrets.token_hex())
+    else:
+        progress.print(f"Again, beside {options.backlog_concurrency} ordinary requests: this server has no queue.")
+        backlog = DirectBacklog(target, secrets.token_hex(), options.backlog_concurrency, options.backlog_body)
+    loaded = await replay_beside(target, arrivals, backlog, options.alone_s)
+    again = None
+    if options.noise:
+        progress.print("Again with an empty queue, to show the noise.")
+        again = await replay(target, arrivals)
+
+    result = figures.summarize(empty, loaded, again)
+    result["options"] = asdict(options) | {"time_scale": time_scale, "model": target.model}
+    Console().print(report.table(result))
+    Path(f"{out}.json").write_text(json.dumps(result, indent=2, default=str) + "\n")
+    report.plot(empty, loaded, Path(f"{out}.png"))
+    progress.print(f"Wrote {out}.json and {out}.png.")
+    return result
