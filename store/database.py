@@ -131,10 +131,13 @@ def _create_engine(text: str) -> sa.Engine:
         setup = ["PRAGMA synchronous = FULL", "PRAGMA foreign_keys = ON", f"PRAGMA journal_size_limit = {64 << 20}"]
     elif url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
         url = url.set(drivername="postgresql+psycopg", query={"connect_timeout": "5", **url.query})
-        # No prepared statements: a plan cached while the tables were tiny makes claims slow once they are not.
-        arguments = {"autocommit": True, "prepare_threshold": None}
-        # A frozen process must not keep its row locks for ever.
-        setup = [f"SET idle_in_transaction_session_timeout = '{LOCK_WAIT_S}s'"]
+        arguments = {"autocommit": True}
+        setup = [
+            # A plan cached while the tables were tiny makes claims slow once they are not.
+            "SET plan_cache_mode = force_custom_plan",
+            # A frozen process must not keep its row locks for ever.
+            f"SET idle_in_transaction_session_timeout = '{LOCK_WAIT_S}s'",
+        ]
     else:
         raise refusal
     engine = sa.create_engine(

@@ -105,7 +105,7 @@ class Ingest:
             if staged is not None:
                 # Should this fail too, the batch is found by its age.
                 with suppress(StoreUnavailable), self._database.write() as connection:
-                    _abandon(connection, batches.c.id == staged)
+                    _abandon(connection, batches.c.public_id == header["public_id"])
         self._doorbell.ring(model)
         return batch
 

@@ -11,6 +11,7 @@ import shutil
 import signal
 import socket
 import ssl
+import stat
 import subprocess
 import sys
 import tempfile
@@ -60,8 +61,7 @@ def program(name: str) -> Path:
     return found
 
 
-def install(package: str) -> None:
-    prefix = TOOLS / package
+def install(package: str, prefix: Path) -> None:
     print(f"Installing {package} from conda-forge into {prefix}")
     if micromamba := shutil.which("micromamba"):
         options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix", str(prefix)]
@@ -133,9 +133,10 @@ class Postgres(Server):
         nobody = pwd.getpwnam("nobody")
         os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
         self.run_as = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-        if self.bin.is_relative_to(TOOLS):
-            # The checkout may lie under /root, where nobody else can read.
-            self.bin = shutil.copytree(self.bin.parent, self.folder / "postgresql", symlinks=True) / "bin"
+        if not all(folder.stat().st_mode & stat.S_IXOTH for folder in self.bin.parents):
+            # It lies somewhere private, such as /root. A copy would not do: conda's build has its prefix compiled in.
+            install("postgresql", self.folder / "postgresql")
+            self.bin = self.folder / "postgresql" / "bin"
 
     def command(self) -> list[Any]:
         return [self.bin / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-F"]
@@ -260,5 +261,5 @@ class Receiver:
 if __name__ == "__main__":
     for name, package in PACKAGES.items():
         if find_program(name) is None:
-            install(package)
+            install(package, TOOLS / package)
         print(f"{name}: {program(name)}", file=sys.stderr)

@@ -61,7 +61,9 @@ class Broker:
 
     def __exit__(self, *_: object) -> None:
         state.should_stop = 0  # The exit code; Celery's own signal handlers stop a worker this way.
-        self._publish(_NO_TICKET)  # The worker looks at the flag after each message, and otherwise every 2 s.
+        # The worker waits up to 2 s for a message before it reads the flag, and once more after.
+        for _wait in range(2):
+            self._publish(_NO_TICKET)
         self._bypass.shutdown(cancel_futures=True)
         self._thread.join(_STOP_WAIT_S)
         self._app.close()
