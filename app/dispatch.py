@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 
 import aiohttp
@@ -58,11 +58,9 @@ class Dispatcher:
     async def can_answer(self, model: str) -> bool:
         """A killed worker stays registered until its lease ends, so the workers themselves are asked."""
         for worker in self._untried(model, set()):
-            try:
+            with suppress(aiohttp.ClientError, TimeoutError):
                 async with self._session.head(worker.url, timeout=_PROBE):
                     return True
-            except (aiohttp.ClientError, TimeoutError):
-                continue
         return False
 
     def _untried(self, model: str, tried: set[str]) -> list[Worker]:
@@ -72,35 +70,26 @@ class Dispatcher:
         body = encode_call(call)
         tried: set[str] = set()
         while True:
-            if not self._untried(model, tried):
-                await self._directory.refresh()
-            worker = min(self._untried(model, tried), key=lambda each: self._in_flight[each.id], default=None)
-            if worker is None:
-                message = f"No worker for {model} is up; try again, or queue the request on `ai/run`."
-                raise RequestError(Kind.NO_CAPACITY, message)
+            worker = await self._least_busy(model, tried)
             tried.add(worker.id)
             self._add_in_flight(worker, 1)
             try:
-                if (response := await self._post(worker, body)) is None:
-                    continue
-                async with response:
-                    frames = FrameReader()
-                    while data := await response.content.readany():
-                        events = frames.feed(data)
-                        deltas = [event for event in events if isinstance(event, Delta)]
-                        if deltas and (usage := deltas[-1].usage):
-                            self._meter.count(key, model, usage)
+                if response := await self._post(worker, body):
+                    async with response, aclosing(_read(worker, response)) as answer:
+                        async for deltas in answer:
+                            if usage := deltas[-1].usage:
+                                self._meter.count(key, model, usage)
                             yield deltas
-                            return
-                        if deltas:
-                            yield deltas
-                        if events and isinstance(events[-1], Failure):
-                            raise RequestError.of(events[-1])
-            except aiohttp.ClientError as error:
-                log.warning("Worker %s broke off an answer: %s", worker.name, type(error).__name__)
+                    return
             finally:
                 self._add_in_flight(worker, -1)
-            raise RequestError(Kind.ENGINE_DIED, "The worker stopped before it finished the answer; try again.")
+
+    async def _least_busy(self, model: str, tried: set[str]) -> Worker:
+        if not self._untried(model, tried):
+            await self._directory.refresh()
+        if workers := self._untried(model, tried):
+            return min(workers, key=lambda worker: self._in_flight[worker.id])
+        raise RequestError(Kind.NO_CAPACITY, f"No worker for {model} is up; try again, or queue the request.")
 
     async def _post(self, worker: Worker, body: bytes) -> aiohttp.ClientResponse | None:
         """None if the worker did not take the call, which leaves it free for another."""
@@ -121,6 +110,22 @@ class Dispatcher:
             del self._in_flight[worker.id]
         if worker.device.kind == "cpu":
             self.cpu_calls += change
+
+
+async def _read(worker: Worker, response: aiohttp.ClientResponse) -> Deltas:
+    frames = FrameReader()
+    try:
+        while data := await response.content.readany():
+            events = frames.feed(data)
+            if deltas := [event for event in events if isinstance(event, Delta)]:
+                yield deltas
+                if deltas[-1].usage:
+                    return
+            if events and isinstance(events[-1], Failure):
+                raise RequestError.of(events[-1])
+    except aiohttp.ClientError as error:
+        log.warning("Worker %s broke off an answer: %s", worker.name, type(error).__name__)
+    raise RequestError(Kind.ENGINE_DIED, "The worker stopped before it finished the answer; try again.")
 
 
 async def _merged(answers: list[Deltas], n: int) -> Deltas:

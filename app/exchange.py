@@ -57,6 +57,7 @@ class Upload:
         self._gateway = gateway
         self.chunks: list[bytes] = []
         self.size = 0
+        self.began = time.monotonic()
 
     @classmethod
     async def read(cls, request: Request, limit_mb: int) -> "Upload":
@@ -74,7 +75,7 @@ class Upload:
         """Run `parser(pause)`: at once if the body is small, and otherwise in a thread that `pause` paces."""
         if self.size <= _INLINE_BYTES:
             return parser(lambda: None)
-        return await self.in_thread(lambda: parser(self._gateway.pacer.start()))
+        return await self.in_thread(lambda: parser(self._gateway.pacer.start(self.began)))
 
     async def in_thread(self, work: Callable[[], T]) -> T:
         return await to_thread.run_sync(work, limiter=self._gateway.bulk_threads if self.size > MB else None)

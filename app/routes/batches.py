@@ -1,6 +1,7 @@
 """Reading and cancelling batches: Workers AI's poll, and the routes that we add to it."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from typing import Annotated
@@ -49,7 +50,7 @@ async def _finished(caller: Caller, batch: Batch) -> AsyncIterator[bytes]:
     results = gateway.store.batches.results_in_order(batch.account, batch.id)
 
     def next_piece() -> bytes:
-        pause = gateway.pacer.start()
+        pause = gateway.pacer.start(time.monotonic())
         piece = bytearray()
         for result in results:
             if result.index:

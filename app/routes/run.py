@@ -94,7 +94,7 @@ async def _submit(caller: Caller, name: str, submit: Submit, upload: Upload, ide
         webhook = Webhook(submit.webhook_url, submit.webhook_secret)
 
     def store() -> Batch:
-        pause = gateway.pacer.start()
+        pause = gateway.pacer.start(upload.began)
 
         def items() -> Iterator[NewItem]:
             for request, reference in submit.items:
@@ -102,10 +102,8 @@ async def _submit(caller: Caller, name: str, submit: Submit, upload: Upload, ide
                 pause()
 
         def between_chunks() -> None:
-            nonlocal pause
-            pause()
             let_others_write()
-            pause = gateway.pacer.start()
+            pause()
 
         idempotency = None
         if idempotency_key is not None:
