@@ -1,0 +1,30 @@
+import pytest
+
+from slackwater.cli.bench.figures import summarize
+from slackwater.cli.bench.replay import Replay
+from slackwater.cli.bench.target import Answer
+
+
+def replay(count, first_s, per_token_s, **backlog):
+    """A request each second, of three tokens."""
+    answers = []
+    for due in range(count):
+        chunks = [due + first_s + token * per_token_s for token in range(3)]
+        answers.append(Answer(due, 3, chunks, ended=chunks[-1]))
+    return Replay(0, answers, **backlog)
+
+
+def test_tax_is_backlog_over_empty_and_harvest_is_of_the_idle_time():
+    loaded = replay(200, 0.3, 0.11, queued_tokens=9000, alone_tokens_per_s=100)
+    loaded.answers[0].error = "429"
+    figures = summarize(replay(200, 0.2, 0.1), loaded, replay(200, 0.2, 0.09))
+    assert figures["sync_tax"]["first_token"] == {"p50": pytest.approx(1.5), "p99": None}
+    assert figures["sync_tax"]["per_token"]["p50"] == pytest.approx(1.1)
+    assert figures["noise"]["per_token"]["p99"] == pytest.approx(0.9)
+    assert figures["harvest"] == pytest.approx(45 / 60, rel=0.01)
+    assert figures["replays"]["backlog"]["refused"] == 1
+
+
+def test_requests_in_flight_together_count_once_toward_busy_time():
+    answers = [Answer(0, 1, ended=4), Answer(1, 1, ended=2), Answer(3, 1, ended=5), Answer(9, 1, ended=10)]
+    assert Replay(0, answers).idle_share == pytest.approx(0.4)

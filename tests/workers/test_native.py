@@ -1,0 +1,104 @@
+"""The native backend over a real engine process and the real model."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+from contextlib import aclosing
+
+import pytest
+
+from slackwater.core.errors import Kind, RequestError
+from slackwater.core.requests import GenerateRequest, Sampling, Tier
+from slackwater.core.results import Generation
+from slackwater.core.settings import FIRST_RUN_MODEL, Settings
+from slackwater.engine.checkpoint import fetch
+from slackwater.workers.native import NativeBackend
+
+COUNTING = "1, 2, 3, 4, 5,"
+
+
+@pytest.fixture(scope="module")
+def native(tmp_path_factory):
+    ours, theirs = socket.socketpair()
+    with theirs:
+        code = f"from slackwater.engine.process import run; run({theirs.fileno()})"
+        engine = subprocess.Popen([sys.executable, "-c", code], pass_fds=[theirs.fileno()])
+    settings = Settings(data_dir=tmp_path_factory.mktemp("native"), device="cpu", threads=1, kv_cache_mb=200, slots=3)
+    with asyncio.Runner() as runner:
+        try:
+            yield runner, runner.run(NativeBackend.connect(ours, fetch(FIRST_RUN_MODEL), settings)), engine
+        finally:
+            engine.kill()
+            engine.wait()
+
+
+@pytest.fixture
+def ask(native):
+    runner, backend, _ = native
+
+    def ask(text=COUNTING, account="a", tier=Tier.SYNC, messages=None, **sampling):
+        sampling = Sampling(**{"temperature": 0, "max_tokens": 9} | sampling)
+        request = GenerateRequest(messages, None if messages else text, sampling=sampling)
+
+        async def collect():
+            return Generation.from_deltas([delta async for delta in backend.generate(request, tier, account)])
+
+        return runner.run(collect())
+
+    return ask
+
+
+def test_an_answer_ends_at_its_limit_its_stop_string_or_its_own_end(ask):
+    def ending(generation):
+        return generation.choices[0].text, generation.choices[0].finish_reason
+
+    assert ending(ask()) == (" 6, 7, 8,", "length")
+    assert ending(ask(stop=("7, 8", "never"))) == (" 6, ", "stop")
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    assert ending(ask(messages=chat, max_tokens=None)) == ("The capital of France is Paris.", "stop")
+    assert ask(messages=chat, max_tokens=20, ignore_eos=True).usage.completion_tokens == 20
+
+
+def test_seeded_choices_differ_from_each_other_and_repeat_in_either_tier(ask):
+    first, again = (ask("Once upon a time", tier=tier, temperature=1.2, seed=5, n=4) for tier in Tier)
+    assert first == again
+    assert len({choice.text for choice in first.choices}) == 4
+    assert (first.usage.prompt_tokens, first.usage.completion_tokens) == (4, 36)
+
+
+def test_logprobs_spell_the_answer(ask):
+    (choice,) = ask(logprobs=2).choices
+    assert "".join(entry.token for entry in choice.logprobs) == choice.text
+    assert all(entry.top[0] == (entry.token, entry.logprob) and len(entry.top) == 2 for entry in choice.logprobs)
+
+
+def test_cached_tokens_are_counted_per_account(ask):
+    assert [ask(" word" * 70, account, max_tokens=1).usage.cached_tokens for account in "xxy"] == [0, 64, 0]
+
+
+def test_a_reader_that_leaves_frees_its_blocks(native):
+    runner, backend, _ = native
+
+    async def leave():
+        request = GenerateRequest(text=COUNTING, sampling=Sampling(max_tokens=4000, ignore_eos=True, n=2))
+        async with aclosing(backend.generate(request, Tier.BATCH, "a")) as deltas:
+            await anext(deltas)
+            assert backend.status().kv_used > 0
+        computed = backend.status().queued_tokens
+        while backend.status().kv_used:
+            await asyncio.sleep(0.01)
+        return backend.status().queued_tokens - computed
+
+    assert runner.run(leave()) < 100
+
+
+def test_the_death_of_the_engine_reaches_every_reader(native, ask):
+    """Last, since it ends the shared engine."""
+    runner, backend, engine = native
+    runner.get_loop().call_later(0.2, engine.kill)
+    for _ in range(2):
+        with pytest.raises(RequestError) as death:
+            ask(max_tokens=4000, ignore_eos=True)
+        assert death.value.failure.kind is Kind.ENGINE_DIED
+    assert not backend.status().healthy
