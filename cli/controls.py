@@ -25,7 +25,7 @@ def exchange(settings: Settings, model: str, changes: Mapping[str, object]) -> s
         response = httpx.request(
             "PATCH" if changes else "GET",
             f"{url.rstrip('/')}/admin/models/{quote(model, safe='')}/controls",
-            headers={"authorization": f"Bearer {key}".encode(), "content-type": b"application/json"},
+            headers={b"authorization": f"Bearer {key}".encode(), b"content-type": b"application/json"},
             content=json.dumps(changes) if changes else None,
             timeout=60,
         )

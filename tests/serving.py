@@ -44,7 +44,9 @@ class Serve:
         self.url = f"http://127.0.0.1:{self.port}"
         self._folder, self._environment = folder, environment(**variables)
         self._command = [program, "serve", "--port", str(self.port), "--data-dir", self.data_dir, *flags]
-        self._command += ["--kv-cache-mb", "256"]
+        # One thread leaves a core to the test itself; threads that wait for each other crawl on a busy machine.
+        self._command += ["--kv-cache-mb", "256", "--threads", "1"]
+        self._client = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -69,8 +71,8 @@ class Serve:
         self.steer(gate_close=1)
 
     def request(self, method: str, path: str, **options) -> httpx.Response:
-        headers = {"authorization": f"Bearer {self.key}"}
-        return httpx.request(method, self.url + path, headers=headers, timeout=120, trust_env=False, **options)
+        headers = {"authorization": f"Bearer {self.key}", "connection": "close"}
+        return self._client.request(method, path, headers=headers, **options)
 
     def steer(self, **controls: object) -> None:
         self.request("PATCH", f"/admin/models/{MODEL}/controls", json=controls).raise_for_status()
@@ -107,5 +109,6 @@ class Serve:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._client.close()
         if self.process and self.process.poll() is None:
             self.kill_everything()

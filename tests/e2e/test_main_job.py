@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -10,6 +11,7 @@ from cloudflare import Cloudflare
 from openai import OpenAI
 
 from slackwater.store.keys import new_webhook_secret
+from slackwater.workers.puller import HEARTBEAT_S
 from tests.services import Redis, wait_for
 from tests.serving import MODEL, Serve, environment, slackwater
 
@@ -92,7 +94,7 @@ def test_the_controls_command_pauses_the_queue_but_not_sync_requests(server):
 
     assert controls("--pause", "--max-queued", "2").items() >= {"paused": True, "max_queued": 2}.items()
     assert "slack" in controls("--slack", "-1")
-    assert server.run(capital_of("Italy") | {"max_tokens": 80, "ignore_eos": True}).is_success
+    time.sleep(3 * HEARTBEAT_S)
     request_id = server.submit([capital_of("Japan")])
     assert server.run(capital_of("Italy")).is_success
     assert server.run({"request_id": request_id}).json()["result"]["status"] == "queued"

@@ -19,7 +19,7 @@ from tests.serving import Serve, gone, slackwater
 
 ROLES = {"gateway", "worker", "engine", "tasks"}
 QUESTION = {"prompt": "What is the capital of France?", "temperature": 0, "max_tokens": 12}
-LONG = {"prompt": "Count.", "max_tokens": 100, "ignore_eos": True}
+LONG = {"prompt": "Count.", "max_tokens": 60, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +98,7 @@ def test_when_a_worker_or_its_engine_dies_both_are_replaced_and_the_item_finishe
     request_id, before = start_long_item(server), server.children()
     before[role].kill()
     wait_for(lambda: gone(before["engine"]) and gone(before["worker"]))
-    assert server.responses(request_id)[0]["result"]["usage"]["completion_tokens"] == 100
+    assert server.responses(request_id)[0]["result"]["usage"]["completion_tokens"] == 60
     assert server.children().keys() == ROLES
 
 

@@ -1,0 +1,17 @@
+"""The one import rule that import-linter cannot state, because it has no notion of the standard library."""
+
+import subprocess
+import sys
+
+SCRIPT = """
+import importlib, pkgutil, sys
+before = set(sys.modules)
+import slackwater.core as core
+for module in pkgutil.iter_modules(core.__path__, "slackwater.core."):
+    importlib.import_module(module.name)
+print(*{name.partition(".")[0] for name in sys.modules.keys() - before} - sys.stdlib_module_names)
+"""
+
+
+def test_core_needs_only_the_standard_library():
+    assert subprocess.check_output([sys.executable, "-c", SCRIPT], text=True).split() == ["slackwater"]
