@@ -61,7 +61,9 @@ def _uniform(seed: int, position: int) -> float:
 
 
 def _draw(logits: Floats, sampling: Sampling, uniform: float) -> int:
-    weights = np.exp(np.maximum((logits - logits.max()) / np.float32(sampling.temperature), -80))
+    if not np.isfinite(top := logits.max()):  # a 16-bit model overflowed, which must not take the engine down
+        return int(logits.argmax())
+    weights = np.exp(np.maximum((logits - top) / np.float32(sampling.temperature), -80))
     floor = 0.0
     if sampling.top_k and sampling.top_k < len(weights):
         floor = np.partition(weights, -sampling.top_k)[-sampling.top_k]

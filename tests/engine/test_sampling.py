@@ -60,3 +60,9 @@ def test_logprobs_are_the_models_own():
     result = sample(LOGITS, sequence(0, [0], 1, logprobs=2, logit_bias={3: 9.0}))
     assert (result.token_id, result.logprob) == (3, pytest.approx(expected[3]))
     assert result.top == ((0, pytest.approx(expected[0])), (2, pytest.approx(expected[2])))
+
+
+@pytest.mark.parametrize("overflow", [np.nan, np.inf])
+def test_logits_that_overflowed_still_give_a_token(overflow):
+    logits = np.array([1.0, overflow, 0.0], np.float32)
+    assert sample(logits, sequence(0, [0], 1, temperature=1.0, top_p=0.5)).token_id == 1
