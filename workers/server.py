@@ -99,6 +99,14 @@ async def _refuse(send: Send, status: int) -> None:
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stop = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        """Uvicorn's own wakes ten times a second to refresh a Date header that we do not send."""
+        await self.stop.wait()
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """The worker decides what a signal means."""
@@ -130,5 +138,5 @@ async def listening(app: WorkerApp) -> AsyncIterator[str]:
         try:
             yield url
         finally:
-            server.should_exit = True
+            server.stop.set()
             await serving
