@@ -5,7 +5,6 @@ python -m benchmarks.operation [idle repeat ingest neighbour memory]
 
 import asyncio
 import itertools
-import json
 import random
 import secrets
 import statistics
@@ -71,7 +70,7 @@ async def repeat(server: Server) -> dict[str, Any]:
 async def ingest(server: Server) -> dict[str, Any]:
     """Live requests keep the device half busy; each figure is of those that ran during the submit, or with none."""
     target = server.target
-    body = json.dumps(backlog.submit_body(list(itertools.islice(backlog.items(0), 100_000)))).encode()
+    body = await backlog.submit_body(itertools.islice(backlog.items(0), 100_000))
 
     async def live_until(done: asyncio.Future[Any]) -> list[Answer]:
         answers = []

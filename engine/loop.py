@@ -55,8 +55,6 @@ class Engine:
         started = time.monotonic()
         plan = scheduler.plan(started, device_wanted=self._board.others_have_sync)
         if plan is None:
-            if commands:
-                self._report([])
             yielding = bool(scheduler.queued) and not scheduler.controls.paused
             self._inbox = self._link.receive(_BOARD_POLL_S if yielding else None)
             scheduler.spent(None, time.monotonic() - started)
@@ -113,11 +111,7 @@ class Engine:
             tokens.append(Token(sequence.id, sample, finish_reason, sequence.cached_tokens))
             if finish_reason:
                 del self._sequences[sequence.id]
-        self._report(tokens)
-
-    def _report(self, tokens: list[Token]) -> None:
-        cache = self._scheduler.cache
-        self._link.send(Report(tokens, self._queued_tokens, 1 - cache.unused / len(cache.blocks)))
+        self._link.send(Report(tokens, self._queued_tokens))
 
 
 def _is_urgent(command: Command) -> bool:

@@ -52,7 +52,6 @@ class Report(NamedTuple):
 
     tokens: list[Token]
     queued_tokens: int
-    kv_used: float
 
 
 Command = Sequence | Abort | Controls

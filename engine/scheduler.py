@@ -14,6 +14,7 @@ from slackwater.engine.step_times import Shape, StepTimes
 
 _ALONE_EVERY = 16  # one sync step in this many takes no riders, which keeps its own time in the table fresh
 _OWED_STEP = 2.0  # a step paid under `min_share` stalls live streams, so it lasts at most this many one-row steps
+_QUEUE_GONE_S = 5.0  # with no queued work for less than this, the worker is only between two items
 
 
 class Chunk(NamedTuple):
@@ -58,6 +59,7 @@ class Scheduler:
         self.suspended: Plan | None = None
         """A queued step that gave way partway through. It goes on later, unless one of its sequences is disturbed."""
         self._share = Share()
+        self._empty_s = 0.0
         self._sync_steps = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -112,15 +114,20 @@ class Scheduler:
 
     def spent(self, plan: Plan | None, seconds: float) -> None:
         """Account for time in a step, or with no plan, for time left to another engine's sync work."""
-        if not self.queued or self.controls.paused:
-            self._share = Share()
+        if not self.queued:
+            self._empty_s += seconds
+            if self._empty_s > _QUEUE_GONE_S:
+                self._share = Share()
+            return
+        self._empty_s = 0.0
+        if self.controls.paused:
             return
         queued_share = 1 - self.times.predict_s(plan.sync_shape) / self.times.predict_s(plan.shape) if plan else 0
         self._share.record(self.controls, seconds, seconds * max(0, queued_share), bool(plan and plan.forced))
 
     @property
     def _guarded(self) -> Sequence | None:
-        """While the queue is starved, its oldest sequence outranks sync work for KV, and takes no slot from it."""
+        """While the queue is starved, its oldest sequence outranks sync work for KV."""
         return self.queued[0] if self._share.starved and self.queued and not self.controls.paused else None
 
     def _riders(self) -> list[Sequence]:
@@ -146,7 +153,7 @@ class Scheduler:
         if not at_least and not self._fitting(plan, sequence, 1, limit_s):
             return False
         admitted = sequence in self.running
-        if not admitted and not self._take_slot(plan, sequence):
+        if not admitted and not self._has_slot(sequence):
             return False
         self.cache.adopt(sequence)
         wanted = sequence.next_shareable_hash()
@@ -178,14 +185,9 @@ class Scheduler:
 
         return bisect_right(counts, limit_s, key=predict_s)
 
-    def _take_slot(self, plan: Plan, sequence: Sequence) -> bool:
-        guarded = self._guarded
-        while sequence is not guarded and len(self.running) - (guarded in self.running) >= self.slots:
-            victims = self._victims(plan, sequence)
-            if not sequence.sync or not victims or victims[-1].sync:
-                return False
-            self._evict(victims[-1])
-        return True
+    def _has_slot(self, sequence: Sequence) -> bool:
+        """Slots are counted by tier. Queued work that sits out a step costs nothing, so sync work need not evict it."""
+        return sequence is self._guarded or sum(other.sync == sequence.sync for other in self.running) < self.slots
 
     def _take_blocks(self, plan: Plan, sequence: Sequence, count: int) -> bool:
         """Free enough blocks: first from queued work, then from live sessions' caches, last from younger sync work."""

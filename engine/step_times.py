@@ -2,10 +2,11 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
-_LEARNING_RATE = 0.1
-_OUTLIER = 0.1  # one step counts for at most this much error: a stall says nothing about its shape
+_SPEED_RATE, _SHAPE_RATE = 0.5, 0.02
+_STALL, _OUTLIER = 0.5, 0.1  # the most error that one step counts for, toward the speed and toward the shape
 
 
 class Shape(NamedTuple):
@@ -33,19 +34,23 @@ class StepTimes:
     """The output layer and sampling, by `rows`."""
     kv_read_s: float
     kv_pair_s: float
+    slowdown: float = 1.0
+    """Of the whole device, against the table. It takes up a neighbour or a hot day, which would warp the table."""
 
     def predict_s(self, shape: Shape) -> float:
         seconds = shape.kv_reads * self.kv_read_s + shape.kv_pairs * self.kv_pair_s
         for table, rows in ((self.layers_s, shape.rows), (self.output_s, shape.sampled)):
             if rows:
                 seconds += sum(table[index] * weight for index, weight in self._neighbours(rows))
-        return seconds
+        return seconds * self.slowdown
 
     def observe(self, shape: Shape, seconds: float) -> None:
         """Move the table toward a real step, since clocks, heat and neighbours change after start-up."""
-        error = max(-_OUTLIER, min(_OUTLIER, seconds / self.predict_s(shape) - 1))
+        error = seconds / self.predict_s(shape) - 1
+        self.slowdown *= 1 + _SPEED_RATE * max(-_STALL, min(_STALL, error))
         for index, weight in self._neighbours(shape.rows):
-            self.layers_s[index] *= 1 + _LEARNING_RATE * min(weight, 1) * error
+            self.layers_s[index] *= 1 + _SHAPE_RATE * min(weight, 1) * max(-_OUTLIER, min(_OUTLIER, error))
+        self.layers_s = list(accumulate(self.layers_s, max))
 
     def _neighbours(self, rows: int) -> list[tuple[int, float]]:
         """The table's entries and their weights: linear between entries, proportional past the last."""

@@ -77,6 +77,8 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._stop = stop
         self._window = continues[-_CONTEXT_TOKENS:]  # tokens already read, then those that are not yet
+        while "\ufffd" in tokenizer.decode(self._window):  # it begins in mid-character, which would garble what follows
+            del self._window[0]
         self._read = len(self._window)
         self._held = ""
         self.stopped = False

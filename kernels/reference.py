@@ -1,6 +1,7 @@
 """Every operation in plain torch: the definition that tuned kernels are tested against, and the path for CUDA."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,8 @@ from slackwater.core.models import BLOCK_TOKENS
 from slackwater.kernels.interface import Floats, Heads, Ints, Layout
 
 Matrix = tuple[Tensor, Tensor | None]
+
+_QUERY_ROWS = 256  # with a mask, torch may hold every score at once: heads * rows * context
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +77,12 @@ class ReferenceKernels:
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, step: Step, window: int | None) -> Tensor:
         q = _split(qkv, heads)[0]
         out = torch.empty_like(q)
-        starts = step.layout.starts.tolist()
-        for table, start, stop in zip(step.block_tables, starts, starts[1:], strict=False):
+        pieces = [
+            (table, start, min(start + _QUERY_ROWS, stop))
+            for table, (first, stop) in zip(step.block_tables, pairwise(step.layout.starts.tolist()), strict=True)
+            for start in range(first, stop, _QUERY_ROWS)
+        ]
+        for table, start, stop in pieces:
             length = int(step.layout.positions[stop - 1]) + 1
             blocks = table[: -(-length // BLOCK_TOKENS)]
             keys, values = cache[:, blocks].flatten(1, 2)[:, None, :length].transpose(2, 3)  # [1, kv, length, size]

@@ -133,7 +133,7 @@ class ScriptedBackend:
         self.controls = controls
 
     def status(self) -> BackendStatus:
-        return BackendStatus(self.healthy and not self._dead, 0.0, self._queued_tokens, 0.0)
+        return BackendStatus(self.healthy and not self._dead, 0.0, self._queued_tokens)
 
     async def died(self) -> None:
         while not self._dead:

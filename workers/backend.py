@@ -17,15 +17,13 @@ class BackendStatus:
     """Seconds that Slackwater's engines have kept this device busy. Only differences mean anything."""
     queued_tokens: int
     """Tokens computed for queued work so far. While it stands still, queued work is making no progress."""
-    kv_used: float
-    """The share of the KV cache that running sequences hold."""
 
 
 class Backend(Protocol):
     model: ModelInfo
     device: Device
     slots: int
-    """How many sequences can run at once. Further requests wait inside the backend."""
+    """How many sequences of each tier can run at once. Further requests wait inside the backend."""
 
     def generate(self, request: GenerateRequest, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
         """Answer one request. Closing the generator, or cancelling its reader, frees the slot.

@@ -6,6 +6,7 @@ import secrets
 import socket
 import time
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from slackwater.core.errors import Kind, RequestError, StartupError
@@ -34,7 +35,7 @@ class _Connection(asyncio.Protocol):
         self.loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self.lost = asyncio.Event()
         self.readers: dict[int, asyncio.Queue[Token | None]] = {}
-        self.report = Report([], 0, 0.0)
+        self.report = Report([], 0)
         self._unframer = Unframer()
 
     def data_received(self, data: bytes) -> None:
@@ -67,6 +68,8 @@ class NativeBackend:
         self._connection = connection
         self._tokenizer = tokenizer
         self._board = Board(load.board_dir, loaded.device)
+        # One thread of their own, so that a sync prompt never waits behind a claim's worth of queued ones.
+        self._queued_thread = ThreadPoolExecutor(1, "tokenize-queued")
         self._ids = itertools.count()
         self._controls = Controls()
         self._last_busy = (0.0, time.monotonic())
@@ -93,7 +96,7 @@ class NativeBackend:
         return cls(connection, tokenizer, load, loaded)
 
     async def generate(self, request: GenerateRequest, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
-        sequences = self._sequences(request, await self._prompt(request), tier, account)
+        sequences = self._sequences(request, await self._prompt(request, tier), tier, account)
         first_id, prompt = sequences[0].id, sequences[0].tokens
         continues = prompt if request.messages is None else []
         unfinished = {s.id: Detokenizer(self._tokenizer, request.sampling.stop, continues) for s in sequences}
@@ -127,11 +130,13 @@ class NativeBackend:
                 del readers[sequence_id]
                 self._connection.send(Abort(sequence_id))
 
-    async def _prompt(self, request: GenerateRequest) -> list[int]:
+    async def _prompt(self, request: GenerateRequest, tier: Tier) -> list[int]:
         characters = len(request.text or "") + sum(len(message["content"]) + 20 for message in request.messages or ())
-        if characters < _INLINE_CHARACTERS:
+        if tier is Tier.SYNC and characters < _INLINE_CHARACTERS:
             return self._tokenizer.prompt(request, self.model.context_length)
-        return await asyncio.to_thread(self._tokenizer.prompt, request, self.model.context_length)
+        threads = None if tier is Tier.SYNC else self._queued_thread
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(threads, self._tokenizer.prompt, request, self.model.context_length)
 
     def _sequences(self, request: GenerateRequest, prompt: list[int], tier: Tier, account: str) -> list[Sequence]:
         sampling, context_length = request.sampling, self.model.context_length
@@ -159,11 +164,12 @@ class NativeBackend:
         if busy_s != self._last_busy[0] or not connection.readers or self._controls.paused:
             self._last_busy = (busy_s, now)
         healthy = not connection.lost.is_set() and now - self._last_busy[1] < _STALLED_S
-        return BackendStatus(healthy, busy_s, connection.report.queued_tokens, connection.report.kv_used)
+        return BackendStatus(healthy, busy_s, connection.report.queued_tokens)
 
     async def died(self) -> None:
         await self._connection.lost.wait()
 
     async def close(self) -> None:
+        self._queued_thread.shutdown(wait=False, cancel_futures=True)
         self._connection.transport.abort()
         await self.died()

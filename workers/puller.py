@@ -8,6 +8,7 @@ write. An ended lease is forgotten only after its write commits, and the store's
 import asyncio
 import logging
 import time
+from collections.abc import Iterable
 from contextlib import aclosing, suppress
 
 from slackwater.core.errors import Failure, Kind, RequestError, SlackwaterError
@@ -90,7 +91,7 @@ class Puller:
         try:
             if time.monotonic() >= self._heartbeat_at:
                 self._heartbeat_at = time.monotonic() + min(HEARTBEAT_S, self._worker.lease_s / 4)
-                self._check_progress()
+                await self._check_progress()
                 await self._heartbeat()
             self._start_waiting()
             await self._write()
@@ -111,7 +112,7 @@ class Puller:
             self._store_down = False
         if heartbeat.superseded:
             raise Superseded(f"Another worker has taken the name {self._worker.name}.")
-        if heartbeat.controls != self._steering.in_force:
+        if heartbeat.controls != self._steering.asked:
             self._steering.ask(heartbeat.controls)
             self._claim_at = 0.0
         for lease in heartbeat.revoked:
@@ -179,7 +180,7 @@ class Puller:
         if self._running.pop(item.lease, None) is None:
             return
         if isinstance(outcome, Failure) and outcome.kind is Kind.ENGINE_DIED:
-            self._crashed.add(item.lease)
+            self._blame([item.lease])
             self.stop(engine_died=True)
         else:
             self._finished[item.lease] = outcome
@@ -187,19 +188,27 @@ class Puller:
             self._start_waiting()
             self._wake.set()
 
-    def _check_progress(self) -> None:
+    async def _check_progress(self) -> None:
         now, tokens = time.monotonic(), self._backend.status().queued_tokens
-        held = [*self._running, *self._waiting]
         if tokens != self._queued_tokens:
             self._queued_tokens, self._progress_at, self._stalled = tokens, now, False
-        elif held and now - self._progress_at >= STALL_S:
+        elif (self._running or self._waiting) and now - self._progress_at >= STALL_S:
+            self._progress_at = now
+            live = await asyncio.to_thread(self._store.workers.live)
+            if not any(other.model == self._worker.model and other.id != self._worker.id for other in live):
+                return  # nobody else could run them, and here they keep their tokens
+            held = [*self._running, *self._waiting]
             # Starved by sync traffic, the oldest item stays: the engine can only give `min_share` to work that it has.
             controls = self._steering.in_force
             starved = bool(self._running) and not controls.paused
             for lease in held[1:] if starved and controls.min_share > 0 else held:
                 self._drop(lease)
                 self._unwanted.add(lease)
-            self._progress_at, self._stalled, self._claim_at = now, starved, now + CLAIM_EVERY_S
+            self._stalled, self._claim_at = starved, now + CLAIM_EVERY_S
+
+    def _blame(self, leases: Iterable[Lease]) -> None:
+        """For the engine's death, unless queued work was paused and so cannot have caused it."""
+        (self._unwanted if self._steering.in_force.paused else self._crashed).update(leases)
 
     def _drop(self, lease: Lease) -> None:
         self._waiting.pop(lease, None)
@@ -209,7 +218,7 @@ class Puller:
     async def _settle(self) -> None:
         tasks = [task for _, task in self._running.values()]
         if self._engine_died:
-            self._crashed.update(self._running)
+            self._blame(self._running)
         for lease in list(self._running):
             self._drop(lease)
         await asyncio.gather(*tasks, return_exceptions=True)

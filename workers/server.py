@@ -26,7 +26,7 @@ _INTERNAL = Failure(Kind.INTERNAL, "The worker failed while answering; its log h
 _HEADERS = [(b"content-type", CONTENT_TYPE.encode())]
 _KEEP_ALIVE_S = 3600
 """Longer than the gateway keeps a connection, so that we never close one that it is about to use."""
-_SHUTDOWN_S = 2
+_SHUTDOWN_S = 3
 
 
 class WorkerApp:

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 from urllib.parse import quote
 
@@ -78,7 +79,7 @@ class QueuedBacklog(Backlog):
             while True:
                 if self.finished * 2 >= submitted:
                     count = min(50_000, max(_FIRST_BATCH, submitted))
-                    self._batches[await submit(self._target, list(itertools.islice(self._items, count)))] = None
+                    self._batches[await submit(self._target, itertools.islice(self._items, count))] = None
                     submitted += count
                 await asyncio.sleep(_POLL_S)
                 await self.tokens()
@@ -103,12 +104,16 @@ def submit_path(target: Target) -> str:
     return f"/client/v4/accounts/bench/ai/run/{quote(target.model, safe='')}?queueRequest=true"
 
 
-def submit_body(batch: list[tuple[str, int]]) -> dict[str, Any]:
-    return {"requests": [fixed_length(*item) | {"raw": True} for item in batch]}
+async def submit_body(batch: Iterable[tuple[str, int]]) -> bytes:
+    requests = []
+    for item in batch:
+        requests.append(json.dumps(fixed_length(*item) | {"raw": True}).encode())
+        await asyncio.sleep(0)  # this loop also stamps the live tokens
+    return b'{"requests": [%b]}' % b",".join(requests)
 
 
-async def submit(target: Target, batch: list[tuple[str, int]]) -> str:
-    return str((await target.call("POST", submit_path(target), submit_body(batch)))["result"]["request_id"])
+async def submit(target: Target, batch: Iterable[tuple[str, int]]) -> str:
+    return str((await target.call("POST", submit_path(target), await submit_body(batch)))["result"]["request_id"])
 
 
 async def batch_info(target: Target, batch_id: str) -> Any:
@@ -120,7 +125,11 @@ async def cancel(target: Target, batch_id: str) -> None:
 
 
 async def has_queue(target: Target) -> bool:
+    """Refuses a queue in which this account already has work, since no replay would then be an empty one."""
     try:
-        return "batches" in (await target.call("GET", _BATCHES))["result"]
+        batches = (await target.call("GET", f"{_BATCHES}?limit=100"))["result"]["batches"]
     except (SlackwaterError, LookupError, TypeError):
         return False
+    if waiting := [batch["request_id"] for batch in batches if batch["progress"]["pending"]]:
+        raise SlackwaterError(f"The queue is not empty: let batch {waiting[0]} finish, or cancel it.")
+    return True

@@ -44,13 +44,15 @@ async def measure(target: Target, options: Options, out: Path) -> dict[str, Any]
         Path(f"{out}.json").touch()
     except OSError as error:
         raise SlackwaterError(f"Cannot write {out}.json ({error.strerror}): choose another --out.") from None
-    time_scale = options.time_scale or await fit_time_scale(target, arrivals, options.busy)
+    queued = await has_queue(target)
+    fitted = await fit_time_scale(target, arrivals, options.busy)  # its probes also warm the server
+    time_scale = options.time_scale or fitted
     arrivals = scale_time(arrivals, time_scale)
 
     progress.print(f"Replaying {len(arrivals)} requests over {arrivals[-1].at_s:.0f} s with an empty queue.")
     empty = await replay(target, arrivals)
     backlog: Backlog
-    if await has_queue(target):
+    if queued:
         progress.print("Again, beside queued batches.")
         backlog = QueuedBacklog(target, secrets.token_hex())
     else:

@@ -1,6 +1,7 @@
 """The server under test, and prompts of a chosen length for it."""
 
 import asyncio
+import io
 import json
 import random
 import time
@@ -71,9 +72,8 @@ class Target:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def call(self, method: str, path: str, body: Any = None) -> Any:
-        """`body` is a JSON value, or bytes that already hold one."""
-        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+    async def call(self, method: str, path: str, body: bytes | None = None) -> Any:
+        data = None if body is None else io.BytesIO(body)
         headers = {"content-type": "application/json"}
         try:
             async with self._session.request(method, self.url + path, data=data, headers=headers) as response:

@@ -1,6 +1,5 @@
 """The tasks: webhook deliveries and dead leases."""
 
-import logging
 import signal
 import threading
 
@@ -11,8 +10,6 @@ from slackwater.workers.tasks import run_tasks
 
 
 def run(report: Report, settings: Settings) -> None:
-    # Kombu warns at each start that the in-memory broker has no host name.
-    logging.getLogger("kombu.connection").setLevel(logging.ERROR)
     stop = threading.Event()
     # A handler runs on the main thread, which may be holding the event's lock just then.
     signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())

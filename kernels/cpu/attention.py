@@ -24,7 +24,7 @@ from slackwater.kernels.cpu.simd import (
     store,
     take_ticket,
 )
-from slackwater.kernels.cpu.tile import PANEL, TILE_ROWS, tile
+from slackwater.kernels.cpu.tile import PANEL, TILE_ROWS, X_STRIDE, tile
 from slackwater.kernels.interface import Floats, Ints
 
 _SPAN = 8 * BLOCK_TOKENS  # keys scored at once. Spans start at fixed positions, so chunking changes no rounding.
@@ -48,9 +48,14 @@ def rope_store(qkv: Floats, keys: Floats, values: Floats, slots: Ints, cos: Floa
         for head in range(kv_heads):
             key = address(qkv, np.int64(row) * qkv.shape[1] + (query_heads + head) * size)
             value = address(qkv, np.int64(row) * qkv.shape[1] + (query_heads + kv_heads + head) * size)
+            page = (block * kv_heads + head) * BLOCK_TOKENS
+            column = address(keys, (page + token // PANEL * PANEL) * size + token % PANEL)
             for d in range(size):
-                keys[block, head, token // PANEL, d, token % PANEL] = key[d]
-                values[block, head, d // PANEL, token, d % PANEL] = value[d]
+                column[d * PANEL] = key[d]
+            for d in range(0, size, PANEL):
+                target = address(values, page * values.shape[2] * PANEL + d * BLOCK_TOKENS + token * PANEL)
+                for j in range(min(PANEL, size - d)):
+                    target[j] = value[d + j]
 
 
 def plan_tasks(starts: Ints, group: int) -> Ints:
@@ -101,8 +106,8 @@ def _attend_tasks(
     kv_heads, size, width = keys.shape[1], keys.shape[3], values.shape[2] * PANEL
     group = out.shape[1] // size // kv_heads
     scale = np.float32(size**-0.5)
-    queries = np.empty((_TASK_ROWS, size), np.float32)
-    scores = np.empty((TILE_ROWS, _SPAN), np.float32)
+    queries = np.empty((_TASK_ROWS, X_STRIDE), np.float32)
+    scores = np.empty((TILE_ROWS, X_STRIDE), np.float32)
     sums = np.empty((_TASK_ROWS, width), np.float32)
     states = np.empty((_TASK_ROWS, 2), np.float32)  # the largest score so far, and the sum of weights relative to it
 
@@ -129,18 +134,18 @@ def _attend_tasks(
                     page = (tables[sequence, (span + j) // BLOCK_TOKENS] * kv_heads + head) * BLOCK_TOKENS
                     panel = address(keys, (page + j % BLOCK_TOKENS) * size)
                     ahead = address(values, (page + j % BLOCK_TOKENS) * width)
-                    x = address(queries, row * size)
-                    tile(address(scores, j), _SPAN, x, size, panel, size, rows, False, ahead, PANEL * 4)
+                    x = address(queries, row * X_STRIDE)
+                    tile(address(scores, j), X_STRIDE, x, panel, size, rows, False, ahead, PANEL * 4)
                 for i in range(row, row + rows):
                     stop = positions[(first + i) // group] + 1 - span
-                    weights, total = address(scores, (i - row) * _SPAN), address(sums, i * width)
+                    weights, total = address(scores, (i - row) * X_STRIDE), address(sums, i * width)
                     _soften(weights, stop - window, stop, length, total, width, address(states, 2 * i))
                 for j in range(0, length, BLOCK_TOKENS):
                     page = (tables[sequence, (span + j) // BLOCK_TOKENS] * kv_heads + head) * BLOCK_TOKENS
                     depth = min(BLOCK_TOKENS, length - j)
                     for d in range(0, width, PANEL):
                         panel, total = address(values, page * width + d * BLOCK_TOKENS), address(sums, row * width + d)
-                        tile(total, width, address(scores, j), _SPAN, panel, depth, rows, True, panel, 0)
+                        tile(total, width, address(scores, j), panel, depth, rows, True, panel, 0)
 
         for i in range(count):
             result = address(out, (first + i) // group * out.shape[1] + (head * group + (first + i) % group) * size)

@@ -8,7 +8,7 @@ from numba import njit, prange
 from numpy.typing import NDArray
 
 from slackwater.kernels.cpu.simd import LANES, address, exp, load, splat, store
-from slackwater.kernels.cpu.tile import PANEL, TILE_ROWS, tile
+from slackwater.kernels.cpu.tile import MAX_DEPTH, PANEL, TILE_ROWS, X_STRIDE, tile
 from slackwater.kernels.interface import Floats, Ints
 
 Panels = NDArray[Any]  # [panels, inputs, one row of a panel]
@@ -43,31 +43,45 @@ def unpack_rows(panels: Panels, rows: Ints) -> Floats:
 
 
 @njit(cache=True)
+def _stage_band(x: Floats, first: int, rows: int, staged: Floats) -> None:
+    """Copy rows of x to where `tile` reads them: [pieces of the depth, rows, X_STRIDE]."""
+    for piece in range(len(staged)):
+        for r in range(rows):
+            source = address(x, (first + r) * x.shape[1] + piece * MAX_DEPTH)
+            target = address(staged, (piece * staged.shape[1] + r) * X_STRIDE)
+            for k in range(min(MAX_DEPTH, x.shape[1] - piece * MAX_DEPTH)):
+                target[k] = source[k]
+
+
+@njit(cache=True)
 def _multiply_panels(x: Floats, panels: Panels, out: Floats, gated: bool, first: int, last: int) -> None:
     rows, depth = x.shape
-    width = out.shape[1]
-    panel_size = depth * panels.shape[2]
-    scratch = np.empty(TILE_ROWS * PANEL, np.float32)
+    width, row_size = out.shape[1], panels.shape[2]
     bands = -(-rows // max(TILE_ROWS * 4, _L2_FLOATS // depth))
-    band_rows = -(-rows // (bands * TILE_ROWS)) * TILE_ROWS
-    for band in range(0, rows, band_rows):
-        height = min(band_rows, rows - band)
+    staged = np.empty((-(-depth // MAX_DEPTH), -(-rows // bands), X_STRIDE), np.float32)
+    scratch = np.empty(TILE_ROWS * PANEL, np.float32)
+    for band in range(bands):
+        top = rows * band // bands
+        height = rows * (band + 1) // bands - top
+        _stage_band(x, top, height, staged)
         tiles = -(-height // TILE_ROWS)
         ahead_step = -(-panels.strides[1] // tiles)
         for p in range(first, last):
-            panel = address(panels, p * panel_size)
             for t in range(tiles):
-                row = band + height * t // tiles  # equal tiles: a very short one would wait on its own sums
-                count = band + height * (t + 1) // tiles - row
-                ahead = address(panels, (p + 1) * panel_size + panel_size * t // tiles)
-                target = address(scratch, 0) if gated else address(out, row * width + p * PANEL)
-                stride = PANEL if gated else width
-                tile(target, stride, address(x, row * depth), depth, panel, depth, count, False, ahead, ahead_step)
+                row = height * t // tiles  # equal tiles: a very short one would wait on its own sums
+                count = height * (t + 1) // tiles - row
+                target = address(scratch, 0) if gated else address(out, (top + row) * width + p * PANEL)
+                for k in range(0, depth, MAX_DEPTH):
+                    operand = address(staged, (k // MAX_DEPTH * staged.shape[1] + row) * X_STRIDE)
+                    panel = address(panels, (p * depth + k) * row_size)
+                    ahead = address(panels, ((p + 1) * depth + (depth * t + k) // tiles) * row_size)
+                    length = min(MAX_DEPTH, depth - k)
+                    tile(target, PANEL if gated else width, operand, panel, length, count, k > 0, ahead, ahead_step)
                 if gated:
                     for r in range(count):
                         gate, up = load(target, r * PANEL), load(target, r * PANEL + LANES)
                         value = gate * up / (splat(1) + exp(splat(0) - gate))
-                        store(address(out, (row + r) * width), p * LANES, value)
+                        store(address(out, (top + row + r) * width), p * LANES, value)
 
 
 @njit(cache=True, parallel=True)

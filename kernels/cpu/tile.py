@@ -26,6 +26,9 @@ from slackwater.kernels.cpu.simd import (
 
 PANEL = 2 * LANES
 TILE_ROWS = 12 if REGISTERS == 32 else 6  # two accumulators a row, and a few registers left for the operands
+MAX_DEPTH = 1024
+X_STRIDE = MAX_DEPTH + 16
+"""Between the rows of `x`. As a constant it costs no address arithmetic, and the 16 spreads rows over cache sets."""
 
 _I64, _BYTES = ir.IntType(64), ir.IntType(8).as_pointer()
 
@@ -50,7 +53,7 @@ def _emit_prefetch(builder: Any, pointer: Any) -> None:
 
 
 def _emit_tile(builder: Any, rows: int, dtype: Any, args: Any) -> None:
-    out, out_stride, x, x_stride, panel, depth, _, accumulate, ahead, ahead_step = args
+    out, out_stride, x, panel, depth, _, accumulate, ahead, ahead_step = args
     cells = [builder.add(builder.mul(out_stride, _I64(r)), _I64(lane)) for r in range(rows) for lane in (0, LANES)]
     sums = [cgutils.alloca_once(builder, FLOATS) for _ in cells]
     for total in sums:
@@ -58,12 +61,12 @@ def _emit_tile(builder: Any, rows: int, dtype: Any, args: Any) -> None:
     with builder.if_then(accumulate):
         for total, cell in zip(sums, cells, strict=True):
             builder.store(emit_load(builder, out, cell), total)
-    x_rows = [builder.gep(x, [builder.mul(x_stride, _I64(r))]) for r in range(rows)]
     with cgutils.for_range(builder, depth) as loop:
         _emit_prefetch(builder, builder.gep(builder.bitcast(ahead, _BYTES), [builder.mul(loop.index, ahead_step)]))
         columns = _emit_panel_row(builder, panel, dtype, loop.index)
-        for r, x_row in enumerate(x_rows):
-            factor = emit_splat(builder, builder.load(builder.gep(x_row, [loop.index])))
+        x_column = builder.gep(x, [loop.index])
+        for r in range(rows):
+            factor = emit_splat(builder, builder.load(builder.gep(x_column, [_I64(r * X_STRIDE)])))
             for total, column in zip(sums[2 * r : 2 * r + 2], columns, strict=True):
                 builder.store(emit_call(builder, "fmuladd", factor, column, builder.load(total)), total)
     for total, cell in zip(sums, cells, strict=True):
@@ -75,12 +78,12 @@ def _tile(_: Any, operands: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, packed: Any) -> Any:
         args = cgutils.unpack_tuple(builder, packed[0])
         done = builder.append_basic_block()
-        by_rows = builder.switch(args[6], done)
+        by_rows = builder.switch(args[5], done)
         for rows in range(1, TILE_ROWS + 1):
             block = builder.append_basic_block()
             by_rows.add_case(_I64(rows), block)
             builder.position_at_end(block)
-            _emit_tile(builder, rows, operands[4].dtype, args)
+            _emit_tile(builder, rows, operands[3].dtype, args)
             builder.branch(done)
         builder.position_at_end(done)
         return context.get_dummy_value()
@@ -90,7 +93,7 @@ def _tile(_: Any, operands: Any) -> Any:
 
 @njit(
     [
-        f"void(CPointer(f4), i8, CPointer(f4), i8, CPointer({packed}), i8, i8, b1, CPointer({packed}), i8)"
+        f"void(CPointer(f4), i8, CPointer(f4), CPointer({packed}), i8, i8, b1, CPointer({packed}), i8)"
         for packed in ("u4", "u2", "f4")
     ],
     cache=True,
@@ -100,7 +103,6 @@ def tile(
     out: Any,
     out_stride: int,
     x: Any,
-    x_stride: int,
     panel: Any,
     depth: int,
     rows: int,
@@ -113,4 +115,4 @@ def tile(
     Each step along the depth also prefetches `ahead_step` further bytes from `ahead`, so that the next panel comes
     from memory while this one is multiplied.
     """
-    _tile((out, out_stride, x, x_stride, panel, depth, rows, accumulate, ahead, ahead_step))
+    _tile((out, out_stride, x, panel, depth, rows, accumulate, ahead, ahead_step))

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -27,18 +28,17 @@ def test_a_sync_request_starts_at_the_next_step_though_queued_work_holds_everyth
     rig.post(sequence(3, prompt(3, 64), 4, SYNC))
     rig.turn()
     assert rig.runner.steps[-1][0] == (3, 64)
-    assert len(rig.scheduler.running) == 2
     rig.drain()
     assert rig.tokens[2] == expected_answer(prompt(2, 2000), 48)
     assert rig.finished[2].cached_tokens == 0
 
 
 def test_evicted_work_keeps_its_tokens_and_resumes_first():
-    rig = Rig(slots=1)
+    rig = Rig(slots=1, blocks=4)
     rig.post(*(sequence(id, prompt(id, 10), 100) for id in range(3)))
     for id in range(10, 30):
         rig.turn(10)
-        rig.post(sequence(id, prompt(id, 5), 2, SYNC))
+        rig.post(sequence(id, prompt(id, 100), 2, SYNC))
     rig.drain()
     assert [id for id in rig.finished if id < 3] == [0, 1, 2]
     assert rig.tokens[0] == expected_answer(prompt(0, 10), 100)
@@ -56,7 +56,7 @@ def test_queued_tokens_join_a_sync_step_only_within_the_slack(slack, most_rows):
 
 
 def test_a_queued_step_gives_way_between_layers_and_goes_on_where_it_stopped():
-    rig = Rig()
+    rig = Rig(slots=1)
     rig.post(Controls(slack=0), sequence(1, prompt(1, 40), 1))
     rig.post(sequence(2, prompt(2, 9), 1, SYNC), after_polls=1)
     rig.turn()
@@ -156,6 +156,20 @@ def test_under_endless_sync_load_the_queue_gets_its_minimum_share_after_the_wait
     assert queued_s / 2000 == pytest.approx(min_share, rel=0.05)
     assert first_at is None or 100 <= first_at < 120
     assert rows == item.computed, "its KV was kept, so nothing was computed twice"
+
+
+def test_the_minimum_share_outlasts_short_pauses_and_the_gaps_between_items():
+    controls = Controls(slack=0, max_wait_s=100)
+    rig, queued_s = Clocked(controls), 0
+    for step in range(2000):
+        rig.scheduler.controls = replace(controls, paused=step % 50 == 0)
+        if not rig.scheduler.sync:
+            rig.scheduler.add(sequence(1, [1], 20, SYNC))
+        if not rig.scheduler.queued and step % 3 == 0:
+            rig.scheduler.add(sequence(0, [2], 3))
+        plan, seconds = rig.step()
+        queued_s += seconds * plan.forced
+    assert queued_s / rig.now > 0.04
 
 
 requests = st.tuples(

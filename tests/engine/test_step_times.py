@@ -12,10 +12,15 @@ def test_a_prediction_interpolates_rows_and_adds_attention_and_the_output_layer(
     assert table().predict_s(Shape().plus(computed=100, count=2, sampled=True)) == pytest.approx(11 + 2 + 1 + 0.202)
 
 
-def test_the_table_follows_real_steps_but_not_one_stall():
+def test_the_table_learns_a_new_shape():
     times = table()
-    times.observe(Shape(rows=4), 1000)
-    assert times.predict_s(Shape(rows=4)) < 13.2
-    for _ in range(200):
-        times.observe(Shape(rows=4), 20)
-    assert times.layers_s == pytest.approx([10, 20, 25], rel=0.01)
+    for rows, seconds in [(1, 10), (4, 20), (8, 25)] * 600:
+        times.observe(Shape(rows), seconds)
+    assert [times.predict_s(Shape(rows)) for rows in (1, 4, 8)] == pytest.approx([10, 20, 25], rel=0.02)
+
+
+def test_a_slow_spell_of_lone_steps_does_not_make_riders_look_free():
+    times = table()
+    for _ in range(100):
+        times.observe(Shape(rows=1), 20)
+    assert times.predict_s(Shape(rows=4)) == pytest.approx(26, rel=0.02)

@@ -77,20 +77,18 @@ def test_cached_tokens_are_counted_per_account(ask):
     assert [ask(" word" * 70, account, max_tokens=1).usage.cached_tokens for account in "xxy"] == [0, 64, 0]
 
 
-def test_a_reader_that_leaves_frees_its_blocks(native):
+def test_a_reader_that_leaves_frees_its_slots(native, ask):
     runner, backend, _ = native
 
     async def leave():
-        request = GenerateRequest(text=COUNTING, sampling=Sampling(max_tokens=4000, ignore_eos=True, n=2))
-        async with aclosing(backend.generate(request, Tier.BATCH, "a")) as deltas:
-            await anext(deltas)
-            assert backend.status().kv_used > 0
-        computed = backend.status().queued_tokens
-        while backend.status().kv_used:
-            await asyncio.sleep(0.01)
-        return backend.status().queued_tokens - computed
+        sampling = Sampling(max_tokens=1000, ignore_eos=True, n=backend.slots)
+        async with aclosing(backend.generate(GenerateRequest(text=COUNTING, sampling=sampling), Tier.BATCH, "a")) as s:
+            await anext(s)
 
-    assert runner.run(leave()) < 100
+    before = backend.status().queued_tokens
+    runner.run(leave())
+    ask(tier=Tier.BATCH)
+    assert backend.status().queued_tokens - before < 300
 
 
 def test_the_death_of_the_engine_reaches_every_reader(native, ask):

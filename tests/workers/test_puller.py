@@ -244,8 +244,10 @@ def test_items_that_make_no_progress_go_back_except_the_one_that_waits_for_its_s
     with rig.worker(starved):
         batch = rig.submit(numbered(5, "!block"))
         wait_for(lambda: starved.active == 5)
+        looks = Spy(monkeypatch, rig.store.workers, "live")
         monkeypatch.setattr(puller, "STALL_S", 0.2)
-        wait_for(lambda: starved.active == 1)
+        wait_for(lambda: len(looks.calls) >= 2)
+        assert starved.active == len(starved.seen) == 5, "with nobody else to run them, they stay"
         with rig.worker(ScriptedBackend(reply=lambda _: "elsewhere"), data_dir=tmp_path / "other"):
             wait_for(lambda: rig.get(batch).succeeded == 4)
             rig.steer(paused=True)

@@ -87,7 +87,7 @@ class Broker:
 def _create_app(redis_url: str | None) -> Celery:
     if redis_url is None:
         # The memory transport polls its queue: this interval is both its latency and its cost when idle.
-        url, queue, options = "memory://", f"slackwater-{uuid.uuid4().hex}", {"polling_interval": 0.1}
+        url, queue, options = "memory://localhost/", f"slackwater-{uuid.uuid4().hex}", {"polling_interval": 0.1}
     else:
         url = redis_url.replace("unix://", "redis+socket://", 1)
         queue, options = "slackwater", {"socket_connect_timeout": 1, "socket_timeout": 3, "max_retries": 0}
