@@ -18,6 +18,7 @@ async def main() -> None:
     parser.add_argument("--prompt-scale", type=float, default=1 / 16)
     parser.add_argument("--output-scale", type=float, default=1 / 16)
     parser.add_argument("--requests", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=10)
     args = parser.parse_args()
     for name in args.servers:
         options = Options(
@@ -25,6 +26,7 @@ async def main() -> None:
             args.requests,
             prompt_scale=args.prompt_scale,
             output_scale=args.output_scale,
+            rounds=args.rounds,
             noise=name == "slackwater",  # the others' tax is far outside the noise
             backlog_body={"priority": 100} if name.startswith("vllm") else {},
         )

@@ -1,6 +1,7 @@
 """What is timed without a server: transformers, and Slackwater's linear layers alone."""
 
 import functools
+import statistics
 import time
 import timeit
 from pathlib import Path
@@ -47,13 +48,18 @@ def transformers_stream(batch: list[tuple[str, int]]) -> tuple[float, float]:
     return stamps[1] - started, (stamps[-1] - stamps[1]) / (count - 1)
 
 
-def linear_floor() -> dict[str, float]:
-    """The workloads' figures if attention, sampling, scheduling and HTTP were free."""
+@functools.cache
+def _model() -> Any:
     from slackwater.engine.checkpoint import fetch
     from slackwater.engine.messages import Load
     from slackwater.engine.runner import load_runner
 
-    model = load_runner(Load(fetch(FIRST_RUN_MODEL), Path(), device="cpu")).model
+    return load_runner(Load(fetch(FIRST_RUN_MODEL), Path(), device="cpu", kv_cache_mb=8)).model
+
+
+def linear_floor() -> dict[str, float]:
+    """Output tokens per second if attention, sampling, scheduling and HTTP were free."""
+    model = _model()
     kernels = model.kernels
 
     def step_s(rows: int, sampled: int) -> float:
@@ -67,12 +73,10 @@ def linear_floor() -> dict[str, float]:
             if sampled:
                 kernels.linear(x[:sampled], model.output)
 
-        return min(timeit.repeat(step, number=1, repeat=15))
+        return statistics.median(timeit.repeat(step, number=1, repeat=9))
 
     prefill_row_s, decode_s = step_s(192, 0) / 192, step_s(32, 32)
     return {
-        "first_ms": 1000 * step_s(128, 1),
-        "per_token_ms": 1000 * step_s(1, 1),
         "bulk": 32 * 64 / (32 * 128 * prefill_row_s + 63 * decode_s),
         "prefix": 32 * 32 / ((512 + 32 * 32) * prefill_row_s + 31 * decode_s),
     }

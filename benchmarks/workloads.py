@@ -5,13 +5,18 @@ python -m benchmarks.workloads [slackwater transformers llama.cpp vllm ...]
 
 import asyncio
 import secrets
-import statistics
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import AsyncExitStack
+from functools import partial
+from itertools import product
 from multiprocessing import get_context
-from typing import Any
+from operator import truediv
+from statistics import median
+from typing import Any, NamedTuple
 
 from rich import print
 from rich.table import Table
@@ -22,8 +27,15 @@ from slackwater.cli.bench.backlog import batch_info, has_queue, submit
 from slackwater.cli.bench.target import Target, words
 
 Batch = list[tuple[str, int]]
-SINGLE_RUNS, BATCH_RUNS = 7, 3
-SLOW_S = 20  # a batch that takes this long is steady enough to run once
+SINGLE_ROUNDS, BULK_ROUNDS, PREFIX_ROUNDS = 9, 5, 3
+FAR_BEHIND = 3  # a server this many times slower than the first runs a batch only once
+FLOOR = "linear-layer floor"
+COLUMNS = {
+    "first_ms": "single: first token, ms",
+    "per_token_ms": "single: per token, ms",
+    "bulk": "bulk, output tokens/s",
+    "prefix": "prefix, output tokens/s",
+}
 
 
 def single() -> Batch:
@@ -39,7 +51,14 @@ def prefix() -> Batch:
     return [(shared + words(32, secrets.token_hex()), 32) for _ in range(32)]
 
 
-async def over_http(target: Target) -> dict[str, float]:
+class Runner(NamedTuple):
+    one_stream: Callable[[Batch], Awaitable[tuple[float, float]]]
+    """Seconds to the first token, and per token."""
+    whole_batch: Callable[[Batch], Awaitable[int]]
+    """The output tokens made."""
+
+
+async def over_http(target: Target) -> Runner:
     async def one_stream(batch: Batch) -> tuple[float, float]:
         answer = await target.stream(*batch[0])
         assert (answer.usage["prompt_tokens"], answer.output_tokens) == (128, 64), answer
@@ -55,54 +74,55 @@ async def over_http(target: Target) -> dict[str, float]:
         answers = await asyncio.gather(*(target.stream(*item) for item in batch))
         return sum(answer.usage["completion_tokens"] for answer in answers)
 
-    return await run_all(one_stream, queued if await has_queue(target) else at_once)
+    return Runner(one_stream, queued if await has_queue(target) else at_once)
 
 
-async def transformers() -> dict[str, float]:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        loop = asyncio.get_running_loop()
-        return await run_all(
-            lambda batch: loop.run_in_executor(pool, in_process.transformers_stream, batch),
-            lambda batch: loop.run_in_executor(pool, in_process.transformers_batch, batch),
-        )
+def spawn(stack: AsyncExitStack) -> Callable[..., Awaitable[Any]]:
+    pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+    return partial(asyncio.get_running_loop().run_in_executor, pool)
 
 
-async def run_all(
-    one_stream: Callable[[Batch], Awaitable[tuple[float, float]]], whole_batch: Callable[[Batch], Awaitable[int]]
-) -> dict[str, float]:
-    """Medians, after a warm-up. Tokens per second count output tokens only."""
-    await one_stream(single())
-    await whole_batch([(prompt, 2) for prompt, _ in bulk()[:8]])
-    first_s, per_token_s = zip(*[await one_stream(single()) for _ in range(SINGLE_RUNS)], strict=True)
-    figures = {"first_ms": 1000 * statistics.median(first_s), "per_token_ms": 1000 * statistics.median(per_token_s)}
-    for workload in (bulk, prefix):
-        seconds: list[float] = []
-        while len(seconds) < BATCH_RUNS and sum(seconds) < SLOW_S:
-            batch, started = workload(), time.monotonic()
-            tokens = await whole_batch(batch)
-            seconds.append(time.monotonic() - started)
-            assert tokens == sum(count for _, count in batch)
-        figures[workload.__name__] = tokens / statistics.median(seconds)
-    return figures
+async def start(stack: AsyncExitStack, name: str) -> Runner:
+    if name == "transformers":
+        call = spawn(stack)
+        runner = Runner(partial(call, in_process.transformers_stream), partial(call, in_process.transformers_batch))
+    else:
+        runner = await over_http((await stack.enter_async_context(SERVERS[name]())).target)
+    await runner.one_stream(single())
+    await runner.whole_batch([(prompt, 2) for prompt, _ in bulk()[:8]])
+    return runner
 
 
 async def main(names: list[str]) -> None:
-    results: dict[str, Any] = {}
-    for name in names:
-        if name == "transformers":
-            results[name] = await transformers()
-        else:
-            async with SERVERS[name]() as server:
-                results[name] = await over_http(server.target)
-        print(name, results[name])
-    results["linear-layer floor"] = in_process.linear_floor()
-    record("workloads", results)
+    """The servers stay up and take turns, so that a machine whose speed drifts treats them alike."""
+    runs: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in [*names, FLOOR]}
+    async with AsyncExitStack() as stack:
+        runners = {name: await start(stack, name) for name in names}
+        floor = partial(spawn(stack), in_process.linear_floor)
+        for _, (name, runner) in product(range(SINGLE_ROUNDS), runners.items()):
+            for key, seconds in zip(("first_ms", "per_token_ms"), await runner.one_stream(single()), strict=True):
+                runs[name][key].append(1000 * seconds)
+        for workload, rounds in ((bulk, BULK_ROUNDS), (prefix, PREFIX_ROUNDS)):
+            for _ in range(rounds):
+                runs[FLOOR][workload.__name__].append((await floor())[workload.__name__])
+                for name, runner in runners.items():
+                    rates, ours = runs[name][workload.__name__], runs[names[0]][workload.__name__]
+                    if rates and rates[0] * FAR_BEHIND < ours[0]:
+                        continue
+                    batch, started = workload(), time.monotonic()
+                    tokens = await runner.whole_batch(batch)
+                    assert tokens == sum(count for _, count in batch)
+                    rates.append(tokens / (time.monotonic() - started))
+                    print(workload.__name__, name, f"{rates[-1]:.0f}", flush=True)
+    record("workloads", runs)
 
-    table = Table("", "single: first token, ms", "single: per token, ms", "bulk, tokens/s", "prefix, tokens/s")
-    for name, figures in results.items():
-        ours = results.get("slackwater", figures)
-        table.add_row(name, *(f"{value:.1f} ({ours[key] / value:.2f})" for key, value in figures.items()))
-    table.caption = "In brackets: Slackwater's figure over this one."
+    table = Table("", *COLUMNS.values(), caption=f"Medians. In brackets: {names[0]} over this one, round by round.")
+    for name, figures in runs.items():
+        cells = [
+            f"{median(values):.1f} ({median(map(truediv, runs[names[0]][key], values)):.2f})" if values else ""
+            for key, values in ((key, figures[key]) for key in COLUMNS)
+        ]
+        table.add_row(name, *cells)
     print(table)
 
 

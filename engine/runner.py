@@ -17,7 +17,7 @@ from slackwater.engine.weights import Weights
 from slackwater.kernels.interface import Floats, Kernels, Layout
 from slackwater.kernels.reference import ReferenceKernels
 
-_CPU_KV_BYTES = 2 << 30  # by default, unless one full context needs more
+_CPU_KV_BYTES = 1 << 30  # by default, unless one full context needs more
 _CPU_KV_SHARE, _GPU_KV_SHARE = 0.25, 0.8  # of the memory that the weights leave
 
 

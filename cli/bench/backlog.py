@@ -13,10 +13,10 @@ from urllib.parse import quote
 from slackwater.cli.bench.target import Target, fixed_length, words
 from slackwater.core.errors import SlackwaterError
 
-_PROMPT_TOKENS, _OUTPUT_TOKENS = (32, 48, 64, 80, 96), (8, 13, 19, 24, 29, 35, 40)  # uneven, so items end at all times
+_PROMPT_TOKENS, _OUTPUT_TOKENS = (32, 48, 64, 80, 96), (4, 7, 9, 12, 15, 17, 20)  # uneven, so items end at all times
 _BATCHES = "/client/v4/accounts/bench/ai/batches"
 _POLL_S = 1.0
-_FIRST_BATCH = 2000
+_FIRST_BATCH = 1000
 
 
 def items(seed: object) -> Iterator[tuple[str, int]]:
@@ -25,6 +25,9 @@ def items(seed: object) -> Iterator[tuple[str, int]]:
 
 
 class Backlog(ABC):
+    warm_items = 32
+    """When this many have finished, items are at every stage and the pace is steady."""
+
     def __init__(self, target: Target, seed: object) -> None:
         self._target = target
         self._items = items(seed)
@@ -47,6 +50,7 @@ class DirectBacklog(Backlog):
         super().__init__(target, seed)
         self._concurrency = concurrency
         self._extra = extra
+        self.warm_items = concurrency
 
     async def run(self) -> NoReturn:
         lanes = [asyncio.create_task(self._lane()) for _ in range(self._concurrency)]

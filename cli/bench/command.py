@@ -29,7 +29,8 @@ def bench(
         float | None, Option(callback=_positive, help="Multiplies arrival times.  [default: fitted to --busy]")
     ] = None,
     busy: Annotated[float, Option(min=0.01, max=0.99, help="The share of time with a sync request in flight.")] = 0.5,
-    alone_s: Annotated[float, Option(min=1, help="Seconds to time the backlog alone, before and after.")] = 15.0,
+    rounds: Annotated[int, Option(min=1, help="The replays take turns in this many parts.")] = 10,
+    alone_s: Annotated[float, Option(min=1, help="Seconds to time the backlog alone, around each round.")] = 2.0,
     noise: Annotated[bool, Option(help="Replay a second time with an empty queue.")] = True,
     backlog_concurrency: Annotated[int, Option(min=1, max=4096, help="In flight, on a server with no queue.")] = 16,
     backlog_body: Annotated[str, Option(help='JSON added to those requests, such as {"priority": 100}.')] = "{}",
@@ -52,7 +53,18 @@ def bench(
     except (ValueError, TypeError):
         raise SlackwaterError('--backlog-body must be a JSON object, such as {"priority": 100}.') from None
     options = Options(
-        trace, requests, seed, prompt_scale, output_scale, time_scale, busy, alone_s, noise, backlog_concurrency, extra
+        trace,
+        requests,
+        seed,
+        prompt_scale,
+        output_scale,
+        time_scale,
+        busy,
+        rounds,
+        alone_s,
+        noise,
+        backlog_concurrency,
+        extra,
     )
     url, key = url or os.environ.get("SLACKWATER_URL"), os.environ.get("SLACKWATER_API_KEY")
     if url is None:  # the saved key goes only to the server that it belongs to

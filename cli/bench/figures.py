@@ -44,11 +44,11 @@ def _ratio(over: float | None, under: float | None) -> float | None:
 
 def summarize(empty: Replay, backlog: Replay, again: Replay | None) -> dict[str, Any]:
     replays = {"empty": latency(empty), "backlog": latency(backlog)} | ({"again": latency(again)} if again else {})
-    tokens_per_s = backlog.queued_tokens / backlog.seconds
+    tokens_per_s, alone_per_s = backlog.queued[-1][1] / backlog.seconds, backlog.alone_tokens / backlog.alone_s
     return {
         "sync_tax": ratios(replays["backlog"], replays["empty"]),
         "noise": ratios(replays["again"], replays["empty"]) if again else None,
-        "harvest": _ratio(tokens_per_s, backlog.alone_tokens_per_s * empty.idle_share),
-        "queued_tokens_per_s": {"beside_sync": tokens_per_s, "alone": backlog.alone_tokens_per_s},
+        "harvest": _ratio(tokens_per_s, alone_per_s * empty.idle_share),
+        "queued_tokens_per_s": {"beside_sync": tokens_per_s, "alone": alone_per_s},
         "replays": replays,
     }

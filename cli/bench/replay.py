@@ -6,7 +6,8 @@ import statistics
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
 
 from slackwater.cli.bench.backlog import Backlog
 from slackwater.cli.bench.target import Answer, Target, words
@@ -16,24 +17,35 @@ from slackwater.core.errors import SlackwaterError
 T = TypeVar("T")
 
 _PROBES = 7
-_LEAD_S = 0.5
-_WARM_ITEMS = 64
 _STUCK_S = 300.0
-_SETTLE_S = 3.0  # for cancelled work to leave the server
+_SETTLE_S = 1.5  # for cancelled work to leave the server
+
+
+class Part(NamedTuple):
+    arrivals: list[Arrival]
+    seconds: float
+    """Until the next part's first arrival."""
 
 
 @dataclass(slots=True)
 class Replay:
-    started: float
-    answers: list[Answer]
-    queued_tokens: int = 0
-    alone_tokens_per_s: float = 0.0
-    """The backlog's pace with no sync traffic, just before and just after."""
-    progress: list[tuple[float, int]] = field(default_factory=list)
+    """Times count from the replay's start."""
 
-    @property
-    def seconds(self) -> float:
-        return max(answer.ended for answer in self.answers) - self.started
+    answers: list[Answer] = field(default_factory=list)
+    seconds: float = 0.0
+    queued: list[tuple[float, int]] = field(default_factory=lambda: [(0.0, 0)])
+    """When, and how many queued tokens had been finished by then."""
+    alone_tokens: int = 0
+    alone_s: float = 0.0
+    """The backlog's work and time with no sync traffic, just before and just after."""
+
+    def extend(self, part: "Replay") -> None:
+        """Go on with a later part of the trace, as if no time lay between them."""
+        self.answers += [answer.shifted(self.seconds) for answer in part.answers]
+        self.queued += [(self.seconds + at_s, self.queued[-1][1] + tokens) for at_s, tokens in part.queued[1:]]
+        self.seconds += part.seconds
+        self.alone_tokens += part.alone_tokens
+        self.alone_s += part.alone_s
 
     @property
     def idle_share(self) -> float:
@@ -74,42 +86,49 @@ async def fit_time_scale(target: Target, arrivals: list[Arrival], busy: float) -
     return high
 
 
-def scale_time(arrivals: list[Arrival], scale: float) -> list[Arrival]:
-    return [replace(arrival, at_s=arrival.at_s * scale) for arrival in arrivals]
+def cut(arrivals: list[Arrival], time_scale: float, rounds: int) -> list[Part]:
+    """Scale time, and cut the trace into parts with equal numbers of requests."""
+    edges = sorted({len(arrivals) * index // rounds for index in range(rounds + 1)})
+    parts = []
+    for first, stop in pairwise(edges):
+        begin_s, end_s = arrivals[first].at_s, arrivals[min(stop, len(arrivals) - 1)].at_s
+        own = [replace(arrival, at_s=(arrival.at_s - begin_s) * time_scale) for arrival in arrivals[first:stop]]
+        parts.append(Part(own, (end_s - begin_s) * time_scale))
+    return parts
 
 
-async def replay(target: Target, arrivals: list[Arrival]) -> Replay:
-    """Open loop: each request is sent when it is due, however the others fare."""
-    salt = secrets.token_hex()  # new words each time, so that no replay finds the last one's in a cache
-    prompts = [_prompt(arrival, salt, index) for index, arrival in enumerate(arrivals)]
-    started = time.monotonic() + _LEAD_S
-    streams = [target.stream(p, a.output_tokens, started + a.at_s) for p, a in zip(prompts, arrivals, strict=True)]
-    return Replay(started, await asyncio.gather(*streams))
+async def replay(target: Target, part: Part, salt: str, backlog: Backlog | None = None) -> Replay:
+    """Open loop: each request is sent when it is due, however the others fare.
+
+    `salt` picks the words, so that no replay finds another's in a cache.
+    """
+    prompts = [_prompt(arrival, salt) for arrival in part.arrivals]
+    before = await backlog.tokens() if backlog else 0
+    started = time.monotonic()
+    streams = [target.stream(p, a.output_tokens, started + a.at_s) for p, a in zip(prompts, part.arrivals, strict=True)]
+    answers = await asyncio.gather(*streams)
+    await asyncio.sleep(started + part.seconds - time.monotonic())
+    result = Replay([answer.shifted(-started) for answer in answers], time.monotonic() - started)
+    if backlog:
+        result.queued += [(at - started, tokens - before) for at, tokens in backlog.progress if at > started]
+        result.queued.append((result.seconds, await backlog.tokens() - before))
+    return result
 
 
-def _prompt(arrival: Arrival, salt: str, index: int) -> str:
+def _prompt(arrival: Arrival, salt: str) -> str:
     shared = "".join(words(arrival.block_tokens, (salt, "block", name)) for name in arrival.prefix).split()
-    own = words(max(0, arrival.prompt_tokens - len(shared)), (salt, index))
+    own = words(max(0, arrival.prompt_tokens - len(shared)), secrets.token_hex())
     return "".join(f" {word}" for word in shared[: arrival.prompt_tokens]) + own
 
 
-async def replay_beside(target: Target, arrivals: list[Arrival], backlog: Backlog, alone_s: float) -> Replay:
-    async def mark() -> tuple[int, float]:
-        return await backlog.tokens(), time.monotonic()
-
+async def replay_beside(target: Target, part: Part, salt: str, backlog: Backlog, alone_s: float) -> Replay:
     async def phases() -> Replay:
-        before = await mark()
-        await asyncio.sleep(alone_s - _LEAD_S)
-        replaying = asyncio.ensure_future(replay(target, arrivals))
-        await asyncio.sleep(_LEAD_S)
-        start = await mark()
-        result = await replaying
-        end = await mark()
+        first, started = await backlog.tokens(), time.monotonic()
         await asyncio.sleep(alone_s)
-        after = await mark()
-        result.queued_tokens, result.progress = end[0] - start[0], backlog.progress
-        alone_tokens = start[0] - before[0] + after[0] - end[0]
-        result.alone_tokens_per_s = alone_tokens / (start[1] - before[1] + after[1] - end[1])
+        result = await replay(target, part, salt, backlog)
+        await asyncio.sleep(alone_s)
+        result.alone_tokens = await backlog.tokens() - first - result.queued[-1][1]
+        result.alone_s = time.monotonic() - started - result.seconds
         return result
 
     return await beside(backlog, phases)
@@ -120,7 +139,7 @@ async def beside(backlog: Backlog, work: Callable[[], Awaitable[T]]) -> T:
 
     async def warm_then_work() -> T:
         deadline = time.monotonic() + _STUCK_S
-        while backlog.finished < _WARM_ITEMS:
+        while backlog.finished < backlog.warm_items:
             if time.monotonic() > deadline:
                 raise SlackwaterError("The backlog is hardly moving: check that the queue is not paused or gated.")
             await asyncio.sleep(0.1)

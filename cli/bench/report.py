@@ -49,17 +49,18 @@ def plot(empty: Replay, backlog: Replay, path: Path) -> None:
         (backlog, "endless backlog", {"marker": ".", "color": _BACKLOG, "s": 20}),
     ):
         answers = [answer for answer in replay.answers if not answer.error]
-        times = [answer.due - replay.started for answer in answers]
+        times = [answer.due for answer in answers]
         first.scatter(times, [1000 * answer.first_token_s for answer in answers], label=label, **style)
         per_token.scatter(times, [1000 * answer.per_token_s for answer in answers], **style)
 
-    when, tokens = np.array(backlog.progress).T
-    edges = np.arange(when[0], when[-1], _BIN_S)
-    queued.stairs(np.diff(np.interp(edges, when, tokens)) / _BIN_S, edges - backlog.started, fill=True, color=_QUEUED)
-    queued.set_xlabel("Seconds into the replay (shaded: live traffic)")
+    when, tokens = np.array(backlog.queued).T
+    edges = np.arange(0, when[-1] + _BIN_S, _BIN_S)
+    queued.stairs(np.diff(np.interp(edges, when, tokens)) / _BIN_S, edges, fill=True, color=_QUEUED)
+    queued.axhline(backlog.alone_tokens / backlog.alone_s, color=_EMPTY, linestyle="--", label="with no live traffic")
+    queued.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
+    queued.set_xlabel("Seconds into the replay")
     first.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False)
     for axes, label in ((first, "First token, ms"), (per_token, "Per token, ms"), (queued, "Queued tokens/s")):
-        axes.axvspan(0, backlog.seconds, color="#f1f3f5", zorder=0)
         axes.set_ylabel(label)
         axes.set_ylim(bottom=0)
         axes.spines[["top", "right"]].set_visible(False)

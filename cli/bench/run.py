@@ -10,7 +10,7 @@ from rich.console import Console
 
 from slackwater.cli.bench import figures, report, trace
 from slackwater.cli.bench.backlog import Backlog, DirectBacklog, QueuedBacklog, has_queue
-from slackwater.cli.bench.replay import fit_time_scale, replay, replay_beside, scale_time
+from slackwater.cli.bench.replay import Replay, cut, fit_time_scale, replay, replay_beside
 from slackwater.cli.bench.target import Target
 from slackwater.cli.bench.trace import Arrival
 from slackwater.core.errors import SlackwaterError
@@ -26,7 +26,8 @@ class Options:
     time_scale: float | None = None
     """None fits it to `busy`."""
     busy: float = 0.5
-    alone_s: float = 15.0
+    rounds: int = 10
+    alone_s: float = 2.0
     noise: bool = True
     backlog_concurrency: int = 16
     backlog_body: dict[str, Any] = field(default_factory=dict)
@@ -47,24 +48,26 @@ async def measure(target: Target, options: Options, out: Path) -> dict[str, Any]
     queued = await has_queue(target)
     fitted = await fit_time_scale(target, arrivals, options.busy)  # its probes also warm the server
     time_scale = options.time_scale or fitted
-    arrivals = scale_time(arrivals, time_scale)
+    parts = cut(arrivals, time_scale, options.rounds)
 
-    progress.print(f"Replaying {len(arrivals)} requests over {arrivals[-1].at_s:.0f} s with an empty queue.")
-    empty = await replay(target, arrivals)
-    backlog: Backlog
-    if queued:
-        progress.print("Again, beside queued batches.")
-        backlog = QueuedBacklog(target, secrets.token_hex())
-    else:
-        progress.print(f"Again, beside {options.backlog_concurrency} ordinary requests: this server has no queue.")
-        backlog = DirectBacklog(target, secrets.token_hex(), options.backlog_concurrency, options.backlog_body)
-    loaded = await replay_beside(target, arrivals, backlog, options.alone_s)
-    again = None
-    if options.noise:
-        progress.print("Again with an empty queue, to show the noise.")
-        again = await replay(target, arrivals)
+    def new_backlog() -> Backlog:
+        if queued:
+            return QueuedBacklog(target, secrets.token_hex())
+        return DirectBacklog(target, secrets.token_hex(), options.backlog_concurrency, options.backlog_body)
 
-    result = figures.summarize(empty, loaded, again)
+    kind = "queued batches" if queued else f"{options.backlog_concurrency} ordinary requests, as there is no queue"
+    progress.print(f"Each replay has {len(arrivals)} requests in {arrivals[-1].at_s * time_scale:.0f} s.")
+    progress.print(f"The backlog is {kind}.")
+    # The replays take turns, part by part, so that a machine whose speed drifts treats them alike.
+    empty, loaded, again, salt = Replay(), Replay(), Replay(), secrets.token_hex()
+    for number, part in enumerate(parts, 1):
+        progress.print(f"Round {number} of {len(parts)}")
+        empty.extend(await replay(target, part, f"{salt} empty"))
+        loaded.extend(await replay_beside(target, part, f"{salt} backlog", new_backlog(), options.alone_s))
+        if options.noise:
+            again.extend(await replay(target, part, f"{salt} again"))
+
+    result = figures.summarize(empty, loaded, again if options.noise else None)
     result["options"] = asdict(options) | {"time_scale": time_scale, "model": target.model}
     Console().print(report.table(result))
     Path(f"{out}.json").write_text(json.dumps(result, indent=2, default=str) + "\n")

@@ -5,7 +5,7 @@ import io
 import json
 import random
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import aiohttp
@@ -38,6 +38,9 @@ class Answer:
     ended: float = 0.0
     usage: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+
+    def shifted(self, by_s: float) -> "Answer":
+        return replace(self, due=self.due + by_s, chunks=[at + by_s for at in self.chunks], ended=self.ended + by_s)
 
     @property
     def first_token_s(self) -> float:

@@ -29,6 +29,7 @@ from slackwater.kernels.interface import Floats, Ints
 
 _SPAN = 8 * BLOCK_TOKENS  # keys scored at once. Spans start at fixed positions, so chunking changes no rounding.
 _TASK_ROWS = 4 * TILE_ROWS  # queries that share one pass over the keys
+_PANEL_BYTES = PANEL * 4
 _MASKED = np.float32(-1e30)
 
 
@@ -67,6 +68,12 @@ def plan_tasks(starts: Ints, group: int) -> Ints:
         for first in range(start, stop, _TASK_ROWS)
     ]
     return np.array(tasks[::-1], np.int64)  # prefill comes last in a step and costs most: start with it
+
+
+@njit(cache=True, error_model="numpy")
+def _slot(table: Any, position: int, head: int, kv_heads: int) -> int:
+    """Where one head of the panel that starts at `position` lies in the cache, counted in tokens."""
+    return (table[position // BLOCK_TOKENS] * kv_heads + head) * BLOCK_TOKENS + position % BLOCK_TOKENS
 
 
 @njit(cache=True, error_model="numpy")
@@ -116,7 +123,8 @@ def _attend_tasks(
         if ticket >= len(tasks) * kv_heads:
             return
         task, head = ticket // kv_heads, ticket % kv_heads
-        sequence, first, count = tasks[task, 0], tasks[task, 1], tasks[task, 2] - tasks[task, 1]
+        table = address(tables, tasks[task, 0] * tables.shape[1])
+        first, count = tasks[task, 1], tasks[task, 2] - tasks[task, 1]
         for i in range(count):
             query = address(qkv, (first + i) // group * qkv.shape[1] + (head * group + (first + i) % group) * size)
             for d in range(size):
@@ -131,21 +139,28 @@ def _attend_tasks(
                 rows = min(TILE_ROWS, count - row)
                 length = max(0, min(_SPAN, positions[(first + row + rows - 1) // group] + 1 - span))
                 for j in range(0, length, PANEL):
-                    page = (tables[sequence, (span + j) // BLOCK_TOKENS] * kv_heads + head) * BLOCK_TOKENS
-                    panel = address(keys, (page + j % BLOCK_TOKENS) * size)
-                    ahead = address(values, (page + j % BLOCK_TOKENS) * width)
+                    panel = address(keys, _slot(table, span + j, head, kv_heads) * size)
+                    if j + PANEL < length:
+                        ahead = address(keys, _slot(table, span + j + PANEL, head, kv_heads) * size)
+                    else:
+                        ahead = address(values, _slot(table, span, head, kv_heads) * width)
                     x = address(queries, row * X_STRIDE)
-                    tile(address(scores, j), X_STRIDE, x, panel, size, rows, False, ahead, PANEL * 4)
+                    tile(address(scores, j), X_STRIDE, x, panel, size, rows, False, ahead, _PANEL_BYTES)
                 for i in range(row, row + rows):
                     stop = positions[(first + i) // group] + 1 - span
                     weights, total = address(scores, (i - row) * X_STRIDE), address(sums, i * width)
                     _soften(weights, stop - window, stop, length, total, width, address(states, 2 * i))
                 for j in range(0, length, BLOCK_TOKENS):
-                    page = (tables[sequence, (span + j) // BLOCK_TOKENS] * kv_heads + head) * BLOCK_TOKENS
                     depth = min(BLOCK_TOKENS, length - j)
+                    here = _slot(table, span + j, head, kv_heads) * width
+                    after = _slot(table, span + j + depth, head, kv_heads) * width if j + depth < length else here
                     for d in range(0, width, PANEL):
-                        panel, total = address(values, page * width + d * BLOCK_TOKENS), address(sums, row * width + d)
-                        tile(total, width, address(scores, j), panel, depth, rows, True, panel, 0)
+                        panel, ahead = (
+                            address(values, here + d * BLOCK_TOKENS),
+                            address(values, after + d * BLOCK_TOKENS),
+                        )
+                        total = address(sums, row * width + d)
+                        tile(total, width, address(scores, j), panel, depth, rows, True, ahead, _PANEL_BYTES)
 
         for i in range(count):
             result = address(out, (first + i) // group * out.shape[1] + (head * group + (first + i) % group) * size)

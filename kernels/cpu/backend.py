@@ -12,12 +12,11 @@ from numpy.typing import DTypeLike, NDArray
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.kernels.cpu import attention, linear, norm
 from slackwater.kernels.cpu.simd import LANES
-from slackwater.kernels.cpu.tile import PANEL
+from slackwater.kernels.cpu.tile import CACHE_LINE, PANEL
 from slackwater.kernels.interface import Floats, Heads, Ints, Layout
 
 Cache = tuple[Floats, Floats]
 
-_CACHE_LINE = 64
 _SLAB_BYTES = 256 << 20
 _NO_WINDOW = 1 << 40
 
@@ -48,11 +47,11 @@ class CpuKernels:
         self._tickets = np.zeros(1, np.int64)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        """Zeroed and aligned. Cutting from large slabs gets huge pages, which NumPy asks for only on big arrays."""
+        """Aligned. Cutting from large slabs gets huge pages, which NumPy asks for only on big arrays."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if len(self._slab) < size + _CACHE_LINE:
-            self._slab = np.zeros(max(size + _CACHE_LINE, _SLAB_BYTES), np.uint8)
-        start = -self._slab.ctypes.data % _CACHE_LINE
+        if len(self._slab) < size + CACHE_LINE:
+            self._slab = np.empty(max(size + CACHE_LINE, _SLAB_BYTES), np.uint8)
+        start = -self._slab.ctypes.data % CACHE_LINE
         array, self._slab = self._slab[start : start + size], self._slab[start + size :]
         return array.view(dtype).reshape(shape)
 
@@ -74,6 +73,7 @@ class CpuKernels:
     def kv_cache(self, blocks: int, heads: Heads) -> Cache:
         keys = self._allocate((blocks, heads.kv, BLOCK_TOKENS // PANEL, heads.size, PANEL), np.float32)
         values = self._allocate((blocks, heads.kv, -(-heads.size // PANEL), BLOCK_TOKENS, PANEL), np.float32)
+        keys[:] = values[:] = 0  # the page faults come now, not in someone's first token
         return keys, values
 
     def step(self, layout: Layout, heads: Heads, cos: Floats, sin: Floats) -> Step:
@@ -90,7 +90,7 @@ class CpuKernels:
     def _multiply(self, x: Floats, matrix: Matrix, *, gated: bool) -> Floats:
         width = len(matrix.panels) * (LANES if gated else PANEL)
         out = np.empty((len(x), width), np.float32)
-        linear.multiply(x, matrix.panels, out, gated, self.threads)
+        linear.multiply(x, matrix.panels, out, gated, self._tickets, self.threads)
         return out if width == matrix.outputs else np.ascontiguousarray(out[:, : matrix.outputs])
 
     def linear(self, x: Floats, matrix: Matrix) -> Floats:

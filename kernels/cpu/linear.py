@@ -7,7 +7,7 @@ import torch
 from numba import njit, prange
 from numpy.typing import NDArray
 
-from slackwater.kernels.cpu.simd import LANES, address, exp, load, splat, store
+from slackwater.kernels.cpu.simd import LANES, address, exp, load, splat, store, take_ticket
 from slackwater.kernels.cpu.tile import MAX_DEPTH, PANEL, TILE_ROWS, X_STRIDE, tile
 from slackwater.kernels.interface import Floats, Ints
 
@@ -54,40 +54,44 @@ def _stage_band(x: Floats, first: int, rows: int, staged: Floats) -> None:
 
 
 @njit(cache=True)
-def _multiply_panels(x: Floats, panels: Panels, out: Floats, gated: bool, first: int, last: int) -> None:
+def _multiply_panels(x: Floats, panels: Panels, out: Floats, gated: bool, tickets: Ints) -> None:
+    """One thread's part. A ticket is one panel for one band of rows."""
     rows, depth = x.shape
     width, row_size = out.shape[1], panels.shape[2]
     bands = -(-rows // max(TILE_ROWS * 4, _L2_FLOATS // depth))
     staged = np.empty((-(-depth // MAX_DEPTH), -(-rows // bands), X_STRIDE), np.float32)
     scratch = np.empty(TILE_ROWS * PANEL, np.float32)
-    for band in range(bands):
+    staged_band, ticket = -1, take_ticket(address(tickets, 0))
+    while ticket < bands * len(panels):
+        band, p = ticket // len(panels), ticket % len(panels)
+        ticket = take_ticket(address(tickets, 0))  # taken early, so that its panel can be prefetched
         top = rows * band // bands
         height = rows * (band + 1) // bands - top
-        _stage_band(x, top, height, staged)
+        if band != staged_band:
+            _stage_band(x, top, height, staged)
+            staged_band = band
         tiles = -(-height // TILE_ROWS)
         ahead_step = -(-panels.strides[1] // tiles)
-        for p in range(first, last):
-            for t in range(tiles):
-                row = height * t // tiles  # equal tiles: a very short one would wait on its own sums
-                count = height * (t + 1) // tiles - row
-                target = address(scratch, 0) if gated else address(out, (top + row) * width + p * PANEL)
-                for k in range(0, depth, MAX_DEPTH):
-                    operand = address(staged, (k // MAX_DEPTH * staged.shape[1] + row) * X_STRIDE)
-                    panel = address(panels, (p * depth + k) * row_size)
-                    ahead = address(panels, ((p + 1) * depth + (depth * t + k) // tiles) * row_size)
-                    length = min(MAX_DEPTH, depth - k)
-                    tile(target, PANEL if gated else width, operand, panel, length, count, k > 0, ahead, ahead_step)
-                if gated:
-                    for r in range(count):
-                        gate, up = load(target, r * PANEL), load(target, r * PANEL + LANES)
-                        value = gate * up / (splat(1) + exp(splat(0) - gate))
-                        store(address(out, (top + row + r) * width), p * LANES, value)
+        for t in range(tiles):
+            row = height * t // tiles  # equal tiles: a very short one would wait on its own sums
+            count = height * (t + 1) // tiles - row
+            target = address(scratch, 0) if gated else address(out, (top + row) * width + p * PANEL)
+            for k in range(0, depth, MAX_DEPTH):
+                operand = address(staged, (k // MAX_DEPTH * staged.shape[1] + row) * X_STRIDE)
+                panel = address(panels, (p * depth + k) * row_size)
+                ahead = address(panels, (ticket % len(panels) * depth + (depth * t + k) // tiles) * row_size)
+                length = min(MAX_DEPTH, depth - k)
+                tile(target, PANEL if gated else width, operand, panel, length, count, k > 0, ahead, ahead_step)
+            if gated:
+                for r in range(count):
+                    gate, up = load(target, r * PANEL), load(target, r * PANEL + LANES)
+                    value = gate * up / (splat(1) + exp(splat(0) - gate))
+                    store(address(out, (top + row + r) * width), p * LANES, value)
 
 
 @njit(cache=True, parallel=True)
-def multiply(x: Floats, panels: Panels, out: Floats, gated: bool, threads: int) -> None:
-    """out = x @ weight.T, or SwiGLU of an interleaved weight. Each thread streams its own share of the weight."""
-    count = len(panels)
-    for thread in prange(threads):
-        share = np.int64(thread)
-        _multiply_panels(x, panels, out, gated, count * share // threads, count * (share + 1) // threads)
+def multiply(x: Floats, panels: Panels, out: Floats, gated: bool, tickets: Ints, threads: int) -> None:
+    """out = x @ weight.T, or SwiGLU of an interleaved weight. Tickets keep a slowed core from holding up the rest."""
+    tickets[0] = 0
+    for _ in prange(threads):
+        _multiply_panels(x, panels, out, gated, tickets)

@@ -24,6 +24,7 @@ from slackwater.kernels.cpu.simd import (
     emit_store,
 )
 
+CACHE_LINE = 64
 PANEL = 2 * LANES
 TILE_ROWS = 12 if REGISTERS == 32 else 6  # two accumulators a row, and a few registers left for the operands
 MAX_DEPTH = 1024
@@ -62,7 +63,9 @@ def _emit_tile(builder: Any, rows: int, dtype: Any, args: Any) -> None:
         for total, cell in zip(sums, cells, strict=True):
             builder.store(emit_load(builder, out, cell), total)
     with cgutils.for_range(builder, depth) as loop:
-        _emit_prefetch(builder, builder.gep(builder.bitcast(ahead, _BYTES), [builder.mul(loop.index, ahead_step)]))
+        upcoming = builder.gep(builder.bitcast(ahead, _BYTES), [builder.mul(loop.index, ahead_step)])
+        for line in range(0, PANEL * (4 if dtype == types.float32 else 2), CACHE_LINE):
+            _emit_prefetch(builder, builder.gep(upcoming, [_I64(line)]))
         columns = _emit_panel_row(builder, panel, dtype, loop.index)
         x_column = builder.gep(x, [loop.index])
         for r in range(rows):

@@ -10,7 +10,7 @@ from tests.serving import slackwater
 @pytest.mark.parametrize(("prefix", "backlog"), [("", "queued batches"), ("/client/v4/accounts/a/ai/v1", "no queue")])
 def test_bench_writes_a_table_json_and_a_plot_and_leaves_no_work(site, tmp_path, prefix, backlog):
     site.worker(token_s=0.002, slots=8)
-    flags = ["--requests", 12, "--alone-s", 1, "--out", tmp_path / "run"]
+    flags = ["--requests", 12, "--rounds", 2, "--alone-s", 1, "--out", tmp_path / "run"]
     done = slackwater("bench", "--url", site.url + prefix, *flags, SLACKWATER_API_KEY=site.secret)
     assert done.returncode == 0, done.stderr
     assert backlog in done.stderr

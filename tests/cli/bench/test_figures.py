@@ -1,8 +1,9 @@
 import pytest
 
 from slackwater.cli.bench.figures import summarize
-from slackwater.cli.bench.replay import Replay
+from slackwater.cli.bench.replay import Replay, cut
 from slackwater.cli.bench.target import Answer
+from slackwater.cli.bench.trace import Arrival
 
 
 def replay(count, first_s, per_token_s, **backlog):
@@ -11,11 +12,11 @@ def replay(count, first_s, per_token_s, **backlog):
     for due in range(count):
         chunks = [due + first_s + token * per_token_s for token in range(3)]
         answers.append(Answer(due, 3, chunks, ended=chunks[-1]))
-    return Replay(0, answers, **backlog)
+    return Replay(answers, count, **backlog)
 
 
 def test_tax_is_backlog_over_empty_and_harvest_is_of_the_idle_time():
-    loaded = replay(200, 0.3, 0.11, queued_tokens=9000, alone_tokens_per_s=100)
+    loaded = replay(200, 0.3, 0.11, queued=[(0, 0), (200, 9000)], alone_tokens=400, alone_s=4)
     loaded.answers[0].error = "429"
     figures = summarize(replay(200, 0.2, 0.1), loaded, replay(200, 0.2, 0.09))
     assert figures["sync_tax"]["first_token"] == {"p50": pytest.approx(1.5), "p99": None}
@@ -27,4 +28,13 @@ def test_tax_is_backlog_over_empty_and_harvest_is_of_the_idle_time():
 
 def test_requests_in_flight_together_count_once_toward_busy_time():
     answers = [Answer(0, 1, ended=4), Answer(1, 1, ended=2), Answer(3, 1, ended=5), Answer(9, 1, ended=10)]
-    assert Replay(0, answers).idle_share == pytest.approx(0.4)
+    assert Replay(answers, 10).idle_share == pytest.approx(0.4)
+
+
+def test_a_trace_cut_into_rounds_joins_up_again():
+    whole = Replay()
+    for part in cut([Arrival(at_s, 1, 2) for at_s in (0, 1, 5, 6, 9)], time_scale=2, rounds=2):
+        answers = [Answer(arrival.at_s, 2) for arrival in part.arrivals]
+        whole.extend(Replay(answers, part.seconds, [(0, 0), (1, 3), (part.seconds, 7)]))
+    assert [answer.due for answer in whole.answers] == [0, 2, 10, 12, 18]
+    assert whole.queued == [(0, 0), (1, 3), (10, 7), (11, 10), (18, 14)]
