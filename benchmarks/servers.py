@@ -106,13 +106,11 @@ SERVERS: dict[str, Callable[[], Running]] = {
     "priority-alone": lambda: slackwater(ablation="priority-alone"),
     "threshold-alone": lambda: slackwater(ablation="threshold-alone"),
     "llama.cpp": lambda: llama_cpp("-np", 32, "-c", 24576),
-    "llama.cpp-unified": lambda: llama_cpp("-np", 32, "-c", 24576, "--kv-unified"),
     "llama.cpp-4-slots": lambda: llama_cpp("-np", 4, "-c", 4096),
     "llama.cpp-no-flash": lambda: llama_cpp("-np", 32, "-c", 24576, "-fa", "off"),
     "vllm": lambda: vllm("--dtype", "float32"),
     "vllm-eager": lambda: vllm("--dtype", "float32", "--enforce-eager"),
     "vllm-float16": lambda: vllm("--dtype", "float16", "--enforce-eager"),
-    "vllm-bfloat16": lambda: vllm("--dtype", "bfloat16", "--enforce-eager"),
 }
 
 

@@ -24,7 +24,7 @@ from slackwater.kernels.cpu.simd import (
     store,
     take_ticket,
 )
-from slackwater.kernels.cpu.tile import PANEL, TILE_ROWS, X_STRIDE, tile
+from slackwater.kernels.cpu.tile import PANEL, TILE_ROWS, X_STRIDE, aligned, tile
 from slackwater.kernels.interface import Floats, Ints
 
 _SPAN = 8 * BLOCK_TOKENS  # keys scored at once. Spans start at fixed positions, so chunking changes no rounding.
@@ -113,9 +113,9 @@ def _attend_tasks(
     kv_heads, size, width = keys.shape[1], keys.shape[3], values.shape[2] * PANEL
     group = out.shape[1] // size // kv_heads
     scale = np.float32(size**-0.5)
-    queries = np.empty((_TASK_ROWS, X_STRIDE), np.float32)
-    scores = np.empty((TILE_ROWS, X_STRIDE), np.float32)
-    sums = np.empty((_TASK_ROWS, width), np.float32)
+    queries = aligned(_TASK_ROWS, X_STRIDE)
+    scores = aligned(TILE_ROWS, X_STRIDE)
+    sums = aligned(_TASK_ROWS, width)
     states = np.empty((_TASK_ROWS, 2), np.float32)  # the largest score so far, and the sum of weights relative to it
 
     while True:

@@ -11,7 +11,6 @@ from numpy.typing import DTypeLike, NDArray
 
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.kernels.cpu import attention, linear, norm
-from slackwater.kernels.cpu.simd import LANES
 from slackwater.kernels.cpu.tile import CACHE_LINE, PANEL
 from slackwater.kernels.interface import Floats, Heads, Ints, Layout
 
@@ -88,10 +87,8 @@ class CpuKernels:
         return norm.add_rms_norm(x, residual, weight, eps)
 
     def _multiply(self, x: Floats, matrix: Matrix, *, gated: bool) -> Floats:
-        width = len(matrix.panels) * (LANES if gated else PANEL)
-        out = np.empty((len(x), width), np.float32)
-        linear.multiply(x, matrix.panels, out, gated, self._tickets, self.threads)
-        return out if width == matrix.outputs else np.ascontiguousarray(out[:, : matrix.outputs])
+        out = linear.multiply(x, matrix.panels, gated, self._tickets, self.threads)
+        return out if out.shape[1] == matrix.outputs else np.ascontiguousarray(out[:, : matrix.outputs])
 
     def linear(self, x: Floats, matrix: Matrix) -> Floats:
         out = self._multiply(x, matrix, gated=False)

@@ -8,7 +8,7 @@ from numba import njit, prange
 from numpy.typing import NDArray
 
 from slackwater.kernels.cpu.simd import LANES, address, exp, load, splat, store, take_ticket
-from slackwater.kernels.cpu.tile import MAX_DEPTH, PANEL, TILE_ROWS, X_STRIDE, tile
+from slackwater.kernels.cpu.tile import MAX_DEPTH, PANEL, TILE_ROWS, X_STRIDE, aligned, tile
 from slackwater.kernels.interface import Floats, Ints
 
 Panels = NDArray[Any]  # [panels, inputs, one row of a panel]
@@ -59,8 +59,9 @@ def _multiply_panels(x: Floats, panels: Panels, out: Floats, gated: bool, ticket
     rows, depth = x.shape
     width, row_size = out.shape[1], panels.shape[2]
     bands = -(-rows // max(TILE_ROWS * 4, _L2_FLOATS // depth))
-    staged = np.empty((-(-depth // MAX_DEPTH), -(-rows // bands), X_STRIDE), np.float32)
-    scratch = np.empty(TILE_ROWS * PANEL, np.float32)
+    pieces, band_rows = -(-depth // MAX_DEPTH), -(-rows // bands)
+    staged = aligned(pieces * band_rows, X_STRIDE).reshape(pieces, band_rows, X_STRIDE)
+    scratch = aligned(TILE_ROWS, PANEL)
     staged_band, ticket = -1, take_ticket(address(tickets, 0))
     while ticket < bands * len(panels):
         band, p = ticket // len(panels), ticket % len(panels)
@@ -90,8 +91,10 @@ def _multiply_panels(x: Floats, panels: Panels, out: Floats, gated: bool, ticket
 
 
 @njit(cache=True, parallel=True)
-def multiply(x: Floats, panels: Panels, out: Floats, gated: bool, tickets: Ints, threads: int) -> None:
-    """out = x @ weight.T, or SwiGLU of an interleaved weight. Tickets keep a slowed core from holding up the rest."""
+def multiply(x: Floats, panels: Panels, gated: bool, tickets: Ints, threads: int) -> Floats:
+    """x @ weight.T, or SwiGLU of an interleaved weight. Tickets keep a slowed core from holding up the rest."""
+    out = aligned(len(x), len(panels) * (LANES if gated else PANEL))
     tickets[0] = 0
     for _ in prange(threads):
         _multiply_panels(x, panels, out, gated, tickets)
+    return out

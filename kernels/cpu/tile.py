@@ -7,6 +7,7 @@ do not depend, even by rounding, on what it is batched with.
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
@@ -23,6 +24,7 @@ from slackwater.kernels.cpu.simd import (
     emit_splat,
     emit_store,
 )
+from slackwater.kernels.interface import Floats
 
 CACHE_LINE = 64
 PANEL = 2 * LANES
@@ -31,6 +33,7 @@ MAX_DEPTH = 1024
 X_STRIDE = MAX_DEPTH + 16
 """Between the rows of `x`. As a constant it costs no address arithmetic, and the 16 spreads rows over cache sets."""
 
+_L1_LEAD_ROWS = 12
 _I64, _BYTES = ir.IntType(64), ir.IntType(8).as_pointer()
 
 
@@ -47,10 +50,13 @@ def _emit_panel_row(builder: Any, panel: Any, dtype: Any, k: Any) -> list[Any]:
     return [emit_load(builder, panel, offset) for offset in offsets]
 
 
-def _emit_prefetch(builder: Any, pointer: Any) -> None:
+def _emit_prefetch(builder: Any, pointer: Any, offset: Any, size: int, level: int) -> None:
+    """Ask for `size` bytes, from `offset` bytes past the pointer, in that level of the cache."""
     signature = ir.FunctionType(ir.VoidType(), [_BYTES, I32, I32, I32])
     prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(prefetch, [pointer, I32(0), I32(2), I32(1)])  # for reading, into L2, as data
+    start = builder.gep(builder.bitcast(pointer, _BYTES), [offset])
+    for line in range(0, size, CACHE_LINE):
+        builder.call(prefetch, [builder.gep(start, [_I64(line)]), I32(0), I32(4 - level), I32(1)])  # to read, as data
 
 
 def _emit_tile(builder: Any, rows: int, dtype: Any, args: Any) -> None:
@@ -63,9 +69,10 @@ def _emit_tile(builder: Any, rows: int, dtype: Any, args: Any) -> None:
         for total, cell in zip(sums, cells, strict=True):
             builder.store(emit_load(builder, out, cell), total)
     with cgutils.for_range(builder, depth) as loop:
-        upcoming = builder.gep(builder.bitcast(ahead, _BYTES), [builder.mul(loop.index, ahead_step)])
-        for line in range(0, PANEL * (4 if dtype == types.float32 else 2), CACHE_LINE):
-            _emit_prefetch(builder, builder.gep(upcoming, [_I64(line)]))
+        row_bytes = PANEL * (4 if dtype == types.float32 else 2)
+        soon = builder.mul(builder.add(loop.index, _I64(_L1_LEAD_ROWS)), _I64(row_bytes))
+        _emit_prefetch(builder, panel, soon, row_bytes, level=1)
+        _emit_prefetch(builder, ahead, builder.mul(loop.index, ahead_step), row_bytes, level=2)
         columns = _emit_panel_row(builder, panel, dtype, loop.index)
         x_column = builder.gep(x, [loop.index])
         for r in range(rows):
@@ -119,3 +126,11 @@ def tile(
     from memory while this one is multiplied.
     """
     _tile((out, out_stride, x, panel, depth, rows, accumulate, ahead, ahead_step))
+
+
+@njit(cache=True)
+def aligned(rows: int, width: int) -> Floats:
+    """An empty array that starts on a cache line, so that no vector straddles two and no two threads share one."""
+    buffer = np.empty(rows * width + 2 * CACHE_LINE // 4, np.float32)
+    start = -np.int64(buffer.ctypes.data) % (2 * CACHE_LINE) // 4
+    return buffer[start : start + rows * width].reshape(rows, width)
