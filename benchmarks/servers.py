@@ -108,8 +108,8 @@ SERVERS: dict[str, Callable[[], Running]] = {
     "llama.cpp": lambda: llama_cpp("-np", 32, "-c", 24576),
     "llama.cpp-4-slots": lambda: llama_cpp("-np", 4, "-c", 4096),
     "llama.cpp-no-flash": lambda: llama_cpp("-np", 32, "-c", 24576, "-fa", "off"),
-    "vllm": lambda: vllm("--dtype", "float32"),
-    "vllm-eager": lambda: vllm("--dtype", "float32", "--enforce-eager"),
+    "vllm-compiled": lambda: vllm("--dtype", "float32"),
+    "vllm": lambda: vllm("--dtype", "float32", "--enforce-eager"),
     "vllm-float16": lambda: vllm("--dtype", "float16", "--enforce-eager"),
 }
 

@@ -27,8 +27,9 @@ from slackwater.cli.bench.backlog import batch_info, has_queue, submit
 from slackwater.cli.bench.target import Target, words
 
 Batch = list[tuple[str, int]]
-SINGLE_ROUNDS, BULK_ROUNDS, PREFIX_ROUNDS = 9, 5, 3
-FAR_BEHIND = 3  # a server this many times slower than the first runs a batch only once
+SINGLE_ROUNDS, BULK_ROUNDS, PREFIX_ROUNDS = 7, 5, 3
+FAR_BEHIND = 2.5  # a server this many times slower than the first runs a batch only once
+REST_S = 3  # to Slackwater's gate, the last server's turn was a neighbour's load
 FLOOR = "linear-layer floor"
 COLUMNS = {
     "first_ms": "single: first token, ms",
@@ -67,7 +68,7 @@ async def over_http(target: Target) -> Runner:
     async def queued(batch: Batch) -> int:
         batch_id = await submit(target, batch)
         while (info := await batch_info(target, batch_id))["progress"]["pending"]:
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.05 if info["progress"]["succeeded"] else 0.3)
         return int(info["usage"]["completion_tokens"])
 
     async def at_once(batch: Batch) -> int:
@@ -109,6 +110,7 @@ async def main(names: list[str]) -> None:
                     rates, ours = runs[name][workload.__name__], runs[names[0]][workload.__name__]
                     if rates and rates[0] * FAR_BEHIND < ours[0]:
                         continue
+                    await asyncio.sleep(REST_S)
                     batch, started = workload(), time.monotonic()
                     tokens = await runner.whole_batch(batch)
                     assert tokens == sum(count for _, count in batch)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from rich import box
 from rich.table import Table
 
 from slackwater.cli.bench.figures import MEASURES, P99_NEEDS, PERCENTILES
@@ -17,8 +18,9 @@ _BIN_S = 2.0
 def table(figures: dict[str, Any]) -> Table:
     replays, noise, pace = figures["replays"], figures["noise"], figures["queued_tokens_per_s"]
     result = Table(
-        "", "Empty", "Backlog", *(["Empty again"] if noise else []), "Sync tax", *(["Noise"] if noise else [])
+        "", "Empty", "Backlog", *(["Again"] if noise else []), "Sync tax", *(["Noise"] if noise else [])
     )
+    result.box, result.pad_edge = box.SIMPLE, False
     for measure in MEASURES:
         for p in PERCENTILES:
             times = [_number(replay[f"{measure}_ms"][p], ".1f") for replay in replays.values()]

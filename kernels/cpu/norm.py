@@ -1,18 +1,18 @@
 """RMS normalization, fused with the residual sum that comes before it."""
 
 import numpy as np
-from numba import njit
+from numba import njit, prange
 
 from slackwater.kernels.interface import Floats
 
 _VECTORIZE_SUMS = {"reassoc", "contract"}
 
 
-@njit(cache=True, fastmath=_VECTORIZE_SUMS, error_model="numpy")
+@njit(cache=True, parallel=True, fastmath=_VECTORIZE_SUMS, error_model="numpy")
 def add_rms_norm(x: Floats | None, residual: Floats, weight: Floats, eps: float) -> Floats:
     rows, width = residual.shape
     out = np.empty_like(residual)
-    for row in range(rows):
+    for row in prange(rows):
         if x is not None:
             for d in range(width):
                 residual[row, d] += x[row, d]

@@ -28,7 +28,7 @@ from slackwater.kernels.interface import Floats
 
 CACHE_LINE = 64
 PANEL = 2 * LANES
-TILE_ROWS = 12 if REGISTERS == 32 else 6  # two accumulators a row, and a few registers left for the operands
+TILE_ROWS = 14 if REGISTERS == 32 else 6  # two accumulators a row, and a few registers left for the operands
 MAX_DEPTH = 1024
 X_STRIDE = MAX_DEPTH + 16
 """Between the rows of `x`. As a constant it costs no address arithmetic, and the 16 spreads rows over cache sets."""
