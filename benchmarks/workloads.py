@@ -29,7 +29,7 @@ from slackwater.cli.bench.target import Target, words
 Batch = list[tuple[str, int]]
 SINGLE_ROUNDS, BULK_ROUNDS, PREFIX_ROUNDS = 7, 5, 3
 FAR_BEHIND = 2.5  # a server this many times slower than the first runs a batch only once
-REST_S = 3  # to Slackwater's gate, the last server's turn was a neighbour's load
+REST_S = 3  # after a turn, vLLM spins for a while, and Slackwater's gate is closed
 FLOOR = "linear-layer floor"
 COLUMNS = {
     "first_ms": "single: first token, ms",
@@ -101,6 +101,7 @@ async def main(names: list[str]) -> None:
         runners = {name: await start(stack, name) for name in names}
         floor = partial(spawn(stack), in_process.linear_floor)
         for _, (name, runner) in product(range(SINGLE_ROUNDS), runners.items()):
+            await asyncio.sleep(REST_S)
             for key, seconds in zip(("first_ms", "per_token_ms"), await runner.one_stream(single()), strict=True):
                 runs[name][key].append(1000 * seconds)
         for workload, rounds in ((bulk, BULK_ROUNDS), (prefix, PREFIX_ROUNDS)):

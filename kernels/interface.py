@@ -21,10 +21,13 @@ class Layout:
     starts: Ints  # [sequences + 1]: sequence i has rows starts[i] to starts[i + 1]
     block_tables: Ints  # [sequences, blocks], padded with zeros
 
+    def sequences(self) -> Ints:
+        """[rows]: which sequence each row belongs to."""
+        return np.repeat(np.arange(len(self.block_tables)), np.diff(self.starts))
+
     def cache_slots(self) -> Ints:
         """[rows]: block * BLOCK_TOKENS + offset, for each row's key and value."""
-        sequence = np.repeat(np.arange(len(self.block_tables)), np.diff(self.starts))
-        slots: Ints = self.block_tables[sequence, self.positions // BLOCK_TOKENS] * BLOCK_TOKENS
+        slots: Ints = self.block_tables[self.sequences(), self.positions // BLOCK_TOKENS] * BLOCK_TOKENS
         return slots + self.positions % BLOCK_TOKENS
 
 
@@ -52,7 +55,7 @@ class Kernels(Protocol):
     def kv_cache(self, blocks: int, heads: Heads) -> Any:
         """One layer's keys and values."""
 
-    def step(self, layout: Layout, heads: Heads, cos: Floats, sin: Floats) -> Any:
+    def step(self, layout: Layout, cos: Floats, sin: Floats) -> Any:
         """What every layer of one step shares. `cos` and `sin` are [rows, head size / 2]."""
 
     def embed(self, matrix: Any, token_ids: Ints) -> Any: ...

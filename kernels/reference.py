@@ -43,7 +43,7 @@ class ReferenceKernels:
     def kv_cache(self, blocks: int, heads: Heads) -> Tensor:
         return torch.zeros(2, blocks, BLOCK_TOKENS, heads.kv, heads.size, device=self.device, dtype=self.dtype)
 
-    def step(self, layout: Layout, heads: Heads, cos: Floats, sin: Floats) -> Step:
+    def step(self, layout: Layout, cos: Floats, sin: Floats) -> Step:
         arrays = (layout.positions, layout.cache_slots(), layout.block_tables, cos[:, None], sin[:, None])
         return Step(layout, *(torch.as_tensor(array, device=self.device) for array in arrays))
 

@@ -17,9 +17,7 @@ _BIN_S = 2.0
 
 def table(figures: dict[str, Any]) -> Table:
     replays, noise, pace = figures["replays"], figures["noise"], figures["queued_tokens_per_s"]
-    result = Table(
-        "", "Empty", "Backlog", *(["Again"] if noise else []), "Sync tax", *(["Noise"] if noise else [])
-    )
+    result = Table("", "Empty", "Backlog", *(["Again"] if noise else []), "Sync tax", *(["Noise"] if noise else []))
     result.box, result.pad_edge = box.SIMPLE, False
     for measure in MEASURES:
         for p in PERCENTILES:

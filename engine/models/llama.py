@@ -63,7 +63,7 @@ class Llama:
     ) -> Generator[None, None, Floats | None]:
         """Returns logits [sampled, vocab], or None if no row is sampled. It yields wherever a step may give way."""
         k, heads, eps = self.kernels, self.heads, self.config.norm_eps
-        step = k.step(layout, heads, *self.rope.at(layout.positions))
+        step = k.step(layout, *self.rope.at(layout.positions))
         residual, x = k.embed(self.embedding, token_ids), None  # [rows, hidden]
         for layer, cache in zip(self.layers, caches, strict=True):
             last = layer is self.layers[-1]

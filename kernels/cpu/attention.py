@@ -5,7 +5,6 @@ The cache is laid out as panels for `tile`:
     values  [blocks, kv heads, head size / PANEL (rounded up), BLOCK_TOKENS, PANEL]
 """
 
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,8 @@ from slackwater.kernels.cpu.tile import PANEL, TILE_ROWS, X_STRIDE, aligned, til
 from slackwater.kernels.interface import Floats, Ints
 
 _SPAN = 8 * BLOCK_TOKENS  # keys scored at once. Spans start at fixed positions, so chunking changes no rounding.
-_TASK_ROWS = 4 * TILE_ROWS  # queries that share one pass over the keys
+_TASK_QUERIES = 4 * TILE_ROWS  # at most this many share one pass over the keys
+_TASKS_PER_THREAD = 6  # at least, where there are enough rows, so that threads finish together
 _PANEL_BYTES = PANEL * 4
 _MASKED = np.float32(-1e30)
 
@@ -57,17 +57,6 @@ def rope_store(qkv: Floats, keys: Floats, values: Floats, slots: Ints, cos: Floa
                 target = address(values, page * values.shape[2] * PANEL + d * BLOCK_TOKENS + token * PANEL)
                 for j in range(min(PANEL, size - d)):
                     target[j] = value[d + j]
-
-
-def plan_tasks(starts: Ints, group: int) -> Ints:
-    """[tasks, 3]: a sequence, and a range of its queries, numbered row * group + head within the group."""
-    edges = (starts * group).tolist()
-    tasks = [
-        (sequence, first, min(first + _TASK_ROWS, stop))
-        for sequence, (start, stop) in enumerate(pairwise(edges))
-        for first in range(start, stop, _TASK_ROWS)
-    ]
-    return np.array(tasks[::-1], np.int64)  # prefill comes last in a step and costs most: start with it
 
 
 @njit(cache=True, error_model="numpy")
@@ -99,71 +88,105 @@ def _soften(scores: Any, first: int, stop: int, length: int, sums: Any, width: i
 
 
 @njit(cache=True, error_model="numpy")
+def _score(
+    queries: Any, keys: Floats, values: Floats, table: Any, head: int, span: int, length: int, rows: int, scores: Floats
+) -> None:
+    """scores = queries @ keys.T, while fetching the next keys and then the first values."""
+    kv_heads, size = keys.shape[1], keys.shape[3]
+    for j in range(0, length, PANEL):
+        panel = address(keys, _slot(table, span + j, head, kv_heads) * size)
+        if j + PANEL < length:
+            ahead = address(keys, _slot(table, span + j + PANEL, head, kv_heads) * size)
+        else:
+            ahead = address(values, _slot(table, span, head, kv_heads) * values.shape[2] * PANEL)
+        tile(address(scores, j), X_STRIDE, queries, panel, size, rows, False, ahead, _PANEL_BYTES)
+
+
+@njit(cache=True, error_model="numpy")
+def _weigh(
+    weights: Floats, values: Floats, table: Any, head: int, span: int, length: int, rows: int, sums: Floats
+) -> None:
+    """sums += weights @ values"""
+    kv_heads, width = values.shape[1], values.shape[2] * PANEL
+    for j in range(0, length, BLOCK_TOKENS):
+        depth = min(BLOCK_TOKENS, length - j)
+        here = _slot(table, span + j, head, kv_heads) * width
+        after = _slot(table, span + j + depth, head, kv_heads) * width if j + depth < length else here
+        for d in range(0, width, PANEL):
+            panel, ahead = address(values, here + d * BLOCK_TOKENS), address(values, after + d * BLOCK_TOKENS)
+            tile(address(sums, d), width, address(weights, j), panel, depth, rows, True, ahead, _PANEL_BYTES)
+
+
+@njit(cache=True, error_model="numpy")
+def _next_tile(owners: Ints, reach: Ints, tables: Ints, row: int, count: int, span: int) -> int:
+    """How many queries from `row` on read the same keys in this span: one sequence's, or a prefix that several share."""
+    last_block, rows = (span + _SPAN) // BLOCK_TOKENS - 1, 1
+    while rows < min(TILE_ROWS, count - row):
+        ours, theirs = owners[row], owners[row + rows]
+        if ours != theirs and (
+            min(reach[row], reach[row + rows]) < span + _SPAN or tables[ours, last_block] != tables[theirs, last_block]
+        ):
+            break
+        rows += 1
+    return rows
+
+
+@njit(cache=True, error_model="numpy")
 def _attend_tasks(
     qkv: Floats,
     keys: Floats,
     values: Floats,
     positions: Ints,
+    sequences: Ints,
     tables: Ints,
-    tasks: Ints,
     window: int,
     out: Floats,
     tickets: Ints,
+    task_rows: int,
 ) -> None:
+    """One thread's part. A ticket is one KV head for `task_rows` rows, each with a query for every head of its group."""
     kv_heads, size, width = keys.shape[1], keys.shape[3], values.shape[2] * PANEL
     group = out.shape[1] // size // kv_heads
+    most, tasks = task_rows * group, -(-len(qkv) // task_rows)
     scale = np.float32(size**-0.5)
-    queries = aligned(_TASK_ROWS, X_STRIDE)
-    scores = aligned(TILE_ROWS, X_STRIDE)
-    sums = aligned(_TASK_ROWS, width)
-    states = np.empty((_TASK_ROWS, 2), np.float32)  # the largest score so far, and the sum of weights relative to it
+    queries, scores, sums = aligned(most, X_STRIDE), aligned(TILE_ROWS, X_STRIDE), aligned(most, width)
+    states = np.empty((most, 2), np.float32)  # the largest score so far, and the sum of weights relative to it
+    owners, reach = np.empty(most, np.int64), np.empty(most, np.int64)  # each query's sequence, and its position + 1
 
     while True:
         ticket = take_ticket(address(tickets, 0))
-        if ticket >= len(tasks) * kv_heads:
+        if ticket >= tasks * kv_heads:
             return
-        task, head = ticket // kv_heads, ticket % kv_heads
-        table = address(tables, tasks[task, 0] * tables.shape[1])
-        first, count = tasks[task, 1], tasks[task, 2] - tasks[task, 1]
+        first, head = ticket // kv_heads * task_rows, ticket % kv_heads
+        count = min(task_rows, len(qkv) - first) * group
         for i in range(count):
-            query = address(qkv, (first + i) // group * qkv.shape[1] + (head * group + (first + i) % group) * size)
+            owners[i], reach[i] = sequences[first + i // group], positions[first + i // group] + 1
+            query = address(qkv, (first + i // group) * qkv.shape[1] + (head * group + i % group) * size)
             for d in range(size):
                 queries[i, d] = query[d] * scale
             for d in range(width):
                 sums[i, d] = 0
             states[i, 0], states[i, 1] = _MASKED / 2, 0
 
-        oldest = max(0, positions[first // group] + 1 - window)
-        for span in range(oldest // _SPAN * _SPAN, positions[(first + count - 1) // group] + 1, _SPAN):
-            for row in range(0, count, TILE_ROWS):
-                rows = min(TILE_ROWS, count - row)
-                length = max(0, min(_SPAN, positions[(first + row + rows - 1) // group] + 1 - span))
-                for j in range(0, length, PANEL):
-                    panel = address(keys, _slot(table, span + j, head, kv_heads) * size)
-                    if j + PANEL < length:
-                        ahead = address(keys, _slot(table, span + j + PANEL, head, kv_heads) * size)
-                    else:
-                        ahead = address(values, _slot(table, span, head, kv_heads) * width)
-                    x = address(queries, row * X_STRIDE)
-                    tile(address(scores, j), X_STRIDE, x, panel, size, rows, False, ahead, _PANEL_BYTES)
+        for span in range(0, reach[:count].max(), _SPAN):
+            row = 0
+            while row < count:
+                rows = _next_tile(owners, reach, tables, row, count, span)
+                table = address(tables, owners[row] * tables.shape[1])
+                length, wanted = min(_SPAN, reach[row + rows - 1] - span), False
                 for i in range(row, row + rows):
-                    stop = positions[(first + i) // group] + 1 - span
-                    weights, total = address(scores, (i - row) * X_STRIDE), address(sums, i * width)
-                    _soften(weights, stop - window, stop, length, total, width, address(states, 2 * i))
-                for j in range(0, length, BLOCK_TOKENS):
-                    depth = min(BLOCK_TOKENS, length - j)
-                    here = _slot(table, span + j, head, kv_heads) * width
-                    after = _slot(table, span + j + depth, head, kv_heads) * width if j + depth < length else here
-                    for d in range(0, width, PANEL):
-                        panel, ahead = (
-                            address(values, here + d * BLOCK_TOKENS),
-                            address(values, after + d * BLOCK_TOKENS),
-                        )
-                        total = address(sums, row * width + d)
-                        tile(total, width, address(scores, j), panel, depth, rows, True, ahead, _PANEL_BYTES)
+                    wanted |= span < reach[i] < span + _SPAN + window
+                if wanted:
+                    _score(address(queries, row * X_STRIDE), keys, values, table, head, span, length, rows, scores)
+                    for i in range(row, row + rows):
+                        weights, total = address(scores, (i - row) * X_STRIDE), address(sums, i * width)
+                        stop = reach[i] - span
+                        _soften(weights, stop - window, stop, length, total, width, address(states, 2 * i))
+                    _weigh(scores, values, table, head, span, length, rows, sums[row:])
+                row += rows
 
         for i in range(count):
-            result = address(out, (first + i) // group * out.shape[1] + (head * group + (first + i) % group) * size)
+            result = address(out, (first + i // group) * out.shape[1] + (head * group + i % group) * size)
             inverse = np.float32(1) / states[i, 1]
             for d in range(size):
                 result[d] = sums[i, d] * inverse
@@ -175,13 +198,16 @@ def attend(
     keys: Floats,
     values: Floats,
     positions: Ints,
+    sequences: Ints,
     tables: Ints,
-    tasks: Ints,
     window: int,
     out: Floats,
     tickets: Ints,
     threads: int,
 ) -> None:
+    kv_heads = keys.shape[1]
+    group = out.shape[1] // keys.shape[3] // kv_heads
+    task_rows = max(1, min(_TASK_QUERIES // group, len(qkv) * kv_heads // (threads * _TASKS_PER_THREAD)))
     tickets[0] = 0
     for _ in prange(threads):
-        _attend_tasks(qkv, keys, values, positions, tables, tasks, window, out, tickets)
+        _attend_tasks(qkv, keys, values, positions, sequences, tables, window, out, tickets, task_rows)

@@ -33,7 +33,7 @@ class Step:
     cache_slots: Ints
     cos: Floats
     sin: Floats
-    tasks: Ints
+    sequences: Ints
 
 
 class CpuKernels:
@@ -75,10 +75,8 @@ class CpuKernels:
         keys[:] = values[:] = 0  # the page faults come now, not in someone's first token
         return keys, values
 
-    def step(self, layout: Layout, heads: Heads, cos: Floats, sin: Floats) -> Step:
-        return Step(
-            layout, layout.cache_slots(), cos, sin, attention.plan_tasks(layout.starts, heads.query // heads.kv)
-        )
+    def step(self, layout: Layout, cos: Floats, sin: Floats) -> Step:
+        return Step(layout, layout.cache_slots(), cos, sin, layout.sequences())
 
     def embed(self, matrix: Matrix, token_ids: Ints) -> Floats:
         return linear.unpack_rows(matrix.panels, token_ids)
@@ -110,7 +108,7 @@ class CpuKernels:
 
     def attention(self, qkv: Floats, heads: Heads, cache: Cache, step: Step, window: int | None) -> Floats:
         out = np.empty((len(qkv), heads.query * heads.size), np.float32)
-        where = step.layout.positions, step.layout.block_tables, step.tasks
+        where = step.layout.positions, step.sequences, step.layout.block_tables
         attention.attend(qkv, *cache, *where, window or _NO_WINDOW, out, self._tickets, self.threads)
         return out
 

@@ -70,11 +70,28 @@ def test_attention_matches_the_reference_on_ragged_steps_over_shuffled_blocks(cp
         qkv = torch.randn(len(positions), (heads.query + 2 * heads.kv) * heads.size)
         results = []
         for kernels, cache, x in zip((cpu, reference), caches, (qkv.numpy().copy(), qkv), strict=True):
-            step = kernels.step(layout, heads, np.cos(angles), np.sin(angles))
+            step = kernels.step(layout, np.cos(angles), np.sin(angles))
             kernels.head_norm(x, heads, kernels.vector(q_weight), kernels.vector(k_weight), 1e-6)
             kernels.rope_store(x, heads, cache, step)
             results.append(kernels.attention(x, heads, cache, step, window))
         assert_close(*results)
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_attention_matches_the_reference_when_some_sequences_share_a_prefix(cpu, window):
+    heads, lengths = Heads(6, 2, 32), np.array([512, 530, 600, 515, 513, 599] * 8)
+    tables = np.arange(len(lengths) * 19).reshape(-1, 19)
+    for index, shared_blocks in enumerate([0, 16, 16, 9, 16, 0] * 8):
+        tables[index, :shared_blocks] = tables[0, :shared_blocks]
+    fill = Layout(np.arange(tables.size * BLOCK_TOKENS), np.array([0, tables.size * 32]), np.arange(tables.size)[None])
+    stored, qkv = torch.randn(len(fill.positions), 320), torch.randn(len(lengths), 320)
+    results = []
+    for kernels, array in ((cpu, torch.Tensor.numpy), (reference, torch.clone)):
+        cache, ones = kernels.kv_cache(tables.size, heads), np.ones((len(stored), 16), np.float32)
+        kernels.rope_store(array(stored), heads, cache, kernels.step(fill, ones, ones * 0))
+        step = kernels.step(Layout(lengths - 1, np.arange(len(lengths) + 1), tables), ones, ones)
+        results.append(kernels.attention(array(qkv), heads, cache, step, window))
+    assert_close(*results)
 
 
 @pytest.mark.skipif(LANES != 16, reason="the other tests already run at this host's only vector width")
