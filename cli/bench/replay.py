@@ -60,7 +60,7 @@ def _covered_s(spans: Iterable[tuple[float, float]]) -> float:
     return total
 
 
-async def fit_time_scale(target: Target, arrivals: list[Arrival], busy: float) -> float:
+async def fit_time_scale(target: Target, arrivals: list[Arrival], rounds: int, busy: float) -> float:
     """The stretch of time at which some request would be in flight for `busy` of it, judging by a few probes."""
     prompt_tokens = round(statistics.mean(arrival.prompt_tokens for arrival in arrivals))
     probes = [await target.stream(words(prompt_tokens, secrets.token_hex()), 8) for _ in range(_PROBES)]
@@ -71,13 +71,16 @@ async def fit_time_scale(target: Target, arrivals: list[Arrival], busy: float) -
 
     def busy_share(scale: float) -> float:
         """Prefills take turns and hold up every stream; decodes share their steps."""
-        busy_s = free_at = prefilled_at = 0.0
-        for arrival in arrivals:
-            at, own_s = arrival.at_s * scale, arrival.prompt_tokens * prefill_s
-            prefilled_at = max(at, prefilled_at) + own_s
-            end = max(max(free_at, at) + own_s, prefilled_at + (arrival.output_tokens - 1) * token_s)
-            busy_s, free_at = busy_s + end - max(free_at, at), end
-        return busy_s / free_at
+        busy_s = total_s = 0.0
+        for part in cut(arrivals, scale, rounds):
+            free_at = prefilled_at = 0.0
+            for arrival in part.arrivals:
+                start, own_s = max(free_at, arrival.at_s), arrival.prompt_tokens * prefill_s
+                prefilled_at = max(arrival.at_s, prefilled_at) + own_s
+                free_at = max(start + own_s, prefilled_at + (arrival.output_tokens - 1) * token_s)
+                busy_s += free_at - start
+            total_s += max(free_at, part.seconds)
+        return busy_s / total_s
 
     low, high = 1e-6, 1e6
     while high / low > 1.001:

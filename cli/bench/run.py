@@ -46,7 +46,7 @@ async def measure(target: Target, options: Options, out: Path) -> dict[str, Any]
     except OSError as error:
         raise SlackwaterError(f"Cannot write {out}.json ({error.strerror}): choose another --out.") from None
     queued = await has_queue(target)
-    fitted = await fit_time_scale(target, arrivals, options.busy)  # its probes also warm the server
+    fitted = await fit_time_scale(target, arrivals, options.rounds, options.busy)  # its probes also warm the server
     time_scale = options.time_scale or fitted
     parts = cut(arrivals, time_scale, options.rounds)
 

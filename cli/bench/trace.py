@@ -7,9 +7,11 @@ import random
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import UTC
 from itertools import groupby, islice, pairwise
 from pathlib import Path
+
+from dateutil import parser
 
 from slackwater.core.errors import SlackwaterError
 
@@ -84,12 +86,11 @@ def _azure(path: Path, lines: list[tuple[int, str]]) -> Iterator[Arrival]:
         try:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             stamp, prompt, output = (cells[names.index(name)].strip() for name in _AZURE_COLUMNS)
-            at = datetime.fromisoformat(stamp.replace("/", "-"))
-            yield Arrival(at.replace(tzinfo=at.tzinfo or UTC).timestamp(), _length(prompt), _length(output))
-        except (ValueError, IndexError, csv.Error):
+            yield Arrival(_moment_s(stamp), _length(prompt), _length(output))
+        except (ValueError, IndexError, OverflowError, csv.Error):
             raise SlackwaterError(
-                f"Line {number} of {path} reads {line.strip()[:80]!r}: it needs a time with the year first, "
-                "such as 2023-11-16 18:15:46.68, and two token counts in plain digits."
+                f"Line {number} of {path} reads {line.strip()[:80]!r}: it needs a time that reads only one way, "
+                "such as 2023-11-16 18:15:46.68, and two whole token counts."
             ) from None
 
 
@@ -106,11 +107,22 @@ def _mooncake(path: Path, lines: list[tuple[int, str]]) -> Iterator[Arrival]:
             ) from None
 
 
+def _moment_s(stamp: str) -> float:
+    at = parser.parse(stamp)
+    if not stamp[:4].isdigit() and at != parser.parse(stamp, dayfirst=True):
+        raise ValueError(stamp)
+    return at.replace(tzinfo=at.tzinfo or UTC).timestamp()
+
+
 def _length(value: object) -> int:
-    """Refuses 1.234, which may be a thousand and more."""
-    if not (digits := re.fullmatch(r"(\d+)(?:[.,]0{1,2})?", str(value))) or int(digits[1]) > _MOST_TOKENS:
+    """A count is whole, so 1.313 has a thousands separator. 374.000 could be either, and is refused."""
+    text = str(value)
+    if grouped := re.fullmatch(r"\d{1,3}([.,\s]\d{3})+", text):
+        text = re.sub(r"\D", "", text)
+    count = float(text.replace(",", "."))
+    if not (count.is_integer() and 0 <= count <= _MOST_TOKENS) or (grouped and re.fullmatch(r"\d+[.,]000", grouped[0])):
         raise ValueError(value)
-    return int(digits[1])
+    return int(count)
 
 
 def _spread(arrivals: list[Arrival]) -> list[Arrival]:

@@ -119,7 +119,7 @@ def _weigh(
 
 @njit(cache=True, error_model="numpy")
 def _next_tile(owners: Ints, reach: Ints, tables: Ints, row: int, count: int, span: int) -> int:
-    """How many queries from `row` on read the same keys in this span: one sequence's, or a prefix that several share."""
+    """How many queries from `row` on read the same keys in this span: one sequence's, or a shared prefix's."""
     last_block, rows = (span + _SPAN) // BLOCK_TOKENS - 1, 1
     while rows < min(TILE_ROWS, count - row):
         ours, theirs = owners[row], owners[row + rows]
@@ -144,7 +144,7 @@ def _attend_tasks(
     tickets: Ints,
     task_rows: int,
 ) -> None:
-    """One thread's part. A ticket is one KV head for `task_rows` rows, each with a query for every head of its group."""
+    """One thread's part. A ticket is one KV head for `task_rows` rows, each with a query per head of its group."""
     kv_heads, size, width = keys.shape[1], keys.shape[3], values.shape[2] * PANEL
     group = out.shape[1] // size // kv_heads
     most, tasks = task_rows * group, -(-len(qkv) // task_rows)

@@ -22,6 +22,7 @@ def read(folder, text, count=100):
     "text",
     [
         AZURE,
+        AZURE.replace("2023-11-16", "16.11.2023").replace("374", "3.74E+02"),
         "\ufeff" + AZURE.replace("\n", "\r\n"),
         AZURE.replace(",", ";").lower(),
         AZURE.replace(",", "\t").replace("-", "/"),
@@ -36,8 +37,8 @@ def test_azures_format_reads_the_same_however_it_was_saved(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (AZURE.replace("2023-11-16", "01/02/2023"), "Line 2 .* year first"),
-        (AZURE.replace(",96,", ",1.096,"), "Line 3 .* plain digits"),
+        (AZURE.replace("2023-11-16", "01/02/2023"), "Line 2 .* only one way"),
+        (AZURE.replace(",96,", ",96.000,"), "Line 3 .* whole token counts"),
         (AZURE.replace("Generated", "Other"), "needs the columns"),
         (AZURE.encode("utf-16"), "save it as UTF-8"),
         ('{"timestamp": 0}', "Line 1 .* input_length"),
@@ -46,6 +47,11 @@ def test_azures_format_reads_the_same_however_it_was_saved(tmp_path, text):
 def test_an_unreadable_trace_names_the_cause(tmp_path, text, cause):
     with pytest.raises(SlackwaterError, match=cause):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize("count", ['"1,313"', "1.313", "1 313"])
+def test_a_count_may_have_a_thousands_separator(tmp_path, count):
+    assert read(tmp_path, AZURE.replace("374", count))[0].prompt_tokens == 1313
 
 
 def test_mooncakes_clumps_are_spread_and_its_prefix_blocks_scale(tmp_path):
