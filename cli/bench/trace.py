@@ -7,7 +7,7 @@ import random
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import UTC
+from datetime import UTC, datetime
 from itertools import groupby, islice, pairwise
 from pathlib import Path
 
@@ -108,7 +108,7 @@ def _mooncake(path: Path, lines: list[tuple[int, str]]) -> Iterator[Arrival]:
 
 
 def _moment_s(stamp: str) -> float:
-    at = parser.parse(stamp)
+    at: datetime = parser.parse(stamp)
     if not stamp[:4].isdigit() and at != parser.parse(stamp, dayfirst=True):
         raise ValueError(stamp)
     return at.replace(tzinfo=at.tzinfo or UTC).timestamp()
