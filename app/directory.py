@@ -36,7 +36,7 @@ class Directory:
                 self.models = {model.name: model for model in models} | aliases
 
     def _read(self) -> tuple[list[Model], list[Worker]]:
-        return self._store.catalogue.models(), self._store.workers.live()
+        return self._store.catalogue.models(), self._store.workers.known()
 
     async def model(self, name: str) -> Model:
         if name not in self.models:

@@ -1,131 +1,138 @@
-"""Sends a sync request to the least busy worker of its model, and reads the answer."""
+"""Sends a sync request to a worker of its model, or to another if that one fails, and reads the answer."""
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
 
 import aiohttp
 
 from slackwater.app.directory import Directory
-from slackwater.app.meter import Meter
+from slackwater.app.replicas import Replicas
+from slackwater.app.routing import Preference, choose
 from slackwater.core.errors import Failure, Kind, RequestError
-from slackwater.core.requests import GenerateRequest, Tier
 from slackwater.core.results import Delta, Usage
-from slackwater.protocol.internal import CONTENT_TYPE, GENERATE_PATH, Call, FrameReader, encode_call
-from slackwater.store.types import Key, Worker
+from slackwater.protocol import internal
+from slackwater.protocol.errors import OR_QUEUE_IT
+from slackwater.protocol.internal import Call, FrameReader, encode_call
+from slackwater.store.types import Worker
 
 log = logging.getLogger(__name__)
 
 Deltas = AsyncGenerator[list[Delta], None]
 """An answer, in the groups in which its deltas arrived. Closing it frees the worker's slot."""
 
-_KEEP_ALIVE_S = 600.0
-_CONNECT_S = 5.0
+SILENT_S = 5 * internal.KEEP_ALIVE_S
+_IDLE_CONNECTION_S = 600.0
+_CONNECT_S = 3.0
 _PROBE = aiohttp.ClientTimeout(total=2.0)
+_MOST_DEATHS = 2
+"""Workers that may die under one request. The request may be the cause, and must not take down every replica."""
+
+
+class _NotTaken(Exception):
+    """The worker never began on the call."""
 
 
 def worker_session(token: str) -> aiohttp.ClientSession:
     """Workers decide what they have room for, so the pool has no limit. Proxy variables are not read."""
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S),
-        headers={"Authorization": f"Bearer {token}", "Content-Type": CONTENT_TYPE},
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_S),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S, sock_read=SILENT_S),
+        headers={"Authorization": f"Bearer {token}", "Content-Type": internal.CONTENT_TYPE},
         cookie_jar=aiohttp.DummyCookieJar(),
         trust_env=False,
     )
 
 
 class Dispatcher:
-    def __init__(self, session: aiohttp.ClientSession, directory: Directory, meter: Meter) -> None:
+    def __init__(self, session: aiohttp.ClientSession, directory: Directory, replicas: Replicas) -> None:
         self._session = session
         self._directory = directory
-        self._meter = meter
-        self._in_flight: Counter[str] = Counter()
-        self.cpu_calls = 0
-        """Calls in flight on workers that compute on a CPU, which whatever else runs here would slow down."""
+        self._replicas = replicas
 
-    def generate(
-        self, key: Key, model: str, requests: Sequence[GenerateRequest], *, stream: bool, reject_if_busy: bool
-    ) -> Deltas:
-        """One answer to all of `requests`, with their choices numbered in a row and their usage summed."""
-        calls = [Call(request, Tier.SYNC, key.account, reject_if_busy, stream) for request in requests]
-        answers = [self._answer(key, model, call) for call in calls]
-        return answers[0] if len(answers) == 1 else _merged(answers, requests[0].sampling.n)
+    def generate(self, model: str, calls: Sequence[Call], affinity: str | None) -> Deltas:
+        """One answer to all of `calls`, with their choices numbered in a row and their usage summed."""
+        answers = [self._answer(model, call, Preference.of(call.account, affinity, call.request)) for call in calls]
+        return answers[0] if len(answers) == 1 else _merged(answers, calls[0].request.sampling.n)
 
     async def can_answer(self, model: str) -> bool:
         """A killed worker stays registered until its lease ends, so the workers themselves are asked."""
-        for worker in self._untried(model, set()):
-            with suppress(aiohttp.ClientError, TimeoutError):
-                async with self._session.head(worker.url, timeout=_PROBE):
-                    return True
+        tried: set[str] = set()
+        while workers := self._replicas.candidates(model, tried):
+            tried.add(workers[0].id)
+            try:
+                async with self._session.head(workers[0].url, timeout=_PROBE) as response:
+                    if response.status != internal.DRAINING:
+                        return True
+            except (aiohttp.ClientError, TimeoutError):
+                self._replicas.suspect(workers[0])
         return False
 
-    def _untried(self, model: str, tried: set[str]) -> list[Worker]:
-        return [worker for worker in self._directory.workers if worker.model == model and worker.id not in tried]
-
-    async def _answer(self, key: Key, model: str, call: Call) -> Deltas:
+    async def _answer(self, model: str, call: Call, preference: Preference) -> Deltas:
+        """Until the first token has been passed on, a worker that is gone, full or dying is replaced by the next."""
         body = encode_call(call)
         tried: set[str] = set()
-        while True:
-            worker = await self._least_busy(model, tried)
+        refusal: RequestError | None = None
+        deaths, begun = 0, False
+        while deaths < _MOST_DEATHS and (worker := await self._next(model, tried, preference, look=refusal is None)):
             tried.add(worker.id)
-            self._add_in_flight(worker, 1)
             try:
-                if response := await self._post(worker, body):
-                    async with response, aclosing(_read(worker, response)) as answer:
-                        async for deltas in answer:
-                            if usage := deltas[-1].usage:
-                                self._meter.count(key, model, usage)
-                            yield deltas
-                    return
-            finally:
-                self._add_in_flight(worker, -1)
+                async with aclosing(self._call(worker, body)) as answer:
+                    async for deltas in answer:
+                        begun = True
+                        yield deltas
+                return
+            except _NotTaken:
+                continue
+            except RequestError as error:
+                if begun or error.failure.kind not in (Kind.NO_CAPACITY, Kind.ENGINE_DIED):
+                    raise
+                refusal, deaths = error, deaths + (error.failure.kind is Kind.ENGINE_DIED)
+        raise refusal or RequestError(Kind.NO_CAPACITY, f"No worker for {model} is up; try again, {OR_QUEUE_IT}.")
 
-    async def _least_busy(self, model: str, tried: set[str]) -> Worker:
-        if not self._untried(model, tried):
+    async def _next(self, model: str, tried: set[str], preference: Preference, *, look: bool) -> Worker | None:
+        """With `look`, the store is asked for new workers before giving up."""
+        workers = self._replicas.candidates(model, tried)
+        if look and not workers:
             await self._directory.refresh()
-        if workers := self._untried(model, tried):
-            return min(workers, key=lambda worker: self._in_flight[worker.id])
-        raise RequestError(Kind.NO_CAPACITY, f"No worker for {model} is up; try again, or queue the request.")
+            workers = self._replicas.candidates(model, tried)
+        loads = {worker.id: self._replicas.load(worker) for worker in workers}
+        return choose(workers, loads, preference) if workers else None
 
-    async def _post(self, worker: Worker, body: bytes) -> aiohttp.ClientResponse | None:
-        """None if the worker did not take the call, which leaves it free for another."""
+    async def _call(self, worker: Worker, body: bytes) -> Deltas:
+        with self._replicas.calling(worker):
+            async with await self._post(worker, body) as response:
+                frames = FrameReader()
+                try:
+                    while data := await response.content.readany():
+                        events = frames.feed(data)
+                        if deltas := [event for event in events if isinstance(event, Delta)]:
+                            yield deltas
+                            if deltas[-1].usage:
+                                return
+                        if events and isinstance(events[-1], Failure):
+                            raise RequestError.of(events[-1])
+                except aiohttp.ClientError as error:
+                    log.warning("Worker %s broke off an answer: %s", worker.name, type(error).__name__)
+        self._replicas.suspect(worker)
+        raise RequestError(Kind.ENGINE_DIED, "The worker stopped before it finished the answer; try again.")
+
+    async def _post(self, worker: Worker, body: bytes) -> aiohttp.ClientResponse:
         try:
-            response = await self._session.post(worker.url + GENERATE_PATH, data=body, allow_redirects=False)
+            response = await self._session.post(worker.url + internal.GENERATE_PATH, data=body, allow_redirects=False)
         except aiohttp.ClientError as error:
-            log.warning("Worker %s cannot be reached: %s", worker.name, type(error).__name__)
-            return None
-        if response.status == 200:
-            return response
-        log.warning("Worker %s refused a call with status %d.", worker.name, response.status)
-        response.close()
-        return None
-
-    def _add_in_flight(self, worker: Worker, change: int) -> None:
-        self._in_flight[worker.id] += change
-        if not self._in_flight[worker.id]:
-            del self._in_flight[worker.id]
-        if worker.device.kind == "cpu":
-            self.cpu_calls += change
-
-
-async def _read(worker: Worker, response: aiohttp.ClientResponse) -> Deltas:
-    frames = FrameReader()
-    try:
-        while data := await response.content.readany():
-            events = frames.feed(data)
-            if deltas := [event for event in events if isinstance(event, Delta)]:
-                yield deltas
-                if deltas[-1].usage:
-                    return
-            if events and isinstance(events[-1], Failure):
-                raise RequestError.of(events[-1])
-    except aiohttp.ClientError as error:
-        log.warning("Worker %s broke off an answer: %s", worker.name, type(error).__name__)
-    raise RequestError(Kind.ENGINE_DIED, "The worker stopped before it finished the answer; try again.")
+            log.warning("Worker %s cannot be reached at %s: %s", worker.name, worker.url, type(error).__name__)
+        else:
+            if response.status == 200:
+                self._replicas.heard_load(worker, int(response.headers.get(internal.LOAD_HEADER, 0)))
+                return response
+            if response.status != internal.DRAINING:
+                log.warning("Worker %s refused a call with status %d.", worker.name, response.status)
+            response.close()
+        self._replicas.suspect(worker)
+        raise _NotTaken
 
 
 async def _merged(answers: list[Deltas], n: int) -> Deltas:

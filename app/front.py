@@ -1,7 +1,9 @@
-"""What happens around every route: a request id, the key check, and errors in the caller's dialect."""
+"""What happens around every route: a request id, the key check, errors in the caller's dialect, and a log line."""
 
+import hmac
 import logging
 import re
+import time
 import uuid
 
 from fastapi.exceptions import RequestValidationError
@@ -12,13 +14,17 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from slackwater.app.exchange import Caller, json_response
-from slackwater.core.errors import Failure, Kind, RequestError
+from slackwater.app.gateway import Gateway
+from slackwater.app.keys import require_admin
+from slackwater.core import logs
+from slackwater.core.errors import Failure, Kind, RateLimited, RequestError
 from slackwater.protocol.errors import NO_ROUTE, ErrorEnvelope, WorkersAIError, openai_error, workers_ai_error
 from slackwater.protocol.reading import printable, refusal
 
 log = logging.getLogger(__name__)
 
 PUBLIC_PATHS = frozenset({"/", "/docs", "/openapi.json", "/health/live", "/health/ready"})
+METRICS_PATH = "/metrics"
 
 _OPENAI_PATH = re.compile(r"(/client/v4/accounts/[^/]+/ai)?/v1/")
 _ERROR_HEADERS = {
@@ -27,6 +33,7 @@ _ERROR_HEADERS = {
     Kind.UNAVAILABLE: {"retry-after": "1"},
     # The SDKs would send a conflict again, twice.
     Kind.CONFLICT: {"x-should-retry": "false"},
+    Kind.STORAGE_FULL: {"x-should-retry": "false"},
 }
 
 
@@ -39,39 +46,64 @@ class Front:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request_id = str(uuid.uuid4())
-        started = False
+        request_id, began = str(uuid.uuid4()), time.monotonic()
+        status: int | None = None
 
         async def send_with_id(message: Message) -> None:
-            nonlocal started
-            if not started:
-                started = True
+            nonlocal status
+            if status is None:
+                status = message["status"]
                 value = request_id.encode()
                 message["headers"] = [*message["headers"], (b"x-request-id", value), (b"cf-ai-req-id", value)]
             await send(message)
 
+        logs.request_id.set(request_id)
         try:
             if scope["path"] not in PUBLIC_PATHS:
-                gateway = scope["state"]["gateway"]
-                key = await gateway.keys.authenticate(Headers(scope=scope).get("authorization", ""))
-                scope["state"]["caller"] = Caller(gateway, key, request_id)
-            return await self._app(scope, receive, send_with_id)
+                await _identify(scope, request_id)
+            await self._app(scope, receive, send_with_id)
         except ClientDisconnect:
-            return
+            pass
         except Exception as error:
-            if started:
+            if status is not None:
                 raise
-            if isinstance(error, RequestError):
-                failure = error.failure
-            else:
-                log.exception("Request %s failed.", request_id)
-                failure = Failure(Kind.INTERNAL, f"The server failed; its log has the cause under {request_id}.")
-        await _error_response(scope["path"], failure)(scope, receive, send_with_id)
+            await _error_response(scope["path"], _expected(error, request_id))(scope, receive, send_with_id)
+        finally:
+            _log_request(scope, status, time.monotonic() - began)
 
 
-def _error_response(path: str, failure: Failure) -> Response:
-    status, body = openai_error(failure) if _OPENAI_PATH.match(path) else workers_ai_error(failure)
-    return json_response(body, status, _ERROR_HEADERS.get(failure.kind))
+async def _identify(scope: Scope, request_id: str) -> None:
+    gateway: Gateway = scope["state"]["gateway"]
+    authorization = Headers(scope=scope).get("authorization", "")
+    if scope["path"] != METRICS_PATH:
+        scope["state"]["caller"] = Caller(gateway, await gateway.keys.authenticate(authorization), request_id)
+        return
+    metrics_key = gateway.settings.metrics_key
+    if not (metrics_key and hmac.compare_digest(authorization.encode(), f"Bearer {metrics_key}".encode())):
+        require_admin(await gateway.keys.authenticate(authorization))
+
+
+def _expected(error: Exception, request_id: str) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    log.error("The request failed.", exc_info=error)
+    return RequestError(Kind.INTERNAL, f"The server failed; its log has the cause under {request_id}.")
+
+
+def _error_response(path: str, error: RequestError) -> Response:
+    status, body = openai_error(error.failure) if _OPENAI_PATH.match(path) else workers_ai_error(error.failure)
+    if isinstance(error, RateLimited):
+        return json_response(body, status, {"retry-after": str(error.retry_after_s)})
+    return json_response(body, status, _ERROR_HEADERS.get(error.failure.kind))
+
+
+def _log_request(scope: Scope, status: int | None, seconds: float) -> None:
+    """The query and the body are the client's own, and stay out. There is no status if the client left first."""
+    path = scope["path"]
+    if logs.request_log.isEnabledFor(logging.INFO) and path not in PUBLIC_PATHS and path != METRICS_PATH:
+        caller: Caller | None = scope["state"].get("caller")
+        fields = {"method": scope["method"], "path": path[:200], "status": status, "ms": round(1000 * seconds, 1)}
+        logs.request_log.info("request", extra={"fields": fields | {"key": caller and caller.key.id}})
 
 
 async def no_route(request: Request, error: HTTPException) -> Response:
@@ -86,4 +118,4 @@ async def no_route(request: Request, error: HTTPException) -> Response:
 async def bad_parameter(request: Request, error: RequestValidationError) -> Response:
     fault = error.errors()[0]
     rule = "must be given" if fault["type"] == "missing" else fault["msg"].replace("Input should", "must")
-    return _error_response(request.scope["path"], refusal(fault["loc"][1:], f"in the URL {rule}").failure)
+    return _error_response(request.scope["path"], refusal(fault["loc"][1:], f"in the URL {rule}"))

@@ -11,17 +11,23 @@ from anyio import CapacityLimiter
 from slackwater.app.directory import Directory
 from slackwater.app.dispatch import Dispatcher, worker_session
 from slackwater.app.keys import KeyCache
+from slackwater.app.limits import Limiter
 from slackwater.app.meter import Meter
+from slackwater.app.metrics import Metrics
 from slackwater.app.pacing import Pacer
+from slackwater.app.replicas import Replicas
+from slackwater.app.sync import SyncPath
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.settings import Settings
 from slackwater.store import Store, StoreUnavailable
+from slackwater.store.rates import Buckets
 
 log = logging.getLogger(__name__)
 
 _DIRECTORY_EVERY_S = 1.0
 _USAGE_EVERY_S = 2.0
 _KEYS_EVERY_S = 2.0
+_FORGET_EVERY_S = 60.0
 _BULK_THREADS = 8
 
 
@@ -32,7 +38,7 @@ class Gateway:
     guard: AddressGuard
     keys: KeyCache
     directory: Directory
-    dispatcher: Dispatcher
+    sync: SyncPath
     pacer: Pacer
     bulk_threads: CapacityLimiter
     """Paced work holds its thread for long, so it has threads of its own and a poll never waits behind it."""
@@ -41,21 +47,25 @@ class Gateway:
 @asynccontextmanager
 async def running(settings: Settings, store: Store, guard: AddressGuard) -> AsyncIterator[Gateway]:
     keys, directory, meter = KeyCache(store), Directory(store), Meter(store)
+    replicas, buckets = Replicas(directory), Buckets(settings.redis_url)
     await directory.refresh()
+    await keys.refresh()
     async with worker_session(await asyncio.to_thread(store.keys.internal_token)) as session:
-        dispatcher = Dispatcher(session, directory, meter)
-        pacer = Pacer(lambda: dispatcher.cpu_calls > 0)
+        sync = SyncPath(Limiter(buckets, settings), Dispatcher(session, directory, replicas), meter, Metrics(store))
+        pacer = Pacer(lambda: replicas.cpu_calls > 0)
         chores = [
             asyncio.create_task(_every(_DIRECTORY_EVERY_S, directory.refresh)),
             asyncio.create_task(_every(_USAGE_EVERY_S, meter.flush)),
             asyncio.create_task(_every(_KEYS_EVERY_S, keys.refresh)),
+            asyncio.create_task(_every(_FORGET_EVERY_S, replicas.forget_departed)),
         ]
         try:
-            yield Gateway(settings, store, guard, keys, directory, dispatcher, pacer, CapacityLimiter(_BULK_THREADS))
+            yield Gateway(settings, store, guard, keys, directory, sync, pacer, CapacityLimiter(_BULK_THREADS))
         finally:
             for chore in chores:
                 chore.cancel()
             await meter.flush()
+            await buckets.close()
 
 
 async def _every(period_s: float, chore: Callable[[], Awaitable[None]]) -> None:

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from slackwater.app.front import Front, bad_parameter, no_route
 from slackwater.app.gateway import Gateway, running
 from slackwater.app.openapi import document
-from slackwater.app.routes import ACCOUNT, admin, batches, health, models, openai, run, webhooks
+from slackwater.app.routes import ACCOUNT, admin, batches, health, metrics, models, openai, run, webhooks
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.settings import Settings
 from slackwater.store import Store
@@ -46,5 +46,6 @@ def create_app(settings: Settings, store: Store) -> FastAPI:
     app.include_router(models.router, prefix=ACCOUNT)
     app.include_router(admin.router)
     app.include_router(health.router)
+    app.include_router(metrics.router)
     app.openapi = cache(lambda: document(app))  # type: ignore[method-assign]
     return app

@@ -75,7 +75,7 @@ def document(app: FastAPI) -> dict[str, Any]:
     schemas: dict[str, Any] = {}
     for path, operations in spec["paths"].items():
         for operation in operations.values():
-            schemas.update(operation.pop("x-schemas"))
+            schemas.update(operation.pop("x-schemas", {}))
             if "{account_id}" in path:
                 operation["parameters"].insert(0, _ACCOUNT_ID)
             if path not in PUBLIC_PATHS:

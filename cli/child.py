@@ -6,7 +6,6 @@ orphan, and the parent learns of the child's end the same way.
 """
 
 import importlib
-import logging
 import os
 import signal
 import subprocess
@@ -17,17 +16,22 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
 from slackwater.core.errors import SlackwaterError
-
-log = logging.getLogger("slackwater")
+from slackwater.core.logs import start_logging
+from slackwater.core.settings import Settings
 
 Report = Callable[[object], None]
 
 
 class Child:
-    """Runs `run(report, *arguments)` of the module `slackwater.cli.roles.<role>`."""
+    """Runs `run(report, settings, *arguments)` of the module `slackwater.cli.roles.<role>`."""
 
     def __init__(
-        self, role: str, *arguments: object, fds: Collection[int] = (), environment: Mapping[str, str] | None = None
+        self,
+        role: str,
+        settings: Settings,
+        *arguments: object,
+        fds: Collection[int] = (),
+        environment: Mapping[str, str] | None = None,
     ) -> None:
         self.pipe, theirs = Pipe()
         with theirs:
@@ -35,7 +39,7 @@ class Child:
             command = [sys.executable, "-P", "-m", "slackwater.cli.child", role]
             self.process = subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=fds, env=environment)
         with suppress(OSError):  # It has died already, which `receive` will show.
-            self.pipe.send(arguments)
+            self.pipe.send((settings, arguments))
 
     def receive(self) -> object | None:
         """The next thing that it reported, a `SlackwaterError` that ended it, or None once it has gone."""
@@ -55,11 +59,6 @@ class Child:
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
 
-def start_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    log.setLevel(logging.INFO)
-
-
 def _end_with(parent: Connection) -> None:
     parent.poll(None)
     os._exit(1)
@@ -70,13 +69,13 @@ def _main(role: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = Connection(os.dup(sys.stdin.fileno()))
     try:
-        arguments = parent.recv()
+        settings, arguments = parent.recv()
     except EOFError:
         return
     threading.Thread(target=_end_with, args=(parent,), name="lifeline", daemon=True).start()
-    start_logging()
+    start_logging(settings.log_format, role)
     try:
-        importlib.import_module(f"slackwater.cli.roles.{role}").run(parent.send, *arguments)
+        importlib.import_module(f"slackwater.cli.roles.{role}").run(parent.send, settings, *arguments)
     except SlackwaterError as error:
         parent.send(SlackwaterError(str(error)))
         sys.exit(1)

@@ -17,22 +17,35 @@ HELP = {
     "port": "The port to listen on; 0 takes a free one.",
     "data_dir": "The folder for the SQLite database and the saved admin key.",
     "database_url": "postgresql://user:password@host/name, in place of SQLite.",
-    "redis_url": "redis://host:6379/0, for the doorbell and Celery's broker.",
+    "redis_url": "redis://host:6379/0, for the doorbell, rate limits and Celery's broker.",
     "admin_key": "The admin key. Without one, the first start makes and saves one.",
+    "metrics_key": "A key that opens /metrics and nothing else.",
+    "log_format": "text, or json, which also logs every request.",
     "model": "A Hugging Face model name or a folder. Repeat it to serve several.",
     "alias": "NAME=MODEL: another name for a served model. Repeatable.",
     "stream_choices": "A pattern of model names whose ai/run streams carry text in `choices`. Repeatable.",
     "device": "auto, cpu, cuda or cuda:N.",
+    "devices": "GPUs such as 0,1,2,3. Each gets a replica of every model.",
+    "memory_share": "MODEL=SHARE: its part, up to 1, of a device that models share. Repeatable.",
     "threads": "CPU threads for each engine.",
     "kv_cache_mb": "The size of each model's KV cache.",
     "context_length": "A limit below the model's own, in tokens.",
     "slots": "Sequences that one engine runs at once.",
     "max_sync_requests": "Sync requests, running or waiting, past which a model answers 429.",
+    "requests_per_minute": "A limit on the sync requests of each key that has none of its own.",
+    "tokens_per_minute": "The same for sync tokens, prompt and answer together.",
+    "worker_host": "The address on which workers listen for gateways.",
+    "worker_port": "The first of the workers' ports, one for each replica. Without it they take free ones.",
+    "advertise_host": "The name or address by which gateways reach this machine's workers.",
+    "drain_s": "How long live requests get to finish when a process is asked to stop.",
+    "hang_s": "How long an engine may have work and make no progress before it is restarted.",
     "max_body_mb": "The size of one submit.",
     "max_request_mb": "The size of a sync body, or of one item of a batch.",
     "max_batch_requests": "Requests in one submit.",
     "max_json_depth": "Levels of nesting in a request body.",
     "lease_s": "How long a silent worker keeps its items.",
+    "retention_days": "How long a batch is kept after it ends; 0 keeps it for ever.",
+    "min_free_mb": "With less room than this for SQLite, submits are refused.",
     "webhook_allow": "A private host or network that any key may send webhooks to. Repeatable.",
     "webhook_timeout_s": "How long a webhook receiver has to answer.",
 }
@@ -41,8 +54,13 @@ _TYPES: dict[str, Any] = {field.name: field.type for field in fields(Settings)}
 _FORMS = {
     "device": (r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N"),
     "alias": (r"[^=]+=.+", "NAME=MODEL"),
+    "devices": (r"(cuda:)?[0-9]+", "GPU numbers such as 0,1,2,3"),
+    "memory_share": (r".+=([0-9]*\.)?[0-9]+", "MODEL=SHARE, with a share such as 0.6"),
+    "log_format": (r"text|json", "text or json"),
     "admin_key": (r"[!-~]+", "ASCII text without spaces"),
+    "metrics_key": (r"[!-~]+", "ASCII text without spaces"),
 }
+_RANGES = {"port": (0, 65535), "worker_port": (0, 65535), "retention_days": (0, 2**31), "min_free_mb": (0, 2**31)}
 
 
 def flag_of(name: str) -> str:
@@ -76,6 +94,8 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> S
     for name, (value, source) in given.items():
         if is_list(name):
             entries = value if isinstance(value, list) else [value]
+            if name == "devices":
+                entries = [part.strip() for entry in entries for part in str(entry).split(",")]
             values[name] = tuple(dict.fromkeys(_convert(name, entry, source) for entry in entries))
         else:
             values[name] = _convert(name, value, source)
@@ -102,13 +122,15 @@ def _read_file(path: Path) -> dict[str, Any]:
 def _convert(name: str, value: object, source: str) -> object:
     kind = type_of(name)
     if kind in (int, float):
-        least, most = (0, 65535) if name == "port" else (1 if kind is int else math.ulp(0), 2**31)
+        least, most = _RANGES.get(name, (1 if kind is int else math.ulp(0), 2**31 - 1))
         try:
             if least <= (number := kind(str(value))) <= most:
                 return number
         except ValueError:
             pass
-        wanted = f"a whole number from {least} to {most}" if kind is int else "a number above 0"
+        wanted = (
+            f"a whole number from {least} to {most}" if kind is int else "a number above 0" if least else "0 or more"
+        )
     else:
         pattern, wanted = _FORMS.get(name, (r"[^\0]+", "text that is not empty"))
         if isinstance(value, str) and re.fullmatch(pattern, value):

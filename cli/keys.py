@@ -31,16 +31,19 @@ def ensure_admin_key(settings: Settings) -> str:
 
     if key := read_admin_key(settings):
         return key
-    key = new_key_secret()
-    with open(admin_key_path(settings), "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-        file.write(key + "\n")
+    save_admin_key(settings, key := new_key_secret())
     return key
 
 
-def create(settings: Settings, account: str) -> str:
+def save_admin_key(settings: Settings, key: str) -> None:
+    with open(admin_key_path(settings), "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        file.write(key + "\n")
+
+
+def create(settings: Settings, account: str, requests_per_minute: int | None, tokens_per_minute: int | None) -> str:
     from slackwater.store import Store
 
     if not (account.strip() and account.isprintable() and len(account) <= MAX_ACCOUNT_LENGTH):
         raise SlackwaterError(f"An account's name must be 1 to {MAX_ACCOUNT_LENGTH} printable characters.")
     with Store.open(settings) as store:
-        return store.keys.create(account)[1]
+        return store.keys.create(account, requests_per_minute, tokens_per_minute)[1]

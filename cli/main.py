@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import fields
+from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
@@ -25,6 +26,14 @@ keys = typer.Typer(help="Manage API keys.", no_args_is_help=True)
 app.add_typer(keys, name="keys")
 
 Command = Callable[..., None]
+
+_STORE = ["data_dir", "database_url"]
+_SERVICE = [*_STORE, "redis_url", "log_format"]
+_GATEWAY = """host port admin_key metrics_key stream_choices requests_per_minute tokens_per_minute drain_s max_body_mb
+    max_request_mb max_batch_requests max_json_depth min_free_mb webhook_allow"""
+_WORKER = """model alias device devices memory_share threads kv_cache_mb context_length slots max_sync_requests
+    worker_host worker_port advertise_host drain_s hang_s lease_s"""
+_TASKS = "retention_days webhook_allow webhook_timeout_s"
 
 
 def _with_flags(names: Iterable[str]) -> Callable[[Command], Command]:
@@ -60,18 +69,104 @@ def serve(**flags: Any) -> None:
 
     Every flag is also a variable, such as SLACKWATER_PORT, and a key in the --config file.
     """
-    from slackwater.cli.serve import run
+    from slackwater.cli.serve import serve
 
-    run(load_settings(flags, os.environ))
+    serve(load_settings(flags, os.environ))
+
+
+@app.command()
+@_with_flags([*_SERVICE, *_GATEWAY.split()])
+def gateway(**flags: Any) -> None:
+    """Run one gateway of a fleet: the HTTP API."""
+    from slackwater.cli.fleet import gateway
+
+    gateway(load_settings(flags, os.environ))
+
+
+@app.command()
+@_with_flags([*_SERVICE, *_WORKER.split()])
+def worker(**flags: Any) -> None:
+    """Run this machine's part of a fleet: a replica of each model on each device."""
+    from slackwater.cli.serve import worker
+
+    worker(load_settings(flags, os.environ))
+
+
+@app.command()
+@_with_flags([*_SERVICE, *_TASKS.split()])
+def tasks(**flags: Any) -> None:
+    """Run a fleet's webhook deliveries, recovery of dead leases, and retention."""
+    from slackwater.cli.fleet import tasks
+
+    tasks(load_settings(flags, os.environ))
+
+
+@app.command()
+@_with_flags(_STORE)
+def migrate(**flags: Any) -> None:
+    """Create the database's tables, or bring them up to this release."""
+    from slackwater.cli.fleet import migrate
+
+    migrate(load_settings(flags, os.environ))
+
+
+@app.command()
+@_with_flags(_STORE)
+def copy_database(**flags: Any) -> None:
+    """Copy the SQLite installation in --data-dir into the empty PostgreSQL database at --database-url."""
+    from slackwater.cli.fleet import copy
+
+    copy(load_settings(flags, os.environ))
+
+
+@app.command()
+@_with_flags(_STORE)
+def workers(**flags: Any) -> None:
+    """List the workers."""
+    from slackwater.cli.operate import list_workers
+
+    list_workers(load_settings(flags, os.environ))
+
+
+@app.command()
+@_with_flags(_STORE)
+def drain(
+    names: Annotated[list[str] | None, typer.Argument(help="Workers or hosts.  [default: this host]")] = None,
+    wait: Annotated[bool, typer.Option(help="Return only once they have left.")] = True,
+    **flags: Any,
+) -> None:
+    """Make workers give back their queued items, finish their live requests, and exit."""
+    from slackwater.cli.operate import drain
+
+    drain(load_settings(flags, os.environ), names or [], wait=wait)
+
+
+class _Checked(StrEnum):
+    WORKER = "worker"
+    TASKS = "tasks"
+
+
+@app.command()
+@_with_flags(_STORE)
+def health(role: _Checked, **flags: Any) -> None:
+    """Exit with 0 if a process of this role on this machine is making progress. A gateway has /health/ready."""
+    from slackwater.cli.operate import check_health
+
+    check_health(load_settings(flags, os.environ), role)
 
 
 @keys.command("create")
-@_with_flags(["data_dir", "database_url"])
-def create_key(account: Annotated[str, typer.Argument(help="It is created if it is new.")], **flags: Any) -> None:
+@_with_flags(_STORE)
+def create_key(
+    account: Annotated[str, typer.Argument(help="It is created if it is new.")],
+    requests_per_minute: Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="Limits sync requests.")] = None,
+    tokens_per_minute: Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="Limits sync tokens.")] = None,
+    **flags: Any,
+) -> None:
     """Make a key for an account and print it. It cannot be shown again."""
     from slackwater.cli.keys import create
 
-    print(create(load_settings(flags, os.environ), account))
+    print(create(load_settings(flags, os.environ), account, requests_per_minute, tokens_per_minute))
 
 
 @app.command()

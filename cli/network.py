@@ -1,19 +1,34 @@
-"""The gateway's socket, and how this machine reaches it."""
+"""The gateway's socket, and this machine's addresses."""
 
 import errno
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
+from slackwater.core.addresses import http_url
 from slackwater.core.errors import StartupError
 from slackwater.core.settings import Settings
 
+ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+"""Each with its loopback address."""
 _BACKLOG = 2048
 
 
 def local_url(settings: Settings) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    return f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
+    return http_url(ANY_ADDRESS.get(settings.host, settings.host), settings.port)
+
+
+def address_towards_store(settings: Settings) -> str:
+    """The address from which this machine reaches the database, and so most likely the one that gateways can reach."""
+    host = urlsplit(settings.store_url).hostname or "127.0.0.1"
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, 5432, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # It only chooses a route: no packet is sent.
+            return str(probe.getsockname()[0])
+    except OSError:
+        raise StartupError("Cannot tell which address gateways reach this machine on; set --worker-host.") from None
 
 
 def bind(settings: Settings) -> socket.socket:

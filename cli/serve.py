@@ -1,70 +1,89 @@
-"""`slackwater serve`. This process lives as long as the service does, so it imports nothing heavy."""
+"""`slackwater serve` and `slackwater worker`: they live as long as the service, so they import nothing heavy."""
 
-import fcntl
 import http.client
 import logging
 import os
 import signal
-import socket
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from urllib.parse import quote, urlsplit
 
-from slackwater.cli import network
+from slackwater.cli import data_dir, network
 from slackwater.cli.banner import banner
-from slackwater.cli.child import Child, start_logging
-from slackwater.cli.roles import Prepared
+from slackwater.cli.child import Child
+from slackwater.cli.replicas import plan_replicas, seat
+from slackwater.cli.roles import Prepared, Replica
 from slackwater.cli.supervisor import Service, Supervisor
 from slackwater.core.errors import SlackwaterError, StartupError
+from slackwater.core.logs import start_logging
 from slackwater.core.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _READY_POLL_S = 0.1
+_SETTLE_S = 10.0
+"""What a child gets beyond `drain_s`, to write its results and leave."""
 
 
-def run(settings: Settings) -> None:
-    start_logging()
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop_signal, signal.default_int_handler)
-    # A second Ctrl-C cuts the orderly stop short. The children then end because their pipes close.
-    with suppress(KeyboardInterrupt), network.bind(settings) as listener, _sole_use_of_data_dir(settings):
-        settings = replace(settings, port=listener.getsockname()[1])
-        prepared = _prepare(settings)
+def serve(settings: Settings) -> None:
+    with (
+        _until_stopped(settings),
+        network.bind(settings) as listener,
+        data_dir.sole_use(settings),
+        seat(settings) as name,
+    ):
+        settings, replicas = replace(settings, port=listener.getsockname()[1]), plan_replicas(settings, name)
+        prepared = _prepare(settings, whole=True)
         network.listen(listener, settings)
-        supervisor = Supervisor(_services(settings, prepared, listener))
-        try:
-            while not (supervisor.ready and all(_answers(settings, model) for model in prepared.checkpoints)):
-                supervisor.watch(_READY_POLL_S)
-            print(banner(settings, list(prepared.checkpoints), prepared.admin_key), flush=True)
-            while True:
-                supervisor.watch()
-        except KeyboardInterrupt:
-            log.info("Stopping. Unfinished queued work resumes at the next start.")
-        finally:
-            supervisor.stop()
+        # The listener stays open here, so while a gateway restarts, clients wait instead of being refused.
+        gateway = Service("gateway", partial(Child, "gateway", settings, listener.fileno(), fds=[listener.fileno()]))
+
+        def announce() -> bool:
+            if answering := all(_answers(settings, model) for model in settings.model):
+                assert prepared.admin_key is not None, "a whole installation has one"
+                print(banner(settings, settings.model, prepared.admin_key), flush=True)
+            return answering
+
+        others = [gateway, Service("tasks process", partial(Child, "tasks", settings))]
+        _supervise(settings, _workers(settings, replicas, prepared), others, announce)
+
+
+def worker(settings: Settings) -> None:
+    data_dir.create(settings)
+    with _until_stopped(settings), seat(settings) as name:
+        replicas = plan_replicas(settings, name)
+        prepared = _prepare(settings, whole=False)
+        settings = replace(settings, worker_host=settings.worker_host or network.address_towards_store(settings))
+        _supervise(settings, _workers(settings, replicas, prepared), [], lambda: True)
 
 
 @contextmanager
-def _sole_use_of_data_dir(settings: Settings) -> Iterator[None]:
-    folder = settings.data_dir
-    with ExitStack() as stack:
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context((folder / "serve.lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StartupError(
-                f"Another Slackwater is using {folder}; stop it, or choose another --data-dir."
-            ) from None
-        except OSError as error:
-            raise StartupError(f"Cannot use {folder} for data ({error.strerror}); choose another --data-dir.") from None
+def _until_stopped(settings: Settings) -> Iterator[None]:
+    start_logging(settings.log_format, "supervisor")
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, signal.default_int_handler)
+    # A second Ctrl-C cuts the orderly stop short. The children then end because their pipes close.
+    with suppress(KeyboardInterrupt):
         yield
 
 
-def _prepare(settings: Settings) -> Prepared:
-    child = Child("prepare", settings)
+def _supervise(settings: Settings, workers: list[Service], others: list[Service], announce: Callable[[], bool]) -> None:
+    """Run until a signal, or until every worker has drained. Once all are ready, `announce` is tried until it works."""
+    supervisor, announced = Supervisor([*workers, *others]), False
+    try:
+        while len(supervisor.services) > len(others):
+            announced = announced or (supervisor.ready and announce())
+            supervisor.watch(None if announced else _READY_POLL_S)
+    except KeyboardInterrupt:
+        log.info("Stopping once live requests have finished. Unfinished queued work goes back to the queue.")
+    finally:
+        supervisor.stop(settings.drain_s + _SETTLE_S)
+
+
+def _prepare(settings: Settings, *, whole: bool) -> Prepared:
+    child = Child("prepare", settings, whole)
     try:
         message = child.receive()
     except KeyboardInterrupt:
@@ -76,15 +95,15 @@ def _prepare(settings: Settings) -> Prepared:
     raise message if isinstance(message, SlackwaterError) else StartupError(f"The start-up checks {ending}.")
 
 
-def _services(settings: Settings, prepared: Prepared, listener: socket.socket) -> list[Service]:
-    # The listener stays open here, so while a gateway restarts, clients wait instead of being refused.
+def _workers(settings: Settings, replicas: Sequence[Replica], prepared: Prepared) -> list[Service]:
+    if settings.worker_host in network.ANY_ADDRESS and not settings.advertise_host:
+        settings = replace(settings, advertise_host=network.address_towards_store(settings))
     return [
-        *(
-            Service(f"worker for {model}", partial(Child, "worker", settings, checkpoint, os.getpid()))
-            for model, checkpoint in prepared.checkpoints.items()
-        ),
-        Service("gateway", partial(Child, "gateway", settings, listener.fileno(), fds=[listener.fileno()])),
-        Service("tasks process", partial(Child, "tasks", settings)),
+        Service(
+            f"worker {each.name}",
+            partial(Child, "worker", settings, each, prepared.checkpoints[each.model], os.getpid()),
+        )
+        for each in replicas
     ]
 
 

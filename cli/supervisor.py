@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 
 from slackwater.cli.child import Child
+from slackwater.cli.roles import DRAINED
 from slackwater.core.errors import SlackwaterError, StartupError
 
 log = logging.getLogger(__name__)
@@ -16,7 +17,6 @@ LONGEST_DELAY_S = 30.0
 STEADY_AFTER_S = 30.0
 """A child that was ready for this long starts its next run of failures with the first delay."""
 FIRST_START_TRIES = 3
-STOP_S = 10.0
 
 
 @dataclass
@@ -34,11 +34,12 @@ class Service:
 
 class Supervisor:
     def __init__(self, services: Sequence[Service]) -> None:
-        self._services = services
+        self.services = list(services)
+        """Those that have not drained."""
 
     @property
     def ready(self) -> bool:
-        return all(service.ready_at is not None for service in self._services)
+        return all(service.ready_at is not None for service in self.services)
 
     def watch(self, timeout_s: float | None = None) -> None:
         """Start what is due, then wait for a child's news and act on it.
@@ -46,12 +47,12 @@ class Supervisor:
         Raises `StartupError` for a service that cannot start for the first time. One that has run is retried for ever.
         """
         waits_s = [] if timeout_s is None else [timeout_s]
-        for service in self._services:
+        for service in self.services:
             if service.child is None and (left_s := service.start_at - time.monotonic()) > 0:
                 waits_s.append(left_s)
             elif service.child is None:
                 service.child = service.spawn()
-        running = [(service, service.child) for service in self._services if service.child]
+        running = [(service, service.child) for service in self.services if service.child]
         with_news = wait([child.pipe for _, child in running], min(waits_s, default=None))
         for service, child in running:
             if child.pipe in with_news:
@@ -59,6 +60,11 @@ class Supervisor:
 
     def _hear(self, service: Service, child: Child) -> None:
         message = child.receive()
+        if message == DRAINED:
+            child.reap(wait_s=5)
+            self.services.remove(service)
+            log.info("The %s has drained.", service.name)
+            return
         if message is not None and not isinstance(message, SlackwaterError):
             if service.has_run:
                 log.info("The %s is running again.", service.name)
@@ -75,10 +81,10 @@ class Supervisor:
             "The %s %s and starts again in %g s.%s", service.name, ending, delay_s, f" {message}" * bool(message)
         )
 
-    def stop(self) -> None:
-        children = [service.child for service in self._services if service.child]
+    def stop(self, wait_s: float) -> None:
+        children = [service.child for service in self.services if service.child]
         for child in children:
             child.process.terminate()
-        deadline = time.monotonic() + STOP_S
+        deadline = time.monotonic() + wait_s
         for child in children:
             child.reap(wait_s=max(deadline - time.monotonic(), 0))

@@ -130,3 +130,7 @@ def _is_public(address: Address) -> bool:
     if isinstance(address, ipaddress.IPv6Address):
         return address.is_global and address in _GLOBAL_UNICAST
     return address.is_global and not address.is_multicast and address not in _IETF_PROTOCOLS
+
+
+def http_url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

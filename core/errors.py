@@ -16,7 +16,9 @@ class Kind(StrEnum):
     NOT_FOUND = "not_found"
     CONFLICT = "conflict"
     NO_CAPACITY = "no_capacity"
+    RATE_LIMITED = "rate_limited"
     UNAVAILABLE = "unavailable"
+    STORAGE_FULL = "storage_full"
     CANCELLED = "cancelled"
     ENGINE_DIED = "engine_died"
     INTERNAL = "internal"
@@ -45,6 +47,12 @@ class RequestError(SlackwaterError):
     @classmethod
     def of(cls, failure: Failure) -> "RequestError":
         return cls(failure.kind, failure.message, failure.param)
+
+
+class RateLimited(RequestError):
+    def __init__(self, message: str, retry_after_s: int) -> None:
+        super().__init__(Kind.RATE_LIMITED, message)
+        self.retry_after_s = retry_after_s
 
 
 class StartupError(SlackwaterError):

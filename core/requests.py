@@ -43,3 +43,7 @@ class GenerateRequest:
     """A raw prompt, which skips the chat template."""
     token_ids: list[int] | None = None
     sampling: Sampling = field(default_factory=Sampling)
+
+    @property
+    def characters(self) -> int:
+        return len(self.text or "") + sum(len(message["content"]) for message in self.messages or ())

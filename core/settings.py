@@ -14,6 +14,8 @@ class Settings:
     database_url: str | None = field(default=None, repr=False)
     redis_url: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)
+    metrics_key: str | None = field(default=None, repr=False)
+    log_format: str = "text"
 
     model: tuple[str, ...] = (FIRST_RUN_MODEL,)
     alias: tuple[str, ...] = ()
@@ -22,11 +24,23 @@ class Settings:
     """Patterns of model names whose `ai/run` streams carry text in `choices`; the others use `response`."""
 
     device: str = "auto"
+    devices: tuple[str, ...] = ()
+    """One replica of each model on each, in place of `device`."""
+    memory_share: tuple[str, ...] = ()
+    """Each is MODEL=SHARE."""
     threads: int | None = None
     kv_cache_mb: int | None = None
     context_length: int | None = None
     slots: int = 64
     max_sync_requests: int = 128
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+
+    worker_host: str | None = None
+    worker_port: int = 0
+    advertise_host: str | None = None
+    drain_s: float = 120.0
+    hang_s: float = 60.0
 
     max_body_mb: int = 64
     max_request_mb: int = 8
@@ -35,6 +49,8 @@ class Settings:
     max_json_depth: int = 64
 
     lease_s: float = 30.0
+    retention_days: float = 30.0
+    min_free_mb: int = 256
     webhook_allow: tuple[str, ...] = ()
     webhook_timeout_s: float = 15.0
 

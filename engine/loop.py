@@ -1,5 +1,6 @@
 """The engine's loop: take commands, plan a step, run it, report."""
 
+import logging
 import time
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -12,7 +13,10 @@ from slackwater.engine.sampling import Sample
 from slackwater.engine.scheduler import Chunk, Plan, Scheduler
 from slackwater.engine.sequence import Sequence
 
+log = logging.getLogger(__name__)
+
 _BOARD_POLL_S = 0.005
+_MEMORY_POLL_S = 0.5
 
 
 class Steps(Protocol):
@@ -61,7 +65,10 @@ class Engine:
             return
 
         step = self._left if self._left and self._left.plan is plan else _Step(plan, self._runner.step(plan.chunks))
-        samples = self._run(step)
+        try:
+            samples = self._run(step)
+        except MemoryError:
+            return self._make_do(plan)
         seconds = time.monotonic() - started
         step.seconds += seconds
         scheduler.spent(plan, seconds)
@@ -100,6 +107,20 @@ class Engine:
                 self._inbox += arrived
                 if any(map(_is_urgent, arrived)) or self._board.others_have_sync:
                     return None
+
+    def _make_do(self, plan: Plan) -> None:
+        """With no room for even one row, a sync request is refused. A queued one goes to the back, and waits."""
+        self._left = None
+        if (sequence := self._scheduler.out_of_memory(plan)) is None:
+            log.warning(
+                "The device had no memory for a step of %d rows, so steps are smaller for now.", plan.shape.rows
+            )
+        elif sequence.sync:
+            del self._sequences[sequence.id]
+            self._link.send(Report([], self._queued_tokens, (sequence.id,)))
+        else:
+            self._scheduler.add(sequence)
+            self._inbox += self._link.receive(_MEMORY_POLL_S)
 
     def _finish(self, step: _Step, samples: list[Sample]) -> None:
         scheduler, plan = self._scheduler, step.plan

@@ -27,13 +27,16 @@ class Load:
     context_length: int | None = None
     slots: int = 64
     memory_share: float = 1.0
-    """This model's part of the free memory, when several share the device."""
+    """This model's part of the memory, when several share the device."""
 
 
 @dataclass(frozen=True, slots=True)
 class Loaded:
     device: Device
     context_length: int
+    kv_tokens: int
+    seat: int
+    """The engine's column on its device's board."""
 
 
 class Abort(NamedTuple):
@@ -52,6 +55,8 @@ class Report(NamedTuple):
 
     tokens: list[Token]
     queued_tokens: int
+    refused: tuple[int, ...] = ()
+    """Sync sequences that were dropped because the device has no memory left."""
 
 
 Command = Sequence | Abort | Controls

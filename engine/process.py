@@ -63,6 +63,6 @@ def _start(load: Load, link: SocketLink) -> Engine:
         ) from None
     board = Board(load.board_dir, runner.device)
     board.take_seat()
-    trained = load.checkpoint.config.context_length
-    link.send(Loaded(runner.device, min(trained, load.context_length or trained, runner.blocks * BLOCK_TOKENS)))
+    trained, kv_tokens = load.checkpoint.config.context_length, runner.blocks * BLOCK_TOKENS
+    link.send(Loaded(runner.device, min(trained, load.context_length or trained, kv_tokens), kv_tokens, board.seat))
     return Engine(Scheduler(KVCache(runner.blocks), times, load.slots), runner, link, board)

@@ -9,6 +9,7 @@ import torch
 from slackwater.core.errors import StartupError
 from slackwater.core.models import BLOCK_TOKENS, Device
 from slackwater.engine.checkpoint import require_memory
+from slackwater.engine.memory import cpu_kv_bytes, gpu_kv_bytes
 from slackwater.engine.messages import Load
 from slackwater.engine.models.llama import Llama
 from slackwater.engine.sampling import Sample, sample
@@ -16,9 +17,6 @@ from slackwater.engine.scheduler import Chunk
 from slackwater.engine.weights import Weights
 from slackwater.kernels.interface import Floats, Kernels, Layout
 from slackwater.kernels.reference import ReferenceKernels
-
-_CPU_KV_BYTES = 1 << 30  # by default, unless one full context needs more
-_CPU_KV_SHARE, _GPU_KV_SHARE = 0.25, 0.8  # of the memory that the weights leave
 
 
 class Runner:
@@ -40,13 +38,18 @@ class Runner:
         return self.model.forward(np.concatenate(tokens), layout, sampled, self._caches)
 
     def step(self, chunks: list[Chunk]) -> Generator[None, None, list[Sample]]:
-        """One sample for each sampled chunk. At every yield the step may be left, and resumed or dropped."""
-        logits = yield from self.logits(chunks)
+        """One sample for each sampled chunk. At every yield the step may be left, and resumed or dropped.
+
+        Raises `MemoryError` when the device has no room for it, which leaves every sequence as it was.
+        """
         samples = []
-        if logits is not None:
-            for row, sequence in zip(logits, (chunk.sequence for chunk in chunks if chunk.sampled), strict=True):
-                yield
-                samples.append(sample(row, sequence))
+        try:
+            if (logits := (yield from self.logits(chunks))) is not None:
+                for row, sequence in zip(logits, (chunk.sequence for chunk in chunks if chunk.sampled), strict=True):
+                    yield
+                    samples.append(sample(row, sequence))
+        except torch.OutOfMemoryError as error:
+            raise MemoryError from error
         return samples
 
 
@@ -65,13 +68,13 @@ def load_runner(load: Load) -> Runner:
     if load.kv_cache_mb:
         kv_bytes: float = load.kv_cache_mb << 20
     elif device.kind == "cuda":
-        kv_bytes = free_bytes() * _GPU_KV_SHARE * load.memory_share
+        kv_bytes = gpu_kv_bytes(*torch.cuda.mem_get_info(), config.weight_bytes, load.memory_share)
     else:
-        kv_bytes = min(max(_CPU_KV_BYTES, context_bytes), free_bytes() * _CPU_KV_SHARE * load.memory_share)
+        kv_bytes = cpu_kv_bytes(free_bytes(), context_bytes, load.memory_share)
     if not block_bytes <= kv_bytes <= free_bytes():
         raise StartupError(
-            f"A KV cache of {kv_bytes / 2**20:.0f} MB cannot serve {checkpoint.name}: "
-            f"set --kv-cache-mb between {-(-block_bytes >> 20)} and {free_bytes() >> 20}."
+            f"A KV cache of {max(kv_bytes, 0) / 2**20:.0f} MB cannot serve {checkpoint.name}: "
+            f"raise its --memory-share, or set --kv-cache-mb between {-(-block_bytes >> 20)} and {free_bytes() >> 20}."
         )
     return Runner(model, int(kv_bytes // block_bytes), device)
 

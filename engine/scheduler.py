@@ -14,6 +14,7 @@ from slackwater.engine.step_times import Shape, StepTimes
 
 _ALONE_EVERY = 16  # one sync step in this many takes no riders, which keeps its own time in the table fresh
 _OWED_STEP = 2.0  # a step paid under `min_share` stalls live streams, so it lasts at most this many one-row steps
+_REGROW_EVERY = 100  # after a step ran out of memory, the cap on rows doubles again after this many that did not
 _QUEUE_GONE_S = 5.0  # with no queued work for less than this, the worker is only between two items
 
 
@@ -61,6 +62,8 @@ class Scheduler:
         self._share = Share()
         self._empty_s = 0.0
         self._sync_steps = 0
+        self._most_rows = times.rows[-1]
+        self._steps_that_fitted = 0
 
     def add(self, sequence: Sequence) -> None:
         (self.sync if sequence.sync else self.queued).append(sequence)
@@ -96,6 +99,9 @@ class Scheduler:
 
     def commit(self, plan: Plan, token_ids: list[int]) -> list[tuple[Sequence, FinishReason | None]]:
         """Apply a finished step, given one token for each sampled chunk. Returns those sequences, in order."""
+        self._steps_that_fitted += 1
+        if not self._steps_that_fitted % _REGROW_EVERY:
+            self._most_rows = min(2 * self._most_rows, self.times.rows[-1])
         sampled = [chunk.sequence for chunk in plan.chunks if chunk.sampled]
         for sequence, count in plan.chunks:
             # What `computed` has over `furthest` was adopted, not computed. Counted here, it is counted once.
@@ -111,6 +117,18 @@ class Scheduler:
                 self.remove(sequence)
             results.append((sequence, reason))
         return results
+
+    def out_of_memory(self, plan: Plan) -> Sequence | None:
+        """Drop a step that the device had no room for, and make the next one smaller.
+
+        If it was of one row, that row's sequence is removed and returned: nothing smaller can be tried.
+        """
+        self.suspended, self._steps_that_fitted = None, 0
+        self._most_rows = max(plan.shape.rows // 2, 1)
+        if plan.shape.rows > 1:
+            return None
+        self.remove(sequence := plan.chunks[0].sequence)
+        return sequence
 
     def spent(self, plan: Plan | None, seconds: float) -> None:
         """Account for time in a step, or with no plan, for time left to another engine's sync work."""
@@ -176,7 +194,7 @@ class Scheduler:
 
     def _fitting(self, plan: Plan, sequence: Sequence, most: int, limit_s: float) -> int:
         """How many of `most` tokens fit in the largest step, and in the time."""
-        counts = range(1, min(most, self.times.rows[-1] - plan.shape.rows) + 1)
+        counts = range(1, min(most, self._most_rows - plan.shape.rows) + 1)
         if limit_s == math.inf:
             return len(counts)
 

@@ -84,6 +84,11 @@ class BatchInfo(Struct):
     ended_at: datetime | None
 
 
+class Deleted(Struct):
+    request_id: str
+    deleted: bool = True
+
+
 class BatchPage(Struct):
     """Newest first. Pass the last `request_id` as `after` for the next page."""
 

@@ -7,6 +7,8 @@ from msgspec import Struct
 from slackwater.core.errors import Failure, Kind
 
 NO_ROUTE = 7000
+OR_QUEUE_IT = "or queue the request instead, with ?queueRequest=true on ai/run"
+"""How every 429 ends."""
 # Workers AI clients match on this text.
 _NO_CAPACITY = "Capacity temporarily exceeded, please try again."
 
@@ -29,7 +31,9 @@ _CODES = {
     Kind.NOT_FOUND: _Codes(404, 5504, 404, "invalid_request_error", None),
     Kind.CONFLICT: _Codes(409, 5006, 409, "invalid_request_error", "conflict"),
     Kind.NO_CAPACITY: _Codes(429, 3040, 429, "rate_limit_error", "no_capacity"),
+    Kind.RATE_LIMITED: _Codes(429, 3021, 429, "rate_limit_error", "rate_limit_exceeded"),
     Kind.UNAVAILABLE: _Codes(503, 3040, 503, "server_error", "unavailable"),
+    Kind.STORAGE_FULL: _Codes(507, 4007, 507, "server_error", "storage_full"),
     Kind.CANCELLED: _Codes(408, 3008, 408, "invalid_request_error", "cancelled"),
     Kind.ENGINE_DIED: _Codes(500, 5001, 500, "server_error", "engine_died"),
     Kind.INTERNAL: _Codes(500, 4007, 500, "server_error", None),

@@ -82,9 +82,18 @@ class StreamOptions(Body):
     include_usage: bool | None = optional("true or false; true adds a last chunk with the usage")
 
 
+AFFINITY_HEADER = "x-session-affinity"
+
+
 class CallOptions(Body):
     rejectIfBusy: bool | None = optional("true or false; true answers 429 instead of waiting for a slot")
     queueRequest: bool | None = optional("true or false; on `ai/run`, the same as the query parameter")
+    headers: dict[str, str] | None = optional('an object of strings such as {"x-session-affinity": "session-1"}')
+
+    @property
+    def affinity(self) -> str | None:
+        """Workers AI's binding sends the header here, in the body."""
+        return next((value for name, value in (self.headers or {}).items() if name.lower() == AFFINITY_HEADER), None)
 
 
 class GenerationBody(Body):
@@ -116,6 +125,10 @@ class GenerationBody(Body):
     @property
     def reject_if_busy(self) -> bool:
         return bool(self.rejectIfBusy or (self.options and self.options.rejectIfBusy))
+
+    @property
+    def affinity(self) -> str | None:
+        return self.options.affinity if self.options else None
 
     def sampling(
         self, at: Path, *, logprobs: int | None, max_tokens: int | None = None, default_temperature: float = 1.0

@@ -6,6 +6,7 @@ with frames: deltas up to the one that carries the usage, or a `Failure` at any 
 ends early, means the worker is broken. Closing the connection cancels the call.
 
 A frame is a 4-byte length and that many bytes of MessagePack, which unlike JSON carries a log probability of -inf.
+While it has nothing to say the worker sends empty frames, so silence means that it is frozen or its host is gone.
 """
 
 import struct
@@ -18,6 +19,11 @@ from slackwater.core.results import Delta
 
 GENERATE_PATH = "/generate"
 CONTENT_TYPE = "application/vnd.msgpack"
+LOAD_HEADER = "slackwater-load"
+"""On the answer: the sync requests that the worker held when this one arrived, from every gateway."""
+DRAINING = 503
+EMPTY_FRAME = bytes(4)
+KEEP_ALIVE_S = 2.0
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -28,6 +34,9 @@ class Call(msgspec.Struct, frozen=True):
     """Fail with `Kind.NO_CAPACITY` instead of waiting for a slot."""
     stream: bool = True
     """False when nobody reads along: the worker may then send all its frames in one write, at the end."""
+    model: str | None = None
+    """A worker refuses another model's call, which was meant for one that had its address before."""
+    request_id: str | None = None
 
 
 class _Frame(msgspec.Struct, array_like=True, gc=False):
@@ -71,10 +80,11 @@ class FrameReader:
             end = start + _LENGTH.unpack_from(buffer, offset)[0]
             if end > len(buffer):
                 break
-            frame = _decode_frame(buffer[start:end])
-            event = frame.delta or frame.failure
-            assert event is not None, "a frame holds a delta or a failure"
-            events.append(event)
+            if end > start:
+                frame = _decode_frame(buffer[start:end])
+                event = frame.delta or frame.failure
+                assert event is not None, "a frame holds a delta or a failure"
+                events.append(event)
             offset = end
         del buffer[:offset]
         return events

@@ -51,6 +51,7 @@ class Completion:
     stream: bool
     include_usage: bool
     reject_if_busy: bool
+    affinity: str | None = None
 
     @property
     def choices(self) -> int:
@@ -84,4 +85,4 @@ def _completion(body: ChatCompletionRequest | CompletionRequest, requests: list[
     if body.options and body.options.queueRequest:
         raise refusal(("options", "queueRequest"), "works only on `ai/run`; submit the request there")
     include_usage = bool(body.stream_options and body.stream_options.include_usage)
-    return Completion(body.model, requests, bool(body.stream), include_usage, body.reject_if_busy)
+    return Completion(body.model, requests, bool(body.stream), include_usage, body.reject_if_busy, body.affinity)

@@ -85,6 +85,7 @@ class Sync:
     request: GenerateRequest
     stream: bool
     reject_if_busy: bool
+    affinity: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +120,8 @@ def parse_run(
             if fields.get(name) is not None:
                 raise refusal((name,), "is only for queued work; add ?queueRequest=true to the URL")
         body = validate_generation(RunInput, fields)
-        return Sync(_request(body, ()), bool(body.stream), body.reject_if_busy or query_flag(query, "rejectIfBusy"))
+        reject_if_busy = body.reject_if_busy or query_flag(query, "rejectIfBusy")
+        return Sync(_request(body, ()), bool(body.stream), reject_if_busy, body.affinity)
 
     if fields.get("requests") is None:
         items.add(fields, ())

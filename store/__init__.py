@@ -12,7 +12,9 @@ from slackwater.store.endpoints import Endpoints
 from slackwater.store.ingest import Ingest
 from slackwater.store.keys import Keys
 from slackwater.store.outbox import Outbox
+from slackwater.store.overview import Overview
 from slackwater.store.queue import Queue
+from slackwater.store.retention import Retention
 from slackwater.store.usage import UsageLedger
 from slackwater.store.workers import Workers
 
@@ -33,6 +35,8 @@ class Store:
         self.usage = UsageLedger(self.database)
         self.endpoints = Endpoints(self.database)
         self.outbox = Outbox(self.database)
+        self.retention = Retention(self.database)
+        self.overview = Overview(self.database)
 
     @classmethod
     def open(cls, settings: Settings) -> "Store":

@@ -1,4 +1,4 @@
-"""A batch as its owner sees it: status, results, cancel. Another account's batch is simply not found."""
+"""A batch as its owner sees it: status, results, cancel, delete. Another account's batch is simply not found."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,8 @@ from slackwater.core.results import Usage
 from slackwater.store.codec import decode_outcome, decode_text
 from slackwater.store.database import Database, Now
 from slackwater.store.outbox import announce
-from slackwater.store.tables import IS_LEASED, batches, items, payloads, ranges, results
+from slackwater.store.retention import abandon
+from slackwater.store.tables import IS_LEASED, PENDING, batches, items, payloads, ranges, results
 from slackwater.store.types import Batch, BatchStatus, Result, ResultPage
 
 # The one result of each item that a cancel left unfinished. It is implied by the batch's row instead of being
@@ -86,26 +87,35 @@ class Batches:
             )
             with self._database.read() as connection:
                 rows = connection.execute(query).all()
+                _find(connection, account, batch_id)  # Had it been deleted meanwhile, the page could have holes.
             yield from map(_to_result, rows)
 
     def cancel(self, account: str, batch_id: str) -> Batch:
         """End the batch now, keeping the results that it has. One that has already ended stays as it is."""
         with self._database.write() as connection:
-            batch = _find(connection, account, batch_id, lock=True)
-            if batch.state == BatchStatus.ENDED:
-                return to_batch(batch)
-            connection.execute(ranges.delete().where(ranges.c.batch == batch.id))
-            # The sum keeps the planner off the primary key, by which it would read every item of the batch.
-            connection.execute(items.update().where(IS_LEASED, items.c.batch + 0 == batch.id).values(worker=None))
-            unfinished = batch.total - batch.succeeded - batch.failed
-            batch = connection.execute(
-                batches.update()
-                .where(batches.c.id == batch.id)
-                .values(state=BatchStatus.ENDED.value, ended_at=Now(), cancelled=unfinished)
-                .returning(batches)
-            ).one()
-            announce(connection, batch, EventType.FAILED, Failure(Kind.CANCELLED, "The batch was cancelled."))
-        return to_batch(batch)
+            return to_batch(_cancel(connection, _find(connection, account, batch_id, lock=True)))
+
+    def delete(self, account: str, batch_id: str) -> None:
+        """Cancel the batch and hide it. The tasks then purge its prompts and results."""
+        with self._database.write() as connection:
+            batch = _cancel(connection, _find(connection, account, batch_id, lock=True))
+            abandon(connection, batches.c.id == batch.id)
+
+
+def _cancel(connection: sa.Connection, batch: sa.Row[Any]) -> sa.Row[Any]:
+    if batch.state == BatchStatus.ENDED:
+        return batch
+    connection.execute(ranges.delete().where(ranges.c.batch == batch.id))
+    # The sum keeps the planner off the primary key, by which it would read every item of the batch.
+    connection.execute(items.update().where(IS_LEASED, items.c.batch + 0 == batch.id).values(worker=None))
+    batch = connection.execute(
+        batches.update()
+        .where(batches.c.id == batch.id)
+        .values(state=BatchStatus.ENDED.value, ended_at=Now(), cancelled=PENDING)
+        .returning(batches)
+    ).one()
+    announce(connection, batch, EventType.FAILED, Failure(Kind.CANCELLED, "The batch was cancelled."))
+    return batch
 
 
 def to_batch(row: sa.Row[Any]) -> Batch:

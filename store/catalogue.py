@@ -1,6 +1,6 @@
 """The models that can be asked for, whether or not a worker is up, with their aliases and controls."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import msgspec
 import sqlalchemy as sa
@@ -21,12 +21,13 @@ class Catalogue:
         with self._database.write() as connection:
             register_model(connection, model)
 
-    def set_aliases(self, targets: Mapping[str, str]) -> None:
-        """Replace every alias. `targets` maps each to the name of a registered model."""
+    def set_aliases(self, targets: Mapping[str, str], *, of: Collection[str] | None = None) -> None:
+        """Replace every alias, or only those `of` these models. `targets` maps each to a registered model's name."""
         with self._database.write() as connection:
             serialize(connection, "aliases")
             known = set(connection.scalars(sa.select(models.c.name)))
-            connection.execute(aliases.delete())
+            replaced = sa.true() if of is None else aliases.c.model.in_(of) | aliases.c.name.in_(targets)
+            connection.execute(aliases.delete().where(replaced))
             for name, model in targets.items():
                 if model not in known:
                     raise StartupError(f"The alias {name} points to {model}, which is not a served model.")

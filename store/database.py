@@ -1,9 +1,10 @@
 """Connections and transactions. Whatever differs between SQLite and PostgreSQL is in this file."""
 
+import shutil
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,24 @@ from sqlalchemy.ext.compiler import compiles
 from slackwater.core.errors import Kind, RequestError, StartupError
 
 LOCK_WAIT_S = 30
+_SILENT_S = 10
+"""PostgreSQL drops a client that is silent for this long in a transaction, and we drop a server that is. It is well
+under a lease, so that the workers that wait for a frozen one's locks keep theirs."""
+_POSTGRESQL_DISK_FULL = "53100"
 
 
 class StoreUnavailable(RequestError):
     """The database cannot be reached or written. The cause, which is for the operator, is chained."""
 
+    kind, message = Kind.UNAVAILABLE, "The database is unavailable; try again shortly."
+
     def __init__(self) -> None:
-        super().__init__(Kind.UNAVAILABLE, "The database is unavailable; try again shortly.")
+        super().__init__(self.kind, self.message)
+
+
+class StoreFull(StoreUnavailable):
+    kind = Kind.STORAGE_FULL
+    message = "The database's disk is full, so nothing was stored; delete old batches or free space, and try again."
 
 
 class Now(sa.FunctionElement[float]):
@@ -46,6 +58,17 @@ def upsert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sq
     return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
 
 
+def insert_columns(connection: sa.Connection, table: sa.Table, columns: Mapping[str, Sequence[Any]]) -> None:
+    """Insert many rows, given by column, with none of SQLAlchemy's work per row and in one statement on PostgreSQL."""
+    into = f"INSERT INTO {table.name} ({', '.join(map(connection.dialect.identifier_preparer.quote, columns))})"
+    if connection.dialect.name == "sqlite":
+        rows = list(zip(*columns.values(), strict=True))
+        connection.exec_driver_sql(f"{into} VALUES ({', '.join('?' * len(columns))})", rows)
+    else:
+        arrays = ", ".join(f"%b::{table.c[name].type.compile(connection.dialect)}[]" for name in columns)
+        connection.exec_driver_sql(f"{into} SELECT * FROM unnest({arrays})", tuple(map(list, columns.values())))
+
+
 def serialize(connection: sa.Connection, name: str) -> None:
     """Keep other write transactions that pass this name waiting until ours ends. SQLite's always do."""
     if connection.dialect.name == "postgresql":
@@ -64,7 +87,9 @@ class Database:
             with self.engine.connect() as connection:
                 yield connection
         except (sa.exc.OperationalError, sa.exc.TimeoutError) as error:
-            raise StoreUnavailable from error
+            cause = getattr(error, "orig", None)
+            code = getattr(cause, "sqlite_errorcode" if self._sqlite else "sqlstate", None)
+            raise (StoreFull if code in (sqlite3.SQLITE_FULL, _POSTGRESQL_DISK_FULL) else StoreUnavailable) from error
         except sa.exc.DBAPIError as error:
             if error.connection_invalidated:
                 raise StoreUnavailable from error
@@ -77,9 +102,23 @@ class Database:
             connection.exec_driver_sql("BEGIN IMMEDIATE" if self._sqlite else "BEGIN ISOLATION LEVEL READ COMMITTED")
             yield connection
 
+    def let_others_write(self) -> None:
+        """SQLite's write lock has no queue: chunks sent back to back would starve every other writer."""
+        if self._sqlite:
+            time.sleep(0.01)
+
     def ping(self) -> None:
         with self.read() as connection:
             connection.execute(sa.select(1))
+
+    def free_bytes(self) -> int | None:
+        """Room on the disk and in the file's unused pages. None for PostgreSQL, whose disk we cannot see."""
+        if not self._sqlite:
+            return None
+        with self.read() as connection:
+            query = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
+            unused = int(connection.exec_driver_sql(query).scalar_one())
+        return shutil.disk_usage(str(self.engine.url.database)).free + unused
 
     def migrate(self) -> None:
         # Alembic takes long to import, and a process that only uses the store does not need it.
@@ -89,6 +128,8 @@ class Database:
             if self._sqlite:
                 self._prepare_file()
             with self.write() as connection:
+                if not self._sqlite:
+                    connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
                 serialize(connection, "migrate")
                 upgrade(connection)
         except (StoreUnavailable, sa.exc.DBAPIError, OSError) as error:
@@ -128,15 +169,20 @@ def _create_engine(text: str) -> sa.Engine:
     arguments: dict[str, Any]
     if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
         arguments = {"isolation_level": None, "timeout": LOCK_WAIT_S}
-        setup = ["PRAGMA synchronous = FULL", "PRAGMA foreign_keys = ON", f"PRAGMA journal_size_limit = {64 << 20}"]
+        pragmas = {"synchronous": "FULL", "foreign_keys": "ON", "secure_delete": "ON", "journal_size_limit": 64 << 20}
+        setup = [f"PRAGMA {name} = {value}" for name, value in pragmas.items()]
     elif url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
-        url = url.set(drivername="postgresql+psycopg", query={"connect_timeout": "5", **url.query})
+        patience = {"connect_timeout": 5, "keepalives_idle": 5, "keepalives_interval": 2}
+        patience["tcp_user_timeout"] = 1000 * _SILENT_S
+        query = {name: str(value) for name, value in patience.items()}
+        url = url.set(drivername="postgresql+psycopg", query={**query, **url.query})
         arguments = {"autocommit": True}
         setup = [
             # A plan cached while the tables were tiny makes claims slow once they are not.
             "SET plan_cache_mode = force_custom_plan",
-            # A frozen process must not keep its row locks for ever.
-            f"SET idle_in_transaction_session_timeout = '{LOCK_WAIT_S}s'",
+            # A frozen process must not keep its row locks for ever, between statements or in the middle of one.
+            f"SET idle_in_transaction_session_timeout = '{_SILENT_S}s'",
+            f"SET statement_timeout = '{LOCK_WAIT_S}s'",
         ]
     else:
         raise refusal

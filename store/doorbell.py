@@ -21,7 +21,7 @@ POLL_S = 0.05
 # Even beside a healthy subscription: whoever queued the work may have failed to reach Redis.
 POLL_BESIDE_REDIS_S = 0.5
 RECONNECT_S = 2.0
-_REDIS_TIMEOUT_S = 0.25
+REDIS_TIMEOUT_S = 0.25
 
 
 class Doorbell:
@@ -103,7 +103,7 @@ class _Poll:
 def _connect(url: str) -> redis.Redis:
     try:
         return redis.Redis.from_url(
-            url, socket_timeout=_REDIS_TIMEOUT_S, socket_connect_timeout=_REDIS_TIMEOUT_S, retry=Retry(NoBackoff(), 1)
+            url, socket_timeout=REDIS_TIMEOUT_S, socket_connect_timeout=REDIS_TIMEOUT_S, retry=Retry(NoBackoff(), 1)
         )
     except ValueError:
         raise StartupError("The Redis URL must look like redis://host:6379/0.") from None

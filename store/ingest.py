@@ -1,9 +1,8 @@
 """How a batch gets in: chunk by chunk behind a staging state, so that no lock is held for long."""
 
 import hashlib
-import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,28 +15,23 @@ from slackwater.core.events import EventType
 from slackwater.store import tables
 from slackwater.store.batches import to_batch
 from slackwater.store.codec import encode_request, encode_text
-from slackwater.store.database import Database, Now, StoreUnavailable, serialize, upsert
+from slackwater.store.database import Database, Now, StoreFull, StoreUnavailable, insert_columns, serialize, upsert
 from slackwater.store.doorbell import Doorbell
 from slackwater.store.endpoints import check_webhook_secret
 from slackwater.store.outbox import announce
 from slackwater.store.prefixes import PrefixOrder
-from slackwater.store.tables import ABANDONED, STAGING, account_turns, batches, models, payloads, ranges
+from slackwater.store.retention import abandon
+from slackwater.store.tables import STAGING, account_turns, batches, models, payloads, ranges
 from slackwater.store.types import Batch, BatchStatus, Idempotency, Key, NewItem, Webhook
 
 CHUNK_ROWS = 1000
 CHUNK_BYTES = 2 << 20
-ABANDONED_AFTER_S = 600.0
-
-
-def let_others_write() -> None:
-    """SQLite's write lock has no queue: chunks sent back to back would starve every other writer."""
-    time.sleep(0.01)
 
 
 @dataclass(frozen=True, slots=True)
 class _Chunk:
     table: sa.Table
-    rows: list[dict[str, Any]]
+    columns: Mapping[str, Sequence[Any]]
     full: bool
 
 
@@ -55,12 +49,14 @@ class Ingest:
         requested_model: str | None = None,
         idempotency: Idempotency | None = None,
         webhook: Webhook | None = None,
-        pause: Callable[[], None] = let_others_write,
+        pause: Callable[[], None] = lambda: None,
+        reserve_bytes: int = 0,
     ) -> Batch:
         """Queue a batch, whole or not at all. `model` is a catalogue name; `requested_model`, the client's name for it.
 
         `items` is read once, and may raise. `pause` runs between chunks, outside any transaction. A repeated
-        idempotency key gives the first batch again, or `Kind.CONFLICT` if the digest differs.
+        idempotency key gives the first batch again, or `Kind.CONFLICT` if the digest differs. It raises
+        `StoreFull` sooner than leave less than `reserve_bytes` free, which accepted work needs for its results.
         """
         if webhook:
             parse_url(webhook.url)
@@ -86,11 +82,14 @@ class Ingest:
         unwritten: list[_Chunk] = []
         try:
             for chunk in _chunks(items, order):
+                if (free_bytes := self._database.free_bytes()) is not None and free_bytes < reserve_bytes:
+                    raise StoreFull
                 unwritten.append(chunk)
                 if chunk.full:
                     with self._database.write() as connection:
                         staged = _stage(connection, staged, header, unwritten)
                     unwritten.clear()
+                    self._database.let_others_write()
                     pause()
             # A small batch gets this far without a write, and costs one transaction.
             with self._database.write() as connection:
@@ -105,35 +104,21 @@ class Ingest:
             if staged is not None:
                 # Should this fail too, the batch is found by its age.
                 with suppress(StoreUnavailable), self._database.write() as connection:
-                    _abandon(connection, batches.c.public_id == header["public_id"])
+                    abandon(connection, batches.c.public_id == header["public_id"], batches.c.state == STAGING)
         self._doorbell.ring(model)
         return batch
-
-    def purge_abandoned(self, after_s: float = ABANDONED_AFTER_S) -> bool:
-        """Delete one chunk of a submit that failed or went silent. False when there was nothing to delete."""
-        dead = batches.c.staged_at.is_not(None) & (
-            (batches.c.state == ABANDONED) | (batches.c.staged_at <= Now() - after_s)
-        )
-        with self._database.read() as connection:
-            batch = connection.scalar(sa.select(batches.c.id).where(dead).limit(1))
-        if batch is None:
-            return False
-        with self._database.write() as connection:
-            if not _abandon(connection, (batches.c.id == batch) & dead):
-                return True
-            for table, column in ((tables.items, tables.items.c.position), (payloads, payloads.c.number)):
-                last = connection.scalar(sa.select(sa.func.max(column)).where(table.c.batch == batch))
-                if last is not None:
-                    connection.execute(table.delete().where(table.c.batch == batch, column > last - CHUNK_ROWS))
-                    return True
-            connection.execute(batches.delete().where(batches.c.id == batch))
-        return True
 
 
 def _chunks(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[_Chunk]:
     """The payloads as they come, then the item rows, whose order is known only once every payload has been seen."""
-    rows: list[dict[str, Any]] = []
+    rows: list[tuple[int, bytes | None, bytes]] = []
     size = 0
+
+    def of_payloads(*, full: bool) -> _Chunk:
+        return _Chunk(
+            payloads, dict(zip(("number", "external_reference", "body"), zip(*rows, strict=True), strict=True)), full
+        )
+
     for number, item in enumerate(items):
         try:
             body = encode_request(item.request)
@@ -142,19 +127,20 @@ def _chunks(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[_Chunk]:
             raise RequestError(Kind.INVALID_REQUEST, message, f"requests[{number}]") from None
         reference = None if item.external_reference is None else encode_text(item.external_reference)
         order.add(body)
-        rows.append({"number": number, "external_reference": reference, "body": body})
+        rows.append((number, reference, body))
         size += len(body) + len(reference or b"")
         if len(rows) == CHUNK_ROWS or size >= CHUNK_BYTES:
-            yield _Chunk(payloads, rows, full=True)
+            yield of_payloads(full=True)
             rows, size = [], 0
     if rows:
-        yield _Chunk(payloads, rows, full=False)
+        yield of_payloads(full=False)
     numbers = order.numbers()
     if not numbers:
         raise RequestError(Kind.INVALID_REQUEST, "`requests` is empty; send at least one request.", "requests")
     for start in range(0, len(numbers), CHUNK_ROWS):
-        rows = [{"position": at, "number": n} for at, n in enumerate(numbers[start : start + CHUNK_ROWS], start)]
-        yield _Chunk(tables.items, rows, full=len(rows) == CHUNK_ROWS)
+        part = numbers[start : start + CHUNK_ROWS]
+        columns = {"position": range(start, start + len(part)), "number": part}
+        yield _Chunk(tables.items, columns, full=len(part) == CHUNK_ROWS)
 
 
 def _stage(connection: sa.Connection, batch: int | None, header: dict[str, Any], chunks: list[_Chunk]) -> int:
@@ -166,7 +152,7 @@ def _stage(connection: sa.Connection, batch: int | None, header: dict[str, Any],
         if not connection.execute(touch).rowcount:
             raise RequestError(Kind.UNAVAILABLE, "The submit stalled for too long and was dropped; send it again.")
     for chunk in chunks:
-        connection.execute(chunk.table.insert(), [{"batch": batch, **row} for row in chunk.rows])
+        insert_columns(connection, chunk.table, {"batch": [batch] * len(chunk.columns["number"]), **chunk.columns})
     return batch
 
 
@@ -190,11 +176,6 @@ def _publish(connection: sa.Connection, batch: int, total: int, idempotency: Ide
     connection.execute(ranges.insert(), {**line, "batch": batch, "start": 0, "stop": total, "turn": turn})
     announce(connection, row, EventType.QUEUED)
     return to_batch(row)
-
-
-def _abandon(connection: sa.Connection, which: sa.ColumnElement[bool]) -> bool:
-    update = batches.update().where(which, batches.c.state.in_((STAGING, ABANDONED))).values(state=ABANDONED)
-    return connection.execute(update).rowcount > 0
 
 
 def _earlier(connection: sa.Connection, key: Key, idempotency: Idempotency) -> Batch | None:

@@ -5,7 +5,7 @@ transitions cannot deadlock, and what one reads about a batch's items stays true
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from slackwater.core.requests import Tier
 from slackwater.core.results import Generation, Usage
 from slackwater.store import fairness
 from slackwater.store.codec import decode_failure, decode_request, encode_outcome
-from slackwater.store.database import Database, Now
+from slackwater.store.database import Database, Now, insert_columns
 from slackwater.store.doorbell import Doorbell
 from slackwater.store.outbox import announce
 from slackwater.store.tables import IS_LEASED, batches, items, models, payloads, ranges, results, workers
@@ -82,12 +82,13 @@ class Queue:
             leased = _lease(connection, worker, limit)
         claimed: list[ClaimedItem] = []
         unreadable: dict[Lease, Outcome] = {}
-        for item, account, body in leased:
+        for item, batch, body in leased:
             request = decode_request(body)
             if isinstance(request, Failure):
                 unreadable[item.lease] = request
             else:
-                claimed.append(ClaimedItem(item.lease, account, request, alone=item.crashes >= ALONE_AFTER_CRASHES))
+                alone = item.crashes >= ALONE_AFTER_CRASHES
+                claimed.append(ClaimedItem(item.lease, batch.public_id, batch.account, request, alone))
         self.complete(unreadable)
         return claimed
 
@@ -136,15 +137,16 @@ class Queue:
             self._doorbell.ring(model)
 
 
-def _lease(connection: sa.Connection, worker: Worker, limit: int) -> list[tuple[_Item, str, bytes]]:
+def _lease(connection: sa.Connection, worker: Worker, limit: int) -> list[tuple[_Item, sa.Row[Any], bytes]]:
     # This locks the model's row, so its claims run one at a time, and only a cancel can change what is dealt.
     tick = models.update().where(models.c.name == worker.model).values(turn=models.c.turn + limit)
     turn = connection.execute(tick.returning(models.c.turn)).scalar_one() - limit
     shares = fairness.deal(connection, worker.model, limit, turn)
-    states = {batch.id: batch.state for batch in _lock(connection, {share.batch for share in shares})}
-    shares = [share for share in shares if states[share.batch] != BatchStatus.ENDED]
+    locked = _lock(connection, {share.batch for share in shares})
+    still_open = {batch.id: batch for batch in locked if batch.ended_at is None}
+    shares = [share for share in shares if share.batch in still_open]
     fairness.advance(connection, worker.model, shares)
-    if fresh := [batch for batch, state in states.items() if state == BatchStatus.QUEUED]:
+    if fresh := [batch.id for batch in locked if batch.state == BatchStatus.QUEUED]:
         connection.execute(
             batches.update().where(batches.c.id.in_(fresh)).values(state=BatchStatus.RUNNING.value, started_at=Now())
         )
@@ -156,7 +158,7 @@ def _lease(connection: sa.Connection, worker: Worker, limit: int) -> list[tuple[
         bodies = {row.number: row.body for row in connection.execute(_PAYLOADS, wanted)}
         for row in rows:
             item = _Item(Lease(share.batch, row.position, row.token), row.number, row.crashes)
-            leased.append((item, share.account, bodies[row.number]))
+            leased.append((item, still_open[share.batch], bodies[row.number]))
     return leased
 
 
@@ -191,13 +193,13 @@ def _finish(
 ) -> UsageRecord:
     """Write the results of a locked batch's items, by number, and end the batch if they are its last."""
     finished = batch.succeeded + batch.failed
-    connection.execute(
-        results.insert(),
-        [
-            {"batch": batch.id, "number": number, "sequence": sequence, "body": body}
-            for sequence, (number, (_, body)) in enumerate(outcomes.items(), finished + 1)
-        ],
-    )
+    columns: dict[str, Sequence[Any]] = {
+        "batch": [batch.id] * len(outcomes),
+        "number": list(outcomes),
+        "sequence": range(finished + 1, finished + 1 + len(outcomes)),
+        "body": [body for _, body in outcomes.values()],
+    }
+    insert_columns(connection, results, columns)
     generations = [outcome for outcome, _ in outcomes.values() if isinstance(outcome, Generation)]
     usage = sum((generation.usage for generation in generations), Usage())
     counts = {

@@ -51,6 +51,8 @@ api_keys = sa.Table(
     _required("digest", sa.LargeBinary, unique=True),
     _required("admin", sa.Boolean),
     _required("created_at", sa.Double),
+    sa.Column("requests_per_minute", sa.Integer),
+    sa.Column("tokens_per_minute", sa.Integer),
 )
 
 internal_secrets = sa.Table(
@@ -88,11 +90,22 @@ workers = sa.Table(
     sa.Column("device_uuid", sa.Text),
     _required("lease_s", sa.Double),
     _required("expires_at", sa.Double),  # Of every lease that the worker holds.
+    _required("slots", sa.Integer, server_default="64"),
+    _required("draining", sa.Boolean, server_default=sa.false()),
+    _required("gate_closed", sa.Boolean, server_default=sa.false()),
+)
+
+task_loops = sa.Table(
+    "task_loops",
+    metadata,
+    _required("name", sa.Text, primary_key=True),
+    _required("expires_at", sa.Double),
 )
 
 # Beside the public statuses, a batch can be in two states in which no client sees it.
 STAGING = "staging"
 ABANDONED = "abandoned"
+"""A failed submit, or a batch that was deleted or has expired. Its rows are waiting to be purged."""
 
 batches = sa.Table(
     "batches",
@@ -117,15 +130,20 @@ batches = sa.Table(
     _counter("prompt_tokens"),
     _counter("cached_tokens"),
     _counter("completion_tokens"),
-    sa.Column("staged_at", sa.Double),  # When the latest chunk went in; NULL once the batch is queued.
+    sa.Column("staged_at", sa.Double),  # NULL while clients see it. Else its latest chunk, or when its purge is due.
     _required("created_at", sa.Double),
     sa.Column("started_at", sa.Double),
     sa.Column("ended_at", sa.Double),
     sa.UniqueConstraint("account", "idempotency_key"),
     sa.Index(None, "account", "id"),
+    sa.Index(None, "ended_at", "model"),
     _index_where_set("ix_batches_staging", "staged_at"),
     sqlite_autoincrement=True,
 )
+
+IS_OPEN = batches.c.ended_at.is_(None) & batches.c.staged_at.is_(None)
+PENDING = batches.c.total - batches.c.succeeded - batches.c.failed
+"""An open batch's items that are ready or leased."""
 
 # `position` is an item's place in claim order, and `number` its place in the submit.
 items = sa.Table(

@@ -20,6 +20,9 @@ class Key:
     account: str
     """The account's id: 32 hex digits."""
     admin: bool = False
+    requests_per_minute: int | None = None
+    """None leaves it to the setting of the same name."""
+    tokens_per_minute: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,11 @@ class Worker:
     url: str
     device: Device
     lease_s: float
+    slots: int
+    draining: bool = False
+    gate_closed: bool = False
+    live: bool = True
+    """False once its lease has run out. It may only have lost the database, and still answer sync requests."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +130,7 @@ class Lease:
 @dataclass(frozen=True, slots=True)
 class ClaimedItem:
     lease: Lease
+    request_id: str
     account: str
     request: GenerateRequest
     alone: bool
@@ -135,6 +144,7 @@ class Heartbeat:
     controls: Controls
     superseded: bool
     """Another worker has registered under this name, so this one can claim no more."""
+    draining: bool
 
 
 @dataclass(frozen=True, slots=True)

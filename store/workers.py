@@ -9,14 +9,18 @@ from slackwater.core.models import Device, ModelInfo
 from slackwater.store.catalogue import decode_controls, register_model
 from slackwater.store.database import Database, Now, upsert
 from slackwater.store.queue import Queue
-from slackwater.store.tables import items, models, workers
+from slackwater.store.tables import IS_OPEN, PENDING, batches, items, models, workers
 from slackwater.store.types import Heartbeat, Lease, Worker
 
 # A heartbeat only reads until this share of the lease is used, so it can run often to hear of cancellations.
 _RENEW_AFTER = 0.2
 
+_FORGET_AFTER_S = 3600.0
+
+_IS_LIVE = workers.c.expires_at > Now()
+_LEFT_S = (workers.c.expires_at - Now()).label("left_s")
 _STANDING = (
-    sa.select(models.c.controls, workers.c.id, (workers.c.expires_at - Now()).label("left_s"))
+    sa.select(models.c.controls, workers.c.id, workers.c.draining, workers.c.gate_closed, _LEFT_S)
     .select_from(models.outerjoin(workers, workers.c.name == sa.bindparam("name")))
     .where(models.c.name == sa.bindparam("model"))
 )
@@ -30,9 +34,11 @@ class Workers:
         self._database = database
         self._queue = queue
 
-    def register(self, name: str, model: ModelInfo, url: str, device: Device, lease_s: float) -> Worker:
+    def register(
+        self, name: str, model: ModelInfo, url: str, device: Device, lease_s: float, slots: int = 64
+    ) -> Worker:
         """Announce a worker and its model. A predecessor under the same name loses its leases at once."""
-        worker = Worker(uuid.uuid4().hex, name, model.name, url, device, lease_s)
+        worker = Worker(uuid.uuid4().hex, name, model.name, url, device, lease_s, slots)
         with self._database.write() as connection:
             register_model(connection, model)
             _save(connection, worker, take_over=True)
@@ -44,19 +50,38 @@ class Workers:
 
         `held` is every lease that the worker has not yet completed or given back. One that is left out for longer
         than `lease_s` goes back to the queue: its claim committed, but the answer never reached the worker.
-        A worker whose lease ran out is registered again.
+        A worker whose lease ran out is registered again. A change of its gate, or its own draining, is stored at once.
         """
         with self._database.read() as connection:
             standing = connection.execute(_STANDING, {"name": worker.name, "model": worker.model}).one()
         superseded = standing.id not in (None, worker.id)
-        if not superseded and (standing.id is None or standing.left_s < worker.lease_s * (1 - _RENEW_AFTER)):
+        stale = standing.id is None or standing.left_s < worker.lease_s * (1 - _RENEW_AFTER)
+        news = worker.gate_closed != standing.gate_closed or (worker.draining and not standing.draining)
+        if not superseded and (stale or news):
             with self._database.write() as connection:
                 superseded = not _save(connection, worker, take_over=False)
         with self._database.read() as connection:
             rows = connection.execute(_LEASED, {"worker": worker.id}).all()
         age_s = {Lease(row.batch, row.position, row.token): row.age_s for row in rows}
         self._queue.give_back([lease for lease in age_s.keys() - held if age_s[lease] > worker.lease_s])
-        return Heartbeat(frozenset(held).difference(age_s), decode_controls(standing.controls), superseded)
+        revoked = frozenset(held).difference(age_s)
+        return Heartbeat(revoked, decode_controls(standing.controls), superseded, bool(standing.draining))
+
+    def fair_share(self, worker: Worker, most: int) -> int:
+        """The worker's part of its model's unfinished items, if all that can work now split them; at most `most`."""
+        able = (workers.c.model == worker.model) & _IS_LIVE & ~workers.c.draining & ~workers.c.gate_closed
+        with self._database.read() as connection:
+            count = connection.execute(sa.select(sa.func.count()).where(able)).scalar_one()
+            if count < 2:
+                return most
+            enough = sa.select(PENDING).where(IS_OPEN, batches.c.model == worker.model).limit(most * count)
+            pending: int = sum(connection.scalars(enough))
+        return min(most, max(1, -(-pending // count)))
+
+    def drain(self, ids: Collection[str]) -> None:
+        """Each of these workers hears of it at its next heartbeat, finishes its sync requests, and leaves."""
+        with self._database.write() as connection:
+            connection.execute(workers.update().where(workers.c.id.in_(ids)).values(draining=True))
 
     def deregister(self, worker: Worker) -> None:
         """Leave cleanly: whatever the worker still holds goes back to the queue."""
@@ -64,13 +89,32 @@ class Workers:
             connection.execute(workers.delete().where(workers.c.id == worker.id))
         self._queue.release_dead_leases()
 
-    def live(self) -> list[Worker]:
+    def known(self) -> list[Worker]:
+        """Every worker that has not left, whether its lease is current or not."""
         with self._database.read() as connection:
-            rows = connection.execute(sa.select(workers).where(workers.c.expires_at > Now()).order_by(workers.c.name))
+            rows = connection.execute(sa.select(workers, _LEFT_S).order_by(workers.c.name))
             return [
-                Worker(row.id, row.name, row.model, row.url, Device(row.device_kind, row.device_uuid), row.lease_s)
+                Worker(
+                    id=row.id,
+                    name=row.name,
+                    model=row.model,
+                    url=row.url,
+                    device=Device(row.device_kind, row.device_uuid),
+                    lease_s=row.lease_s,
+                    slots=row.slots,
+                    draining=row.draining,
+                    gate_closed=row.gate_closed,
+                    live=row.left_s > 0,
+                )
                 for row in rows
             ]
+
+    def live(self) -> list[Worker]:
+        return [worker for worker in self.known() if worker.live]
+
+    def forget_silent(self) -> None:
+        with self._database.write() as connection:
+            connection.execute(workers.delete().where(workers.c.expires_at < Now() - _FORGET_AFTER_S))
 
 
 def _save(connection: sa.Connection, worker: Worker, *, take_over: bool) -> bool:
@@ -82,7 +126,11 @@ def _save(connection: sa.Connection, worker: Worker, *, take_over: bool) -> bool
         "device_uuid": worker.device.uuid,
         "lease_s": worker.lease_s,
         "expires_at": Now() + worker.lease_s,
+        "slots": worker.slots,
+        "gate_closed": worker.gate_closed,
     }
+    if take_over or worker.draining:  # A renewal must not undo an operator's `drain`.
+        values["draining"] = worker.draining
     statement = (
         upsert(connection, workers)
         .values(name=worker.name, **values)

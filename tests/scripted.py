@@ -8,7 +8,8 @@ repeats up to `max_tokens`. These words act when the answer reaches them:
     !die     kill the engine
 
 `worker_thread` runs a real worker over it in this process. `python -m tests.scripted` runs one as a process of its own,
-set up by the usual SLACKWATER_* variables, and prints "ready" once it is registered.
+set up by the usual SLACKWATER_* variables, and prints "ready" once it is registered. There, each token takes
+SCRIPTED_TOKEN_S seconds.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ import itertools
 import os
 import re
 import signal
+import socket
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,12 +25,13 @@ from contextlib import contextmanager
 
 from slackwater.cli.config import load_settings
 from slackwater.core.errors import Kind, RequestError
+from slackwater.core.logs import start_logging
 from slackwater.core.models import Controls, Device, ModelInfo
 from slackwater.core.requests import GenerateRequest, Tier
 from slackwater.core.results import Delta, TokenLogprob, Usage
 from slackwater.core.settings import Settings
 from slackwater.store import Store
-from slackwater.workers.backend import BackendStatus
+from slackwater.workers.backend import Backend, BackendStatus
 from slackwater.workers.gate.policy import Probe, Reading
 from slackwater.workers.main import EngineDied, run_worker
 
@@ -150,6 +153,10 @@ class ScriptedProbe:
         return self.reading
 
 
+def worker_name(settings: Settings) -> str:
+    return f"{socket.gethostname()}/{settings.data_dir.name}"
+
+
 @contextmanager
 def worker_thread(
     settings: Settings, store: Store, backend: ScriptedBackend, probe: Probe | None = None
@@ -158,8 +165,10 @@ def worker_thread(
     ready, leave = threading.Event(), threading.Event()
 
     async def work() -> None:
-        stop = asyncio.Event()
-        working = asyncio.create_task(run_worker(settings, store, backend, probe or ScriptedProbe(), stop, ready.set))
+        stop, name = asyncio.Event(), worker_name(settings)
+        working = asyncio.create_task(
+            run_worker(settings, name, store, backend, probe or ScriptedProbe(), stop, ready.set)
+        )
         while not (leave.is_set() or working.done()):
             await asyncio.wait([working], timeout=_POLL_S * 4)
         stop.set()
@@ -177,13 +186,19 @@ def worker_thread(
         outcome.result()
 
 
-async def _main() -> None:
+async def work_as_a_process(make_backend: Callable[[Settings], Backend]) -> None:
     settings, stop = load_settings({}, os.environ), asyncio.Event()
+    start_logging(settings.log_format, "worker")
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    backend = ScriptedBackend(settings.model[0], context_length=settings.context_length or 8192, slots=settings.slots)
     with Store.open(settings) as store:
-        await run_worker(settings, store, backend, ScriptedProbe(), stop, lambda: print("ready", flush=True))
+        backend, name = make_backend(settings), worker_name(settings)
+        await run_worker(settings, name, store, backend, ScriptedProbe(), stop, lambda: print("ready", flush=True))
+
+
+def main() -> None:
+    token_s = float(os.environ.get("SCRIPTED_TOKEN_S", 0))
+    asyncio.run(work_as_a_process(lambda given: ScriptedBackend(given.model[0], slots=given.slots, token_s=token_s)))
 
 
 if __name__ == "__main__":
-    asyncio.run(_main())
+    main()

@@ -1,6 +1,6 @@
 """Private PostgreSQL and Redis servers, and a webhook receiver, all on loopback.
 
-`python -m tests.services` installs whichever server this machine lacks from conda-forge into .tools/.
+`python -m tests.services` installs whichever of these programs this machine lacks from conda-forge into .tools/.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 TOOLS = Path(__file__).resolve().parent.parent / ".tools"
-PACKAGES = {"initdb": "postgresql", "redis-server": "redis-server"}
+PACKAGES = {"initdb": "postgresql", "redis-server": "redis-server", "docker-compose": "docker-compose"}
 
 
 def wait_for(condition: Callable[[], T], timeout_s: float = 60.0) -> T:

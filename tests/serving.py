@@ -45,7 +45,7 @@ class Serve:
         self._folder, self._environment = folder, environment(**variables)
         self._command = [program, "serve", "--port", str(self.port), "--data-dir", self.data_dir, *flags]
         # One thread leaves a core to the test itself; threads that wait for each other crawl on a busy machine.
-        self._command += ["--kv-cache-mb", "256", "--threads", "1"]
+        self._command += ["--kv-cache-mb", "256", "--threads", "1", "--hang-s", "10"]
         self._client = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.process: subprocess.Popen[bytes] | None = None
 

@@ -12,7 +12,7 @@ from slackwater.core.results import Delta
 @dataclass(frozen=True, slots=True)
 class BackendStatus:
     healthy: bool
-    """False once the engine has died, or has had work to run and stopped answering."""
+    """False once the engine has died, or has been given up as hung."""
     busy_s: float
     """Seconds that Slackwater's engines have kept this device busy. Only differences mean anything."""
     queued_tokens: int

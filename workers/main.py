@@ -1,12 +1,13 @@
 """One worker: a backend, answering the gateway and pulling queued work."""
 
 import asyncio
-import socket
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from slackwater.core.addresses import http_url
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import Settings
 from slackwater.store import Store
@@ -16,37 +17,59 @@ from slackwater.workers.puller import Puller
 from slackwater.workers.server import WorkerApp, listening
 from slackwater.workers.steering import Steering
 
+log = logging.getLogger(__name__)
+
 
 class EngineDied(SlackwaterError):
     pass
 
 
 async def run_worker(
-    settings: Settings, store: Store, backend: Backend, probe: Probe, stop: asyncio.Event, on_ready: Callable[[], None]
+    settings: Settings,
+    name: str,
+    store: Store,
+    backend: Backend,
+    probe: Probe,
+    drain: asyncio.Event,
+    on_ready: Callable[[], None],
 ) -> None:
-    """Work until `stop` is set, or raise `EngineDied`. Either way, the items that it held are back in the queue."""
-    model = backend.model
-    token = await asyncio.to_thread(store.keys.internal_token)
-    async with listening(WorkerApp(backend, token, settings.max_sync_requests)) as url:
-        # The name outlives a restart, so the new worker takes over the old one's items without waiting for the lease.
-        name = f"{socket.gethostname()}:{settings.data_dir}:{model.name}"
-        worker = await asyncio.to_thread(store.workers.register, name, model, url, backend.device, settings.lease_s)
+    """Work until drained, or raise `EngineDied`. Either way, the items that it held are back in the queue.
+
+    `drain` is set by the caller, or here when the store says so. `name` outlives a restart, so that the next worker
+    takes over this one's items without waiting for the lease, and gets its sessions.
+    """
+    model, host = backend.model, settings.worker_host or "127.0.0.1"
+    app = WorkerApp(backend, await asyncio.to_thread(store.keys.internal_token), settings.max_sync_requests)
+    async with listening(app, host, settings.worker_port) as port:
+        url = http_url(settings.advertise_host or host, port)
+        details = (name, model, url, backend.device, settings.lease_s, backend.slots)
+        worker = await asyncio.to_thread(store.workers.register, *details)
         controls = await asyncio.to_thread(store.catalogue.controls, model.name)
         steering = Steering(backend, Gate(probe, time.monotonic, model.name), controls)
-        puller = Puller(store, worker, backend, steering)
+        puller = Puller(store, worker, backend, steering, drain.set)
         with _doorbell(store, model.name, puller.ring):
             on_ready()
             pulling, gating = asyncio.create_task(puller.run()), asyncio.create_task(steering.follow_gate(puller.ring))
-            death, stopped = asyncio.create_task(backend.died()), asyncio.create_task(stop.wait())
-            done, _ = await asyncio.wait([pulling, gating, death, stopped], return_when=asyncio.FIRST_COMPLETED)
+            death = asyncio.create_task(backend.died())
+            drained = asyncio.create_task(_drained(drain, puller, app, settings.drain_s))
+            done, _ = await asyncio.wait([pulling, gating, death, drained], return_when=asyncio.FIRST_COMPLETED)
             puller.stop(engine_died=death in done)
-            for task in (gating, death, stopped):
+            for task in (gating, death, drained):
                 task.cancel()
             await pulling
             if gating in done:
                 gating.result()
-            if stopped not in done:
+            if not drain.is_set():
                 raise EngineDied(f"The engine of {model.name} died.")
+
+
+async def _drained(asked: asyncio.Event, puller: Puller, app: WorkerApp, patience_s: float) -> None:
+    await asked.wait()
+    puller.drain()
+    try:
+        await asyncio.wait_for(app.drain(), patience_s)
+    except TimeoutError:
+        log.warning("Sync requests that were still running after %g s of draining are cut off.", patience_s)
 
 
 @contextmanager

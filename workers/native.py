@@ -2,14 +2,14 @@
 
 import asyncio
 import itertools
+import logging
 import secrets
 import socket
-import time
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from slackwater.core.errors import Kind, RequestError, StartupError
+from slackwater.core.errors import Failure, Kind, RequestError, StartupError
 from slackwater.core.models import Controls, ModelInfo
 from slackwater.core.requests import GenerateRequest, Tier
 from slackwater.core.results import Delta, TokenLogprob, Usage
@@ -20,21 +20,27 @@ from slackwater.engine.messages import Abort, Command, Load, Loaded, Report, Tok
 from slackwater.engine.sampling import Sample
 from slackwater.engine.sequence import Sequence
 from slackwater.engine.text import Detokenizer, Tokenizer
+from slackwater.protocol.errors import OR_QUEUE_IT
 from slackwater.workers.backend import BackendStatus
 
+log = logging.getLogger(__name__)
+
 _INLINE_CHARACTERS = 2000  # a shorter prompt is tokenized sooner than a thread could be woken for it
-_STALLED_S = 60.0
+_LOOKS = 60  # for progress, in each `hang_s`
+_DIED = Failure(Kind.ENGINE_DIED, "The engine stopped while answering: try again.")
+_NO_MEMORY = Failure(Kind.NO_CAPACITY, f"The device is out of memory; try again, {OR_QUEUE_IT}.")
 
 
 class _Connection(asyncio.Protocol):
-    """Routes the engine's tokens to whoever reads each sequence. A reader gets None when the engine is gone."""
+    """Routes the engine's tokens to whoever reads each sequence."""
 
     transport: asyncio.Transport
 
     def __init__(self) -> None:
         self.loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self.lost = asyncio.Event()
-        self.readers: dict[int, asyncio.Queue[Token | None]] = {}
+        self.readers: dict[int, tuple[Tier, asyncio.Queue[Token | Failure]]] = {}
+        """Of the sequences that the engine has yet to finish."""
         self.report = Report([], 0)
         self._unframer = Unframer()
 
@@ -45,15 +51,25 @@ class _Connection(asyncio.Protocol):
                 continue
             self.report = message
             for token in message.tokens:
-                if reader := self.readers.get(token.sequence_id):
-                    reader.put_nowait(token)
+                self._pass_on(token.sequence_id, token, last=token.finish_reason is not None)
+            for sequence_id in message.refused:
+                self._pass_on(sequence_id, _NO_MEMORY, last=True)
+
+    def _pass_on(self, sequence_id: int, news: Token | Failure, *, last: bool) -> None:
+        if sequence_id in self.readers:
+            _, reader = self.readers.pop(sequence_id) if last else self.readers[sequence_id]
+            reader.put_nowait(news)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.lost.set()
         if not self.loaded.done():
             self.loaded.set_result(StartupError("The engine stopped while loading the model: check free memory."))
-        for reader in self.readers.values():
-            reader.put_nowait(None)
+        for sequence_id in list(self.readers):
+            self._pass_on(sequence_id, _DIED, last=True)
+
+    def abort(self, sequence_id: int) -> None:
+        if self.readers.pop(sequence_id, None):
+            self.send(Abort(sequence_id))
 
     def send(self, *commands: Command | Load) -> None:
         if not self.transport.is_closing():
@@ -61,21 +77,26 @@ class _Connection(asyncio.Protocol):
 
 
 class NativeBackend:
-    def __init__(self, connection: _Connection, tokenizer: Tokenizer, load: Load, loaded: Loaded) -> None:
+    def __init__(
+        self, connection: _Connection, tokenizer: Tokenizer, load: Load, loaded: Loaded, hang_s: float
+    ) -> None:
         self.model = ModelInfo(load.checkpoint.name, loaded.context_length)
         self.device = loaded.device
         self.slots = load.slots
+        self.kv_tokens = loaded.kv_tokens
         self._connection = connection
         self._tokenizer = tokenizer
-        self._board = Board(load.board_dir, loaded.device)
+        self._board = Board(load.board_dir, loaded.device, loaded.seat)
         # One thread of their own, so that a sync prompt never waits behind a claim's worth of queued ones.
         self._queued_thread = ThreadPoolExecutor(1, "tokenize-queued")
         self._ids = itertools.count()
         self._controls = Controls()
-        self._last_busy = (0.0, time.monotonic())
+        self._watching = asyncio.create_task(self._watch(hang_s))
 
     @classmethod
-    async def connect(cls, sock: socket.socket, checkpoint: Checkpoint, settings: Settings) -> "NativeBackend":
+    async def connect(
+        cls, sock: socket.socket, checkpoint: Checkpoint, settings: Settings, memory_share: float = 1.0
+    ) -> "NativeBackend":
         transport, connection = await asyncio.get_running_loop().create_unix_connection(_Connection, sock=sock)
         connection.transport = transport
         load = Load(
@@ -86,29 +107,30 @@ class NativeBackend:
             settings.kv_cache_mb,
             settings.context_length,
             settings.slots,
-            memory_share=1 / len(settings.model),
+            memory_share,
         )
         connection.send(load)
         tokenizer = await asyncio.to_thread(Tokenizer, checkpoint)
         loaded = await connection.loaded
         if isinstance(loaded, StartupError):
             raise loaded
-        return cls(connection, tokenizer, load, loaded)
+        return cls(connection, tokenizer, load, loaded, settings.hang_s)
 
     async def generate(self, request: GenerateRequest, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
         sequences = self._sequences(request, await self._prompt(request, tier), tier, account)
         first_id, prompt = sequences[0].id, sequences[0].tokens
         continues = prompt if request.messages is None else []
         unfinished = {s.id: Detokenizer(self._tokenizer, request.sampling.stop, continues) for s in sequences}
-        reader: asyncio.Queue[Token | None] = asyncio.Queue()
-        readers = self._connection.readers
-        readers.update(dict.fromkeys(unfinished, reader))
+        if self._connection.lost.is_set():
+            raise RequestError.of(_DIED)
+        reader: asyncio.Queue[Token | Failure] = asyncio.Queue()
+        self._connection.readers.update(dict.fromkeys(unfinished, (tier, reader)))
         self._connection.send(*sequences)
         cached_tokens = completion_tokens = 0
         try:
             while unfinished:
-                if self._connection.lost.is_set() or (token := await reader.get()) is None:
-                    raise RequestError(Kind.ENGINE_DIED, "The engine stopped while answering: try again.")
+                if isinstance(token := await reader.get(), Failure):
+                    raise RequestError.of(token)
                 sequence_id, sample, finish_reason, cached = token
                 if (detokenizer := unfinished.get(sequence_id)) is None:
                     continue  # made after its stop string, before the abort reached the engine
@@ -117,22 +139,20 @@ class NativeBackend:
                 shown = None if finish_reason == "stop" else sample.token_id
                 text = detokenizer.push(shown, last=finish_reason is not None)
                 if detokenizer.stopped:
-                    self._connection.send(Abort(sequence_id))
+                    self._connection.abort(sequence_id)
                     finish_reason = "stop"
                 if finish_reason:
-                    del unfinished[sequence_id], readers[sequence_id]
+                    del unfinished[sequence_id]
                 logprobs = self._logprobs(sample) if shown is not None else ()
                 usage = None if unfinished else Usage(len(prompt), cached_tokens, completion_tokens)
                 if text or logprobs or finish_reason:
                     yield Delta(sequence_id - first_id, text, logprobs, finish_reason, usage)
         finally:
             for sequence_id in unfinished:
-                del readers[sequence_id]
-                self._connection.send(Abort(sequence_id))
+                self._connection.abort(sequence_id)
 
     async def _prompt(self, request: GenerateRequest, tier: Tier) -> list[int]:
-        characters = len(request.text or "") + sum(len(message["content"]) + 20 for message in request.messages or ())
-        if tier is Tier.SYNC and characters < _INLINE_CHARACTERS:
+        if tier is Tier.SYNC and request.characters + 20 * len(request.messages or ()) < _INLINE_CHARACTERS:
             return self._tokenizer.prompt(request, self.model.context_length)
         threads = None if tier is Tier.SYNC else self._queued_thread
         loop = asyncio.get_running_loop()
@@ -160,16 +180,32 @@ class NativeBackend:
             self._connection.send(controls)
 
     def status(self) -> BackendStatus:
-        connection, busy_s, now = self._connection, self._board.busy_s, time.monotonic()
-        if busy_s != self._last_busy[0] or not connection.readers or self._controls.paused:
-            self._last_busy = (busy_s, now)
-        healthy = not connection.lost.is_set() and now - self._last_busy[1] < _STALLED_S
-        return BackendStatus(healthy, busy_s, connection.report.queued_tokens)
+        connection = self._connection
+        return BackendStatus(not connection.lost.is_set(), self._board.busy_s, connection.report.queued_tokens)
+
+    async def _watch(self, hang_s: float) -> None:
+        """Give the engine up once it has had work to run for `hang_s` and has not finished one operation of it.
+
+        This counts looks, not time, so a machine that slept is not taken for an engine that hung.
+        """
+        busy_s, stuck = self._board.own_busy_s, 0
+        while stuck < _LOOKS:
+            await asyncio.sleep(hang_s / _LOOKS)
+            before, busy_s = busy_s, self._board.own_busy_s
+            tiers = {tier for tier, _ in self._connection.readers.values()}
+            queue_may_run = not (self._controls.paused or self._board.others_have_sync)
+            if busy_s != before:
+                stuck = 0
+            elif Tier.SYNC in tiers or (tiers and queue_may_run):
+                stuck += 1
+        log.error("The engine of %s has made no progress for %g s, and is given up.", self.model.name, hang_s)
+        self._connection.transport.abort()
 
     async def died(self) -> None:
         await self._connection.lost.wait()
 
     async def close(self) -> None:
+        self._watching.cancel()
         self._queued_thread.shutdown(wait=False, cancel_futures=True)
         self._connection.transport.abort()
         await self.died()

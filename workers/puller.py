@@ -8,10 +8,12 @@ write. An ended lease is forgotten only after its write commits, and the store's
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import aclosing, suppress
+from dataclasses import replace
 
 from slackwater.core.errors import Failure, Kind, RequestError, SlackwaterError
+from slackwater.core.logs import request_id
 from slackwater.core.requests import Tier
 from slackwater.core.results import Generation
 from slackwater.store import Store, StoreUnavailable
@@ -27,6 +29,10 @@ CLAIM_EVERY_S = 2.0
 """Without a ring of the doorbell."""
 LINGER_S = 0.02
 """How long a result waits for others to share its transaction."""
+SHARE_S = 0.25
+"""How long an idle worker that took its share of new work leaves the rest for the others."""
+RESERVE_S = 2.0
+"""Items that have waited this long for a slot here go back, where another worker may have one now."""
 STALL_S = 60.0
 """Items that have made no progress for this long go back, where another worker may have room for them."""
 SETTLE_S = 5.0
@@ -40,11 +46,14 @@ class Superseded(SlackwaterError):
 
 
 class Puller:
-    def __init__(self, store: Store, worker: Worker, backend: Backend, steering: Steering) -> None:
+    def __init__(
+        self, store: Store, worker: Worker, backend: Backend, steering: Steering, on_drain: Callable[[], None]
+    ) -> None:
         self._store = store
         self._worker = worker
         self._backend = backend
         self._steering = steering
+        self._on_drain = on_drain
 
         self._waiting: dict[Lease, ClaimedItem] = {}
         self._running: dict[Lease, tuple[ClaimedItem, asyncio.Task[None]]] = {}
@@ -61,10 +70,20 @@ class Puller:
         self._progress_at = time.monotonic()
         self._queued_tokens = backend.status().queued_tokens
         self._stalled = False
+        self._started_at = 0.0
+        self._keeps_reserve = True
+        self._found_nothing = True
+        self._sharing_until = 0.0
 
     def ring(self) -> None:
         """There may be something to claim."""
         self._claim_at = 0.0
+        self._wake.set()
+
+    def drain(self) -> None:
+        """Give everything back and claim no more, but stay registered."""
+        self._worker, self._heartbeat_at = replace(self._worker, draining=True), 0.0
+        self._give_back([*self._running, *self._waiting])
         self._wake.set()
 
     def stop(self, *, engine_died: bool = False) -> None:
@@ -78,8 +97,10 @@ class Puller:
             while not self._stopping:
                 self._wake.clear()
                 await self._turn()
+                now = time.monotonic()
+                due = min(self._heartbeat_at, self._sharing_until) if self._sharing_until > now else self._heartbeat_at
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(max(self._heartbeat_at - time.monotonic(), 0)):
+                    async with asyncio.timeout(max(due - now, 0)):
                         await self._wake.wait()
                 if self._finished and self._running:
                     await asyncio.sleep(LINGER_S)
@@ -106,12 +127,15 @@ class Puller:
         if not self._backend.status().healthy:
             return
         held = {*self._waiting, *self._running, *self._finished, *self._crashed, *self._unwanted}
-        heartbeat = await asyncio.to_thread(self._store.workers.heartbeat, self._worker, held)
+        worker = replace(self._worker, gate_closed=self._steering.gate_closed)
+        heartbeat = await asyncio.to_thread(self._store.workers.heartbeat, worker, held)
         if self._store_down:
             log.info("The database is back.")
             self._store_down = False
         if heartbeat.superseded:
             raise Superseded(f"Another worker has taken the name {self._worker.name}.")
+        if heartbeat.draining:
+            self._on_drain()
         if heartbeat.controls != self._steering.asked:
             self._steering.ask(heartbeat.controls)
             self._claim_at = 0.0
@@ -130,28 +154,42 @@ class Puller:
                 leases.difference_update(released)
 
     async def _claim(self) -> None:
-        if self._waiting or time.monotonic() < self._claim_at or not self._may_start():
+        if self._waiting or time.monotonic() < max(self._claim_at, self._sharing_until) or not self._may_start():
             return
         room = self._most_held() - len(self._running)
         if room < 1:
             return
         # Set first, so that a ring during the claim is not lost.
         self._claim_at = time.monotonic() + CLAIM_EVERY_S
-        if items := await asyncio.to_thread(self._store.queue.claim, self._worker, room):
+        share = room
+        if self._found_nothing and not self._running:
+            # New work wakes every idle replica. The quickest must not take a small batch whole while the others idle.
+            share = await asyncio.to_thread(self._store.workers.fair_share, self._worker, room)
+        items = await asyncio.to_thread(self._store.queue.claim, self._worker, share)
+        self._found_nothing = not items
+        if self._worker.draining:
+            self._give_back(item.lease for item in items)
+        elif items:
+            self._started_at = time.monotonic()
             if not self._running:
-                self._progress_at = time.monotonic()
+                self._progress_at = self._started_at
+            if share < room:
+                self._sharing_until = self._started_at + SHARE_S
             self._waiting = {item.lease: item for item in items}
             self._start_waiting()
             self.ring()
 
     def _may_start(self) -> bool:
-        if self._stopping or self._steering.in_force.paused or any(item.alone for item, _ in self._running.values()):
+        if self._stopping or self._worker.draining or self._steering.in_force.paused:
             return False
-        return self._backend.status().healthy
+        return self._backend.status().healthy and not self._running_alone()
+
+    def _running_alone(self) -> bool:
+        return len(self._running) == 1 and any(item.alone for item, _ in self._running.values())
 
     def _most_held(self) -> int:
-        """The backend's slots, and a backlog that refills them while the next claim is under way."""
-        most = 1 if self._stalled else self._backend.slots + max(self._backend.slots // 4, 1)
+        """The backend's slots, and a reserve that refills them while the next claim is under way."""
+        most = 1 if self._stalled else self._backend.slots + self._keeps_reserve * max(self._backend.slots // 4, 1)
         cap = self._steering.in_force.max_queued
         return most if cap is None else min(most, cap)
 
@@ -164,10 +202,12 @@ class Puller:
             if len(self._running) >= (min(most, 1) if item.alone else most):
                 return
             self._running[lease] = self._waiting.pop(lease), asyncio.create_task(self._run_item(item))
+            self._started_at = time.monotonic()
             if item.alone:
                 return
 
     async def _run_item(self, item: ClaimedItem) -> None:
+        request_id.set(item.request_id)
         outcome: Outcome
         try:
             async with aclosing(self._backend.generate(item.request, Tier.BATCH, item.account)) as deltas:
@@ -184,12 +224,16 @@ class Puller:
             self.stop(engine_died=True)
         else:
             self._finished[item.lease] = outcome
-            self._progress_at, self._stalled = time.monotonic(), False
+            self._progress_at, self._stalled, self._keeps_reserve = time.monotonic(), False, True
             self._start_waiting()
             self._wake.set()
 
     async def _check_progress(self) -> None:
         now, tokens = time.monotonic(), self._backend.status().queued_tokens
+        # An item that must run alone waits here for the others to finish, or it would never get its turn.
+        if self._waiting and now - self._started_at >= RESERVE_S and not next(iter(self._waiting.values())).alone:
+            self._give_back(list(self._waiting))
+            self._keeps_reserve = False
         if tokens != self._queued_tokens:
             self._queued_tokens, self._progress_at, self._stalled = tokens, now, False
         elif (self._running or self._waiting) and now - self._progress_at >= STALL_S:
@@ -201,14 +245,17 @@ class Puller:
             # Starved by sync traffic, the oldest item stays: the engine can only give `min_share` to work that it has.
             controls = self._steering.in_force
             starved = bool(self._running) and not controls.paused
-            for lease in held[1:] if starved and controls.min_share > 0 else held:
-                self._drop(lease)
-                self._unwanted.add(lease)
+            self._give_back(held[1:] if starved and controls.min_share > 0 else held)
             self._stalled, self._claim_at = starved, now + CLAIM_EVERY_S
 
     def _blame(self, leases: Iterable[Lease]) -> None:
         """For the engine's death, unless queued work was paused and so cannot have caused it."""
         (self._unwanted if self._steering.in_force.paused else self._crashed).update(leases)
+
+    def _give_back(self, leases: Iterable[Lease]) -> None:
+        for lease in leases:
+            self._drop(lease)
+            self._unwanted.add(lease)
 
     def _drop(self, lease: Lease) -> None:
         self._waiting.pop(lease, None)

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import logging
 import socket
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, MutableMapping
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from typing import Any
@@ -11,8 +12,11 @@ from typing import Any
 import msgspec
 import uvicorn
 
-from slackwater.core.errors import Failure, Kind, RequestError
-from slackwater.protocol.internal import CONTENT_TYPE, GENERATE_PATH, Call, decode_call, encode_frame
+from slackwater.core.errors import Failure, Kind, RequestError, StartupError
+from slackwater.core.logs import request_id, request_log
+from slackwater.protocol import internal
+from slackwater.protocol.errors import OR_QUEUE_IT
+from slackwater.protocol.internal import Call, decode_call, encode_frame
 from slackwater.workers.backend import Backend
 
 log = logging.getLogger(__name__)
@@ -21,12 +25,12 @@ Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
-_NO_CAPACITY = Failure(Kind.NO_CAPACITY, "Capacity temporarily exceeded, please try again.")
+_NO_CAPACITY = Failure(Kind.NO_CAPACITY, f"The model is at capacity; try again shortly, {OR_QUEUE_IT}.")
 _INTERNAL = Failure(Kind.INTERNAL, "The worker failed while answering; its log has the cause.")
-_HEADERS = [(b"content-type", CONTENT_TYPE.encode())]
+_CONTENT_TYPE = (b"content-type", internal.CONTENT_TYPE.encode())
 _KEEP_ALIVE_S = 3600
 """Longer than the gateway keeps a connection, so that we never close one that it is about to use."""
-_SHUTDOWN_S = 3
+_SHUTDOWN_S = 1
 
 
 class WorkerApp:
@@ -36,18 +40,33 @@ class WorkerApp:
         self._max_requests = max_requests
         self._requests = 0
         self._sequences = 0
+        self._draining = False
+        self._idle = asyncio.Event()
+
+    async def drain(self) -> None:
+        """Take no more calls, and return once those in hand are answered."""
+        self._draining = True
+        while self._requests:
+            self._idle.clear()
+            await self._idle.wait()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if not hmac.compare_digest(dict(scope["headers"]).get(b"authorization", b""), self._authorization):
             return await _refuse(send, 401)
-        if (scope["method"], scope["path"]) != ("POST", GENERATE_PATH):
+        if self._draining:
+            return await _refuse(send, internal.DRAINING)
+        if (scope["method"], scope["path"]) != ("POST", internal.GENERATE_PATH):
             return await _refuse(send, 404)
         try:
             call = decode_call(await _read_body(receive))
         except msgspec.DecodeError:
             return await _refuse(send, 400)
+        if call.model not in (None, self._backend.model.name):
+            return await _refuse(send, 421)
 
-        await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+        request_id.set(call.request_id)
+        load = (internal.LOAD_HEADER.encode(), b"%d" % self._requests)
+        await send({"type": "http.response.start", "status": 200, "headers": [_CONTENT_TYPE, load]})
         if not self._has_room(call):
             return await send({"type": "http.response.body", "body": encode_frame(_NO_CAPACITY)})
         self._requests += 1
@@ -60,6 +79,7 @@ class WorkerApp:
             answer.cancel()
             self._requests -= 1
             self._sequences -= call.request.sampling.n
+            self._idle.set()
 
     def _has_room(self, call: Call) -> bool:
         """Queued work is not counted: it gives up its slots at once."""
@@ -69,6 +89,8 @@ class WorkerApp:
 
     async def _answer(self, call: Call, send: Send) -> None:
         held: list[bytes] = []
+        began, outcome = time.monotonic(), "abandoned"
+        keeping_alive = asyncio.create_task(_keep_alive(send))
         try:
             async with aclosing(self._backend.generate(call.request, call.tier, call.account)) as deltas:
                 async for delta in deltas:
@@ -76,12 +98,24 @@ class WorkerApp:
                         await send({"type": "http.response.body", "body": encode_frame(delta), "more_body": True})
                     else:
                         held.append(encode_frame(delta))
+            outcome = "ok"
         except RequestError as error:
-            held.append(encode_frame(error.failure))
+            # What was held back is dropped, so that the gateway is free to ask another worker.
+            held, outcome = [encode_frame(error.failure)], error.failure.kind
         except Exception:
             log.exception("A sync request failed.")
-            held.append(encode_frame(_INTERNAL))
+            held, outcome = [encode_frame(_INTERNAL)], _INTERNAL.kind
+        finally:
+            keeping_alive.cancel()
+            fields = {"model": self._backend.model.name, "ms": round(1000 * (time.monotonic() - began), 1)}
+            request_log.info("generation", extra={"fields": {**fields, "outcome": outcome}})
         await send({"type": "http.response.body", "body": b"".join(held)})
+
+
+async def _keep_alive(send: Send) -> None:
+    while True:
+        await asyncio.sleep(internal.KEEP_ALIVE_S)
+        await send({"type": "http.response.body", "body": internal.EMPTY_FRAME, "more_body": True})
 
 
 async def _read_body(receive: Receive) -> bytes:
@@ -114,8 +148,8 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def listening(app: WorkerApp) -> AsyncIterator[str]:
-    """Serve on a free loopback port, and give its URL."""
+async def listening(app: WorkerApp, host: str, port: int) -> AsyncIterator[int]:
+    """Serve there, and give the port: 0 takes a free one."""
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -130,13 +164,19 @@ async def listening(app: WorkerApp) -> AsyncIterator[str]:
         timeout_graceful_shutdown=_SHUTDOWN_S,
     )
     server = _Server(config)
-    with socket.create_server(("127.0.0.1", 0), backlog=config.backlog) as listener:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=config.backlog)
+    except OSError as error:
+        raise StartupError(
+            f"A worker cannot listen ({error.strerror}); check --worker-host and --worker-port."
+        ) from None
+    with listener:
         # Accepted sockets inherit this. Without it a token could wait 40 ms for the last one's acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         serving = asyncio.create_task(server.serve([listener]))
         try:
-            yield url
+            yield listener.getsockname()[1]
         finally:
             server.stop.set()
             await serving

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from slackwater.core.models import Controls
 from slackwater.workers.backend import Backend
-from slackwater.workers.gate.policy import SAMPLE_S, Gate
+from slackwater.workers.gate.policy import SAMPLE_S, Gate, State
 
 
 class Steering:
@@ -18,6 +18,10 @@ class Steering:
         self.in_force = controls
         """Paused if the operator says so or the gate is not open."""
         backend.steer(controls)
+
+    @property
+    def gate_closed(self) -> bool:
+        return self._gate.state is State.CLOSED
 
     def ask(self, controls: Controls) -> None:
         self.asked = controls

@@ -5,16 +5,15 @@ import asyncio
 from fastapi import APIRouter, Depends, Request, Response
 
 from slackwater.app.exchange import Caller, json_response, read_json
+from slackwater.app.keys import require_admin
 from slackwater.app.openapi import described
-from slackwater.core.errors import Kind, RequestError
 from slackwater.core.models import Controls
 from slackwater.protocol.catalogue import ControlsPatch, patched_controls
 from slackwater.protocol.errors import ErrorEnvelope
 
 
 async def _require_admin(request: Request) -> None:
-    if not Caller.of(request).key.admin:
-        raise RequestError(Kind.FORBIDDEN, "This route is for operators; call it with the admin key.")
+    require_admin(Caller.of(request).key)
 
 
 router = APIRouter(prefix="/admin", tags=["Admin"], dependencies=[Depends(_require_admin)])

@@ -1,4 +1,4 @@
-"""Reading and cancelling batches: Workers AI's poll, and the routes that we add to it."""
+"""Reading, cancelling and deleting batches: Workers AI's poll, and the routes that we add to it."""
 
 import asyncio
 import time
@@ -18,6 +18,7 @@ from slackwater.protocol.batches import (
     BatchInfo,
     BatchPage,
     BatchState,
+    Deleted,
     ItemResponse,
     Pending,
     Progress,
@@ -96,6 +97,14 @@ def cancel_batch(request_id: str, request: Request) -> Response:
     """Finished items keep their results. A batch that has already ended stays as it is."""
     caller = Caller.of(request)
     return json_response(Envelope(_info(caller.gateway.store.batches.cancel(caller.key.account, request_id))))
+
+
+@router.delete("/{request_id}", openapi_extra=described(Envelope[Deleted], ErrorEnvelope))
+def delete_batch(request_id: str, request: Request) -> Response:
+    """A batch that is still running is cancelled first. Its prompts and results are then purged in the background."""
+    caller = Caller.of(request)
+    caller.gateway.store.batches.delete(caller.key.account, request_id)
+    return json_response(Envelope(Deleted(request_id)))
 
 
 @router.get("/{request_id}/results", openapi_extra=described(Envelope[ResponsePage], ErrorEnvelope))

@@ -40,6 +40,6 @@ async def ready(request: Request, model: str | None = None) -> Response:
     await gateway.directory.refresh()
     # A caller without a key is not told which models exist.
     known = gateway.directory.models.get(model)
-    if known is None or not await gateway.dispatcher.can_answer(known.name):
+    if known is None or not await gateway.sync.dispatcher.can_answer(known.name):
         raise RequestError(Kind.UNAVAILABLE, "No worker for this model is up; check its name, or wait for it to load.")
     return json_response(Health())

@@ -17,6 +17,7 @@ from slackwater.protocol.answers import (
 )
 from slackwater.protocol.catalogue import ModelList, ModelObject
 from slackwater.protocol.errors import OpenAIErrorBody
+from slackwater.protocol.generation import AFFINITY_HEADER
 from slackwater.protocol.openai import (
     ChatCompletionRequest,
     Completion,
@@ -68,8 +69,13 @@ async def _answer(
     caller = Caller.of(request)
     reject_if_busy = completion.reject_if_busy or query_flag(request.query_params, "rejectIfBusy")
     model = await caller.gateway.directory.model(completion.model)
-    answer = caller.gateway.dispatcher.generate(
-        caller.key, model.name, completion.requests, stream=completion.stream, reject_if_busy=reject_if_busy
+    answer = caller.gateway.sync.generate(
+        caller.key,
+        model.name,
+        completion.requests,
+        stream=completion.stream,
+        reject_if_busy=reject_if_busy,
+        affinity=request.headers.get(AFFINITY_HEADER) or completion.affinity,
     )
     stamp = caller.stamp(completion.model)
     if completion.stream:

@@ -9,10 +9,12 @@ from fastapi import APIRouter, Request, Response
 from slackwater.app.exchange import Answer, Caller, Upload, json_response
 from slackwater.app.openapi import described, parameter
 from slackwater.app.routes.batches import poll
+from slackwater.core.logs import request_log
 from slackwater.protocol.answers import ChatChunk, ResponseChunk
 from slackwater.protocol.batches import Finished, Pending, Queued
 from slackwater.protocol.errors import ErrorEnvelope
-from slackwater.protocol.reading import refusal
+from slackwater.protocol.generation import AFFINITY_HEADER
+from slackwater.protocol.reading import MB, refusal
 from slackwater.protocol.streams import ChatWriter, ResponseWriter
 from slackwater.protocol.workers_ai import (
     Envelope,
@@ -26,7 +28,6 @@ from slackwater.protocol.workers_ai import (
     parse_run,
     run_output,
 )
-from slackwater.store.ingest import let_others_write
 from slackwater.store.types import Batch, Idempotency, NewItem, Webhook
 
 router = APIRouter(tags=["Workers AI"])
@@ -52,6 +53,7 @@ _MAX_IDEMPOTENCY_KEY = 255
             parameter("queueRequest", "query", "boolean", "Queue the work and answer at once."),
             parameter("rejectIfBusy", "query", "boolean", "Answer 429 instead of waiting for a slot."),
             parameter("Idempotency-Key", "header", "string", "A submit that repeats it gets the first batch again."),
+            parameter(AFFINITY_HEADER, "header", "string", "Sync requests with equal values reach the same replica."),
         ],
     ),
 )
@@ -61,18 +63,23 @@ async def run(model: str, request: Request) -> Response:
     upload = await Upload.read(request, settings.max_body_mb)
     match await upload.parse(lambda pause: parse_run(upload.chunks, query, settings, pause)):
         case Sync() as sync:
-            return await _answer(caller, model, sync)
+            return await _answer(caller, model, sync, request.headers.get(AFFINITY_HEADER) or sync.affinity)
         case Submit() as submit:
             return await _submit(caller, model, submit, upload, request.headers.get("idempotency-key"))
         case Poll(request_id):
             return await poll(caller, request_id)
 
 
-async def _answer(caller: Caller, name: str, sync: Sync) -> Response:
+async def _answer(caller: Caller, name: str, sync: Sync, affinity: str | None) -> Response:
     gateway = caller.gateway
     model = await gateway.directory.model(name)
-    answer = gateway.dispatcher.generate(
-        caller.key, model.name, [sync.request], stream=sync.stream, reject_if_busy=sync.reject_if_busy
+    answer = gateway.sync.generate(
+        caller.key,
+        model.name,
+        [sync.request],
+        stream=sync.stream,
+        reject_if_busy=sync.reject_if_busy,
+        affinity=affinity,
     )
     stamp, sampling = caller.stamp(name), sync.request.sampling
     if not sync.stream:
@@ -101,10 +108,6 @@ async def _submit(caller: Caller, name: str, submit: Submit, upload: Upload, ide
                 yield NewItem(request, reference)
                 pause()
 
-        def between_chunks() -> None:
-            let_others_write()
-            pause()
-
         idempotency = None
         if idempotency_key is not None:
             digest = hashlib.sha256(model.name.encode() + b"\0")
@@ -120,8 +123,10 @@ async def _submit(caller: Caller, name: str, submit: Submit, upload: Upload, ide
             requested_model=name,
             idempotency=idempotency,
             webhook=webhook,
-            pause=between_chunks,
+            pause=pause,
+            reserve_bytes=gateway.settings.min_free_mb * MB,
         )
 
     batch = await upload.in_thread(store)
+    request_log.info("queued", extra={"fields": {"batch": batch.id, "model": model.name, "items": batch.total}})
     return json_response(Envelope(Queued("queued", batch.id, batch.requested_model)), 202)

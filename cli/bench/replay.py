@@ -105,7 +105,7 @@ async def replay(target: Target, part: Part, salt: str, backlog: Backlog | None 
 
     `salt` picks the words, so that no replay finds another's in a cache.
     """
-    prompts = [_prompt(arrival, salt) for arrival in part.arrivals]
+    prompts = [prompt_for(arrival, salt) for arrival in part.arrivals]
     before = await backlog.tokens() if backlog else 0
     started = time.monotonic()
     streams = [target.stream(p, a.output_tokens, started + a.at_s) for p, a in zip(prompts, part.arrivals, strict=True)]
@@ -118,7 +118,7 @@ async def replay(target: Target, part: Part, salt: str, backlog: Backlog | None 
     return result
 
 
-def _prompt(arrival: Arrival, salt: str) -> str:
+def prompt_for(arrival: Arrival, salt: str) -> str:
     shared = "".join(words(arrival.block_tokens, (salt, "block", name)) for name in arrival.prefix).split()
     own = words(max(0, arrival.prompt_tokens - len(shared)), secrets.token_hex())
     return "".join(f" {word}" for word in shared[: arrival.prompt_tokens]) + own

@@ -2,9 +2,23 @@
 
 from dataclasses import dataclass, field
 
+DRAINED = "drained"
+"""A worker's last report when it has been asked to leave, and so must not be started again."""
+
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
-    admin_key: str = field(repr=False)
+    admin_key: str | None = field(repr=False)
     checkpoints: dict[str, bytes]
     """By model name. They stay pickled so that the supervisor need not import the engine to pass them on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Replica:
+    """One model on one device."""
+
+    name: str
+    model: str
+    device: str
+    port: int
+    memory_share: float

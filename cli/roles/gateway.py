@@ -1,5 +1,6 @@
-"""The gateway, on the socket that the supervisor holds."""
+"""The gateway, on a socket that is already listening."""
 
+import math
 import socket
 
 import uvicorn
@@ -11,7 +12,6 @@ from slackwater.store import Store
 
 _KEEP_ALIVE_S = 75
 """Longer than the 60 s for which common proxies keep a connection."""
-_SHUTDOWN_S = 3
 
 
 class _Server(uvicorn.Server):
@@ -34,6 +34,6 @@ def run(report: Report, settings: Settings, listener_fd: int) -> None:
             access_log=False,
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_SHUTDOWN_S,
+            timeout_graceful_shutdown=math.ceil(settings.drain_s),
         )
         _Server(config, report).run([socket.socket(fileno=listener_fd)])

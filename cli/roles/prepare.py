@@ -16,22 +16,21 @@ from slackwater.store import Store
 log = logging.getLogger(__name__)
 
 
-def run(report: Report, settings: Settings) -> None:
+def run(report: Report, settings: Settings, whole: bool) -> None:
+    """`whole` is for `serve`, which is all of an installation. A fleet's worker touches only its own models."""
     # Whatever can be refused at once is refused before a long download.
     AddressGuard(settings.webhook_allow)
     aliases = _aliases(settings)
     with Store.open(settings) as store:
         checkpoints = {given: fetch(given, device=settings.device) for given in settings.model}
-        if len({checkpoint.name for checkpoint in checkpoints.values()}) < len(checkpoints):
-            raise StartupError("Two of the models have the same name; rename one's folder, or leave it out.")
         for checkpoint in checkpoints.values():
             longest = checkpoint.config.context_length
             store.catalogue.register(ModelInfo(checkpoint.name, min(longest, settings.context_length or longest)))
-        names = {given: checkpoint.name for given, checkpoint in checkpoints.items()}
-        store.catalogue.set_aliases({alias: names.get(target, target) for alias, target in aliases.items()})
-        admin_key = ensure_admin_key(settings)
-        store.keys.set_admin(admin_key)
-    log.info("Loading %s. The first start also compiles kernels, which can take a minute.", ", ".join(names.values()))
+        if whole or aliases:
+            store.catalogue.set_aliases(aliases, of=None if whole else settings.model)
+        if admin_key := ensure_admin_key(settings) if whole else None:
+            store.keys.set_admin(admin_key)
+    log.info("Loading %s. The first start also compiles kernels, which can take a minute.", ", ".join(checkpoints))
     report(Prepared(admin_key, {checkpoint.name: pickle.dumps(checkpoint) for checkpoint in checkpoints.values()}))
 
 

@@ -1,4 +1,4 @@
-"""The tasks: webhook deliveries and dead leases."""
+"""The tasks: webhook deliveries, dead leases and retention."""
 
 import signal
 import threading

@@ -2,15 +2,18 @@
 
 import asyncio
 import gc
+import logging
 import os
 import pickle
 import signal
 import socket
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import uvloop
 
 from slackwater.cli.child import Child, Report
+from slackwater.cli.roles import DRAINED, Replica
 from slackwater.core.settings import Settings
 from slackwater.engine.checkpoint import Checkpoint
 from slackwater.engine.environment import ENGINE_ENV
@@ -23,34 +26,48 @@ from slackwater.workers.gate.policy import Probe
 from slackwater.workers.main import run_worker
 from slackwater.workers.native import NativeBackend
 
+log = logging.getLogger(__name__)
+
 _THIS_MACHINE = (None, "localhost", "127.0.0.1", "::1")
 
 
-def run(report: Report, settings: Settings, checkpoint: bytes, supervisor_pid: int) -> None:
+def run(report: Report, settings: Settings, replica: Replica, checkpoint: bytes, supervisor_pid: int) -> None:
+    settings = replace(settings, device=replica.device, worker_port=replica.port)
     ours, theirs = socket.socketpair()
     with theirs:
-        engine = Child("engine", theirs.fileno(), fds=[theirs.fileno()], environment={**ENGINE_ENV, **os.environ})
+        engine = Child(
+            "engine", settings, theirs.fileno(), fds=[theirs.fileno()], environment={**ENGINE_ENV, **os.environ}
+        )
     try:
-        uvloop.run(_work(report, settings, pickle.loads(checkpoint), ours, supervisor_pid))
+        uvloop.run(_work(report, settings, replica, pickle.loads(checkpoint), ours, supervisor_pid))
     finally:
         engine.reap()
+    report(DRAINED)
 
 
 async def _work(
-    report: Report, settings: Settings, checkpoint: Checkpoint, engine: socket.socket, supervisor_pid: int
+    report: Report,
+    settings: Settings,
+    replica: Replica,
+    checkpoint: Checkpoint,
+    engine: socket.socket,
+    supervisor_pid: int,
 ) -> None:
     def on_ready() -> None:
         # Without this, a full collection walks every module's objects in the middle of someone's stream.
         gc.freeze()
+        message = "Worker %s is ready, with %.0f%% of the memory for models and a KV cache of %s tokens."
+        log.info(message, replica.name, 100 * replica.memory_share, f"{backend.kv_tokens:,}")
         report("ready")
 
-    backend = await NativeBackend.connect(engine, checkpoint, settings)
+    backend = await NativeBackend.connect(engine, checkpoint, settings, replica.memory_share)
     try:
         # Until here it held no items, so SIGTERM could simply end the process.
-        stop = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+        drain = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain.set)
         with Store(settings.store_url, settings.redis_url) as store:
-            await run_worker(settings, store, backend, _probe(settings, backend, supervisor_pid), stop, on_ready)
+            probe = _probe(settings, backend, supervisor_pid)
+            await run_worker(settings, replica.name, store, backend, probe, drain, on_ready)
     finally:
         await backend.close()
 
@@ -60,4 +77,4 @@ def _probe(settings: Settings, backend: Backend, supervisor_pid: int) -> Probe:
         return NvmlProbe(backend.device.uuid, lambda: backend.status().busy_s, Family(supervisor_pid))
     servers = [(settings.database_url, ["postgres"]), (settings.redis_url, ["redis-server", "valkey-server"])]
     local = [name for url, names in servers if url and urlsplit(url).hostname in _THIS_MACHINE for name in names]
-    return CpuProbe(Family(supervisor_pid, local))
+    return CpuProbe(Family(supervisor_pid, ["slackwater", *local]))

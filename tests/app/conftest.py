@@ -52,9 +52,9 @@ class Site:
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = self.client(self.secret)
 
-    def client(self, secret):
+    def client(self, secret, url=None):
         headers = {"authorization": f"Bearer {secret}"} if secret else {}
-        client = httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
+        client = httpx.Client(base_url=url or self.url, headers=headers, timeout=60, trust_env=False)
         return self.stack.enter_context(client)
 
     def openai(self, prefix=""):
@@ -64,11 +64,16 @@ class Site:
         client = Cloudflare(base_url=f"{self.url}/client/v4", api_token=self.secret, max_retries=0)
         return self.stack.enter_context(client)
 
-    def worker(self, stack=None, name="worker", **script):
+    def worker(self, stack=None, name="worker", drain_s=0.1, probe=None, **script):
         backend = ScriptedBackend(**script)
-        settings = replace(self.settings, data_dir=self.settings.data_dir / name)
-        (stack or self.stack).enter_context(worker_thread(settings, self.store, backend))
+        settings = replace(self.settings, data_dir=self.settings.data_dir / name, drain_s=drain_s)
+        backend.outcome = (stack or self.stack).enter_context(worker_thread(settings, self.store, backend, probe))
         return backend
+
+    def another_gateway(self, secret=None):
+        """A client of a second gateway over the same store."""
+        port = self.stack.enter_context(serving(create_app(self.settings, self.store)))
+        return self.client(secret or self.secret, f"http://127.0.0.1:{port}")
 
     def run(self, body, query="", model="m", **options):
         return self.http.post(f"{self.ai}/run/{model}{query}", json=body, **options)

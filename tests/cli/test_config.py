@@ -29,6 +29,8 @@ def test_a_variable_lists_with_commas_and_is_unset_when_empty():
         ({"threads": "1.5"}, {}, "--threads must be a whole number"),
         ({"lease_s": "nan"}, {}, "--lease-s must be a number above 0"),
         ({"device": "tpu"}, {}, "--device must be auto, cpu, cuda or cuda:N"),
+        ({"devices": ["0,tpu"]}, {}, "--devices must be GPU numbers"),
+        ({"memory_share": ["m=half"]}, {}, "--memory-share must be MODEL=SHARE"),
         ({"alias": ["lonely"]}, {}, "--alias must be NAME=MODEL"),
         ({}, {"SLACKWATER_MODEL": ","}, "SLACKWATER_MODEL must name at least one model."),
         ({"config": "/nowhere.toml"}, {}, "Cannot read the settings file /nowhere.toml"),

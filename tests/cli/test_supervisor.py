@@ -4,10 +4,11 @@ from slackwater.cli import supervisor
 from slackwater.cli.child import Child
 from slackwater.cli.supervisor import Service, Supervisor
 from slackwater.core.errors import StartupError
+from slackwater.core.settings import Settings
 
 
 def crashing():
-    return Child("no_such_role")
+    return Child("no_such_role", Settings())
 
 
 def test_a_child_that_never_comes_up_is_given_up(monkeypatch):

@@ -93,10 +93,14 @@ def test_a_crashed_gateway_and_tasks_process_are_restarted(server, receiver):
     assert receiver.wait("batch.succeeded")
 
 
-@pytest.mark.parametrize("role", ["engine", "worker"])
-def test_when_a_worker_or_its_engine_dies_both_are_replaced_and_the_item_finishes(server, role):
+@pytest.mark.parametrize(
+    ("role", "fault"),
+    [("engine", signal.SIGKILL), ("worker", signal.SIGKILL), ("engine", signal.SIGSTOP)],
+    ids=["engine dies", "worker dies", "engine hangs"],
+)
+def test_after_a_fault_a_worker_and_its_engine_are_replaced_and_the_item_finishes(server, role, fault):
     request_id, before = start_long_item(server), server.children()
-    before[role].kill()
+    before[role].send_signal(fault)
     wait_for(lambda: gone(before["engine"]) and gone(before["worker"]))
     assert server.responses(request_id)[0]["result"]["usage"]["completion_tokens"] == 60
     assert server.children().keys() == ROLES

@@ -79,6 +79,7 @@ class Rig:
         self.engine = Engine(self.scheduler, self.runner, self, self.board)
         self.tokens = defaultdict(list)
         self.finished = {}
+        self.refused = []
         self._outbox = []
 
     def post(self, *commands, after_polls=0):
@@ -91,6 +92,7 @@ class Rig:
         return arrived
 
     def send(self, report):
+        self.refused += report.refused
         for token in report.tokens:
             self.tokens[token.sequence_id].append(token.sample.token_id)
             if token.finish_reason:

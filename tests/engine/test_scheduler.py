@@ -19,6 +19,45 @@ def prompt(seed, length):
     return [(seed * 7 + position * position) % 50 + 50 * seed for position in range(length)]
 
 
+class CrampedRunner(EchoRunner):
+    """Runs out of memory in the middle of any step of more than `room` rows."""
+
+    room = 1000
+
+    def step(self, chunks):
+        progress = super().step(chunks)
+        yield next(progress)
+        if sum(chunk.rows for chunk in chunks) > self.room:
+            raise MemoryError
+        return (yield from progress)
+
+
+def test_running_out_of_memory_makes_steps_smaller_for_a_while_and_costs_no_sequence():
+    rig = Rig(runner := CrampedRunner())
+    runner.room = 5
+    rig.post(*(sequence(id, prompt(id, 70), 9, tier) for id, tier in enumerate([Tier.BATCH, SYNC, Tier.BATCH])))
+    rig.drain()
+    assert [rig.tokens[id] for id in range(3)] == [expected_answer(prompt(id, 70), 9) for id in range(3)]
+    runner.room = 1000
+    rig.post(sequence(3, prompt(3, 8), 500))
+    rig.drain()
+    rig.post(sequence(4, prompt(4, 64), 1))
+    rig.drain()
+    assert runner.steps[-1] == [(4, 64)]
+
+
+def test_with_no_memory_at_all_a_sync_request_is_refused_and_a_queued_one_waits():
+    rig = Rig(runner := CrampedRunner())
+    runner.room = 0
+    rig.post(sequence(1, prompt(1, 40), 4), sequence(2, prompt(2, 40), 4, SYNC))
+    rig.turn(30)
+    assert (rig.refused, rig.tokens) == ([2], {})
+    runner.room = 1000
+    rig.drain()
+    assert rig.tokens == {1: expected_answer(prompt(1, 40), 4)}
+    assert rig.scheduler.cache.unused == 64
+
+
 @pytest.mark.parametrize("limit", [{"slots": 2, "blocks": 200}, {"slots": 8, "blocks": 128}], ids=["slots", "blocks"])
 def test_a_sync_request_starts_at_the_next_step_though_queued_work_holds_everything(limit):
     rig = Rig(**limit, largest=512)
@@ -80,7 +119,7 @@ def test_a_pause_stops_queued_work_in_mid_step_and_sync_work_goes_on():
 
 def test_queued_work_yields_to_another_engine_on_the_device(tmp_path):
     ours, theirs = Rig(board_dir=tmp_path), Rig(board_dir=tmp_path)
-    theirs.board._seat = 1  # seats are locks, which one process cannot hold against itself
+    theirs.board.seat = 1  # seats are locks, which one process cannot hold against itself
     theirs.post(sequence(1, prompt(1, 9), 3, SYNC))
     ours.post(sequence(1, prompt(1, 9), 1))
     theirs.turn()

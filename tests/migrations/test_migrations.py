@@ -3,12 +3,16 @@ import subprocess
 import sys
 
 import pytest
+import sqlalchemy as sa
+from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from slackwater.core.errors import StartupError
 from slackwater.core.settings import Settings
+from slackwater.migrations import alembic_config
 from slackwater.store import Store
+from slackwater.store.keys import key_digest
 from slackwater.store.tables import metadata
 from tests.services import free_port
 
@@ -26,6 +30,19 @@ def test_the_migrations_build_exactly_the_declared_tables(store):
     with store.database.read() as connection:
         context = MigrationContext.configure(connection, opts={"compare_server_default": True})
         assert compare_metadata(context, metadata) == []
+
+
+def test_keys_and_workers_of_the_first_schema_are_there_after_the_upgrade(database_url):
+    with Store(database_url) as old, old.database.write() as connection:
+        command.upgrade(alembic_config(connection), "0001")
+        connection.execute(sa.text("INSERT INTO accounts VALUES ('a', 'acme', 'whsec_', 0)"))
+        connection.execute(
+            sa.text("INSERT INTO api_keys VALUES ('k', 'a', :digest, false, 0)"), {"digest": key_digest("sw")}
+        )
+        connection.execute(sa.text("INSERT INTO workers VALUES ('w', 'id', 'm', 'url', 'cpu', NULL, 30, 1e18)"))
+    with Store.open(Settings(database_url=database_url)) as store:
+        key, (worker,) = store.keys.authenticate("sw"), store.workers.live()
+    assert (key.account, key.requests_per_minute, worker.name, worker.draining) == ("a", None, "w", False)
 
 
 def test_processes_that_open_a_new_database_at_once_all_succeed(database_url):

@@ -17,7 +17,8 @@ def small_chunks(monkeypatch):
 
 
 def purge(store, **options):
-    while store.ingest.purge_abandoned(**options):
+    store.retention.expire(None, **options)
+    while store.retention.purge():
         pass
 
 
@@ -110,9 +111,9 @@ def test_a_submit_that_fails_half_way_is_purged(store, small_chunks):
 
 def test_a_silent_submit_is_purged_and_cannot_be_queued_afterwards(store, small_chunks):
     def stall():
-        assert not store.ingest.purge_abandoned()
+        assert not store.retention.expire(None)
         if s.count(store, tables.items):
-            purge(store, after_s=0)
+            purge(store, silent_s=0)
 
     with pytest.raises(RequestError, match="stalled"):
         s.submit(store, s.new_key(store), 10, pause=stall)

@@ -171,6 +171,27 @@ def test_a_worker_that_leaves_gives_its_items_back(store):
     assert (store.workers.live(), s.texts(store.queue.claim(staying, 2))) == ([staying], ["p0", "p1"])
 
 
+def test_a_renewal_does_not_undo_a_drain_but_a_successor_starts_afresh(store):
+    worker = s.new_worker(store)
+    store.workers.drain([worker.id])
+    s.expire(store, worker)
+    assert store.workers.heartbeat(worker).draining
+    assert [each.draining for each in store.workers.live()] == [True]
+    assert not store.workers.heartbeat(s.new_worker(store)).draining
+
+
+def test_a_fair_share_is_of_the_unfinished_items_among_the_workers_that_can_work(store):
+    first = s.new_worker(store, "first")
+    s.submit(store, s.new_key(store), 10)
+    assert store.workers.fair_share(first, 64) == 64
+    others = [s.new_worker(store, name) for name in ("second", "third")]
+    s.new_worker(store, "of another model", model="other")
+    store.queue.claim(others[0], 4)
+    assert (store.workers.fair_share(first, 64), store.workers.fair_share(first, 3)) == (4, 3)
+    store.workers.drain([others[1].id])
+    assert store.workers.fair_share(first, 64) == 5
+
+
 def test_the_heartbeat_brings_the_latest_controls(store):
     worker = s.new_worker(store)
     store.catalogue.set_controls(s.MODEL, Controls(paused=True))
@@ -184,7 +205,8 @@ def test_an_idle_system_begins_no_transaction(store):
     store.queue.claim(worker, 8)
     store.workers.heartbeat(worker)
     store.queue.release_dead_leases()
-    store.ingest.purge_abandoned()
+    store.retention.expire(60)
+    store.retention.purge()
     store.outbox.hand_out(in_flight=8, per_receiver=2, valid_s=1)
     store.usage.add([])
     assert {statement.split()[0] for statement in statements} == {"SELECT"}

@@ -257,6 +257,26 @@ def test_items_that_make_no_progress_go_back_except_the_one_that_waits_for_its_s
         assert rig.answers(batch) == ["!block 00000", *["elsewhere"] * 4]
 
 
+def test_a_new_replica_gets_the_items_that_wait_for_a_slot_on_an_old_one(rig, monkeypatch, tmp_path):
+    monkeypatch.setattr(puller, "RESERVE_S", 0.2)
+    old = ScriptedBackend(slots=8)
+    with rig.worker(old):
+        batch = rig.submit(numbered(10, "!block"))
+        wait_for(lambda: old.active == 8)
+        with rig.worker(ScriptedBackend(reply=lambda _: "new"), data_dir=tmp_path / "new"):
+            wait_for(lambda: rig.get(batch).succeeded == 2)
+        old.release()
+        assert rig.answers(batch) == [*numbered(8, "!block"), "new", "new"]
+
+
+def test_idle_replicas_split_a_batch_that_one_could_take_whole(rig, monkeypatch, tmp_path):
+    monkeypatch.setattr(puller, "SHARE_S", 3600)
+    backends = [ScriptedBackend(slots=32), ScriptedBackend(slots=32)]
+    with rig.worker(backends[0]), rig.worker(backends[1], data_dir=tmp_path / "other"):
+        rig.submit(numbered(12, "!block"))
+        wait_for(lambda: [backend.active for backend in backends] == [6, 6])
+
+
 def test_results_outlast_a_database_outage(tmp_path, caplog):
     with Postgres() as server:
         settings, backend = Settings(data_dir=tmp_path, database_url=server.url("postgres")), ScriptedBackend()

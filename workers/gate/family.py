@@ -7,7 +7,7 @@ import psutil
 
 
 class Family:
-    """The process `root_pid`, its descendants, and every process with one of `names`."""
+    """The process `root_pid`, every process with one of `names`, and their descendants."""
 
     def __init__(self, root_pid: int, names: Collection[str] = ()) -> None:
         self._root_pid = root_pid
@@ -29,6 +29,4 @@ class Family:
         self._judged = alive
 
     def _is_ours(self, process: psutil.Process) -> bool:
-        if process.pid == self._root_pid or process.name() in self._names:
-            return True
-        return any(parent.pid == self._root_pid for parent in process.parents())
+        return any(each.pid == self._root_pid or each.name() in self._names for each in (process, *process.parents()))

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from standardwebhooks import Webhook
 
+from slackwater.core.logs import request_id, request_log
 from slackwater.protocol.events import encode_event
 from slackwater.store.outbox import Outbox
 from slackwater.store.types import Ticket
@@ -42,6 +43,7 @@ class Courier:
         attempt = self._outbox.begin(ticket, lease_s=self._sender.timeout_s + SETTLE_S)
         if attempt is None:
             return
+        request_id.set(attempt.event.batch)
         body = encode_event(attempt.event, attempt.subscription)
         now = datetime.now(UTC)
         headers = {
@@ -52,6 +54,7 @@ class Courier:
         answer = self._sender.post(attempt.url, headers, body, trusted=attempt.trusted)
         if answer.status is not None and 200 <= answer.status < 300:
             self._outbox.delivered(ticket, answer.outcome)
+            request_log.info("announced", extra={"fields": {"event": attempt.event.type, "attempt": attempt.number}})
             return
         failure = f"Webhook {attempt.webhook_id} of batch {attempt.event.batch}, attempt {attempt.number}"
         delay_s = retry_delay_s(attempt.number, attempt.age_s, answer.retry_after_s)

@@ -1,22 +1,22 @@
-"""The due loop. All that it knows it reads from the store, and while nothing is due it writes nothing."""
+"""The due loop. All that it knows it reads from the store."""
 
 import logging
 import threading
-import time
+from contextvars import Context
 
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.settings import Settings
 from slackwater.store import Store, StoreUnavailable
-from slackwater.store.ingest import let_others_write
 from slackwater.store.types import Ticket
 from slackwater.workers.tasks.broker import Broker
 from slackwater.workers.tasks.delivery import Courier
 from slackwater.workers.tasks.sender import Sender
+from slackwater.workers.tasks.sweeps import Sweeper
 
 log = logging.getLogger(__name__)
 
 SCAN_S = 0.25
-SWEEP_S = 2.0
+RECONNECT_S = 1.0
 # A ticket that no task has used by then was lost in the broker.
 TICKET_S = 3.0
 IN_FLIGHT = 128
@@ -31,12 +31,12 @@ def run_tasks(settings: Settings, store: Store, stop_event: threading.Event) -> 
 
     def deliver(ticket: Ticket) -> None:
         try:
-            courier.deliver(ticket)
+            Context().run(courier.deliver, ticket)  # Its request id must not stay with the pool's thread.
         except Exception:
             log.exception("Delivery %d broke off, and will fall due again", ticket.delivery)
         wake.set()  # Its receiver has room for another.
 
-    next_sweep = 0.0
+    sweeper = Sweeper(store, settings)
     with Broker(settings.redis_url, deliver, threads=IN_FLIGHT) as broker:
         while not stop_event.is_set():
             wake.clear()
@@ -44,14 +44,10 @@ def run_tasks(settings: Settings, store: Store, stop_event: threading.Event) -> 
                 due = store.outbox.hand_out(in_flight=IN_FLIGHT, per_receiver=IN_FLIGHT_PER_RECEIVER, valid_s=TICKET_S)
                 for ticket in due:
                     broker.dispatch(ticket)
-                if time.monotonic() >= next_sweep:
-                    if released := store.queue.release_dead_leases():
-                        log.warning("Gave back %d items whose worker has gone silent", released)
-                    if store.ingest.purge_abandoned():
-                        let_others_write()
-                        continue
-                    next_sweep = time.monotonic() + SWEEP_S
+                if sweeper.turn():
+                    continue
             except StoreUnavailable as error:
                 log.warning("Waiting for the database: %s", error.__cause__)
-                stop_event.wait(SWEEP_S)
+                stop_event.wait(RECONNECT_S)
+                sweeper.store_was_down()
             wake.wait(SCAN_S)

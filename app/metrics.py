@@ -1,0 +1,110 @@
+"""Prometheus metrics. Each gateway measures its sync traffic; the rest is read from the store, for the whole fleet."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from slackwater.core.requests import Tier
+from slackwater.core.results import Usage
+from slackwater.store import Store, StoreUnavailable
+from slackwater.store.overview import Backlog
+from slackwater.store.types import DeliveryState
+
+_SECONDS = (0.002, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+
+Sample = tuple[Sequence[str], float]
+
+
+class Metrics:
+    def __init__(self, store: Store) -> None:
+        self._registry = registry = CollectorRegistry()
+        registry.register(_Fleet(store))
+
+        def seconds(name: str, text: str) -> Histogram:
+            return Histogram(f"slackwater_sync_{name}_seconds", text, ["model"], registry=registry, buckets=_SECONDS)
+
+        self._first_token = seconds("first_token", "Time to the first token of a streamed answer.")
+        self._per_token = seconds("per_token", "A streamed answer's mean time per token after the first.")
+        self._duration = seconds("duration", "Time to the end of an answer, streamed or not.")
+        self._requests = Counter(
+            "slackwater_sync_requests", "Sync requests, by how they ended.", ["model", "outcome"], registry=registry
+        )
+
+    def count(self, model: str, outcome: str) -> None:
+        self._requests.labels(model, outcome).inc()
+
+    def time(self, model: str, began: float, first_token_at: float | None, later_tokens: float) -> None:
+        now = time.monotonic()
+        self._duration.labels(model).observe(now - began)
+        if first_token_at is not None:
+            self._first_token.labels(model).observe(first_token_at - began)
+            if later_tokens > 0:
+                self._per_token.labels(model).observe((now - first_token_at) / later_tokens)
+
+    def render(self) -> bytes:
+        """It reads the store, so call it in a thread."""
+        return generate_latest(self._registry)
+
+
+@dataclass(frozen=True, eq=False)
+class _Fleet:
+    store: Store
+
+    def collect(self) -> list[Metric]:
+        try:
+            families = list(self._read())
+        except StoreUnavailable:
+            families = []  # Absent, not zero: an autoscaler must not take an outage for an empty queue.
+        return [*families, _gauge("store_up", "1 if the store answered this scrape.", [], [((), bool(families))])]
+
+    def _read(self) -> Iterator[Metric]:
+        figures, models, live = self.store.overview.figures(), self.store.catalogue.models(), self.store.workers.live()
+        backlogs = {model.name: figures.backlogs.get(model.name, Backlog(0, 0.0)) for model in models}
+        for name, text, values in (
+            ("backlog_items", "Items without a result. Scale on this.", (each.items for each in backlogs.values())),
+            ("backlog_age_seconds", "The age of the oldest open batch.", (each.oldest_s for each in backlogs.values())),
+            ("queue_paused", "1 if an operator has paused the queue.", (model.controls.paused for model in models)),
+            (
+                "workers",
+                "Live workers.",
+                (sum(each.model == model and not each.draining for each in live) for model in backlogs),
+            ),
+        ):
+            yield _gauge(name, text, ["model"], zip(zip(backlogs), values, strict=True))
+
+        replicas = [(worker.model, worker.name) for worker in live]
+        for name, text, values in (
+            ("gate_closed", "1 while other programs have the device.", (worker.gate_closed for worker in live)),
+            ("leased_items", "Items that the worker holds.", (figures.leased.get(worker.id, 0) for worker in live)),
+        ):
+            yield _gauge(name, text, ["model", "worker"], zip(replicas, values, strict=True))
+
+        used = {(model, tier.value): Usage() for model in backlogs for tier in Tier} | figures.usage
+        for name, text in (
+            ("prompt_tokens", "Prompt tokens, cached ones included."),
+            ("cached_tokens", "Prompt tokens that were read from the prefix cache."),
+            ("completion_tokens", "Generated tokens."),
+        ):
+            family = CounterMetricFamily(f"slackwater_{name}", text, labels=["model", "tier"])
+            for labels, usage in used.items():
+                family.add_metric(labels, getattr(usage, name))
+            yield family
+
+        states = [([state.value], figures.deliveries.get(state, 0)) for state in DeliveryState]
+        yield _gauge("deliveries", "Webhook deliveries of the batches that are kept.", ["state"], states)
+        for name, text, value in (
+            ("delivery_overdue_seconds", "How long the most overdue delivery has been due.", figures.overdue_s),
+            ("task_loops", "Tasks processes that are making progress.", figures.task_loops),
+            ("store_free_bytes", "Room for the SQLite database.", figures.free_bytes),
+        ):
+            yield _gauge(name, text, [], [] if value is None else [((), value)])
+
+
+def _gauge(name: str, text: str, labels: Sequence[str], samples: Iterable[Sample]) -> Metric:
+    family = GaugeMetricFamily(f"slackwater_{name}", text, labels=labels)
+    for values, value in samples:
+        family.add_metric(values, value)
+    return family

@@ -1,0 +1,62 @@
+"""The replicas that one command runs: their names, devices, ports and shares of memory."""
+
+import fcntl
+import itertools
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from slackwater.cli.roles import Replica
+from slackwater.core.errors import StartupError
+from slackwater.core.settings import Settings
+
+
+@contextmanager
+def seat(settings: Settings) -> Iterator[str]:
+    """A name that no other running command has, and that this one has again after a restart.
+
+    It is the host's name and a few random digits, kept in the first file of a row that nobody holds a lock on.
+    """
+    folder = settings.data_dir / "seats"
+    folder.mkdir(exist_ok=True)
+    for number in itertools.count():
+        with (folder / str(number)).open("a+") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                continue
+            file.seek(0)
+            if not (digits := file.read()):
+                file.write(digits := secrets.token_hex(3))
+                file.flush()
+            yield f"{socket.gethostname()}/{digits}"
+            return
+
+
+def plan_replicas(settings: Settings, seat: str) -> list[Replica]:
+    """Every model on every device."""
+    if settings.devices and settings.device != "auto":
+        raise StartupError("Give --device or --devices, not both.")
+    devices = dict.fromkeys(f"cuda:{int(each.removeprefix('cuda:'))}" for each in settings.devices) or [settings.device]
+    pairs = list(itertools.product(devices, _memory_shares(settings).items()))
+    if settings.worker_port + len(pairs) - 1 > 65535:
+        raise StartupError(f"--worker-port must leave room for {len(pairs)} ports in a row.")
+    return [
+        Replica(f"{seat}/{device}/{model}", model, device, settings.worker_port and settings.worker_port + at, share)
+        for at, (device, (model, share)) in enumerate(pairs)
+    ]
+
+
+def _memory_shares(settings: Settings) -> dict[str, float]:
+    """The models that were given no share split the rest equally."""
+    given: dict[str, float] = {}
+    for entry in settings.memory_share:
+        model, _, share = entry.rpartition("=")
+        if model not in settings.model:
+            raise StartupError(f"--memory-share names {model}, which is not a --model.")
+        given[model] = float(share)
+    rest, others = round(1 - sum(given.values()), 9), len(settings.model) - len(given)
+    if rest < 0 or (others and not rest) or not all(given.values()):
+        raise StartupError("Each --memory-share must be above 0, and together they must leave every model a part of 1.")
+    return {model: given.get(model) or rest / others for model in settings.model}

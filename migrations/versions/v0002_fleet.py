@@ -1,0 +1,22 @@
+"""Rate limits on keys, what a worker tells the fleet, the task loops' pulse, and an index for retention."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0002"
+down_revision = "0001"
+
+
+def upgrade() -> None:
+    op.add_column("api_keys", sa.Column("requests_per_minute", sa.Integer()))
+    op.add_column("api_keys", sa.Column("tokens_per_minute", sa.Integer()))
+    op.add_column("workers", sa.Column("slots", sa.Integer(), server_default="64", nullable=False))
+    op.add_column("workers", sa.Column("draining", sa.Boolean(), server_default=sa.false(), nullable=False))
+    op.add_column("workers", sa.Column("gate_closed", sa.Boolean(), server_default=sa.false(), nullable=False))
+    op.create_table(
+        "task_loops",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_task_loops")),
+    )
+    op.create_index(op.f("ix_batches_ended_at_model"), "batches", ["ended_at", "model"])

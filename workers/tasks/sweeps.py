@@ -1,0 +1,43 @@
+"""The chores beside deliveries: dead leases, retention, and this process's own sign of life."""
+
+import logging
+import os
+import socket
+import time
+
+from slackwater.core.settings import Settings
+from slackwater.store import Store
+
+log = logging.getLogger(__name__)
+
+SWEEP_S = 2.0
+PULSE_S = 10.0
+GRACE_S = 5.0
+"""After an outage of the store every lease looks dead. Workers get this long to renew theirs."""
+
+
+class Sweeper:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._keep_s = settings.retention_days * 86400 or None
+        self._name = f"{socket.gethostname()}/{os.getpid()}"
+        self._sweep_at = self._pulse_at = 0.0
+        self._purging = False
+
+    def turn(self) -> bool:
+        """Do what is due, but purge only one chunk. True if more is waiting."""
+        store, now = self._store, time.monotonic()
+        if now >= self._sweep_at:
+            if released := store.queue.release_dead_leases():
+                log.warning("Gave back %d items whose worker has gone silent", released)
+            store.retention.expire(self._keep_s)
+            self._sweep_at, self._purging = now + SWEEP_S, True
+        if now >= self._pulse_at:
+            store.workers.forget_silent()
+            store.overview.note_task_loop(self._name, 3 * PULSE_S)
+            self._pulse_at = now + PULSE_S
+        self._purging = self._purging and store.retention.purge()
+        return self._purging
+
+    def store_was_down(self) -> None:
+        self._sweep_at = time.monotonic() + GRACE_S
