@@ -1,0 +1,212 @@
+"""Runs items through a fleet while things break, and checks the promises afterwards. CI and benchmarks/ share it."""
+
+import itertools
+import random
+import signal
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+from slackwater.core.requests import Tier
+from slackwater.core.settings import Settings
+from slackwater.store import Store
+from slackwater.store.keys import new_webhook_secret
+from tests.fleet.processes import ADMIN_KEY, AI, Fleet, Member
+from tests.services import Post, Postgres, Receiver, Redis, Reply, wait_for
+
+LEASE_S = 2
+TOKEN_S = 0.02
+LARGEST_BATCH = 250
+_USAGE = ("prompt_tokens", "completion_tokens")
+
+
+class Trial:
+    """The seed decides the batches, the order of the faults and their victims. Timing is the machine's."""
+
+    def __init__(self, folder: Path, seed: int, stack: ExitStack, worker_module: str = "tests.scripted") -> None:
+        self.random = random.Random(seed)
+        self.postgres, self.redis, self.receiver = (stack.enter_context(kind()) for kind in (Postgres, Redis, Receiver))
+        url = self.postgres.url("postgres")
+        self.store = stack.enter_context(Store.open(Settings(database_url=url)))
+        # The limit is never reached. It puts Redis on the sync path.
+        settings = {"lease_s": LEASE_S, "slots": 16, "webhook_timeout_s": 2, "requests_per_minute": 10**6}
+        self.fleet = fleet = stack.enter_context(Fleet(folder, database_url=url, redis_url=self.redis.url, **settings))
+        self.workers = [fleet.worker(worker_module, TOKEN_S) for _ in range(2)]
+        self.gateways, self.tasks = [fleet.gateway() for _ in range(2)], [fleet.tasks() for _ in range(2)]
+        fleet.wait()
+        self.secret = new_webhook_secret()
+        self.acknowledged: dict[str, list[str]] = {}
+        self.announced: set[str] = set()
+        self.problems: list[str] = []
+        self.sync_answers = 0
+        self.receiver.respond = self._accept
+        self._prompts = (f"item number {number}" for number in itertools.count())
+
+    def run(self, items: int, faults: Sequence[Callable[["Trial"], None]], patience_s: float = 120) -> list[str]:
+        """Each fault strikes while its part of the items is being submitted and run. Returns the broken promises."""
+        faults = self.random.sample(faults, len(faults))
+        with ThreadPoolExecutor(1) as client:
+            for number, fault in enumerate(faults):
+                batches = self._plan(len(range(number, items, len(faults))))
+                submitted = client.submit(lambda batches=batches: [self._submit(*batch) for batch in batches])
+                wait_for(self._holders)
+                time.sleep(self.random.uniform(0, 0.3))
+                fault(self)
+                submitted.result()
+                with suppress(TimeoutError):
+                    wait_for(lambda: self._backlog() < LARGEST_BATCH, patience_s)
+        with suppress(TimeoutError):
+            wait_for(lambda: self.announced >= self.acknowledged.keys() and not self._holders(), patience_s)
+        return [*self.problems, *self._check()]
+
+    def kill_worker(self) -> None:
+        self._restart(self.random.choice(self.workers))
+
+    def kill_gateway(self) -> None:
+        self._restart(self.random.choice(self.gateways))
+
+    def kill_tasks(self) -> None:
+        self._restart(*self.tasks)
+
+    def freeze_worker(self) -> None:
+        """Until another has been given its items, and has had the time to finish them."""
+        victim = self.random.choice(self.workers)
+        name = Path(victim.variables["SLACKWATER_DATA_DIR"]).name
+        (worker,) = wait_for(lambda: [each for each in self.store.workers.known() if each.name.endswith(name)])
+        self._submit(["slow " * 50] * 64, 0)  # More than one worker can hold, and still running when it freezes.
+        wait_for(lambda: worker.id in self._holders())
+        victim.process.send_signal(signal.SIGSTOP)
+        wait_for(lambda: worker not in self.store.workers.live() and worker.id not in self._holders())
+        time.sleep(2)
+        victim.process.send_signal(signal.SIGCONT)
+        wait_for(lambda: not victim.running or worker in self.store.workers.live())
+
+    def restart_postgres(self) -> None:
+        self._without(self.postgres)
+
+    def restart_redis_empty(self) -> None:
+        self._without(self.redis)
+
+    def fail_receiver(self) -> None:
+        refused = []
+        self.receiver.respond = lambda post: refused.append(post) or Reply(500)
+        self._submit(*self._plan(1)[0])
+        wait_for(lambda: any(post.event["type"].endswith("succeeded") for post in refused))
+        self.receiver.respond = self._accept
+
+    def _restart(self, *members: Member) -> None:
+        for member in members:
+            member.kill()
+            member.launch()
+        for member in members:
+            member.wait()
+
+    def _without(self, server: Postgres | Redis) -> None:
+        """For longer than a lease, with sync requests to every gateway all the while."""
+        for gateway in self.gateways:
+            wait_for(lambda gateway=gateway: self.fleet.http.get(f"{gateway.url}/health/ready?model=m").is_success)
+        server.stop()
+        self._ask_for(LEASE_S + 1)
+        server.start()
+        self._ask_for(1)
+
+    def _ask_for(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            for gateway in self.gateways:
+                answer = self.fleet.http.post(f"{gateway.url}{AI}/run/m", json={"prompt": "still there"})
+                self.sync_answers += answer.is_success
+                if not answer.is_success:
+                    self.problems.append(f"A sync request got {answer.status_code}: {answer.text}")
+
+    def _plan(self, items: int) -> list[tuple[list[str], int]]:
+        """Each batch's prompts, and the gateway to try first."""
+        batches = []
+        while items:
+            size = min(items, self.random.randint(1, LARGEST_BATCH))
+            batches.append(([next(self._prompts) for _ in range(size)], self.random.randrange(2)))
+            items -= size
+        return batches
+
+    def _submit(self, prompts: list[str], gateway: int) -> None:
+        """As a careful client does: again with the same key, until some gateway says 202."""
+        body = {"requests": [{"prompt": prompt} for prompt in prompts], "queueRequest": True}
+        body |= {"webhook_url": self.receiver.url, "webhook_secret": self.secret}
+        turns, key = itertools.count(gateway), str(uuid.uuid4())
+
+        def attempt() -> str | None:
+            with suppress(httpx.TransportError):
+                url = f"{self.gateways[next(turns) % 2].url}{AI}/run/m"
+                answer = self.fleet.http.post(url, json=body, headers={"idempotency-key": key})
+                assert answer.status_code in (202, 503), answer.text
+                return answer.is_success and answer.json()["result"]["request_id"]
+
+        self.acknowledged[wait_for(attempt)] = prompts
+        time.sleep(0.1)
+
+    def _accept(self, post: Post) -> Reply:
+        event = post.verify(self.secret)
+        if event["type"].endswith("succeeded"):
+            self.announced.add(event["payload"]["requestId"])
+        return Reply()
+
+    def _holders(self) -> dict[str, int]:
+        return self.store.overview.figures().leased
+
+    def _backlog(self) -> int:
+        return sum(backlog.items for backlog in self.store.overview.figures().backlogs.values())
+
+    def _check(self) -> Iterator[str]:
+        used, account = Counter(), self.store.keys.authenticate(ADMIN_KEY).account
+        for request_id, prompts in self.acknowledged.items():
+            results = sorted(self._results(request_id), key=lambda result: result["id"])
+            if [(each["id"], each["result"].get("response")) for each in results] != list(enumerate(prompts)):
+                distinct = len({result["id"] for result in results})
+                yield f"Wrong results: {len(results)} for {distinct} of the {len(prompts)} items of {request_id}."
+            info = self._get(f"batches/{request_id}")
+            if (info["status"], info["progress"]["succeeded"]) != ("succeeded", len(prompts)):
+                yield f"Wrong counts: {request_id} is {info['status']} with {info['progress']}."
+            if request_id not in self.announced:
+                yield f"Not announced: {request_id}."
+            for result in results:
+                used.update(requests=1, **{name: result["result"].get("usage", {}).get(name, 0) for name in _USAGE})
+        (record,) = (record for record in self.store.usage.totals(account) if record.tier is Tier.BATCH)
+        if used != {"requests": record.requests, **{name: getattr(record.usage, name) for name in _USAGE}}:
+            yield f"Wrong usage: the results sum to {dict(used)}, but the ledger has {record}."
+        if extra := {batch.id for batch in self.store.batches.list(account, limit=10**6)} - self.acknowledged.keys():
+            yield f"Queued twice: {extra}."
+        for member in self.fleet.members:
+            if not member.running:
+                yield f"Ended by itself: {member.log.name}, with {member.log.read_text()[-2000:]}"
+
+    def _results(self, request_id: str) -> Iterator[dict]:
+        cursor = 0
+        while (page := self._get(f"batches/{request_id}/results?limit=1000&after={cursor}"))["responses"]:
+            yield from page["responses"]
+            cursor = page["cursor"]
+
+    def _get(self, path: str) -> dict:
+        return self.fleet.http.get(f"{self.gateways[0].url}{AI}/{path}").raise_for_status().json()["result"]
+
+
+FAULTS = [
+    Trial.kill_worker,
+    Trial.kill_gateway,
+    Trial.kill_tasks,
+    Trial.freeze_worker,
+    Trial.restart_postgres,
+    Trial.restart_redis_empty,
+    Trial.fail_receiver,
+]
+
+
+@contextmanager
+def trial(folder: Path, seed: int, **options: str) -> Iterator[Trial]:
+    with ExitStack() as stack:
+        yield Trial(folder, seed, stack, **options)
