@@ -21,6 +21,8 @@ venv/bin/python -c 'from importlib.metadata import requires; print(*requires("vl
     grep -vE '^torch|extra ==' > requirements.txt
 venv/bin/pip install -q -r requirements.txt torch==2.13.0
 
+venv/bin/pip install -q 'pgqueuer[asyncpg]==1.6.0' 'celery[redis]'
+
 model=$(venv/bin/python -c 'from huggingface_hub import snapshot_download as get
 print(get("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors", "merges.txt"]))')
 venv/bin/python llama.cpp/convert_hf_to_gguf.py "$model" --outtype f16 --outfile model-f16.gguf

@@ -63,9 +63,9 @@ def grow(name: str, lengths: list[int], kv_cache_mb: int) -> dict[int, Any]:
     return results
 
 
-def save_tiny(folder: Path) -> str:
+def save_tiny(folder: Path, vocab_size: int = 256) -> str:
     torch.manual_seed(0)
-    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "max_position_embeddings": 1 << 19}
+    sizes = {"vocab_size": vocab_size, "hidden_size": 64, "intermediate_size": 128, "max_position_embeddings": 1 << 19}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     (folder / "tokenizer.json").write_text("{}")
