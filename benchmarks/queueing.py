@@ -31,7 +31,7 @@ from tests.store import support
 
 PAYLOAD_BYTES, ROUNDS, ITEMS = 1000, 3, 50_000
 SLOTS, BATCH = 512, 5000
-PEER_SETTINGS = {"celery": (4, 256), "pgqueuer": (10, 100, 1000)}
+PEER_SETTINGS = {"celery": (4, 256), "pgqueuer": (100, 1000)}
 PEER_JOBS = {"celery": 5000, "pgqueuer": ITEMS}
 DEEP, CLAIM = 1_000_000, 16
 
@@ -87,7 +87,8 @@ def throughput(postgres: Postgres, redis: Redis) -> dict[str, Any]:
             with postgres.database() as url:
                 arguments = [peer, redis.url if peer == "celery" else url, PEER_JOBS[peer], PAYLOAD_BYTES, setting]
                 command = [PEERS / "venv/bin/python", HERE / "queue_peers.py", *map(str, arguments)]
-                rates[f"{peer} at {setting}"].append(PEER_JOBS[peer] / float(subprocess.check_output(command)))
+                seconds = float(subprocess.check_output(command).splitlines()[0])
+                rates[f"{peer} at {setting}"].append(PEER_JOBS[peer] / seconds)
         print({name: round(values[-1]) for name, values in rates.items()}, flush=True)
     return {
         name: {"per_s": median(values), "slackwater_over_this": median(map(truediv, rates["slackwater"], values))}

@@ -19,7 +19,7 @@ LOCK_WAIT_S = 30
 _SILENT_S = 10
 """PostgreSQL drops a client that is silent for this long in a transaction, and we drop a server that is. It is well
 under a lease, so that the workers that wait for a frozen one's locks keep theirs."""
-_POSTGRESQL_DISK_FULL = "53100"
+_POSTGRESQL_DISK_FULL, _POSTGRESQL_READ_ONLY = "53100", "25006"
 
 
 class StoreUnavailable(RequestError):
@@ -51,6 +51,24 @@ def _sqlite_now(*_: Any, **__: Any) -> str:
 @compiles(Now, "postgresql")
 def _postgresql_now(*_: Any, **__: Any) -> str:
     return "date_part('epoch', statement_timestamp())"
+
+
+class Among(sa.FunctionElement[bool]):
+    """`Among(column, numbers)`, with the numbers in one parameter, joined by commas: hundreds of them would be slow."""
+
+    inherit_cache = True
+
+
+@compiles(Among, "sqlite")
+def _sqlite_among(element: Among, compiler: Any, **options: Any) -> str:
+    column, numbers = (compiler.process(clause, **options) for clause in element.clauses)
+    return f"{column} IN (SELECT value FROM json_each('[' || {numbers} || ']'))"
+
+
+@compiles(Among, "postgresql")
+def _postgresql_among(element: Among, compiler: Any, **options: Any) -> str:
+    column, numbers = (compiler.process(clause, **options) for clause in element.clauses)
+    return f"{column} = ANY(CAST(string_to_array({numbers}, ',') AS integer[]))"
 
 
 def upsert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
@@ -124,7 +142,7 @@ class Database:
         # Alembic takes long to import, and a process that only uses the store does not need it.
         from slackwater.migrations import upgrade
 
-        try:
+        with self.explained("open"):
             if self._sqlite:
                 self._prepare_file()
             with self.write() as connection:
@@ -132,11 +150,17 @@ class Database:
                     connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
                 serialize(connection, "migrate")
                 upgrade(connection)
+
+    @contextmanager
+    def explained(self, verb: str) -> Iterator[None]:
+        """Turn a failure into one sentence for an operator, with its cause and without the password."""
+        try:
+            yield
         except (StoreUnavailable, sa.exc.DBAPIError, OSError) as error:
             cause = error.__cause__ if isinstance(error, StoreUnavailable) else error
             reason = str(getattr(cause, "orig", cause)).splitlines()[0]
             where = self.engine.url.set(query={}).render_as_string(hide_password=True)
-            raise StartupError(f"Cannot open the database at {where}: {reason}") from error
+            raise StartupError(f"Cannot {verb} the database at {where}: {reason}") from error
 
     def close(self) -> None:
         self.engine.dispose()
@@ -194,5 +218,11 @@ def _create_engine(text: str) -> sa.Engine:
     def set_up(connection: Any, _: object) -> None:
         for statement in setup:
             connection.execute(statement)
+
+    @sa.event.listens_for(engine, "handle_error")
+    def leave_a_read_only_server(context: sa.engine.ExceptionContext) -> None:
+        """After a failover the same name leads to the new primary, but only on a new connection."""
+        if getattr(context.original_exception, "sqlstate", None) == _POSTGRESQL_READ_ONLY:
+            context.is_disconnect = True
 
     return engine

@@ -6,8 +6,7 @@ transitions cannot deadlock, and what one reads about a batch's items stays true
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -17,10 +16,10 @@ from slackwater.core.requests import Tier
 from slackwater.core.results import Generation, Usage
 from slackwater.store import fairness
 from slackwater.store.codec import decode_failure, decode_request, encode_outcome
-from slackwater.store.database import Database, Now, insert_columns
+from slackwater.store.database import Among, Database, Now, insert_columns
 from slackwater.store.doorbell import Doorbell
 from slackwater.store.outbox import announce
-from slackwater.store.tables import IS_LEASED, batches, items, models, payloads, ranges, results, workers
+from slackwater.store.tables import IS_LEASED, batches, items, models, ranges, results, workers
 from slackwater.store.types import BatchStatus, ClaimedItem, Key, Lease, Outcome, UsageRecord, Worker
 from slackwater.store.usage import add_usage
 
@@ -45,22 +44,26 @@ _LOCK_BATCHES = (
     .with_for_update(key_share=True)
 )
 _IN_BATCH = items.c.batch == sa.bindparam("of_batch")
-_AT_POSITIONS = _IN_BATCH & items.c.position.in_(sa.bindparam("positions", expanding=True))
+# As text, because in SQLite's RETURNING SQLAlchemy leaves out table names, and would compare each column with itself.
+_PAYLOAD = "(SELECT body FROM payloads WHERE payloads.batch = items.batch AND payloads.number = items.number)"
+_ITEM = (items.c.position, items.c.number, items.c.crashes)
 _LEASE = (
     items.update()
     .where(_IN_BATCH, items.c.position.between(sa.bindparam("first"), sa.bindparam("last")))
     .values(worker=sa.bindparam("holder"), token=items.c.token + 1, claimed_at=Now())
-    .returning(items.c.position, items.c.number, items.c.token, items.c.crashes)
+    .returning(*_ITEM, items.c.token, sa.literal_column(_PAYLOAD, sa.LargeBinary))
 )
-_PAYLOADS = sa.select(payloads.c.number, payloads.c.body).where(
-    payloads.c.batch == sa.bindparam("of_batch"), payloads.c.number.in_(sa.bindparam("numbers", expanding=True))
+_RELEASE = (
+    items.update()
+    .where(_IN_BATCH, Among(items.c.position, sa.bindparam("positions", type_=sa.Text)))
+    .values(worker=None, crashes=items.c.crashes + sa.bindparam("crashed"))
+    .returning(*_ITEM)
 )
-_ITEMS = sa.select(items).where(_AT_POSITIONS)
-_END_LEASES = items.update().where(_AT_POSITIONS).values(worker=None, crashes=items.c.crashes + sa.bindparam("crashed"))
+# The fence. Said this way, "still leased" cannot draw the planner away from the primary key.
+_END_LEASES = _RELEASE.where(items.c.token == sa.bindparam("of_token"), sa.func.coalesce(items.c.worker, "") != "")
 
 
-@dataclass(frozen=True, slots=True)
-class _Item:
+class _Item(NamedTuple):
     lease: Lease
     number: int
     crashes: int
@@ -152,13 +155,14 @@ def _lease(connection: sa.Connection, worker: Worker, limit: int) -> list[tuple[
         )
     leased = []
     for share in shares:
-        span = {"of_batch": share.batch, "first": share.start, "last": share.start + share.taken - 1}
-        rows = sorted(connection.execute(_LEASE, {**span, "holder": worker.id}), key=lambda row: row.position)
-        wanted = {"of_batch": share.batch, "numbers": [row.number for row in rows]}
-        bodies = {row.number: row.body for row in connection.execute(_PAYLOADS, wanted)}
-        for row in rows:
-            item = _Item(Lease(share.batch, row.position, row.token), row.number, row.crashes)
-            leased.append((item, still_open[share.batch], bodies[row.number]))
+        span = {
+            "of_batch": share.batch,
+            "first": share.start,
+            "last": share.start + share.taken - 1,
+            "holder": worker.id,
+        }
+        for position, number, crashes, token, body in sorted(map(tuple, connection.execute(_LEASE, span))):
+            leased.append((_Item(Lease(share.batch, position, token), number, crashes), still_open[share.batch], body))
     return leased
 
 
@@ -170,20 +174,17 @@ def _end_leases(
     connection: sa.Connection, leases: Collection[Lease], *, crashed: bool = False
 ) -> list[tuple[sa.Row[Any], list[_Item]]]:
     """The fence: end those of the leases that are current, and return their items under their locked batches."""
-    named = set(leases)
-    positions: dict[int, list[int]] = defaultdict(list)
-    for lease in named:
-        positions[lease.batch].append(lease.position)
+    named: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for lease in leases:
+        named[lease.batch][lease.token].append(lease.position)
     ended = []
-    for batch in _lock(connection, positions):
-        current = [
-            _Item(lease, row.number, row.crashes + crashed)
-            for row in connection.execute(_ITEMS, {"of_batch": batch.id, "positions": positions[batch.id]})
-            if row.worker is not None and (lease := Lease(batch.id, row.position, row.token)) in named
-        ]
+    for batch in _lock(connection, named):
+        current = []
+        for token, positions in named[batch.id].items():
+            which = {"of_batch": batch.id, "of_token": token, "positions": ",".join(map(str, positions))}
+            rows = connection.execute(_END_LEASES, {**which, "crashed": int(crashed)}).all()
+            current += [_Item(Lease(batch.id, at, token), number, crashes) for at, number, crashes in rows]
         if current:
-            held = [item.lease.position for item in current]
-            connection.execute(_END_LEASES, {"of_batch": batch.id, "positions": held, "crashed": int(crashed)})
             ended.append((batch, current))
     return ended
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from slackwater.core.errors import Failure
 from slackwater.core.events import Event, EventType
@@ -118,8 +119,7 @@ class ResultPage:
     """The batch has ended and no result lies past this page."""
 
 
-@dataclass(frozen=True, slots=True, order=True)
-class Lease:
+class Lease(NamedTuple):
     """The right to finish one item. Each claim of the item raises `token`, which fences off earlier holders."""
 
     batch: int
