@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
-from anyio import to_thread
+from anyio import CapacityLimiter, to_thread
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -75,10 +75,10 @@ class Upload:
         """Run `parser(pause)`: at once if the body is small, and otherwise in a thread that `pause` paces."""
         if self.size <= _INLINE_BYTES:
             return parser(lambda: None)
-        return await self.in_thread(lambda: parser(self._gateway.pacer.start(self.began)))
+        return await self.in_thread(lambda: parser(self._gateway.pacer.start(self.began)), self._gateway.parse_threads)
 
-    async def in_thread(self, work: Callable[[], T]) -> T:
-        return await to_thread.run_sync(work, limiter=self._gateway.bulk_threads if self.size > MB else None)
+    async def in_thread(self, work: Callable[[], T], if_small: CapacityLimiter | None = None) -> T:
+        return await to_thread.run_sync(work, limiter=self._gateway.bulk_threads if self.size > MB else if_small)
 
 
 def _too_large(limit_mb: int) -> RequestError:

@@ -28,7 +28,7 @@ _DIRECTORY_EVERY_S = 1.0
 _USAGE_EVERY_S = 2.0
 _KEYS_EVERY_S = 2.0
 _FORGET_EVERY_S = 60.0
-_BULK_THREADS = 8
+_BULK_THREADS, _PARSE_THREADS = 8, 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +42,8 @@ class Gateway:
     pacer: Pacer
     bulk_threads: CapacityLimiter
     """Paced work holds its thread for long, so it has threads of its own and a poll never waits behind it."""
+    parse_threads: CapacityLimiter
+    """Nor does a long sync prompt wait behind threads that wait for a database that is down."""
 
 
 @asynccontextmanager
@@ -60,7 +62,8 @@ async def running(settings: Settings, store: Store, guard: AddressGuard) -> Asyn
             asyncio.create_task(_every(_FORGET_EVERY_S, replicas.forget_departed)),
         ]
         try:
-            yield Gateway(settings, store, guard, keys, directory, sync, pacer, CapacityLimiter(_BULK_THREADS))
+            threads = CapacityLimiter(_BULK_THREADS), CapacityLimiter(_PARSE_THREADS)
+            yield Gateway(settings, store, guard, keys, directory, sync, pacer, *threads)
         finally:
             for chore in chores:
                 chore.cancel()

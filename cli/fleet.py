@@ -63,6 +63,11 @@ def copy(settings: Settings) -> None:
         raise SlackwaterError(f"There is no slackwater.db in {settings.data_dir}; name its folder with --data-dir.")
     if not (settings.database_url or "").startswith("postgres"):
         raise SlackwaterError("The copy goes into PostgreSQL; set SLACKWATER_DATABASE_URL to an empty database.")
-    with data_dir.sole_use(settings), Store.open(here) as source, Store.open(settings) as target:
+    with (
+        data_dir.sole_use(settings),
+        Store.open(here) as source,
+        Store.open(settings) as target,
+        target.database.explained("copy into"),
+    ):
         copy_database(source.database, target.database, lambda table, count: print(f"{count:>12,} {table}", flush=True))
     print("Copied. Start Slackwater with this database URL; the SQLite file is no longer needed.")

@@ -1,8 +1,12 @@
-"""What an operator asks of a running fleet, through its store: `workers`, `drain` and `health`."""
+"""What an operator asks of a running fleet, through its store: `workers`, `drain` and `health`.
+
+None of them migrates, so in the middle of an upgrade they work from either release.
+"""
 
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import Settings
@@ -12,8 +16,14 @@ from slackwater.store.types import Worker
 _POLL_S = 0.2
 
 
+@contextmanager
+def _existing(settings: Settings) -> Iterator[Store]:
+    with Store(settings.store_url) as store, store.database.explained("read"):
+        yield store
+
+
 def list_workers(settings: Settings) -> None:
-    with Store.open(settings) as store:
+    with _existing(settings) as store:
         workers = store.workers.known()
     width = max((len(worker.name) for worker in workers), default=0)
     print("\n".join(f"{each.name:{width}}  {_state(each):11}  {each.url}" for each in workers) or "No worker is up.")
@@ -26,7 +36,7 @@ def _state(worker: Worker) -> str:
 
 
 def drain(settings: Settings, names: Sequence[str], *, wait: bool) -> None:
-    with Store.open(settings) as store:
+    with _existing(settings) as store:
         live = store.workers.live()
         leaving: dict[str, str] = {}
         for name in names or [socket.gethostname()]:
@@ -43,7 +53,7 @@ def drain(settings: Settings, names: Sequence[str], *, wait: bool) -> None:
 
 def check_health(settings: Settings, role: str) -> None:
     """A worker renews its lease only while its engine works, and the tasks report only after a whole round."""
-    with Store(settings.store_url) as store:
+    with _existing(settings) as store:
         names = [worker.name for worker in store.workers.live()] if role == "worker" else store.overview.task_loops()
     if not any(_is_under(name, socket.gethostname()) for name in names):
         raise SlackwaterError(f"No {role} process on this machine is making progress.")

@@ -57,7 +57,9 @@ class Buckets:
         self._redis: redis.Redis | None = None
         if redis_url:
             timeouts: dict[str, Any] = {"socket_timeout": REDIS_TIMEOUT_S, "socket_connect_timeout": REDIS_TIMEOUT_S}
-            self._redis = redis.Redis.from_url(redis_url, retry=Retry(NoBackoff(), 1), **timeouts)
+            # The ordinary pool fails when it is used up, which would let a burst switch the shared limits off.
+            pool = redis.BlockingConnectionPool.from_url(redis_url, retry=Retry(NoBackoff(), 1), **timeouts)
+            self._redis = redis.Redis.from_pool(pool)
             self._script = self._redis.register_script(_TAKE)
         self._alone_until = 0.0
         self._full_at: dict[str, float] = {}

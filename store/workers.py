@@ -76,7 +76,7 @@ class Workers:
                 return most
             enough = sa.select(PENDING).where(IS_OPEN, batches.c.model == worker.model).limit(most * count)
             pending: int = sum(connection.scalars(enough))
-        return min(most, max(1, -(-pending // count)))
+        return min(most, -(-pending // count))
 
     def drain(self, ids: Collection[str]) -> None:
         """Each of these workers hears of it at its next heartbeat, finishes its sync requests, and leaves."""

@@ -70,6 +70,7 @@ class ScriptedBackend:
         self.reply = reply
         self.controls = Controls()
         self.healthy = True
+        self.stuck = False
         self.seen: list[tuple[GenerateRequest, Tier, str]] = []
         """Every request so far, with its tier and account."""
         self.active = 0
@@ -136,7 +137,7 @@ class ScriptedBackend:
         self.controls = controls
 
     def status(self) -> BackendStatus:
-        return BackendStatus(self.healthy and not self._dead, 0.0, self._queued_tokens)
+        return BackendStatus(self.healthy and not self._dead, 0.0, self._queued_tokens, self.stuck)
 
     async def died(self) -> None:
         while not self._dead:

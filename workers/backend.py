@@ -17,6 +17,8 @@ class BackendStatus:
     """Seconds that Slackwater's engines have kept this device busy. Only differences mean anything."""
     queued_tokens: int
     """Tokens computed for queued work so far. While it stands still, queued work is making no progress."""
+    stuck: bool = False
+    """The engine has work that it may run, and is not running it. It will be given up unless it moves again."""
 
 
 class Backend(Protocol):

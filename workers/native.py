@@ -91,6 +91,7 @@ class NativeBackend:
         self._queued_thread = ThreadPoolExecutor(1, "tokenize-queued")
         self._ids = itertools.count()
         self._controls = Controls()
+        self._stuck = False
         self._watching = asyncio.create_task(self._watch(hang_s))
 
     @classmethod
@@ -181,23 +182,23 @@ class NativeBackend:
 
     def status(self) -> BackendStatus:
         connection = self._connection
-        return BackendStatus(not connection.lost.is_set(), self._board.busy_s, connection.report.queued_tokens)
+        return BackendStatus(
+            not connection.lost.is_set(), self._board.busy_s, connection.report.queued_tokens, self._stuck
+        )
 
     async def _watch(self, hang_s: float) -> None:
         """Give the engine up once it has had work to run for `hang_s` and has not finished one operation of it.
 
         This counts looks, not time, so a machine that slept is not taken for an engine that hung.
         """
-        busy_s, stuck = self._board.own_busy_s, 0
-        while stuck < _LOOKS:
+        busy_s, looks = self._board.own_busy_s, 0
+        while looks < _LOOKS:
             await asyncio.sleep(hang_s / _LOOKS)
             before, busy_s = busy_s, self._board.own_busy_s
             tiers = {tier for tier, _ in self._connection.readers.values()}
             queue_may_run = not (self._controls.paused or self._board.others_have_sync)
-            if busy_s != before:
-                stuck = 0
-            elif Tier.SYNC in tiers or (tiers and queue_may_run):
-                stuck += 1
+            self._stuck = busy_s == before and (Tier.SYNC in tiers or (bool(tiers) and queue_may_run))
+            looks = looks + self._stuck if busy_s == before else 0
         log.error("The engine of %s has made no progress for %g s, and is given up.", self.model.name, hang_s)
         self._connection.transport.abort()
 

@@ -229,13 +229,15 @@ class Puller:
             self._wake.set()
 
     async def _check_progress(self) -> None:
-        now, tokens = time.monotonic(), self._backend.status().queued_tokens
+        now, status = time.monotonic(), self._backend.status()
         # An item that must run alone waits here for the others to finish, or it would never get its turn.
         if self._waiting and now - self._started_at >= RESERVE_S and not next(iter(self._waiting.values())).alone:
             self._give_back(list(self._waiting))
             self._keeps_reserve = False
-        if tokens != self._queued_tokens:
-            self._queued_tokens, self._progress_at, self._stalled = tokens, now, False
+        if status.queued_tokens != self._queued_tokens:
+            self._queued_tokens, self._progress_at, self._stalled = status.queued_tokens, now, False
+        elif status.stuck:
+            return  # One of the items may have hung the engine. Given back, it would escape the blame and hang another.
         elif (self._running or self._waiting) and now - self._progress_at >= STALL_S:
             self._progress_at = now
             live = await asyncio.to_thread(self._store.workers.live)

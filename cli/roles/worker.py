@@ -58,6 +58,10 @@ async def _work(
         gc.freeze()
         message = "Worker %s is ready, with %.0f%% of the memory for models and a KV cache of %s tokens."
         log.info(message, replica.name, 100 * replica.memory_share, f"{backend.kv_tokens:,}")
+        if backend.model.context_length < min(checkpoint.config.context_length, settings.context_length or 1 << 62):
+            log.warning(
+                "That cache cuts the model's context short. Give all its replicas a --context-length that fits."
+            )
         report("ready")
 
     backend = await NativeBackend.connect(engine, checkpoint, settings, replica.memory_share)

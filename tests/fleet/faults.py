@@ -79,13 +79,18 @@ class Trial:
         victim = self.random.choice(self.workers)
         name = Path(victim.variables["SLACKWATER_DATA_DIR"]).name
         (worker,) = wait_for(lambda: [each for each in self.store.workers.known() if each.name.endswith(name)])
+
+        def is_live() -> bool:
+            return any(each.id == worker.id for each in self.store.workers.live())
+
         self._submit(["slow " * 50] * 64, 0)  # More than one worker can hold, and still running when it freezes.
         wait_for(lambda: worker.id in self._holders())
         victim.process.send_signal(signal.SIGSTOP)
-        wait_for(lambda: worker not in self.store.workers.live() and worker.id not in self._holders())
+        wait_for(lambda: not is_live() and worker.id not in self._holders())
         time.sleep(2)
         victim.process.send_signal(signal.SIGCONT)
-        wait_for(lambda: not victim.running or worker in self.store.workers.live())
+        wait_for(lambda: not victim.running or is_live())
+        time.sleep(100 * TOKEN_S)  # for whatever it still makes of its old items
 
     def restart_postgres(self) -> None:
         self._without(self.postgres)

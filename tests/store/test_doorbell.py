@@ -49,6 +49,15 @@ def test_redis_rings_by_itself_and_again_after_a_restart(store, database_url, re
 
 
 @pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+def test_a_read_only_postgresql_is_an_outage_that_a_new_connection_ends(store):
+    with store.database.read() as connection:
+        connection.exec_driver_sql("SET default_transaction_read_only = on")
+    with pytest.raises(StoreUnavailable):
+        s.new_key(store)
+    assert s.new_key(store)
+
+
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
 def test_the_store_and_its_doorbell_outlast_a_restart_of_postgresql(store, postgres):
     key = s.new_key(store)
     with watching(store) as rings:

@@ -32,6 +32,16 @@ def test_a_large_draw_overdraws_and_can_be_given_back(take):
     assert take(Draw("a", 60, -170, even_if_empty=True)) == take(Draw("a", 60, 1)) == [0]
 
 
+def test_a_burst_gets_no_more_than_the_allowance(redis_url):
+    async def burst():
+        buckets = Buckets(redis_url)
+        waits = await asyncio.gather(*(buckets.take([Draw("a", 3, 1)]) for _ in range(300)))
+        await buckets.close()
+        return waits
+
+    assert asyncio.run(burst()).count([0]) == 3
+
+
 def test_buckets_are_kept_here_while_redis_is_down_and_shared_again_afterwards(redis_server, monkeypatch):
     monkeypatch.setattr(rates, "RECONNECT_S", 0)
 

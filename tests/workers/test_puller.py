@@ -257,6 +257,21 @@ def test_items_that_make_no_progress_go_back_except_the_one_that_waits_for_its_s
         assert rig.answers(batch) == ["!block 00000", *["elsewhere"] * 4]
 
 
+def test_items_stay_with_a_hung_engine_until_they_are_blamed_for_it(rig, monkeypatch, tmp_path, heartbeats):
+    monkeypatch.setattr(puller, "STALL_S", 0)
+    crashes, hung, other = Spy(monkeypatch, rig.store.queue, "report_crash"), ScriptedBackend(), ScriptedBackend()
+    hung.stuck = True
+    with rig.worker(hung) as outcome:
+        rig.submit(numbered(3, "!block"))
+        wait_for(lambda: hung.active == 3)
+        with rig.worker(other, data_dir=tmp_path / "other"):
+            heartbeats.wait(10)
+            assert other.seen == []
+            hung.kill()
+            assert isinstance(outcome.exception(timeout=60), EngineDied)
+    assert sum(len(leases) for (leases,), _ in crashes.calls) == 3
+
+
 def test_a_new_replica_gets_the_items_that_wait_for_a_slot_on_an_old_one(rig, monkeypatch, tmp_path):
     monkeypatch.setattr(puller, "RESERVE_S", 0.2)
     old = ScriptedBackend(slots=8)
