@@ -7,7 +7,7 @@ from contextlib import suppress
 from slackwater.core.errors import Kind, RequestError
 from slackwater.protocol.reading import printable
 from slackwater.store import Store, StoreUnavailable
-from slackwater.store.types import Model, Worker
+from slackwater.store.types import Key, Model, Worker
 
 _NAMES_IN_ERROR = 5
 
@@ -38,12 +38,25 @@ class Directory:
     def _read(self) -> tuple[list[Model], list[Worker]]:
         return self._store.catalogue.models(), self._store.workers.known()
 
-    async def model(self, name: str) -> Model:
+    def models_for(self, key: Key) -> dict[str, Model]:
+        return {name: model for name, model in self.models.items() if _allows(key, model)}
+
+    async def model(self, name: str, key: Key) -> Model:
         if name not in self.models:
             await self.refresh()
-        if model := self.models.get(name):
+        if (model := self.models.get(name)) and _allows(key, model):
             return model
-        names = ", ".join(list(self.models)[:_NAMES_IN_ERROR])
-        more = " (/v1/models lists the rest)" if len(self.models) > _NAMES_IN_ERROR else ""
-        fix = f"use one of {names}{more}" if names else "this server has none yet, so start a worker"
+        allowed = list(self.models_for(key))
+        more = " (/v1/models lists the rest)" if len(allowed) > _NAMES_IN_ERROR else ""
+        fix = (
+            f"use one of {', '.join(allowed[:_NAMES_IN_ERROR])}{more}"
+            if allowed
+            else "this server has none yet, so start a worker"
+        )
+        if key.models is not None:
+            raise RequestError(Kind.FORBIDDEN, f"This key may not use `{printable(name)}`; {fix}.", "model")
         raise RequestError(Kind.UNKNOWN_MODEL, f"No model is named `{printable(name)}`; {fix}.", "model")
+
+
+def _allows(key: Key, model: Model) -> bool:
+    return key.models is None or model.name in key.models

@@ -12,6 +12,7 @@ from slackwater.app.directory import Directory
 from slackwater.app.replicas import Replicas
 from slackwater.app.routing import Preference, choose
 from slackwater.core.errors import Failure, Kind, RequestError
+from slackwater.core.requests import Tier
 from slackwater.core.results import Delta, Usage
 from slackwater.protocol import internal
 from slackwater.protocol.errors import OR_QUEUE_IT
@@ -76,10 +77,12 @@ class Dispatcher:
         tried: set[str] = set()
         refusal: RequestError | None = None
         deaths, begun = 0, False
-        while deaths < _MOST_DEATHS and (worker := await self._next(model, tried, preference, look=refusal is None)):
+        while deaths < _MOST_DEATHS and (
+            worker := await self._next(model, call.tier, tried, preference, look=refusal is None)
+        ):
             tried.add(worker.id)
             try:
-                async with aclosing(self._call(worker, body)) as answer:
+                async with aclosing(self._call(worker, call.tier, body)) as answer:
                     async for deltas in answer:
                         begun = True
                         yield deltas
@@ -92,18 +95,20 @@ class Dispatcher:
                 refusal, deaths = error, deaths + (error.failure.kind is Kind.ENGINE_DIED)
         raise refusal or RequestError(Kind.NO_CAPACITY, f"No worker for {model} is up; try again, {OR_QUEUE_IT}.")
 
-    async def _next(self, model: str, tried: set[str], preference: Preference, *, look: bool) -> Worker | None:
+    async def _next(
+        self, model: str, tier: Tier, tried: set[str], preference: Preference, *, look: bool
+    ) -> Worker | None:
         """With `look`, the store is asked for new workers before giving up."""
         workers = self._replicas.candidates(model, tried)
         if look and not workers:
             await self._directory.refresh()
             workers = self._replicas.candidates(model, tried)
-        loads = {worker.id: self._replicas.load(worker) for worker in workers}
+        loads = {worker.id: self._replicas.load(worker, tier) for worker in workers}
         return choose(workers, loads, preference) if workers else None
 
-    async def _call(self, worker: Worker, body: bytes) -> Deltas:
-        with self._replicas.calling(worker):
-            async with await self._post(worker, body) as response:
+    async def _call(self, worker: Worker, tier: Tier, body: bytes) -> Deltas:
+        with self._replicas.calling(worker, tier):
+            async with await self._post(worker, tier, body) as response:
                 frames = FrameReader()
                 try:
                     while data := await response.content.readany():
@@ -119,14 +124,14 @@ class Dispatcher:
         self._replicas.suspect(worker)
         raise RequestError(Kind.ENGINE_DIED, "The worker stopped before it finished the answer; try again.")
 
-    async def _post(self, worker: Worker, body: bytes) -> aiohttp.ClientResponse:
+    async def _post(self, worker: Worker, tier: Tier, body: bytes) -> aiohttp.ClientResponse:
         try:
             response = await self._session.post(worker.url + internal.GENERATE_PATH, data=body, allow_redirects=False)
         except aiohttp.ClientError as error:
             log.warning("Worker %s cannot be reached at %s: %s", worker.name, worker.url, type(error).__name__)
         else:
             if response.status == 200:
-                self._replicas.heard_load(worker, int(response.headers.get(internal.LOAD_HEADER, 0)))
+                self._replicas.heard_load(worker, tier, int(response.headers.get(internal.LOAD_HEADER, 0)))
                 return response
             if response.status != internal.DRAINING:
                 log.warning("Worker %s refused a call with status %d.", worker.name, response.status)

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,9 +18,11 @@ from slackwater.app.gateway import Gateway
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.results import Generation
 from slackwater.protocol.answers import Stamp
+from slackwater.protocol.generation import AFFINITY_HEADER, Manner
 from slackwater.protocol.reading import MB, read_object
 from slackwater.protocol.streams import EventWriter
-from slackwater.store.types import Key
+from slackwater.protocol.workers_ai import query_flag
+from slackwater.store.types import Key, Model
 
 T = TypeVar("T")
 
@@ -40,11 +42,16 @@ class Caller:
     gateway: Gateway
     key: Key
     request_id: str
+    session: str | None = field(default=None, repr=False)
+    """The dashboard's cookie, if that is what it showed in place of a key."""
 
     @staticmethod
     def of(request: Request) -> "Caller":
         caller: Caller = request.scope["state"]["caller"]
         return caller
+
+    async def model(self, name: str) -> Model:
+        return await self.gateway.directory.model(name, self.key)
 
     def stamp(self, model: str) -> Stamp:
         return Stamp(self.request_id, int(time.time()), model)
@@ -90,6 +97,16 @@ async def read_json(request: Request, parser: Callable[[dict[str, Any]], T]) -> 
     settings = Caller.of(request).gateway.settings
     upload = await Upload.read(request, min(settings.max_request_mb, settings.max_body_mb))
     return await upload.parse(lambda _: parser(read_object(upload.chunks, settings)))
+
+
+def manner_of(request: Request, in_body: Manner) -> Manner:
+    """What the body asks for, with what the URL, the headers and the key add."""
+    return Manner(
+        tier=Caller.of(request).key.tier or in_body.tier,
+        stream=in_body.stream,
+        reject_if_busy=in_body.reject_if_busy or query_flag(request.query_params, "rejectIfBusy"),
+        affinity=request.headers.get(AFFINITY_HEADER) or in_body.affinity,
+    )
 
 
 def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

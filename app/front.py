@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from slackwater.app.exchange import Caller, json_response
 from slackwater.app.gateway import Gateway
 from slackwater.app.keys import require_admin
+from slackwater.app.session import session_key
 from slackwater.core import logs
 from slackwater.core.errors import Failure, Kind, RateLimited, RequestError
 from slackwater.protocol.errors import NO_ROUTE, ErrorEnvelope, WorkersAIError, openai_error, workers_ai_error
@@ -25,14 +26,18 @@ log = logging.getLogger(__name__)
 
 PUBLIC_PATHS = frozenset({"/", "/docs", "/openapi.json", "/health/live", "/health/ready"})
 METRICS_PATH = "/metrics"
+DASHBOARD_PATH = "/dashboard"
+"""Its pages and assets hold no data. They get all of it from routes that need a key or a login."""
 
 _OPENAI_PATH = re.compile(r"(/client/v4/accounts/[^/]+/ai)?/v1/")
+_PRIVATE = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 _ERROR_HEADERS = {
     Kind.UNAUTHORIZED: {"www-authenticate": "Bearer"},
     Kind.NO_CAPACITY: {"retry-after": "1"},
     Kind.UNAVAILABLE: {"retry-after": "1"},
     # The SDKs would send a conflict again, twice.
     Kind.CONFLICT: {"x-should-retry": "false"},
+    Kind.OVER_QUOTA: {"x-should-retry": "false"},
     Kind.STORAGE_FULL: {"x-should-retry": "false"},
 }
 
@@ -55,11 +60,13 @@ class Front:
                 status = message["status"]
                 value = request_id.encode()
                 message["headers"] = [*message["headers"], (b"x-request-id", value), (b"cf-ai-req-id", value)]
+                if scope["path"].startswith("/admin/"):
+                    message["headers"] += _PRIVATE
             await send(message)
 
         logs.request_id.set(request_id)
         try:
-            if scope["path"] not in PUBLIC_PATHS:
+            if not _is_public(scope["path"]):
                 await _identify(scope, request_id)
             await self._app(scope, receive, send_with_id)
         except ClientDisconnect:
@@ -72,9 +79,16 @@ class Front:
             _log_request(scope, status, time.monotonic() - began)
 
 
+def _is_public(path: str) -> bool:
+    return path in PUBLIC_PATHS or f"{path}/".startswith(f"{DASHBOARD_PATH}/")
+
+
 async def _identify(scope: Scope, request_id: str) -> None:
     gateway: Gateway = scope["state"]["gateway"]
     authorization = Headers(scope=scope).get("authorization", "")
+    if not authorization and (login := await session_key(Request(scope), gateway.store)):
+        scope["state"]["caller"] = Caller(gateway, login.key, request_id, login.token)
+        return
     if scope["path"] != METRICS_PATH:
         scope["state"]["caller"] = Caller(gateway, await gateway.keys.authenticate(authorization), request_id)
         return
@@ -100,7 +114,7 @@ def _error_response(path: str, error: RequestError) -> Response:
 def _log_request(scope: Scope, status: int | None, seconds: float) -> None:
     """The query and the body are the client's own, and stay out. There is no status if the client left first."""
     path = scope["path"]
-    if logs.request_log.isEnabledFor(logging.INFO) and path not in PUBLIC_PATHS and path != METRICS_PATH:
+    if logs.request_log.isEnabledFor(logging.INFO) and not _is_public(path) and path != METRICS_PATH:
         caller: Caller | None = scope["state"].get("caller")
         fields = {"method": scope["method"], "path": path[:200], "status": status, "ms": round(1000 * seconds, 1)}
         logs.request_log.info("request", extra={"fields": fields | {"key": caller and caller.key.id}})

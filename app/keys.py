@@ -1,6 +1,7 @@
 """Bearer keys. The gateway holds them all, so a request with a valid one neither waits for the store nor needs it."""
 
 import asyncio
+import time
 
 from slackwater.core.errors import Kind, RequestError
 from slackwater.store import Store
@@ -21,8 +22,10 @@ class KeyCache:
         digest = key_digest(secret)
         key = self._keys.get(digest) or await asyncio.to_thread(self._store.keys.authenticate, secret)
         if key is None:
-            raise RequestError(Kind.UNAUTHORIZED, "Authentication error: this key is not known; check it for typos.")
+            raise RequestError(Kind.UNAUTHORIZED, "Authentication error: this key is not known, or has been revoked.")
         self._keys[digest] = key
+        if key.expires_at is not None and key.expires_at <= time.time():
+            raise RequestError(Kind.UNAUTHORIZED, "Authentication error: this key has expired; ask for a new one.")
         return key
 
     async def refresh(self) -> None:
@@ -32,3 +35,8 @@ class KeyCache:
 def require_admin(key: Key) -> None:
     if not key.admin:
         raise RequestError(Kind.FORBIDDEN, "This route is for operators; call it with the admin key.")
+
+
+def require_budget(key: Key) -> None:
+    if key.budget_spent:
+        raise RequestError(Kind.OVER_QUOTA, "This key has spent its token budget; ask the operator to raise it.")

@@ -9,10 +9,11 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from slackwater.app import admin
 from slackwater.app.front import Front, bad_parameter, no_route
 from slackwater.app.gateway import Gateway, running
 from slackwater.app.openapi import document
-from slackwater.app.routes import ACCOUNT, admin, batches, health, metrics, models, openai, run, webhooks
+from slackwater.app.routes import ACCOUNT, batches, dashboard, health, metrics, models, openai, run, webhooks
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.settings import Settings
 from slackwater.store import Store
@@ -45,6 +46,7 @@ def create_app(settings: Settings, store: Store) -> FastAPI:
     app.include_router(batches.router, prefix=ACCOUNT)
     app.include_router(models.router, prefix=ACCOUNT)
     app.include_router(admin.router)
+    app.include_router(dashboard.router)
     app.include_router(health.router)
     app.include_router(metrics.router)
     app.openapi = cache(lambda: document(app))  # type: ignore[method-assign]

@@ -1,22 +1,23 @@
-"""Sync usage, summed in memory and written in the background."""
+"""Sync and flex usage, summed in memory and written in the background."""
 
 import asyncio
+from dataclasses import replace
 
 from slackwater.core.requests import Tier
-from slackwater.core.results import Usage
 from slackwater.store import Store, StoreUnavailable
-from slackwater.store.types import Key, UsageRecord
+from slackwater.store.types import UsageRecord
 
 
 class Meter:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._sums: dict[tuple[Key, str], UsageRecord] = {}
+        self._sums: dict[tuple[str, str, Tier], UsageRecord] = {}
 
-    def count(self, key: Key, model: str, usage: Usage, requests: int = 1) -> None:
-        if earlier := self._sums.get((key, model)):
-            usage, requests = usage + earlier.usage, requests + earlier.requests
-        self._sums[key, model] = UsageRecord(key, model, Tier.SYNC, usage, requests)
+    def count(self, record: UsageRecord) -> None:
+        which = record.key.id, record.model, record.tier
+        if earlier := self._sums.get(which):
+            record = replace(record, usage=record.usage + earlier.usage, requests=record.requests + earlier.requests)
+        self._sums[which] = record
 
     async def flush(self) -> None:
         """What the store cannot take now waits for the next flush."""
@@ -27,4 +28,4 @@ class Meter:
             await asyncio.to_thread(self._store.usage.add, records)
         except StoreUnavailable:
             for record in records:
-                self.count(record.key, record.model, record.usage, record.requests)
+                self.count(record)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from slackwater.app.directory import Directory
+from slackwater.core.requests import Tier
 from slackwater.store.types import Worker
 
 _LOAD_FRESH_S = 5.0
@@ -15,11 +16,11 @@ _LOAD_FRESH_S = 5.0
 class Replicas:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
-        self._in_flight: Counter[str] = Counter()
-        self._others: dict[str, tuple[int, float]] = {}
+        self._in_flight: Counter[tuple[str, Tier]] = Counter()
+        self._others: dict[tuple[str, Tier], tuple[int, float]] = {}
         self._suspect_until: dict[str, float] = {}
         self.cpu_calls = 0
-        """Calls in flight on workers that compute on a CPU, which whatever else runs here would slow down."""
+        """Sync calls in flight on workers that compute on a CPU, which whatever else runs here would slow down."""
 
     def candidates(self, model: str, tried: Collection[str] = ()) -> list[Worker]:
         """The sound workers or, with none, those that either lost their lease or failed us. Never those with both."""
@@ -30,13 +31,13 @@ class Replicas:
                 by_doubts[(not worker.live) + (self._suspect_until.get(worker.id, 0) > now)].append(worker)
         return by_doubts[0] or by_doubts[1]
 
-    def load(self, worker: Worker) -> int:
-        others, until = self._others.get(worker.id, (0, 0.0))
-        return self._in_flight[worker.id] + (others if until > time.monotonic() else 0)
+    def load(self, worker: Worker, tier: Tier) -> int:
+        others, until = self._others.get((worker.id, tier), (0, 0.0))
+        return self._in_flight[worker.id, tier] + (others if until > time.monotonic() else 0)
 
-    def heard_load(self, worker: Worker, before_this_call: int) -> None:
-        others = max(before_this_call - (self._in_flight[worker.id] - 1), 0)
-        self._others[worker.id] = others, time.monotonic() + _LOAD_FRESH_S
+    def heard_load(self, worker: Worker, tier: Tier, before_this_call: int) -> None:
+        others = max(before_this_call - (self._in_flight[worker.id, tier] - 1), 0)
+        self._others[worker.id, tier] = others, time.monotonic() + _LOAD_FRESH_S
         self._suspect_until.pop(worker.id, None)
 
     def suspect(self, worker: Worker) -> None:
@@ -44,18 +45,18 @@ class Replicas:
         self._suspect_until[worker.id] = time.monotonic() + worker.lease_s
 
     @contextmanager
-    def calling(self, worker: Worker) -> Iterator[None]:
-        on_cpu = worker.device.kind == "cpu"
-        self._in_flight[worker.id] += 1
+    def calling(self, worker: Worker, tier: Tier) -> Iterator[None]:
+        on_cpu = worker.device.kind == "cpu" and tier is Tier.SYNC
+        self._in_flight[worker.id, tier] += 1
         self.cpu_calls += on_cpu
         try:
             yield
         finally:
-            self._in_flight[worker.id] -= 1
+            self._in_flight[worker.id, tier] -= 1
             self.cpu_calls -= on_cpu
 
     async def forget_departed(self) -> None:
         known = {worker.id for worker in self._directory.workers}
         self._in_flight = +self._in_flight
-        self._others = {id: heard for id, heard in self._others.items() if id in known}
+        self._others = {which: heard for which, heard in self._others.items() if which[0] in known}
         self._suspect_until = {id: until for id, until in self._suspect_until.items() if id in known}

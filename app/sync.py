@@ -1,4 +1,4 @@
-"""A sync request, from its admission to its accounting."""
+"""A sync or flex request, from its admission to its accounting."""
 
 import time
 from collections.abc import Sequence
@@ -6,14 +6,16 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from slackwater.app.dispatch import Deltas, Dispatcher
+from slackwater.app.keys import require_budget
 from slackwater.app.limits import Limiter, estimate_prompt_tokens
 from slackwater.app.meter import Meter
 from slackwater.app.metrics import Metrics
 from slackwater.core.errors import RequestError
 from slackwater.core.logs import request_id
 from slackwater.core.requests import GenerateRequest, Tier
+from slackwater.protocol.generation import Manner
 from slackwater.protocol.internal import Call
-from slackwater.store.types import Key
+from slackwater.store.types import Key, UsageRecord
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,22 +25,13 @@ class SyncPath:
     meter: Meter
     metrics: Metrics
 
-    async def generate(
-        self,
-        key: Key,
-        model: str,
-        requests: Sequence[GenerateRequest],
-        *,
-        stream: bool,
-        reject_if_busy: bool,
-        affinity: str | None,
-    ) -> Deltas:
-        calls = [
-            Call(each, Tier.SYNC, key.account, reject_if_busy, stream, model, request_id.get()) for each in requests
-        ]
+    async def generate(self, key: Key, model: str, requests: Sequence[GenerateRequest], manner: Manner) -> Deltas:
+        tier, stream, reject_if_busy, affinity = manner
+        calls = [Call(each, tier, key.account, reject_if_busy, stream, model, request_id.get()) for each in requests]
         began, first_at, outcome = time.monotonic(), None, "abandoned"
         drawn = used = 0  # tokens, as the rate limit counts them; a client that leaves owes what it was sent
         try:
+            require_budget(key)
             await self.limiter.admit(key, estimate := estimate_prompt_tokens(requests))
             drawn = used = estimate
             async with aclosing(self.dispatcher.generate(model, calls, affinity)) as answer:
@@ -47,7 +40,8 @@ class SyncPath:
                     used += len(deltas)
                     if usage := deltas[-1].usage:
                         outcome, used = "ok", usage.total_tokens
-                        self.meter.count(key, model, usage, len(requests))
+                        self.meter.count(UsageRecord(key, model, tier, usage, len(requests)))
+                    if usage and tier is Tier.SYNC:
                         steps = usage.completion_tokens / (len(requests) * requests[0].sampling.n) - 1
                         self.metrics.time(model, began, first_at if stream else None, steps)
                     yield deltas
@@ -55,5 +49,6 @@ class SyncPath:
             outcome, used = error.failure.kind, used if first_at else 0
             raise
         finally:
-            self.metrics.count(model, outcome)
+            if tier is Tier.SYNC:
+                self.metrics.count(model, outcome)
             await self.limiter.settle(key, used - drawn)

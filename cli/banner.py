@@ -37,6 +37,7 @@ def banner(settings: Settings, models: Sequence[str], admin_key: str) -> str:
 Slackwater is ready.
 
   URL        {url}  (API reference at {url}/docs)
+  Dashboard  {url}/dashboard
   Admin key  {shown_key}
   Model      {", ".join(models)}
 {_FIRST_RUN_NOTE if FIRST_RUN_MODEL in models else ""}

@@ -1,12 +1,12 @@
 """The admin key that is saved in the data folder, and new keys for accounts."""
 
+import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import Settings
-
-MAX_ACCOUNT_LENGTH = 100
 
 
 def admin_key_path(settings: Settings) -> Path:
@@ -40,10 +40,20 @@ def save_admin_key(settings: Settings, key: str) -> None:
         file.write(key + "\n")
 
 
-def create(settings: Settings, account: str, requests_per_minute: int | None, tokens_per_minute: int | None) -> str:
+def create(settings: Settings, body: Mapping[str, object]) -> str:
+    """What `POST /admin/keys` does, for when no server is running."""
+    from slackwater.protocol.admin import NewKey
+    from slackwater.protocol.schema import validate
     from slackwater.store import Store
 
-    if not (account.strip() and account.isprintable() and len(account) <= MAX_ACCOUNT_LENGTH):
-        raise SlackwaterError(f"An account's name must be 1 to {MAX_ACCOUNT_LENGTH} printable characters.")
+    rules = validate(NewKey, body).model_dump(exclude_unset=True)
+    account = rules.pop("account")
     with Store.open(settings) as store:
-        return store.keys.create(account, requests_per_minute, tokens_per_minute)[1]
+        if "models" in rules:
+            names = {name: model.name for model in store.catalogue.models() for name in (model.name, *model.aliases)}
+            if unknown := set(rules["models"]) - names.keys():
+                raise SlackwaterError(f"No model is named {unknown.pop()}; serve it first.")
+            rules["models"] = sorted({names[name] for name in rules["models"]})
+        key, secret = store.keys.create(account, **rules)
+        store.audit.record("the command line", f"Created the key {key.id} for {account}: {json.dumps(rules)}")
+    return secret

@@ -44,6 +44,7 @@ def drain(settings: Settings, names: Sequence[str], *, wait: bool) -> None:
                 raise SlackwaterError(f"No worker is named {name} or lies under it; `slackwater workers` lists them.")
             leaving |= found
         store.workers.drain(list(leaving))
+        store.audit.record("the command line", f"Drained the workers {', '.join(leaving.values())}")
         print("\n".join(f"Draining {name}" for name in leaving.values()), flush=True)
         while wait and any(worker.id in leaving for worker in store.workers.live()):
             time.sleep(_POLL_S)

@@ -134,3 +134,9 @@ def _is_public(address: Address) -> bool:
 
 def http_url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def shown_url(url: str) -> str:
+    """Without the parts that usually hold a secret."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

@@ -17,6 +17,7 @@ class Kind(StrEnum):
     CONFLICT = "conflict"
     NO_CAPACITY = "no_capacity"
     RATE_LIMITED = "rate_limited"
+    OVER_QUOTA = "over_quota"
     UNAVAILABLE = "unavailable"
     STORAGE_FULL = "storage_full"
     CANCELLED = "cancelled"

@@ -12,6 +12,11 @@ class EventType(StrEnum):
     QUEUED = "cf.workersAi.model.batch.queued"
     SUCCEEDED = "cf.workersAi.model.batch.succeeded"
     FAILED = "cf.workersAi.model.batch.failed"
+    TEST = "slackwater.webhook.test"
+
+
+BATCH_EVENTS = (EventType.QUEUED, EventType.SUCCEEDED, EventType.FAILED)
+"""What an endpoint can subscribe to."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,10 @@
-"""A served model, the device under it, and the operator's controls over its queue."""
+"""A served model, the device under it, and the operator's controls over its queue and its prices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from slackwater.core.requests import Tier
+from slackwater.core.results import Usage
 
 BLOCK_TOKENS = 32
 """Tokens in one block of the KV cache, and so the unit in which `cached_tokens` are counted."""
@@ -18,6 +21,9 @@ class Device:
     kind: Literal["cpu", "cuda"]
     uuid: str | None = None
     """A GPU's UUID as NVML spells it (`GPU-…`), because NVML's order is not CUDA's."""
+    label: str = field(default="the CPU", compare=False)
+    """What people call it, in the middle of a sentence."""
+    product: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,3 +42,19 @@ class Controls:
     """The gate closes when other processes use more than this share of the device; 1 never closes it."""
     gate_open: float = 0.15
     """It opens again when they use less than this."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prices:
+    """In dollars per million tokens."""
+
+    input: float
+    cached_input: float
+    output: float
+    queued_discount: float = 0.5
+    """The share that is taken off for flex and batch work."""
+
+    def nanodollars(self, usage: Usage, tier: Tier) -> int:
+        fresh = usage.prompt_tokens - usage.cached_tokens
+        micro = fresh * self.input + usage.cached_tokens * self.cached_input + usage.completion_tokens * self.output
+        return round(1000 * micro * (1 if tier is Tier.SYNC else 1 - self.queued_discount))

@@ -6,9 +6,10 @@ from typing import Any
 
 
 class Tier(StrEnum):
-    """Who is waiting: someone (sync), or nobody (batch)."""
+    """Who is waiting: someone (sync), a program that can wait as long as it takes (flex), or nobody (batch)."""
 
     SYNC = "sync"
+    FLEX = "flex"
     BATCH = "batch"
 
 

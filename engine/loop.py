@@ -8,7 +8,7 @@ from typing import Protocol
 
 from slackwater.core.models import Controls
 from slackwater.engine.board import Board
-from slackwater.engine.messages import Abort, Command, Report, Token
+from slackwater.engine.messages import Abort, Command, Report, Tally, Token
 from slackwater.engine.sampling import Sample
 from slackwater.engine.scheduler import Chunk, Plan, Scheduler
 from slackwater.engine.sequence import Sequence
@@ -47,6 +47,7 @@ class Engine:
         self._inbox: list[Command] = []  # what arrives during a step waits here, so that the plan stays true
         self._left: _Step | None = None  # the step that last gave way
         self._queued_tokens = 0
+        self._sync_s = self._queued_s = 0.0
 
     def turn(self) -> None:
         """Run one step, or as much of it as runs before it gives way, or wait for a command."""
@@ -59,6 +60,8 @@ class Engine:
         started = time.monotonic()
         plan = scheduler.plan(started, device_wanted=self._board.others_have_sync)
         if plan is None:
+            if any(isinstance(command, Abort) for command in commands):
+                self._report([])
             yielding = bool(scheduler.queued) and not scheduler.controls.paused
             self._inbox = self._link.receive(_BOARD_POLL_S if yielding else None)
             scheduler.spent(None, time.monotonic() - started)
@@ -72,6 +75,8 @@ class Engine:
         seconds = time.monotonic() - started
         step.seconds += seconds
         scheduler.spent(plan, seconds)
+        queued_s = seconds * scheduler.queued_share(plan)
+        self._sync_s, self._queued_s = self._sync_s + seconds - queued_s, self._queued_s + queued_s
         if samples is None:
             scheduler.suspended, self._left = plan, step
         else:
@@ -117,7 +122,7 @@ class Engine:
             )
         elif sequence.sync:
             del self._sequences[sequence.id]
-            self._link.send(Report([], self._queued_tokens, (sequence.id,)))
+            self._report([], refused=(sequence.id,))
         else:
             self._scheduler.add(sequence)
             self._inbox += self._link.receive(_MEMORY_POLL_S)
@@ -132,7 +137,12 @@ class Engine:
             tokens.append(Token(sequence.id, sample, finish_reason, sequence.cached_tokens))
             if finish_reason:
                 del self._sequences[sequence.id]
-        self._link.send(Report(tokens, self._queued_tokens))
+        self._report(tokens)
+
+    def _report(self, tokens: list[Token], refused: tuple[int, ...] = ()) -> None:
+        cache = self._scheduler.cache
+        tally = Tally(self._queued_tokens, self._sync_s, self._queued_s, len(cache.blocks) - cache.unused)
+        self._link.send(Report(tokens, tally, refused))
 
 
 def _is_urgent(command: Command) -> bool:

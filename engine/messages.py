@@ -50,11 +50,20 @@ class Token(NamedTuple):
     cached_tokens: int
 
 
+class Tally(NamedTuple):
+    """Since the engine started, but for the last, which is as of now."""
+
+    queued_tokens: int = 0
+    sync_s: float = 0.0
+    queued_s: float = 0.0
+    blocks_in_use: int = 0
+
+
 class Report(NamedTuple):
-    """Sent after every step."""
+    """Sent after every step, and when an abort has left nothing to run."""
 
     tokens: list[Token]
-    queued_tokens: int
+    tally: Tally
     refused: tuple[int, ...] = ()
     """Sync sequences that were dropped because the device has no memory left."""
 

@@ -90,5 +90,5 @@ def _open_device(load: Load) -> tuple[Device, Kernels]:
     torch.cuda.set_device(index)
     half = load.checkpoint.config.dtype == "float16" or not torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = torch.float32 if load.checkpoint.config.dtype == "float32" else torch.float16 if half else torch.bfloat16
-    uuid = torch.cuda.get_device_properties(index).uuid
-    return Device("cuda", f"GPU-{uuid}"), ReferenceKernels(f"cuda:{index}", dtype)
+    gpu = torch.cuda.get_device_properties(index)
+    return Device("cuda", f"GPU-{gpu.uuid}", f"GPU {index}", gpu.name), ReferenceKernels(f"cuda:{index}", dtype)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from slackwater.core.models import BLOCK_TOKENS, Controls
+from slackwater.core.requests import Tier
 from slackwater.core.results import FinishReason
 from slackwater.engine.kv_cache import KVCache
 from slackwater.engine.sequence import Sequence
@@ -46,7 +47,10 @@ class Plan:
 
 
 class Scheduler:
-    """Each tier is one list, oldest first. A sequence that is evicted keeps its tokens and its place."""
+    """Sync work is one list and queued work another, oldest first, with flex ahead of batch.
+
+    A sequence that is evicted keeps its tokens and its place.
+    """
 
     def __init__(self, cache: KVCache, times: StepTimes, slots: int) -> None:
         self.cache = cache
@@ -66,7 +70,10 @@ class Scheduler:
         self._steps_that_fitted = 0
 
     def add(self, sequence: Sequence) -> None:
-        (self.sync if sequence.sync else self.queued).append(sequence)
+        if sequence.tier is Tier.FLEX:
+            self.queued.insert(sum(other.tier is Tier.FLEX for other in self.queued), sequence)
+        else:
+            (self.sync if sequence.sync else self.queued).append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self._evict(sequence)
@@ -140,8 +147,14 @@ class Scheduler:
         self._empty_s = 0.0
         if self.controls.paused:
             return
-        queued_share = 1 - self.times.predict_s(plan.sync_shape) / self.times.predict_s(plan.shape) if plan else 0
-        self._share.record(self.controls, seconds, seconds * max(0, queued_share), bool(plan and plan.forced))
+        queued_s = seconds * self.queued_share(plan) if plan else 0.0
+        self._share.record(self.controls, seconds, queued_s, bool(plan and plan.forced))
+
+    def queued_share(self, plan: Plan) -> float:
+        """The part of a step's time that its queued rows add."""
+        if plan.shape == plan.sync_shape:
+            return 0.0
+        return max(0, 1 - self.times.predict_s(plan.sync_shape) / self.times.predict_s(plan.shape))
 
     @property
     def _guarded(self) -> Sequence | None:
@@ -205,7 +218,7 @@ class Scheduler:
 
     def _has_slot(self, sequence: Sequence) -> bool:
         """Slots are counted by tier. Queued work that sits out a step costs nothing, so sync work need not evict it."""
-        return sequence is self._guarded or sum(other.sync == sequence.sync for other in self.running) < self.slots
+        return sequence is self._guarded or sum(other.tier is sequence.tier for other in self.running) < self.slots
 
     def _take_blocks(self, plan: Plan, sequence: Sequence, count: int) -> bool:
         """Free enough blocks: first from queued work, then from live sessions' caches, last from younger sync work."""

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import UNSET, Struct, UnsetType
 from pydantic import Field
 
-from slackwater.core.events import EventType
+from slackwater.core.events import BATCH_EVENTS
 from slackwater.protocol.schema import Body, required
 
 
@@ -13,7 +13,7 @@ class NewEndpoint(Body):
     name: str = required("a string of 1 to 256 characters", min_length=1, max_length=256)
     url: str = required("an http or https URL")
     event_types: Annotated[list[str], Field(fail_fast=True)] = required(
-        f"a list of one or more of {', '.join(EventType)}", min_length=1, max_length=64
+        f"a list of one or more of {', '.join(BATCH_EVENTS)}", min_length=1, max_length=64
     )
 
 

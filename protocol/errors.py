@@ -8,7 +8,7 @@ from slackwater.core.errors import Failure, Kind
 
 NO_ROUTE = 7000
 OR_QUEUE_IT = "or queue the request instead, with ?queueRequest=true on ai/run"
-"""How every 429 ends."""
+"""How a 429 ends when queued work would not get one."""
 # Workers AI clients match on this text.
 _NO_CAPACITY = "Capacity temporarily exceeded, please try again."
 
@@ -32,6 +32,7 @@ _CODES = {
     Kind.CONFLICT: _Codes(409, 5006, 409, "invalid_request_error", "conflict"),
     Kind.NO_CAPACITY: _Codes(429, 3040, 429, "rate_limit_error", "no_capacity"),
     Kind.RATE_LIMITED: _Codes(429, 3021, 429, "rate_limit_error", "rate_limit_exceeded"),
+    Kind.OVER_QUOTA: _Codes(429, 3036, 429, "insufficient_quota", "insufficient_quota"),
     Kind.UNAVAILABLE: _Codes(503, 3040, 503, "server_error", "unavailable"),
     Kind.STORAGE_FULL: _Codes(507, 4007, 507, "server_error", "storage_full"),
     Kind.CANCELLED: _Codes(408, 3008, 408, "invalid_request_error", "cancelled"),

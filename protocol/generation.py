@@ -1,11 +1,11 @@
 """The fields that every dialect's text generation request shares, and their translation to `core` types."""
 
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import ConfigDict, Field, StringConstraints
 
-from slackwater.core.requests import Sampling
+from slackwater.core.requests import Sampling, Tier
 from slackwater.protocol.reading import Path, printable, refusal
 from slackwater.protocol.schema import Body, optional, required, validate
 
@@ -85,6 +85,15 @@ class StreamOptions(Body):
 AFFINITY_HEADER = "x-session-affinity"
 
 
+class Manner(NamedTuple):
+    """How a client that holds its connection wants to be answered."""
+
+    tier: Tier
+    stream: bool
+    reject_if_busy: bool
+    affinity: str | None
+
+
 class CallOptions(Body):
     rejectIfBusy: bool | None = optional("true or false; true answers 429 instead of waiting for a slot")
     queueRequest: bool | None = optional("true or false; on `ai/run`, the same as the query parameter")
@@ -121,14 +130,16 @@ class GenerationBody(Body):
     stream_options: StreamOptions | None = optional('an object such as {"include_usage": true}')
     options: CallOptions | None = optional('an object such as {"rejectIfBusy": true}')
     rejectIfBusy: bool | None = optional("true or false; the same as in `options`")
+    service_tier: str | None = optional('a string; "flex" holds the call while it runs at queued priority')
 
     @property
-    def reject_if_busy(self) -> bool:
-        return bool(self.rejectIfBusy or (self.options and self.options.rejectIfBusy))
-
-    @property
-    def affinity(self) -> str | None:
-        return self.options.affinity if self.options else None
+    def manner(self) -> Manner:
+        return Manner(
+            tier=Tier.FLEX if self.service_tier == "flex" else Tier.SYNC,
+            stream=bool(self.stream),
+            reject_if_busy=bool(self.rejectIfBusy or (self.options and self.options.rejectIfBusy)),
+            affinity=self.options.affinity if self.options else None,
+        )
 
     def sampling(
         self, at: Path, *, logprobs: int | None, max_tokens: int | None = None, default_temperature: float = 1.0
@@ -188,8 +199,6 @@ def refuse_unsupported(fields: dict[str, Any], at: Path) -> None:
     for name, asked in fields.items():
         if name in _UNSUPPORTED and asked is not None and asked not in _UNSUPPORTED[name]:
             raise refusal((*at, name), "is not supported; leave it out")
-    if fields.get("service_tier") == "flex":
-        raise refusal((*at, "service_tier"), 'cannot be "flex"; leave it out, or queue the request as a batch')
 
 
 def template_messages(messages: list[Message], at: Path) -> list[dict[str, Any]]:

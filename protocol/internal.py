@@ -20,7 +20,7 @@ from slackwater.core.results import Delta
 GENERATE_PATH = "/generate"
 CONTENT_TYPE = "application/vnd.msgpack"
 LOAD_HEADER = "slackwater-load"
-"""On the answer: the sync requests that the worker held when this one arrived, from every gateway."""
+"""On the answer: the requests of its tier that the worker held when this one arrived, from every gateway."""
 DRAINING = 503
 EMPTY_FRAME = bytes(4)
 KEEP_ALIVE_S = 2.0

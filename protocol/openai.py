@@ -12,6 +12,7 @@ from slackwater.protocol.generation import (
     MESSAGES,
     ChatFields,
     GenerationBody,
+    Manner,
     Messages,
     template_messages,
     validate_generation,
@@ -48,10 +49,8 @@ class Completion:
 
     model: str
     requests: list[GenerateRequest]
-    stream: bool
+    manner: Manner
     include_usage: bool
-    reject_if_busy: bool
-    affinity: str | None = None
 
     @property
     def choices(self) -> int:
@@ -85,4 +84,4 @@ def _completion(body: ChatCompletionRequest | CompletionRequest, requests: list[
     if body.options and body.options.queueRequest:
         raise refusal(("options", "queueRequest"), "works only on `ai/run`; submit the request there")
     include_usage = bool(body.stream_options and body.stream_options.include_usage)
-    return Completion(body.model, requests, bool(body.stream), include_usage, body.reject_if_busy, body.affinity)
+    return Completion(body.model, requests, body.manner, include_usage)

@@ -15,6 +15,7 @@ from slackwater.protocol.generation import (
     MESSAGES,
     CallOptions,
     ChatFields,
+    Manner,
     Messages,
     refuse_unsupported,
     template_messages,
@@ -57,7 +58,7 @@ class PollBody(Body):
     request_id: str = required("a string, as the submit returned it")
 
 
-_PER_ITEM = RunInput.model_fields.keys() - {"options", "rejectIfBusy", "stream", "stream_options"}
+_PER_ITEM = RunInput.model_fields.keys() - {"options", "rejectIfBusy", "service_tier", "stream", "stream_options"}
 
 
 class Items:
@@ -83,9 +84,7 @@ class Items:
 @dataclass(frozen=True, slots=True)
 class Sync:
     request: GenerateRequest
-    stream: bool
-    reject_if_busy: bool
-    affinity: str | None = None
+    manner: Manner
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,8 +119,7 @@ def parse_run(
             if fields.get(name) is not None:
                 raise refusal((name,), "is only for queued work; add ?queueRequest=true to the URL")
         body = validate_generation(RunInput, fields)
-        reject_if_busy = body.reject_if_busy or query_flag(query, "rejectIfBusy")
-        return Sync(_request(body, ()), bool(body.stream), reject_if_busy, body.affinity)
+        return Sync(_request(body, ()), body.manner)
 
     if fields.get("requests") is None:
         items.add(fields, ())

@@ -4,17 +4,23 @@ Every call blocks, is safe from any thread, and raises `StoreUnavailable` while 
 """
 
 from slackwater.core.settings import Settings
+from slackwater.store.accounts import Accounts
+from slackwater.store.audit import Audit
 from slackwater.store.batches import Batches
 from slackwater.store.catalogue import Catalogue
 from slackwater.store.database import Database, StoreUnavailable
+from slackwater.store.delivery_log import DeliveryLog
 from slackwater.store.doorbell import Doorbell
 from slackwater.store.endpoints import Endpoints
+from slackwater.store.history import History
 from slackwater.store.ingest import Ingest
+from slackwater.store.inspection import Inspection
 from slackwater.store.keys import Keys
 from slackwater.store.outbox import Outbox
 from slackwater.store.overview import Overview
 from slackwater.store.queue import Queue
 from slackwater.store.retention import Retention
+from slackwater.store.sessions import Sessions
 from slackwater.store.usage import UsageLedger
 from slackwater.store.workers import Workers
 
@@ -37,6 +43,12 @@ class Store:
         self.outbox = Outbox(self.database)
         self.retention = Retention(self.database)
         self.overview = Overview(self.database)
+        self.accounts = Accounts(self.database)
+        self.inspection = Inspection(self.database, self.ingest)
+        self.delivery_log = DeliveryLog(self.database)
+        self.history = History(self.database)
+        self.sessions = Sessions(self.database)
+        self.audit = Audit(self.database)
 
     @classmethod
     def open(cls, settings: Settings) -> "Store":

@@ -33,24 +33,24 @@ class Batches:
 
     def get(self, account: str, batch_id: str) -> Batch:
         with self._database.read() as connection:
-            return to_batch(_find(connection, account, batch_id))
+            return to_batch(find_batch(connection, account, batch_id))
 
     def list(
         self, account: str, *, limit: int = 20, after: str | None = None, model: str | None = None
     ) -> Sequence[Batch]:
         """Newest first. `after` is the id of the last batch on the page before."""
-        query = _visible(account).order_by(batches.c.id.desc()).limit(limit)
+        query = visible_batches(account).order_by(batches.c.id.desc()).limit(limit)
         if model is not None:
             query = query.where(batches.c.model == model)
         with self._database.read() as connection:
             if after is not None:
-                query = query.where(batches.c.id < _find(connection, account, after).id)
+                query = query.where(batches.c.id < find_batch(connection, account, after).id)
             return [to_batch(row) for row in connection.execute(query)]
 
     def results(self, account: str, batch_id: str, *, after: int = 0, limit: int = 100) -> ResultPage:
         """Results in the order in which they finished, so a cursor never passes one that finishes later."""
         with self._database.read() as connection:
-            batch = _find(connection, account, batch_id)
+            batch = find_batch(connection, account, batch_id)
             # Cursors up to `total` are stored results' sequence numbers; above it they count through cancelled items.
             after = min(max(after, 0), 2 * batch.total)
             stored = (
@@ -63,7 +63,7 @@ class Batches:
             if batch.cancelled and len(rows) <= limit:
                 unfinished = (
                     sa.select(*_RESULT, (payloads.c.number + batch.total + 1).label("sequence"))
-                    .outerjoin_from(payloads, results, _SAME_ITEM)
+                    .outerjoin_from(payloads, results, _SAME_ITEM & (results.c.number >= after - batch.total))
                     .where(payloads.c.batch == batch.id, payloads.c.number >= after - batch.total)
                     .where(results.c.number.is_(None))
                     .order_by(payloads.c.number)
@@ -77,28 +77,23 @@ class Batches:
     def results_in_order(self, account: str, batch_id: str) -> Iterator[Result]:
         """Every result so far, by index. It reads a page at a time and holds no connection in between."""
         with self._database.read() as connection:
-            batch = _find(connection, account, batch_id)
+            batch = find_batch(connection, account, batch_id)
         for start in range(0, batch.total, _PAGE_ROWS):
-            query = (
-                sa.select(*_RESULT)
-                .join_from(payloads, results, _SAME_ITEM, isouter=batch.cancelled > 0)
-                .where(payloads.c.batch == batch.id, payloads.c.number.between(start, start + _PAGE_ROWS - 1))
-                .order_by(payloads.c.number)
-            )
+            query = items_between(batch.id, start, start + _PAGE_ROWS - 1, *_RESULT)
             with self._database.read() as connection:
                 rows = connection.execute(query).all()
-                _find(connection, account, batch_id)  # Had it been deleted meanwhile, the page could have holes.
-            yield from map(_to_result, rows)
+                find_batch(connection, account, batch_id)  # Had it been deleted meanwhile, the page could have holes.
+            yield from (_to_result(row) for row in rows if row.body or batch.cancelled)
 
     def cancel(self, account: str, batch_id: str) -> Batch:
         """End the batch now, keeping the results that it has. One that has already ended stays as it is."""
         with self._database.write() as connection:
-            return to_batch(_cancel(connection, _find(connection, account, batch_id, lock=True)))
+            return to_batch(_cancel(connection, find_batch(connection, account, batch_id, lock=True)))
 
     def delete(self, account: str, batch_id: str) -> None:
         """Cancel the batch and hide it. The tasks then purge its prompts and results."""
         with self._database.write() as connection:
-            batch = _cancel(connection, _find(connection, account, batch_id, lock=True))
+            batch = _cancel(connection, find_batch(connection, account, batch_id, lock=True))
             abandon(connection, batches.c.id == batch.id)
 
 
@@ -118,9 +113,20 @@ def _cancel(connection: sa.Connection, batch: sa.Row[Any]) -> sa.Row[Any]:
     return batch
 
 
+def items_between(batch: int, first: int, last: int, *columns: sa.ColumnElement[Any]) -> sa.Select[Any]:
+    """Payloads by number, with their results if they have any. PostgreSQL would not bound the results by itself."""
+    return (
+        sa.select(*columns)
+        .outerjoin_from(payloads, results, _SAME_ITEM & results.c.number.between(first, last))
+        .where(payloads.c.batch == batch, payloads.c.number.between(first, last))
+        .order_by(payloads.c.number)
+    )
+
+
 def to_batch(row: sa.Row[Any]) -> Batch:
     return Batch(
         id=row.public_id,
+        key_id=row.key_id,
         account=row.account,
         model=row.model,
         requested_model=row.requested_model,
@@ -141,14 +147,16 @@ def _to_result(row: Any) -> Result:
     return Result(row.number, reference, CANCELLED if row.body is None else decode_outcome(row.body))
 
 
-def _visible(account: str) -> sa.Select[Any]:
-    return sa.select(batches).where(batches.c.account == account, batches.c.staged_at.is_(None))
+def visible_batches(account: str | None) -> sa.Select[Any]:
+    """None is for the operator, who sees every account's."""
+    query = sa.select(batches).where(batches.c.staged_at.is_(None))
+    return query if account is None else query.where(batches.c.account == account)
 
 
-def _find(connection: sa.Connection, account: str, batch_id: str, *, lock: bool = False) -> sa.Row[Any]:
+def find_batch(connection: sa.Connection, account: str | None, batch_id: str, *, lock: bool = False) -> sa.Row[Any]:
     # The id comes from a client, and the drivers refuse some strings.
     if re.fullmatch(r"[0-9a-f-]{36}", batch_id):
-        query = _visible(account).where(batches.c.public_id == batch_id)
+        query = visible_batches(account).where(batches.c.public_id == batch_id)
         if row := connection.execute(query.with_for_update(key_share=True) if lock else query).first():
             return row
     raise RequestError(Kind.NOT_FOUND, "Request not found in queue.", "request_id")

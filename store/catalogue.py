@@ -1,12 +1,12 @@
-"""The models that can be asked for, whether or not a worker is up, with their aliases and controls."""
+"""The models that can be asked for, whether or not a worker is up, with their aliases, controls and prices."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import msgspec
 import sqlalchemy as sa
 
 from slackwater.core.errors import Kind, RequestError, StartupError
-from slackwater.core.models import Controls, ModelInfo
+from slackwater.core.models import Controls, ModelInfo, Prices
 from slackwater.store.database import Database, Now, serialize, upsert
 from slackwater.store.tables import aliases, models
 from slackwater.store.types import Model
@@ -44,6 +44,7 @@ class Catalogue:
                 aliases=tuple(alias.name for alias in names if alias.model == row.name),
                 controls=decode_controls(row.controls),
                 created_at=row.created_at,
+                prices=decode_prices(row.prices),
             )
             for row in rows
         ]
@@ -56,9 +57,24 @@ class Catalogue:
         return decode_controls(stored)
 
     def set_controls(self, model: str, controls: Controls) -> None:
-        """Workers learn of the change at their next heartbeat."""
+        self.change_controls(model, lambda _: controls)
+
+    def change_controls(self, model: str, change: Callable[[Controls], Controls]) -> Controls:
+        """Two changes at once both count. Workers learn of them at their next heartbeat."""
         with self._database.write() as connection:
-            update = models.update().where(models.c.name == model).values(controls=msgspec.json.encode(controls))
+            row = sa.select(models.c.controls).where(models.c.name == model).with_for_update(key_share=True)
+            if (stored := connection.scalar(row)) is None:
+                raise _unknown(model)
+            changed = change(decode_controls(stored))
+            connection.execute(
+                models.update().where(models.c.name == model), {"controls": msgspec.json.encode(changed)}
+            )
+        return changed
+
+    def set_prices(self, model: str, prices: Prices | None) -> None:
+        """Cost is worked out when usage is counted, so what was used before keeps its cost."""
+        with self._database.write() as connection:
+            update = models.update().where(models.c.name == model).values(prices=prices and msgspec.json.encode(prices))
             if not connection.execute(update).rowcount:
                 raise _unknown(model)
 
@@ -74,6 +90,10 @@ def register_model(connection: sa.Connection, model: ModelInfo) -> None:
 
 def decode_controls(stored: bytes) -> Controls:
     return msgspec.json.decode(stored, type=Controls)
+
+
+def decode_prices(stored: bytes | None) -> Prices | None:
+    return msgspec.json.decode(stored, type=Prices) if stored else None
 
 
 def _unknown(model: str) -> RequestError:

@@ -9,8 +9,8 @@ from slackwater.store import tables
 from slackwater.store.database import Database
 
 _CHUNK_ROWS = 500
-# These describe processes. Without their workers' rows, leased items go back to the queue at the first sweep.
-_LEFT_BEHIND = (tables.workers, tables.task_loops)
+# These describe processes and logins. Without their workers' rows, leased items go back at the first sweep.
+_LEFT_BEHIND = (tables.workers, tables.task_loops, tables.sessions)
 
 
 def copy_database(source: Database, target: Database, on_table: Callable[[str, int], None]) -> None:

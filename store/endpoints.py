@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from slackwater.core.addresses import parse_url
 from slackwater.core.errors import Kind, RequestError
-from slackwater.core.events import EventType
+from slackwater.core.events import BATCH_EVENTS, EventType
 from slackwater.store.codec import decode_text, encode_text
 from slackwater.store.database import Database, Now, serialize
 from slackwater.store.keys import new_webhook_secret
@@ -19,6 +19,7 @@ from slackwater.store.types import DeliveryState, Endpoint, Key
 
 # Each event writes one row per endpoint inside the transaction that ends a batch.
 MAX_ENDPOINTS = 32
+OLD_SECRET_S = 24 * 3600
 
 
 def check_webhook_secret(secret: str, param: str = "webhook_secret") -> None:
@@ -34,17 +35,20 @@ def check_webhook_secret(secret: str, param: str = "webhook_secret") -> None:
 
 
 class Endpoints:
-    """Calls that take an endpoint's id raise `RequestError` with `Kind.NOT_FOUND` if the account has no such one."""
+    """Calls that take an endpoint's id raise `RequestError` with `Kind.NOT_FOUND` if the account has no such one.
+
+    An account of None is the operator, who sees every account's.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def create(self, key: Key, url: str, *, name: str = "", event_types: Iterable[str] = tuple(EventType)) -> Endpoint:
+    def create(self, key: Key, url: str, *, name: str = "", event_types: Iterable[str] = BATCH_EVENTS) -> Endpoint:
         """The endpoint gets a signing secret of its own. The caller checks `url` with the address guard."""
         parse_url(url, "url")
         types = list(dict.fromkeys(map(str, event_types)))
-        if not types or not set(types) <= set(EventType):
-            message = f"`event_types` must list one or more of {', '.join(EventType)}."
+        if not types or not set(types) <= set(BATCH_EVENTS):
+            message = f"`event_types` must list one or more of {', '.join(BATCH_EVENTS)}."
             raise RequestError(Kind.INVALID_REQUEST, message, "event_types")
         with self._database.write() as connection:
             serialize(connection, f"endpoints {key.account}")
@@ -64,16 +68,28 @@ class Endpoints:
             )
             return _to_endpoint(connection.execute(insert.returning(endpoints)).one())
 
-    def get(self, account: str, endpoint_id: str) -> Endpoint:
+    def get(self, account: str | None, endpoint_id: str) -> Endpoint:
         with self._database.read() as connection:
             return _find(connection, account, endpoint_id)
 
-    def list(self, account: str) -> Sequence[Endpoint]:
-        query = sa.select(endpoints).where(endpoints.c.account == account)
+    def list(self, account: str | None) -> Sequence[Endpoint]:
+        query = _visible(account)
         with self._database.read() as connection:
             return [*map(_to_endpoint, connection.execute(query.order_by(endpoints.c.created_at, endpoints.c.id)))]
 
-    def delete(self, account: str, endpoint_id: str) -> None:
+    def rotate_secret(self, account: str | None, endpoint_id: str, *, keep_old: bool) -> Endpoint:
+        """With `keep_old`, both secrets sign for a day, so the receiver can change over and lose no event."""
+        rotate = endpoints.update().values(
+            secret=new_webhook_secret(),
+            old_secret=endpoints.c.secret if keep_old else None,
+            old_secret_until=Now() + OLD_SECRET_S if keep_old else None,
+        )
+        with self._database.write() as connection:
+            found = _find(connection, account, endpoint_id)
+            connection.execute(rotate.where(endpoints.c.id == found.id))
+            return _find(connection, account, endpoint_id)
+
+    def delete(self, account: str | None, endpoint_id: str) -> None:
         """Its undelivered events are given up."""
         with self._database.write() as connection:
             serialize(connection, "deliveries")
@@ -86,10 +102,14 @@ class Endpoints:
             )
 
 
-def _find(connection: sa.Connection, account: str, endpoint_id: str) -> Endpoint:
+def _visible(account: str | None) -> sa.Select[Any]:
+    return sa.select(endpoints) if account is None else sa.select(endpoints).where(endpoints.c.account == account)
+
+
+def _find(connection: sa.Connection, account: str | None, endpoint_id: str) -> Endpoint:
     # The id comes from a client, and the drivers refuse some strings.
     if re.fullmatch(r"[0-9a-f]{32}", endpoint_id):
-        query = sa.select(endpoints).where(endpoints.c.account == account, endpoints.c.id == endpoint_id)
+        query = _visible(account).where(endpoints.c.id == endpoint_id)
         if row := connection.execute(query).first():
             return _to_endpoint(row)
     raise RequestError(Kind.NOT_FOUND, "No webhook endpoint has this id; list the endpoints to see theirs.")
@@ -97,4 +117,4 @@ def _find(connection: sa.Connection, account: str, endpoint_id: str) -> Endpoint
 
 def _to_endpoint(row: sa.Row[Any]) -> Endpoint:
     types = tuple(map(EventType, row.event_types))
-    return Endpoint(row.id, decode_text(row.name), row.url, row.secret, types, row.created_at)
+    return Endpoint(row.id, decode_text(row.name), row.url, row.secret, types, row.created_at, row.account)

@@ -21,7 +21,7 @@ from slackwater.store.endpoints import check_webhook_secret
 from slackwater.store.outbox import announce
 from slackwater.store.prefixes import PrefixOrder
 from slackwater.store.retention import abandon
-from slackwater.store.tables import STAGING, account_turns, batches, models, payloads, ranges
+from slackwater.store.tables import IS_OPEN, PENDING, STAGING, account_turns, batches, models, payloads, ranges
 from slackwater.store.types import Batch, BatchStatus, Idempotency, Key, NewItem, Webhook
 
 CHUNK_ROWS = 1000
@@ -87,6 +87,7 @@ class Ingest:
                 unwritten.append(chunk)
                 if chunk.full:
                     with self._database.write() as connection:
+                        _check_cap(connection, key, len(order))
                         staged = _stage(connection, staged, header, unwritten)
                     unwritten.clear()
                     self._database.let_others_write()
@@ -98,6 +99,7 @@ class Ingest:
                     serialize(connection, f"idempotency {key.account}")
                     if earlier := _earlier(connection, key, idempotency):
                         return earlier
+                _check_cap(connection, key, len(order))
                 batch = _publish(connection, _stage(connection, staged, header, unwritten), len(order), idempotency)
             staged = None
         finally:
@@ -141,6 +143,16 @@ def _chunks(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[_Chunk]:
         part = numbers[start : start + CHUNK_ROWS]
         columns = {"position": range(start, start + len(part)), "number": part}
         yield _Chunk(tables.items, columns, full=len(part) == CHUNK_ROWS)
+
+
+def _check_cap(connection: sa.Connection, key: Key, more: int) -> None:
+    if key.max_queued_items is None:
+        return
+    serialize(connection, f"cap {key.id}")
+    queued = connection.scalar(sa.select(sa.func.sum(PENDING)).where(IS_OPEN, batches.c.key_id == key.id)) or 0
+    if queued + more > key.max_queued_items:
+        limit = f"This key may have {key.max_queued_items:,} items queued and has {queued:,}"
+        raise RequestError(Kind.OVER_QUOTA, f"{limit}; send fewer, or wait for some to finish.")
 
 
 def _stage(connection: sa.Connection, batch: int | None, header: dict[str, Any], chunks: list[_Chunk]) -> int:

@@ -9,13 +9,25 @@ from typing import Any
 import sqlalchemy as sa
 
 from slackwater.core.errors import StartupError
+from slackwater.core.requests import Tier
 from slackwater.store.codec import encode_text
 from slackwater.store.database import Database, Now, upsert
-from slackwater.store.tables import accounts, api_keys, internal_secrets
+from slackwater.store.tables import accounts, api_keys, internal_secrets, usage
 from slackwater.store.types import Key
 
 ADMIN_ACCOUNT = "admin"
 _ADMIN_KEY_ID = "key_admin"
+
+TOKENS_USED = (
+    sa.select(
+        sa.cast(sa.func.coalesce(sa.func.sum(usage.c.prompt_tokens + usage.c.completion_tokens), 0), sa.BigInteger)
+    )
+    .where(usage.c.account == api_keys.c.account, usage.c.key_id == api_keys.c.id)
+    .scalar_subquery()
+)
+# The CASE keeps the sum from being worked out for a key that has no budget.
+BUDGET_SPENT = sa.case((api_keys.c.token_budget.is_(None), False), else_=api_keys.c.token_budget <= TOKENS_USED)
+_USABLE = sa.select(api_keys, BUDGET_SPENT.label("budget_spent")).where(api_keys.c.revoked_at.is_(None))
 
 
 def new_key_secret() -> str:
@@ -32,13 +44,13 @@ class Keys:
 
     def authenticate(self, secret: str) -> Key | None:
         with self._database.read() as connection:
-            row = connection.execute(sa.select(api_keys).where(api_keys.c.digest == key_digest(secret))).first()
+            row = connection.execute(_USABLE.where(api_keys.c.digest == key_digest(secret))).first()
         return _to_key(row) if row else None
 
     def by_digest(self) -> dict[bytes, Key]:
-        """Every key, under the `key_digest` of its secret."""
+        """Every key that is not revoked, under the `key_digest` of its secret."""
         with self._database.read() as connection:
-            return {row.digest: _to_key(row) for row in connection.execute(sa.select(api_keys))}
+            return {row.digest: _to_key(row) for row in connection.execute(_USABLE)}
 
     def set_admin(self, secret: str) -> Key:
         """Make this the admin key. The one before it stops working; its account and batches carry over."""
@@ -62,17 +74,17 @@ class Keys:
             insert = upsert(connection, api_keys).values(**values, created_at=Now()).on_conflict_do_nothing()
             return connection.scalar(insert.returning(api_keys.c.id)) is not None
 
-    def create(
-        self, account_name: str, requests_per_minute: int | None = None, tokens_per_minute: int | None = None
-    ) -> tuple[Key, str]:
-        """A new key and its secret, which cannot be read again. The account is made if it is new."""
+    def create(self, account_name: str, **rules: Any) -> tuple[Key, str]:
+        """A new key and its secret, which cannot be read again. The account is made if it is new.
+
+        `rules` are columns of `api_keys`, such as `name` and `token_budget`.
+        """
         key_id, secret = "key_" + secrets.token_hex(12), new_key_secret()
-        limits = {"requests_per_minute": requests_per_minute, "tokens_per_minute": tokens_per_minute}
         with self._database.write() as connection:
             account = _ensure_account(connection, account_name)
-            values = {"id": key_id, "account": account, "digest": key_digest(secret), "admin": False, **limits}
-            row = connection.execute(api_keys.insert().values(**values, created_at=Now()).returning(api_keys)).one()
-        return _to_key(row), secret
+            values = {"id": key_id, "account": account, "digest": key_digest(secret), "hint": secret[-4:], **rules}
+            connection.execute(api_keys.insert().values(**values, admin=False, created_at=Now()))
+            return _to_key(connection.execute(_USABLE.where(api_keys.c.id == key_id)).one()), secret
 
     def webhook_secret(self, account: str) -> str:
         """What signs the deliveries of a submit that gave a `webhook_url` and no secret."""
@@ -101,7 +113,18 @@ def key_digest(secret: str) -> bytes:
 
 
 def _to_key(row: sa.Row[Any]) -> Key:
-    return Key(row.id, row.account, row.admin, row.requests_per_minute, row.tokens_per_minute)
+    return Key(
+        id=row.id,
+        account=row.account,
+        admin=row.admin,
+        requests_per_minute=row.requests_per_minute,
+        tokens_per_minute=row.tokens_per_minute,
+        expires_at=row.expires_at,
+        models=None if row.models is None else tuple(row.models),
+        max_queued_items=row.max_queued_items,
+        tier=row.tier and Tier(row.tier),
+        budget_spent=bool(row.budget_spent),
+    )
 
 
 def _ensure_account(connection: sa.Connection, name: str) -> str:

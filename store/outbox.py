@@ -12,7 +12,7 @@ from slackwater.core.events import Event, EventType
 from slackwater.store.codec import decode_failure, encode_outcome
 from slackwater.store.database import Database, Now, serialize
 from slackwater.store.keys import default_webhook_secret
-from slackwater.store.tables import batches, deliveries, endpoints, events
+from slackwater.store.tables import attempts, batches, deliveries, endpoints, events
 from slackwater.store.types import Attempt, Delivery, DeliveryState, Ticket
 
 _IS_DUE = deliveries.c.due_at <= Now()
@@ -24,10 +24,6 @@ _IN_FLIGHT = sa.select(deliveries.c.receiver).where(
 
 def announce(connection: sa.Connection, batch: sa.Row[Any], kind: EventType, failure: Failure | None = None) -> None:
     """Write an event and its deliveries, inside the transaction that makes the event true."""
-    event = connection.execute(
-        events.insert().values(created_at=Now()).returning(events.c.id),
-        {"batch": batch.id, "type": kind.value, "failure": encode_outcome(failure)[1] if failure else None},
-    ).scalar_one()
     targets = [
         (endpoint.id, endpoint.url, endpoint.secret, endpoint.trusted)
         for endpoint in connection.execute(sa.select(endpoints).where(endpoints.c.account == batch.account))
@@ -35,7 +31,26 @@ def announce(connection: sa.Connection, batch: sa.Row[Any], kind: EventType, fai
     ]
     if batch.webhook_url is not None:
         secret = batch.webhook_secret or default_webhook_secret(connection, batch.account)
-        targets.append((uuid.UUID(batch.public_id).hex, batch.webhook_url, secret, batch.trusted))
+        targets.append((own_subscription(batch.public_id), batch.webhook_url, secret, batch.trusted))
+    write_event(connection, batch, kind, failure, targets)
+
+
+def own_subscription(batch_id: str) -> str:
+    """Stands for a submit's `webhook_url`, where a delivery to an endpoint has the endpoint's id."""
+    return uuid.UUID(batch_id).hex
+
+
+def write_event(
+    connection: sa.Connection,
+    batch: sa.Row[Any],
+    kind: EventType,
+    failure: Failure | None,
+    targets: list[tuple[str, str, str, bool]],
+) -> None:
+    event = connection.execute(
+        events.insert().values(created_at=Now()).returning(events.c.id),
+        {"batch": batch.id, "type": kind.value, "failure": encode_outcome(failure)[1] if failure else None},
+    ).scalar_one()
     for subscription, url, secret, trusted in targets:
         target = parse_url(url)
         connection.execute(
@@ -85,6 +100,11 @@ class Outbox:
             ).first()
             if delivery is None:
                 return None
+            connection.execute(attempts.insert().values(delivery=ticket.delivery, token=ticket.token, at=Now()))
+            # An endpoint's secret may have been rotated since the event.
+            old_secret = sa.case((endpoints.c.old_secret_until > Now(), endpoints.c.old_secret))
+            current = sa.select(endpoints.c.secret, old_secret).where(endpoints.c.id == delivery.subscription)
+            secrets = connection.execute(current).first() or [delivery.secret]
             row = connection.execute(
                 sa.select(events, batches.c.account, batches.c.requested_model, batches.c.public_id, Now().label("now"))
                 .join_from(events, batches)
@@ -98,9 +118,15 @@ class Outbox:
             event=Event(EventType(row.type), row.account, row.requested_model, row.public_id, row.created_at, failure),
             subscription=delivery.subscription,
             url=delivery.url,
-            secret=delivery.secret,
+            secrets=tuple(filter(None, secrets)),
             trusted=delivery.trusted,
         )
+
+    def note(self, ticket: Ticket, outcome: str, excerpt: bytes, seconds: float) -> None:
+        """Keep an attempt's answer, even if its ticket has been replaced meanwhile."""
+        attempt = attempts.update().where(attempts.c.delivery == ticket.delivery, attempts.c.token == ticket.token)
+        with self._database.write() as connection:
+            connection.execute(attempt.values(outcome=outcome, excerpt=excerpt, seconds=seconds))
 
     def delivered(self, ticket: Ticket, outcome: str) -> None:
         self._settle(ticket, DeliveryState.DELIVERED, outcome, None)

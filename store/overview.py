@@ -1,4 +1,4 @@
-"""The whole installation in a few figures, for metrics and health checks."""
+"""The whole installation in a few figures, for metrics, health checks and the dashboard."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -37,24 +37,37 @@ class Overview:
         self._database = database
 
     def figures(self) -> Figures:
-        backlogs = sa.select(batches.c.model, sa.func.sum(PENDING), Now() - sa.func.min(batches.c.created_at))
-        leased = sa.select(items.c.worker, sa.func.count()).where(IS_LEASED).group_by(items.c.worker)
+        backlogs, leased = self.backlogs(), self.leased()
         sums = (sa.func.sum(usage.c[name]) for name in ("prompt_tokens", "cached_tokens", "completion_tokens"))
         used = sa.select(usage.c.model, usage.c.tier, *sums).group_by(usage.c.model, usage.c.tier)
         states = sa.select(deliveries.c.state, sa.func.count()).group_by(deliveries.c.state)
         overdue = sa.select(Now() - sa.func.min(deliveries.c.due_at)).where(deliveries.c.due_at.is_not(None))
         loops, free_bytes = len(self.task_loops()), self._database.free_bytes()
         with self._database.read() as connection:
-            by_model = connection.execute(backlogs.where(IS_OPEN).group_by(batches.c.model)).all()
             return Figures(
-                backlogs={model: Backlog(int(count), age_s) for model, count, age_s in by_model},
-                leased=dict(connection.execute(leased).all()),
+                backlogs=backlogs,
+                leased=leased,
                 usage={(model, tier): Usage(*map(int, sums)) for model, tier, *sums in connection.execute(used)},
                 deliveries=dict(connection.execute(states).all()),
                 overdue_s=max(connection.scalar(overdue) or 0.0, 0.0),
                 task_loops=loops,
                 free_bytes=free_bytes,
             )
+
+    def backlogs(self) -> dict[str, Backlog]:
+        query = sa.select(batches.c.model, sa.func.sum(PENDING), Now() - sa.func.min(batches.c.created_at))
+        with self._database.read() as connection:
+            rows = connection.execute(query.where(IS_OPEN).group_by(batches.c.model))
+            return {model: Backlog(int(count), age_s) for model, count, age_s in rows}
+
+    def leased(self) -> dict[str, int]:
+        query = sa.select(items.c.worker, sa.func.count()).where(IS_LEASED).group_by(items.c.worker)
+        with self._database.read() as connection:
+            return dict(connection.execute(query).all())
+
+    def is_unused(self) -> bool:
+        with self._database.read() as connection:
+            return not connection.scalar(sa.select(sa.exists().select_from(usage) | sa.exists().select_from(batches)))
 
     def task_loops(self) -> list[str]:
         """The names of those that have gone round lately."""

@@ -43,19 +43,21 @@ _LOCK_BATCHES = (
     .order_by(batches.c.id)
     .with_for_update(key_share=True)
 )
-_IN_BATCH = items.c.batch == sa.bindparam("of_batch")
+_IN_SPAN = (items.c.batch == sa.bindparam("of_batch")) & items.c.position.between(
+    sa.bindparam("first"), sa.bindparam("last")
+)
 # As text, because in SQLite's RETURNING SQLAlchemy leaves out table names, and would compare each column with itself.
 _PAYLOAD = "(SELECT body FROM payloads WHERE payloads.batch = items.batch AND payloads.number = items.number)"
 _ITEM = (items.c.position, items.c.number, items.c.crashes)
 _LEASE = (
     items.update()
-    .where(_IN_BATCH, items.c.position.between(sa.bindparam("first"), sa.bindparam("last")))
+    .where(_IN_SPAN)
     .values(worker=sa.bindparam("holder"), token=items.c.token + 1, claimed_at=Now())
     .returning(*_ITEM, items.c.token, sa.literal_column(_PAYLOAD, sa.LargeBinary))
 )
 _RELEASE = (
     items.update()
-    .where(_IN_BATCH, Among(items.c.position, sa.bindparam("positions", type_=sa.Text)))
+    .where(_IN_SPAN, Among(items.c.position, sa.bindparam("positions", type_=sa.Text)))
     .values(worker=None, crashes=items.c.crashes + sa.bindparam("crashed"))
     .returning(*_ITEM)
 )
@@ -182,7 +184,8 @@ def _end_leases(
         current = []
         for token, positions in named[batch.id].items():
             which = {"of_batch": batch.id, "of_token": token, "positions": ",".join(map(str, positions))}
-            rows = connection.execute(_END_LEASES, {**which, "crashed": int(crashed)}).all()
+            span = {"first": min(positions), "last": max(positions)}
+            rows = connection.execute(_END_LEASES, {**which, **span, "crashed": int(crashed)}).all()
             current += [_Item(Lease(batch.id, at, token), number, crashes) for at, number, crashes in rows]
         if current:
             ended.append((batch, current))
@@ -199,6 +202,7 @@ def _finish(
         "number": list(outcomes),
         "sequence": range(finished + 1, finished + 1 + len(outcomes)),
         "body": [body for _, body in outcomes.values()],
+        "failed": [isinstance(outcome, Failure) or None for outcome, _ in outcomes.values()],
     }
     insert_columns(connection, results, columns)
     generations = [outcome for outcome, _ in outcomes.values() if isinstance(outcome, Generation)]

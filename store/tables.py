@@ -7,6 +7,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from slackwater.core.activity import Activity
+
 metadata = sa.MetaData(
     naming_convention={
         "pk": "pk_%(table_name)s",
@@ -53,6 +55,32 @@ api_keys = sa.Table(
     _required("created_at", sa.Double),
     sa.Column("requests_per_minute", sa.Integer),
     sa.Column("tokens_per_minute", sa.Integer),
+    _required("name", sa.Text, server_default=""),
+    _required("hint", sa.Text, server_default=""),  # The secret's last characters.
+    sa.Column("expires_at", sa.Double),
+    sa.Column("revoked_at", sa.Double),
+    sa.Column("models", sa.JSON(none_as_null=True)),
+    sa.Column("token_budget", sa.BigInteger),
+    sa.Column("max_queued_items", sa.BigInteger),
+    sa.Column("tier", sa.Text),
+)
+
+sessions = sa.Table(
+    "sessions",
+    metadata,
+    _required("digest", sa.LargeBinary, primary_key=True),
+    _required("key_digest", sa.LargeBinary),  # Of the admin key that opened it, so that a new key ends it.
+    _required("expires_at", sa.Double),
+)
+
+admin_actions = sa.Table(
+    "admin_actions",
+    metadata,
+    _required("id", Serial, primary_key=True),
+    _required("at", sa.Double),
+    _required("source", sa.Text),
+    _required("action", sa.Text),
+    sqlite_autoincrement=True,
 )
 
 internal_secrets = sa.Table(
@@ -70,6 +98,7 @@ models = sa.Table(
     _required("controls", sa.LargeBinary),
     _counter("turn"),  # The clock of fair claims: it counts the model's claimed items.
     _required("created_at", sa.Double),
+    sa.Column("prices", sa.LargeBinary),
 )
 
 aliases = sa.Table(
@@ -93,6 +122,32 @@ workers = sa.Table(
     _required("slots", sa.Integer, server_default="64"),
     _required("draining", sa.Boolean, server_default=sa.false()),
     _required("gate_closed", sa.Boolean, server_default=sa.false()),
+    sa.Column("snapshot", sa.LargeBinary),
+)
+
+# `at` is the start of a slot of time. Each other number is a field of `Activity`, summed over that slot.
+activity = sa.Table(
+    "activity",
+    metadata,
+    _required("device", sa.Text, primary_key=True),
+    _required("at", sa.BigInteger, primary_key=True, index=True),
+    _required("worker", sa.Text, primary_key=True),
+    _required("model", sa.Text),
+    *(_required(name, sa.Double) for name in Activity._fields),
+    sqlite_with_rowid=False,
+)
+
+# Histograms of sync requests' timings.
+latencies = sa.Table(
+    "latencies",
+    metadata,
+    _required("at", sa.BigInteger, primary_key=True),
+    _required("model", sa.Text, primary_key=True),
+    _required("measure", sa.Text, primary_key=True),
+    _required("beside_queue", sa.Boolean, primary_key=True),
+    _required("bin", sa.Integer, primary_key=True),
+    _counter("requests"),
+    sqlite_with_rowid=False,
 )
 
 task_loops = sa.Table(
@@ -179,7 +234,9 @@ results = sa.Table(
     _required("number", sa.Integer, primary_key=True),
     _required("sequence", sa.Integer),  # From 1, in order of commit: it is given out under the batch's lock.
     _required("body", sa.LargeBinary),
+    sa.Column("failed", sa.Boolean),  # True or NULL.
     sa.UniqueConstraint("batch", "sequence"),
+    _index_where_set("ix_results_failed", "failed", "batch", "number"),
 )
 
 # Positions from `start` up to, but not including, `stop` are ready to be claimed.
@@ -218,6 +275,8 @@ usage = sa.Table(
     _counter("prompt_tokens"),
     _counter("cached_tokens"),
     _counter("completion_tokens"),
+    _counter("priced_requests"),  # Those whose model had prices at the time.
+    _counter("nanodollars"),
 )
 
 endpoints = sa.Table(
@@ -231,6 +290,8 @@ endpoints = sa.Table(
     _required("event_types", sa.JSON),
     _required("trusted", sa.Boolean),
     _required("created_at", sa.Double),
+    sa.Column("old_secret", sa.Text),
+    sa.Column("old_secret_until", sa.Double),
 )
 
 events = sa.Table(
@@ -262,4 +323,15 @@ deliveries = sa.Table(
     sa.Column("due_at", sa.Double),  # When the loop next acts on it; NULL once it is delivered or has failed.
     _index_where_set("ix_deliveries_due", "due_at", "receiver"),
     sqlite_autoincrement=True,
+)
+
+attempts = sa.Table(
+    "attempts",
+    metadata,
+    _required("delivery", sa.BigInteger, sa.ForeignKey("deliveries.id", ondelete="CASCADE"), primary_key=True),
+    _required("token", sa.BigInteger, primary_key=True),
+    _required("at", sa.Double),
+    sa.Column("outcome", sa.Text),  # NULL until it ends, and for ever if its sender died.
+    sa.Column("seconds", sa.Double),
+    sa.Column("excerpt", sa.LargeBinary),
 )

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from slackwater.core.activity import Snapshot
 from slackwater.core.errors import Failure
 from slackwater.core.events import Event, EventType
-from slackwater.core.models import Controls, Device
+from slackwater.core.models import Controls, Device, Prices
 from slackwater.core.requests import GenerateRequest, Tier
 from slackwater.core.results import Generation, Usage
 
@@ -24,6 +25,13 @@ class Key:
     requests_per_minute: int | None = None
     """None leaves it to the setting of the same name."""
     tokens_per_minute: int | None = None
+    expires_at: float | None = None
+    models: tuple[str, ...] | None = None
+    """The only models that it may use, by their own names. None allows all."""
+    max_queued_items: int | None = None
+    tier: Tier | None = None
+    """What its held requests run as, whatever they ask for."""
+    budget_spent: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +41,7 @@ class Model:
     aliases: tuple[str, ...]
     controls: Controls
     created_at: float
+    prices: Prices | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +58,7 @@ class Worker:
     gate_closed: bool = False
     live: bool = True
     """False once its lease has run out. It may only have lost the database, and still answer sync requests."""
+    snapshot: Snapshot | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +92,7 @@ class BatchStatus(StrEnum):
 class Batch:
     id: str
     """A UUID."""
+    key_id: str
     account: str
     model: str
     requested_model: str
@@ -166,6 +177,7 @@ class Endpoint:
     secret: str = field(repr=False)
     event_types: tuple[EventType, ...]
     created_at: float
+    account: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,7 +201,8 @@ class Attempt:
     event: Event
     subscription: str
     url: str = field(repr=False)
-    secret: str = field(repr=False)
+    secrets: tuple[str, ...] = field(repr=False)
+    """Each signs it. There are two for a day after a rotation."""
     trusted: bool
     """The admin key named this target, so the address guard lets it be anything."""
 

@@ -3,8 +3,10 @@
 import uuid
 from collections.abc import Collection
 
+import msgspec
 import sqlalchemy as sa
 
+from slackwater.core.activity import Snapshot
 from slackwater.core.models import Device, ModelInfo
 from slackwater.store.catalogue import decode_controls, register_model
 from slackwater.store.database import Database, Now, upsert
@@ -105,6 +107,7 @@ class Workers:
                     draining=row.draining,
                     gate_closed=row.gate_closed,
                     live=row.left_s > 0,
+                    snapshot=row.snapshot and msgspec.json.decode(row.snapshot, type=Snapshot),
                 )
                 for row in rows
             ]
@@ -131,6 +134,8 @@ def _save(connection: sa.Connection, worker: Worker, *, take_over: bool) -> bool
     }
     if take_over or worker.draining:  # A renewal must not undo an operator's `drain`.
         values["draining"] = worker.draining
+    if take_over:
+        values["snapshot"] = None
     statement = (
         upsert(connection, workers)
         .values(name=worker.name, **values)

@@ -122,7 +122,7 @@ class ScriptedBackend:
     async def _compute(self, word: str, tier: Tier) -> None:
         await asyncio.sleep(self.token_s)
         while not self._dead and (
-            (word == "!block" and not self._released) or (tier is Tier.BATCH and self.controls.paused)
+            (word == "!block" and not self._released) or (tier is not Tier.SYNC and self.controls.paused)
         ):
             await asyncio.sleep(_POLL_S)
         if word == "!die":
@@ -152,6 +152,9 @@ class ScriptedProbe:
 
     def sample(self) -> Reading | None:
         return self.reading
+
+    def memory(self) -> tuple[int, int] | None:
+        return None
 
 
 def worker_name(settings: Settings) -> str:

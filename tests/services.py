@@ -207,6 +207,7 @@ class Post:
 class Reply:
     status: int = 200
     headers: dict[str, str] = field(default_factory=dict)
+    body: bytes = b""
 
 
 class Receiver:
@@ -225,9 +226,10 @@ class Receiver:
                 reply = receiver.respond(post)
                 with suppress(OSError):
                     self.send_response(reply.status)
-                    for name, value in {"content-length": "0", **reply.headers}.items():
+                    for name, value in {"content-length": str(len(reply.body)), **reply.headers}.items():
                         self.send_header(name, value)
                     self.end_headers()
+                    self.wfile.write(reply.body)
 
             def log_message(self, *_: object) -> None:
                 pass

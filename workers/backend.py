@@ -1,12 +1,12 @@
 """What a worker needs from whatever runs its model."""
 
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from slackwater.core.models import Controls, Device, ModelInfo
 from slackwater.core.requests import GenerateRequest, Tier
-from slackwater.core.results import Delta
+from slackwater.core.results import Delta, Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +19,13 @@ class BackendStatus:
     """Tokens computed for queued work so far. While it stands still, queued work is making no progress."""
     stuck: bool = False
     """The engine has work that it may run, and is not running it. It will be given up unless it moves again."""
+    sync_s: float = 0.0
+    """Seconds of the device that this engine has spent on sync work so far."""
+    queued_s: float = 0.0
+    kv_tokens: int | None = None
+    kv_in_use: int | None = None
+    usage: Usage = field(default_factory=Usage)
+    """Of every request that it has finished."""
 
 
 class Backend(Protocol):

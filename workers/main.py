@@ -9,11 +9,13 @@ from contextlib import contextmanager
 
 from slackwater.core.addresses import http_url
 from slackwater.core.errors import SlackwaterError
+from slackwater.core.requests import Tier
 from slackwater.core.settings import Settings
 from slackwater.store import Store
 from slackwater.workers.backend import Backend
 from slackwater.workers.gate.policy import Gate, Probe
 from slackwater.workers.puller import Puller
+from slackwater.workers.reporter import report
 from slackwater.workers.server import WorkerApp, listening
 from slackwater.workers.steering import Steering
 
@@ -39,26 +41,35 @@ async def run_worker(
     takes over this one's items without waiting for the lease, and gets its sessions.
     """
     model, host = backend.model, settings.worker_host or "127.0.0.1"
-    app = WorkerApp(backend, await asyncio.to_thread(store.keys.internal_token), settings.max_sync_requests)
+    puller: Puller | None = None
+
+    def has_queued_work() -> bool:
+        return bool(puller and puller.working) or app.requests[Tier.FLEX] > 0
+
+    token = await asyncio.to_thread(store.keys.internal_token)
+    app: WorkerApp = WorkerApp(backend, token, settings.max_sync_requests, has_queued_work)
     async with listening(app, host, settings.worker_port) as port:
         url = http_url(settings.advertise_host or host, port)
         details = (name, model, url, backend.device, settings.lease_s, backend.slots)
         worker = await asyncio.to_thread(store.workers.register, *details)
         controls = await asyncio.to_thread(store.catalogue.controls, model.name)
-        steering = Steering(backend, Gate(probe, time.monotonic, model.name), controls)
+        gate = Gate(probe, time.monotonic, model.name)
+        steering = Steering(backend, gate, controls)
         puller = Puller(store, worker, backend, steering, drain.set)
         with _doorbell(store, model.name, puller.ring):
             on_ready()
             pulling, gating = asyncio.create_task(puller.run()), asyncio.create_task(steering.follow_gate(puller.ring))
+            reporting = asyncio.create_task(report(store, worker, backend, gate, puller, app))
             death = asyncio.create_task(backend.died())
             drained = asyncio.create_task(_drained(drain, puller, app, settings.drain_s))
-            done, _ = await asyncio.wait([pulling, gating, death, drained], return_when=asyncio.FIRST_COMPLETED)
+            helpers = (gating, reporting, death, drained)
+            done, _ = await asyncio.wait([pulling, *helpers], return_when=asyncio.FIRST_COMPLETED)
             puller.stop(engine_died=death in done)
-            for task in (gating, death, drained):
+            for task in helpers:
                 task.cancel()
             await pulling
-            if gating in done:
-                gating.result()
+            for task in done:
+                task.result()
             if not drain.is_set():
                 raise EngineDied(f"The engine of {model.name} died.")
 

@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from slackwater.core.errors import Failure, Kind, RequestError, StartupError
-from slackwater.core.models import Controls, ModelInfo
+from slackwater.core.models import BLOCK_TOKENS, Controls, ModelInfo
 from slackwater.core.requests import GenerateRequest, Tier
 from slackwater.core.results import Delta, TokenLogprob, Usage
 from slackwater.core.settings import Settings
 from slackwater.engine.board import Board
 from slackwater.engine.checkpoint import Checkpoint
-from slackwater.engine.messages import Abort, Command, Load, Loaded, Report, Token, Unframer, frame
+from slackwater.engine.messages import Abort, Command, Load, Loaded, Report, Tally, Token, Unframer, frame
 from slackwater.engine.sampling import Sample
 from slackwater.engine.sequence import Sequence
 from slackwater.engine.text import Detokenizer, Tokenizer
@@ -41,7 +41,7 @@ class _Connection(asyncio.Protocol):
         self.lost = asyncio.Event()
         self.readers: dict[int, tuple[Tier, asyncio.Queue[Token | Failure]]] = {}
         """Of the sequences that the engine has yet to finish."""
-        self.report = Report([], 0)
+        self.tally = Tally()
         self._unframer = Unframer()
 
     def data_received(self, data: bytes) -> None:
@@ -49,7 +49,7 @@ class _Connection(asyncio.Protocol):
             if not isinstance(message, Report):
                 self.loaded.set_result(message)
                 continue
-            self.report = message
+            self.tally = message.tally
             for token in message.tokens:
                 self._pass_on(token.sequence_id, token, last=token.finish_reason is not None)
             for sequence_id in message.refused:
@@ -92,6 +92,7 @@ class NativeBackend:
         self._ids = itertools.count()
         self._controls = Controls()
         self._stuck = False
+        self._usage = Usage()
         self._watching = asyncio.create_task(self._watch(hang_s))
 
     @classmethod
@@ -146,6 +147,8 @@ class NativeBackend:
                     del unfinished[sequence_id]
                 logprobs = self._logprobs(sample) if shown is not None else ()
                 usage = None if unfinished else Usage(len(prompt), cached_tokens, completion_tokens)
+                if usage:
+                    self._usage += usage
                 if text or logprobs or finish_reason:
                     yield Delta(sequence_id - first_id, text, logprobs, finish_reason, usage)
         finally:
@@ -181,9 +184,17 @@ class NativeBackend:
             self._connection.send(controls)
 
     def status(self) -> BackendStatus:
-        connection = self._connection
+        tally = self._connection.tally
         return BackendStatus(
-            not connection.lost.is_set(), self._board.busy_s, connection.report.queued_tokens, self._stuck
+            healthy=not self._connection.lost.is_set(),
+            busy_s=self._board.busy_s,
+            queued_tokens=tally.queued_tokens,
+            stuck=self._stuck,
+            sync_s=tally.sync_s,
+            queued_s=tally.queued_s,
+            kv_tokens=self.kv_tokens,
+            kv_in_use=tally.blocks_in_use * BLOCK_TOKENS,
+            usage=self._usage,
         )
 
     async def _watch(self, hang_s: float) -> None:

@@ -55,6 +55,7 @@ class Puller:
         self._steering = steering
         self._on_drain = on_drain
 
+        self.finished_items = 0
         self._waiting: dict[Lease, ClaimedItem] = {}
         self._running: dict[Lease, tuple[ClaimedItem, asyncio.Task[None]]] = {}
         self._finished: dict[Lease, Outcome] = {}
@@ -74,6 +75,10 @@ class Puller:
         self._keeps_reserve = True
         self._found_nothing = True
         self._sharing_until = 0.0
+
+    @property
+    def working(self) -> bool:
+        return bool(self._running) and not self._steering.in_force.paused
 
     def ring(self) -> None:
         """There may be something to claim."""
@@ -224,6 +229,7 @@ class Puller:
             self.stop(engine_died=True)
         else:
             self._finished[item.lease] = outcome
+            self.finished_items += 1
             self._progress_at, self._stalled, self._keeps_reserve = time.monotonic(), False, True
             self._start_waiting()
             self._wake.set()

@@ -5,6 +5,7 @@ import hmac
 import logging
 import socket
 import time
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, MutableMapping
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from typing import Any
@@ -12,8 +13,10 @@ from typing import Any
 import msgspec
 import uvicorn
 
+from slackwater.core.activity import Timing
 from slackwater.core.errors import Failure, Kind, RequestError, StartupError
 from slackwater.core.logs import request_id, request_log
+from slackwater.core.requests import Tier
 from slackwater.protocol import internal
 from slackwater.protocol.errors import OR_QUEUE_IT
 from slackwater.protocol.internal import Call, decode_call, encode_frame
@@ -31,22 +34,26 @@ _CONTENT_TYPE = (b"content-type", internal.CONTENT_TYPE.encode())
 _KEEP_ALIVE_S = 3600
 """Longer than the gateway keeps a connection, so that we never close one that it is about to use."""
 _SHUTDOWN_S = 1
+_MOST_TIMINGS = 10_000
 
 
 class WorkerApp:
-    def __init__(self, backend: Backend, token: str, max_requests: int) -> None:
+    def __init__(self, backend: Backend, token: str, max_requests: int, has_queued_work: Callable[[], bool]) -> None:
+        self.requests: Counter[Tier] = Counter()
+        self.timings: deque[Timing] = deque(maxlen=_MOST_TIMINGS)
+        """For the reporter to take."""
+        self._has_queued_work = has_queued_work
         self._backend = backend
         self._authorization = f"Bearer {token}".encode()
         self._max_requests = max_requests
-        self._requests = 0
-        self._sequences = 0
+        self._sequences: Counter[Tier] = Counter()
         self._draining = False
         self._idle = asyncio.Event()
 
     async def drain(self) -> None:
         """Take no more calls, and return once those in hand are answered."""
         self._draining = True
-        while self._requests:
+        while self.requests.total():
             self._idle.clear()
             await self._idle.wait()
 
@@ -65,35 +72,42 @@ class WorkerApp:
             return await _refuse(send, 421)
 
         request_id.set(call.request_id)
-        load = (internal.LOAD_HEADER.encode(), b"%d" % self._requests)
+        load = (internal.LOAD_HEADER.encode(), b"%d" % self.requests[call.tier])
         await send({"type": "http.response.start", "status": 200, "headers": [_CONTENT_TYPE, load]})
         if not self._has_room(call):
             return await send({"type": "http.response.body", "body": encode_frame(_NO_CAPACITY)})
-        self._requests += 1
-        self._sequences += call.request.sampling.n
+        self.requests[call.tier] += 1
+        self._sequences[call.tier] += call.request.sampling.n
         answer = asyncio.create_task(self._answer(call, send))
         try:
             # With the body read, the only message left says that the answer is complete or the caller has gone.
             await receive()
         finally:
             answer.cancel()
-            self._requests -= 1
-            self._sequences -= call.request.sampling.n
+            self.requests[call.tier] -= 1
+            self._sequences[call.tier] -= call.request.sampling.n
             self._idle.set()
 
     def _has_room(self, call: Call) -> bool:
-        """Queued work is not counted: it gives up its slots at once."""
-        if call.reject_if_busy and self._sequences and self._sequences + call.request.sampling.n > self._backend.slots:
+        """Each tier has room of its own, so flex calls that wait for hours never turn a sync request away."""
+        sequences = self._sequences[call.tier]
+        if call.reject_if_busy and sequences and sequences + call.request.sampling.n > self._backend.slots:
             return False
-        return self._requests < self._max_requests
+        return self.requests[call.tier] < self._max_requests
 
     async def _answer(self, call: Call, send: Send) -> None:
         held: list[bytes] = []
         began, outcome = time.monotonic(), "abandoned"
+        first_at, beside_queue = None, self._has_queued_work()
         keeping_alive = asyncio.create_task(_keep_alive(send))
         try:
             async with aclosing(self._backend.generate(call.request, call.tier, call.account)) as deltas:
                 async for delta in deltas:
+                    first_at = first_at or time.monotonic()
+                    if delta.usage and call.tier is Tier.SYNC:
+                        later = delta.usage.completion_tokens / call.request.sampling.n - 1
+                        per_token_s = (time.monotonic() - first_at) / later if later > 0 else None
+                        self.timings.append(Timing(beside_queue, first_at - began, per_token_s))
                     if call.stream and delta.usage is None:
                         await send({"type": "http.response.body", "body": encode_frame(delta), "more_body": True})
                     else:

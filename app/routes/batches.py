@@ -12,6 +12,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from slackwater.app.exchange import Caller, json_response
+from slackwater.app.gateway import Gateway
 from slackwater.app.openapi import described
 from slackwater.protocol.answers import Stamp, TokenUsage
 from slackwater.protocol.batches import (
@@ -41,33 +42,37 @@ async def poll(caller: Caller, batch_id: str) -> Response:
     if batch.status is BatchStatus.ENDED:
         return StreamingResponse(_finished(caller, batch), media_type="application/json")
     running = batch.status is BatchStatus.RUNNING
-    pending = Pending("running" if running else "queued", batch.id, batch.requested_model, _progress(batch))
+    pending = Pending("running" if running else "queued", batch.id, batch.requested_model, progress_of(batch))
     return json_response(Envelope(pending))
 
 
 async def _finished(caller: Caller, batch: Batch) -> AsyncIterator[bytes]:
-    """The poll's JSON a piece at a time, so that memory does not grow with the batch."""
-    gateway = caller.gateway
-    results = gateway.store.batches.results_in_order(batch.account, batch.id)
+    before, after = around_responses(batch.usage)
+    yield before
+    async for piece in encoded_results(caller.gateway, batch, b","):
+        yield piece
+    yield after
+
+
+async def encoded_results(gateway: Gateway, batch: Batch, separator: bytes) -> AsyncIterator[bytes]:
+    """The items' responses as JSON, a piece at a time, so that memory does not grow with the batch."""
+    results = enumerate(gateway.store.batches.results_in_order(batch.account, batch.id))
 
     def next_piece() -> bytes:
         pause = gateway.pacer.start(time.monotonic())
         piece = bytearray()
-        for result in results:
-            if result.index:
-                piece += b","
+        for count, result in results:
+            if count:
+                piece += separator
             piece += msgspec.json.encode(_item(batch, result))
             pause()
             if len(piece) >= _PIECE_BYTES:
                 break
         return bytes(piece)
 
-    before, after = around_responses(batch.usage)
-    yield before
     limiter = gateway.bulk_threads if batch.total > _BULK_ITEMS else None
     while piece := await to_thread.run_sync(next_piece, limiter=limiter):
         yield piece
-    yield after
 
 
 @router.get("", openapi_extra=described(Envelope[BatchPage], ErrorEnvelope))
@@ -79,7 +84,7 @@ async def list_batches(
 ) -> Response:
     caller = Caller.of(request)
     if model is not None:
-        model = (await caller.gateway.directory.model(model)).name
+        model = (await caller.model(model)).name
     batches = await asyncio.to_thread(
         caller.gateway.store.batches.list, caller.key.account, limit=limit + 1, after=after, model=model
     )
@@ -128,11 +133,11 @@ def _item(batch: Batch, result: Result) -> ItemResponse:
     return item_response(stamp, result.index, result.external_reference, result.outcome)
 
 
-def _progress(batch: Batch) -> Progress:
+def progress_of(batch: Batch) -> Progress:
     return Progress(batch.total, batch.succeeded, batch.failed, batch.cancelled, batch.pending)
 
 
-def _state(batch: Batch) -> BatchState:
+def state_of(batch: Batch) -> BatchState:
     if batch.status is not BatchStatus.ENDED:
         return "running" if batch.status is BatchStatus.RUNNING else "queued"
     if batch.cancelled:
@@ -147,8 +152,8 @@ def _info(batch: Batch) -> BatchInfo:
     return BatchInfo(
         request_id=batch.id,
         model=batch.requested_model,
-        status=_state(batch),
-        progress=_progress(batch),
+        status=state_of(batch),
+        progress=progress_of(batch),
         usage=TokenUsage.of(batch.usage),
         created_at=datetime.fromtimestamp(batch.created_at, UTC),
         started_at=moment(batch.started_at),

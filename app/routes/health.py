@@ -21,7 +21,7 @@ class Health(Struct):
 
 @router.get("/", include_in_schema=False)
 async def home() -> Response:
-    return RedirectResponse("docs")
+    return RedirectResponse("dashboard")
 
 
 @router.get("/health/live", openapi_extra=described(Health, ErrorEnvelope))

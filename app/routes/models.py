@@ -28,11 +28,11 @@ async def search_models(
     """A page past the last is empty, which is how the SDKs know to stop."""
     if request.query_params.get("format"):
         raise refusal(("format",), "is not supported; leave it out")
-    directory = Caller.of(request).gateway.directory
-    await directory.refresh()
+    caller = Caller.of(request)
+    await caller.gateway.directory.refresh()
     entries = (
         search_entry(name, model.name, model.context_length, model.created_at)
-        for name, model in directory.models.items()
+        for name, model in caller.gateway.directory.models_for(caller.key).items()
     )
     found = [
         entry
@@ -49,5 +49,5 @@ async def search_models(
 @router.get("/schema", openapi_extra=described(Envelope[ModelSchemas], ErrorEnvelope))
 async def get_model_schema(request: Request, model: str) -> Response:
     """JSON schemas of a model's input and output."""
-    await Caller.of(request).gateway.directory.model(model)
+    await Caller.of(request).model(model)
     return json_response(Envelope(ModelSchemas(RunInput.model_json_schema(), msgspec.json.schema(RunOutput))))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
 
-from slackwater.app.exchange import Answer, Caller, json_response, read_json
+from slackwater.app.exchange import Answer, Caller, json_response, manner_of, read_json
 from slackwater.app.openapi import described
 from slackwater.core.results import Generation
 from slackwater.protocol.answers import (
@@ -17,7 +17,6 @@ from slackwater.protocol.answers import (
 )
 from slackwater.protocol.catalogue import ModelList, ModelObject
 from slackwater.protocol.errors import OpenAIErrorBody
-from slackwater.protocol.generation import AFFINITY_HEADER
 from slackwater.protocol.openai import (
     ChatCompletionRequest,
     Completion,
@@ -26,7 +25,6 @@ from slackwater.protocol.openai import (
     parse_completion,
 )
 from slackwater.protocol.streams import ChatWriter, TextWriter
-from slackwater.protocol.workers_ai import query_flag
 from slackwater.store.types import Model
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
@@ -67,18 +65,10 @@ async def _answer(
     writer: type[ChatWriter | TextWriter],
 ) -> Response:
     caller = Caller.of(request)
-    reject_if_busy = completion.reject_if_busy or query_flag(request.query_params, "rejectIfBusy")
-    model = await caller.gateway.directory.model(completion.model)
-    answer = caller.gateway.sync.generate(
-        caller.key,
-        model.name,
-        completion.requests,
-        stream=completion.stream,
-        reject_if_busy=reject_if_busy,
-        affinity=request.headers.get(AFFINITY_HEADER) or completion.affinity,
-    )
+    manner, model = manner_of(request, completion.manner), await caller.model(completion.model)
+    answer = caller.gateway.sync.generate(caller.key, model.name, completion.requests, manner)
     stamp = caller.stamp(completion.model)
-    if completion.stream:
+    if manner.stream:
         return Answer.streamed(answer, writer(stamp, completion.choices, completion.include_usage))
     return Answer.whole(answer, lambda generation: render(stamp, generation))
 
@@ -86,14 +76,15 @@ async def _answer(
 @router.get("/models", openapi_extra=described(ModelList, OpenAIErrorBody))
 async def list_models(request: Request) -> Response:
     """Every model and alias, whether or not a worker is up."""
-    directory = Caller.of(request).gateway.directory
-    await directory.refresh()
-    return json_response(ModelList([_listed(name, model) for name, model in directory.models.items()]))
+    caller = Caller.of(request)
+    await caller.gateway.directory.refresh()
+    models = caller.gateway.directory.models_for(caller.key)
+    return json_response(ModelList([_listed(name, model) for name, model in models.items()]))
 
 
 @router.get("/models/{model:path}", openapi_extra=described(ModelObject, OpenAIErrorBody))
 async def get_model(model: str, request: Request) -> Response:
-    return json_response(_listed(model, await Caller.of(request).gateway.directory.model(model)))
+    return json_response(_listed(model, await Caller.of(request).model(model)))
 
 
 def _listed(name: str, model: Model) -> ModelObject:

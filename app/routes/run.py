@@ -6,14 +6,16 @@ from fnmatch import fnmatchcase
 
 from fastapi import APIRouter, Request, Response
 
-from slackwater.app.exchange import Answer, Caller, Upload, json_response
+from slackwater.app.exchange import Answer, Caller, Upload, json_response, manner_of
+from slackwater.app.keys import require_budget
 from slackwater.app.openapi import described, parameter
 from slackwater.app.routes.batches import poll
 from slackwater.core.logs import request_log
+from slackwater.core.requests import GenerateRequest
 from slackwater.protocol.answers import ChatChunk, ResponseChunk
 from slackwater.protocol.batches import Finished, Pending, Queued
 from slackwater.protocol.errors import ErrorEnvelope
-from slackwater.protocol.generation import AFFINITY_HEADER
+from slackwater.protocol.generation import AFFINITY_HEADER, Manner
 from slackwater.protocol.reading import MB, refusal
 from slackwater.protocol.streams import ChatWriter, ResponseWriter
 from slackwater.protocol.workers_ai import (
@@ -63,26 +65,18 @@ async def run(model: str, request: Request) -> Response:
     upload = await Upload.read(request, settings.max_body_mb)
     match await upload.parse(lambda pause: parse_run(upload.chunks, query, settings, pause)):
         case Sync() as sync:
-            return await _answer(caller, model, sync, request.headers.get(AFFINITY_HEADER) or sync.affinity)
+            return await _answer(caller, model, sync.request, manner_of(request, sync.manner))
         case Submit() as submit:
             return await _submit(caller, model, submit, upload, request.headers.get("idempotency-key"))
         case Poll(request_id):
             return await poll(caller, request_id)
 
 
-async def _answer(caller: Caller, name: str, sync: Sync, affinity: str | None) -> Response:
+async def _answer(caller: Caller, name: str, request: GenerateRequest, manner: Manner) -> Response:
     gateway = caller.gateway
-    model = await gateway.directory.model(name)
-    answer = gateway.sync.generate(
-        caller.key,
-        model.name,
-        [sync.request],
-        stream=sync.stream,
-        reject_if_busy=sync.reject_if_busy,
-        affinity=affinity,
-    )
-    stamp, sampling = caller.stamp(name), sync.request.sampling
-    if not sync.stream:
+    answer = gateway.sync.generate(caller.key, (await caller.model(name)).name, [request], manner)
+    stamp, sampling = caller.stamp(name), request.sampling
+    if not manner.stream:
         return Answer.whole(answer, lambda generation: Envelope(run_output(stamp, generation)))
     needs_choices = sampling.n > 1 or sampling.logprobs is not None
     if needs_choices or any(fnmatchcase(name, pattern) for pattern in gateway.settings.stream_choices):
@@ -92,7 +86,8 @@ async def _answer(caller: Caller, name: str, sync: Sync, affinity: str | None) -
 
 async def _submit(caller: Caller, name: str, submit: Submit, upload: Upload, idempotency_key: str | None) -> Response:
     gateway = caller.gateway
-    model = await gateway.directory.model(name)
+    model = await caller.model(name)
+    require_budget(caller.key)
     if idempotency_key is not None and not 1 <= len(idempotency_key) <= _MAX_IDEMPOTENCY_KEY:
         raise refusal(("Idempotency-Key",), f"must have 1 to {_MAX_IDEMPOTENCY_KEY} characters; send a UUID")
     webhook = None

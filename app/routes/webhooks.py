@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from slackwater.app.exchange import Caller, json_response, read_json
 from slackwater.app.openapi import described
-from slackwater.core.events import EventType
+from slackwater.core.events import BATCH_EVENTS
 from slackwater.protocol.endpoints import DeletedEndpoint, EndpointList, NewEndpoint, WebhookEndpoint, WebhookSecret
 from slackwater.protocol.errors import OpenAIErrorBody
 from slackwater.protocol.reading import refusal
@@ -25,7 +25,7 @@ _NO_STORE = {"cache-control": "no-store"}
         WebhookEndpoint,
         OpenAIErrorBody,
         body=NewEndpoint,
-        examples={"all": {"name": "jobs", "url": "https://example.com/hooks", "event_types": list(EventType)}},
+        examples={"all": {"name": "jobs", "url": "https://example.com/hooks", "event_types": list(BATCH_EVENTS)}},
     ),
 )
 async def create_endpoint(request: Request) -> Response:

@@ -1,4 +1,4 @@
-"""Rate limits on keys, what a worker tells the fleet, the task loops' pulse, and an index for retention."""
+"""Rate limits on keys, what a worker tells the fleet, the task loops' pulse, retention's index, and sound plans."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -20,3 +20,8 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("name", name=op.f("pk_task_loops")),
     )
     op.create_index(op.f("ix_batches_ended_at_model"), "batches", ["ended_at", "model"])
+    if op.get_bind().dialect.name == "postgresql":
+        # With statistics, the planner takes a batch that they have not seen, as every new one is, for a single row,
+        # and then reads all of it to find any of it. Without, it expects a batch to be large.
+        for table in ("items", "payloads", "results"):
+            op.execute(f"ALTER TABLE {table} ALTER COLUMN batch SET STATISTICS 0")

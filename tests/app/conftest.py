@@ -15,6 +15,8 @@ from slackwater.app.main import create_app
 from slackwater.core.models import ModelInfo
 from slackwater.core.settings import Settings
 from slackwater.store import Store
+from slackwater.workers import reporter
+from slackwater.workers.tasks import run_tasks
 from tests.scripted import ScriptedBackend, worker_thread
 from tests.services import wait_for
 
@@ -50,7 +52,7 @@ class Site:
         self.key, self.secret = self.store.keys.create("alice")
         self.port = stack.enter_context(serving(create_app(settings, self.store)))
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = self.client(self.secret)
+        self.http, self.admin = self.client(self.secret), self.client(self.admin_key)
 
     def client(self, secret, url=None):
         headers = {"authorization": f"Bearer {secret}"} if secret else {}
@@ -69,6 +71,22 @@ class Site:
         settings = replace(self.settings, data_dir=self.settings.data_dir / name, drain_s=drain_s)
         backend.outcome = (stack or self.stack).enter_context(worker_thread(settings, self.store, backend, probe))
         return backend
+
+    def tasks(self):
+        stop = threading.Event()
+        thread = threading.Thread(target=run_tasks, args=(self.settings, self.store, stop))
+        thread.start()
+        self.stack.callback(thread.join)
+        self.stack.callback(stop.set)
+
+    def get(self, path, **query):
+        """From the admin API."""
+        return self.admin.get(f"/admin/{path}", params=query).raise_for_status().json()
+
+    def new_key(self, account="alice", **rules):
+        """A client with a new key, and that key's id."""
+        made = self.admin.post("/admin/keys", json={"account": account, **rules}).raise_for_status().json()
+        return self.client(made["secret"]), made["key"]["id"]
 
     def another_gateway(self, secret=None):
         """A client of a second gateway over the same store."""
@@ -100,6 +118,11 @@ def no_proxy():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("no_proxy", "127.0.0.1")
         yield
+
+
+@pytest.fixture
+def quick_reports(monkeypatch):
+    monkeypatch.setattr(reporter, "REPORT_S", 0.1)
 
 
 @pytest.fixture

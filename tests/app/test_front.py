@@ -97,7 +97,7 @@ def test_malformed_body_gets_400_on_every_route_that_takes_one(shared, body):
 
 def test_openapi_describes_the_real_bodies(shared):
     anyone = shared.client(None)
-    assert "/openapi.json" in anyone.get("/", follow_redirects=True).text
+    assert "/openapi.json" in anyone.get("/docs").text
     spec = anyone.get("/openapi.json").json()
     schemas = spec["components"]["schemas"]
     assert set(re.findall(r'"\$ref": "([^"]+)"', json.dumps(spec))) <= {

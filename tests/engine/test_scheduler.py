@@ -117,6 +117,16 @@ def test_a_pause_stops_queued_work_in_mid_step_and_sync_work_goes_on():
     assert rig.tokens[1] == expected_answer(prompt(1, 40), 3)
 
 
+def test_flex_goes_ahead_of_batch_items_that_hold_every_slot_and_behind_sync_work():
+    rig = Rig(slots=2)
+    rig.post(*(sequence(id, prompt(id, 8), 500) for id in range(4)))
+    rig.turn(3)
+    rig.post(sequence(4, prompt(4, 200), 2, Tier.FLEX), sequence(5, prompt(5, 100), 1, SYNC))
+    rig.turn(12)
+    assert list(rig.finished) == [5, 4]
+    assert rig.tokens[4] == expected_answer(prompt(4, 200), 2)
+
+
 def test_queued_work_yields_to_another_engine_on_the_device(tmp_path):
     ours, theirs = Rig(board_dir=tmp_path), Rig(board_dir=tmp_path)
     theirs.board.seat = 1  # seats are locks, which one process cannot hold against itself

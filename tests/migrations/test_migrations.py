@@ -8,13 +8,15 @@ from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from slackwater.core.errors import StartupError
+from slackwater.core.errors import Failure, Kind, StartupError
 from slackwater.core.settings import Settings
 from slackwater.migrations import alembic_config
 from slackwater.store import Store
+from slackwater.store.codec import encode_outcome
 from slackwater.store.keys import key_digest
 from slackwater.store.tables import metadata
 from tests.services import free_port
+from tests.store import support as s
 
 OPEN_ON_CUE = """
 import sys
@@ -43,6 +45,16 @@ def test_keys_and_workers_of_the_first_schema_are_there_after_the_upgrade(databa
     with Store.open(Settings(database_url=database_url)) as store:
         key, (worker,) = store.keys.authenticate("sw"), store.workers.live()
     assert (key.account, key.requests_per_minute, worker.name, worker.draining) == ("a", None, "w", False)
+
+
+def test_results_that_failed_before_the_third_schema_are_marked_as_failed(database_url):
+    with Store(database_url) as old, old.database.write() as connection:
+        command.upgrade(alembic_config(connection), "0002")
+        for number, outcome in enumerate([s.answer("fine"), Failure(Kind.INTERNAL, "broken")]):
+            row = {"number": number, "body": encode_outcome(outcome)[1]}
+            connection.execute(sa.text("INSERT INTO results VALUES (1, :number, :number, :body)"), row)
+    with Store.open(Settings(database_url=database_url)) as store, store.database.read() as connection:
+        assert connection.scalars(sa.text("SELECT number FROM results WHERE failed")).all() == [1]
 
 
 def test_processes_that_open_a_new_database_at_once_all_succeed(database_url):

@@ -98,7 +98,6 @@ def test_settings_that_leave_one_token_are_greedy(fields):
         ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
         ({"lora": "x"}, "lora", "not supported"),
         ({"image": [1]}, "image", "not supported"),
-        ({"service_tier": "flex"}, "service_tier", "queue"),
         ({"temperature": -3}, "temperature", "but it is -3"),
         ({"max_tokens": "8"}, "max_tokens", 'the string "8"'),
         ({"max_tokens": True}, "max_tokens", "but it is true"),

@@ -1,5 +1,6 @@
 import sqlalchemy as sa
 
+from slackwater.core.activity import Activity, Snapshot, Timing
 from slackwater.core.models import Controls
 from slackwater.core.settings import Settings
 from slackwater.store import Store, tables
@@ -19,7 +20,7 @@ def contents(store):
 
 def test_one_command_moves_a_whole_installation_and_its_work_goes_on(tmp_path, postgres):
     with Store.open(Settings(data_dir=tmp_path)) as old:
-        (key, secret), worker = old.keys.create("acme", 5, None), s.new_worker(old)
+        (key, secret), worker = old.keys.create("acme", requests_per_minute=5, models=[s.MODEL]), s.new_worker(old)
         old.catalogue.set_aliases({"other-name": s.MODEL})
         old.catalogue.set_controls(s.MODEL, Controls(slack=0.5))
         old.endpoints.create(key, "http://127.0.0.1:1/all")
@@ -28,8 +29,11 @@ def test_one_command_moves_a_whole_installation_and_its_work_goes_on(tmp_path, p
         s.drain(old, worker)
         running = s.submit(old, key, 1200, webhook=Webhook("http://127.0.0.1:1/own"))
         s.finish(old, old.queue.claim(worker, 10)[:7])
+        old.audit.record("a test", "Did something")
+        old.history.record(worker, "device", Snapshot("the CPU"), Activity(2.0), [Timing(True, 0.1, None)])
+        old.outbox.begin(old.outbox.hand_out(in_flight=1, per_receiver=1, valid_s=1)[0], lease_s=1)
         before = contents(old)
-    assert all(rows for name, rows in before.items() if name != "task_loops")
+    assert all(rows for name, rows in before.items() if name not in ("task_loops", "sessions"))
 
     with postgres.database() as url:
         done = slackwater("copy-database", "--data-dir", tmp_path, SLACKWATER_DATABASE_URL=url)

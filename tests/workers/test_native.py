@@ -61,7 +61,9 @@ def test_an_answer_ends_at_its_limit_its_stop_string_or_its_own_end(ask):
 
 
 def test_seeded_choices_differ_from_each_other_and_repeat_in_either_tier(ask):
-    first, again = (ask("Once upon a time", tier=tier, temperature=1.2, seed=5, n=4) for tier in Tier)
+    first, again = (
+        ask("Once upon a time", tier=tier, temperature=1.2, seed=5, n=4) for tier in (Tier.SYNC, Tier.BATCH)
+    )
     assert first == again
     assert len({choice.text for choice in first.choices}) == 4
     assert (first.usage.prompt_tokens, first.usage.completion_tokens) == (4, 36)
@@ -89,6 +91,8 @@ def test_a_reader_that_leaves_frees_its_slots(native, ask):
     runner.run(leave())
     ask(tier=Tier.BATCH)
     assert backend.status().queued_tokens - before < 300
+    status = backend.status()
+    assert (status.kv_in_use, status.sync_s > 0, status.queued_s > 0, status.usage.cached_tokens) == (0, True, True, 64)
 
 
 def test_the_death_of_the_engine_reaches_every_reader(native, ask):

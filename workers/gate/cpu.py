@@ -36,7 +36,11 @@ class CpuProbe:
             self._family.refresh()
             if self._family.members.keys() - self._ours.keys():
                 self._ours = self._ours_s()
-        return Reading(others, min(2 * others, 1.0) if ours > _CONTENDED else others, full=busy > _FULL)
+        return Reading(others, min(2 * others, 1.0) if ours > _CONTENDED else others, full=busy > _FULL, total=busy)
+
+    def memory(self) -> tuple[int, int] | None:
+        memory = psutil.virtual_memory()
+        return memory.total - memory.available, memory.total
 
     def _machine_s(self) -> tuple[float, float]:
         """Seconds that processes ran, and seconds there were to have. Steal and interrupts belong to no process."""

@@ -54,8 +54,17 @@ class NvmlProbe:
         least = max(total - ours, 0.0)
         others = self._by_process() if total > least else None
         if others is None:
-            return Reading(least, total, full=total > _FULL)
-        return Reading(max(least, others), max(least, others), full=total > _FULL)
+            return Reading(least, total, full=total > _FULL, total=total)
+        return Reading(max(least, others), max(least, others), full=total > _FULL, total=total)
+
+    def memory(self) -> tuple[int, int] | None:
+        if self._handle is None:
+            return None
+        try:
+            memory = pynvml.nvmlDeviceGetMemoryInfo(self._handle)
+        except pynvml.NVMLError:
+            return None
+        return memory.used, memory.total
 
     def _our_share(self) -> float:
         """The most that we can have added to NVML's figure, whichever window it covers.

@@ -31,11 +31,16 @@ class Reading:
     most: float
     full: bool = False
     """The device has no idle time left, so a neighbour would be getting less than it wants."""
+    total: float | None = None
+    """The device's whole load, ours included."""
 
 
 class Probe(Protocol):
     def sample(self) -> Reading | None:
         """The load since the last call. None means that the device gives no figure, which is not a figure of zero."""
+
+    def memory(self) -> tuple[int, int] | None:
+        """The device's bytes in use, and in all."""
 
 
 class State(Enum):
@@ -48,11 +53,13 @@ class State(Enum):
 class Gate:
     def __init__(self, probe: Probe, clock: Callable[[], float], model: str) -> None:
         self.state = State.OPEN
-        self._probe = probe
+        self.probe = probe
+        self.probed_s = self.others_s = self.utilized_s = 0.0
+        """The time that readings have covered so far, and in it, others' load and the whole load."""
         self._clock = clock
         self._model = model
         now = clock()
-        self._known_at = now
+        self._known_at = self._sampled_at = now
         # The last time at which the evidence was for staying put. A change needs an unbroken run against.
         self._settled_at = now
         self._looked_at = now - LOOK_EVERY_S
@@ -62,9 +69,13 @@ class Gate:
         return self.state is State.OPEN
 
     def update(self, controls: Controls) -> None:
-        reading, now = self._probe.sample(), self._clock()
+        reading, now = self.probe.sample(), self._clock()
+        covered_s, self._sampled_at = min(now - self._sampled_at, 4 * SAMPLE_S), now
         if reading is not None:
             self._known_at = now
+            self.probed_s += covered_s
+            self.others_s += covered_s * reading.least
+            self.utilized_s += covered_s * (reading.total or reading.least)
         if controls.gate_close >= 1:
             self._open(now, "the gate is switched off")
         elif reading is None:

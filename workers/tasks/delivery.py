@@ -2,10 +2,12 @@
 
 import logging
 import random
+import time
 from datetime import UTC, datetime
 
 from standardwebhooks import Webhook
 
+from slackwater.core.events import EventType
 from slackwater.core.logs import request_id, request_log
 from slackwater.protocol.events import encode_event
 from slackwater.store.outbox import Outbox
@@ -49,16 +51,20 @@ class Courier:
         headers = {
             "webhook-id": attempt.webhook_id,
             "webhook-timestamp": str(int(now.timestamp())),
-            "webhook-signature": Webhook(attempt.secret).sign(attempt.webhook_id, now, body.decode()),
+            "webhook-signature": " ".join(
+                Webhook(secret).sign(attempt.webhook_id, now, body.decode()) for secret in attempt.secrets
+            ),
         }
+        began = time.monotonic()
         answer = self._sender.post(attempt.url, headers, body, trusted=attempt.trusted)
+        self._outbox.note(ticket, answer.outcome, answer.excerpt, time.monotonic() - began)
         if answer.status is not None and 200 <= answer.status < 300:
             self._outbox.delivered(ticket, answer.outcome)
             request_log.info("announced", extra={"fields": {"event": attempt.event.type, "attempt": attempt.number}})
             return
         failure = f"Webhook {attempt.webhook_id} of batch {attempt.event.batch}, attempt {attempt.number}"
         delay_s = retry_delay_s(attempt.number, attempt.age_s, answer.retry_after_s)
-        if delay_s is None or answer.status == _GONE:
+        if delay_s is None or answer.status == _GONE or attempt.event.type is EventType.TEST:
             self._outbox.give_up(ticket, answer.outcome)
             log.warning("%s: %s; giving up", failure, answer.outcome)
         else:

@@ -17,6 +17,7 @@ from slackwater.core.errors import RequestError
 
 # What an attempt has left once the process is told to stop.
 _STOP_GRACE_S = 1.0
+_EXCERPT_BYTES, _EXCERPT_S = 500, 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,8 @@ class Answer:
     """For logs and the store, so it holds nothing from the URL and nothing that the receiver wrote."""
     status: int | None = None
     retry_after_s: float = 0.0
+    excerpt: bytes = b""
+    """The start of the answer's body, for the operator's eyes alone."""
 
 
 class Sender:
@@ -70,14 +73,25 @@ class Sender:
             async def send_to(address: str) -> Answer:
                 request = _request(httpx.URL(url), address, headers, body, connect_s=self.timeout_s / len(addresses))
                 response = await transport.handle_async_request(request)
-                await response.aclose()  # The body is never read.
-                status = response.status_code
-                return Answer(f"HTTP {status}", status, _retry_after_s(response.headers.get("retry-after", "")))
+                status, retry_after_s = response.status_code, _retry_after_s(response.headers.get("retry-after", ""))
+                return Answer(f"HTTP {status}", status, retry_after_s, await _excerpt(response))
 
             for address in others:
                 with suppress(httpx.ConnectError, httpx.ConnectTimeout):
                     return await send_to(address)
             return await send_to(last)
+
+
+async def _excerpt(response: httpx.Response) -> bytes:
+    """The status has decided the attempt, so a body that is slow, endless or broken changes nothing."""
+    excerpt = b""
+    with suppress(TimeoutError, httpx.TransportError):
+        async with asyncio.timeout(_EXCERPT_S):
+            async for chunk in response.aiter_raw():
+                if len(excerpt := excerpt + chunk) >= _EXCERPT_BYTES:
+                    break
+    await response.aclose()
+    return excerpt[:_EXCERPT_BYTES]
 
 
 def _request(url: httpx.URL, address: str, headers: Mapping[str, str], body: bytes, connect_s: float) -> httpx.Request:

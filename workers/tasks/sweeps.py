@@ -34,6 +34,7 @@ class Sweeper:
             self._sweep_at, self._purging = now + SWEEP_S, True
         if now >= self._pulse_at:
             store.workers.forget_silent()
+            store.history.forget_old()
             store.overview.note_task_loop(self._name, 3 * PULSE_S)
             self._pulse_at = now + PULSE_S
         self._purging = self._purging and store.retention.purge()

@@ -1,9 +1,9 @@
-"""The client side of a model's run-time controls."""
+"""One call to a running server's admin API."""
 
 import json
 import os
 from collections.abc import Mapping
-from urllib.parse import quote
+from typing import Any
 
 import httpx
 
@@ -13,8 +13,8 @@ from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import Settings
 
 
-def exchange(settings: Settings, model: str, changes: Mapping[str, object]) -> str:
-    """Apply the changes, if there are any, and return the model's controls as JSON."""
+def call(settings: Settings, method: str, path: str, body: Mapping[str, object] | None) -> Any:
+    """The answer's JSON, or its text if it is CSV. `path` is what follows /admin/."""
     url = os.environ.get("SLACKWATER_URL") or local_url(settings)
     key = os.environ.get("SLACKWATER_API_KEY") or read_admin_key(settings)
     if key is None:
@@ -23,20 +23,22 @@ def exchange(settings: Settings, model: str, changes: Mapping[str, object]) -> s
         )
     try:
         response = httpx.request(
-            "PATCH" if changes else "GET",
-            f"{url.rstrip('/')}/admin/models/{quote(model, safe='')}/controls",
+            method,
+            f"{url.rstrip('/')}/admin/{path}",
             headers={b"authorization": f"Bearer {key}".encode(), b"content-type": b"application/json"},
-            content=json.dumps(changes) if changes else None,
+            content=None if body is None else json.dumps(body),
             timeout=60,
         )
     except httpx.LocalProtocolError:
         raise SlackwaterError("The key must be one line of text; check SLACKWATER_API_KEY.") from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise SlackwaterError(f"Cannot reach Slackwater at {url} ({error}); start it, or set SLACKWATER_URL.") from None
+    if response.headers.get("content-type", "").startswith("text/csv"):
+        return response.text
     try:
-        body = response.json()
+        answer = response.json()
         if response.is_error:
-            raise SlackwaterError(body["errors"][0]["message"])
-        return json.dumps(body, indent=2)
+            raise SlackwaterError(answer["errors"][0]["message"])
+        return answer
     except (ValueError, LookupError, TypeError):
         raise SlackwaterError(f"{url} did not answer as Slackwater does; check SLACKWATER_URL.") from None

@@ -1,0 +1,173 @@
+"""Every account's batches, item by item."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from typing import Annotated, Literal
+
+from anyio import to_thread
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from msgspec import Struct
+
+from slackwater.app.admin.estimates import estimates
+from slackwater.app.admin.support import Limit, Text, answers, logged, store_of
+from slackwater.app.exchange import Caller, json_response
+from slackwater.app.routes.batches import encoded_results, progress_of, state_of
+from slackwater.core.errors import Failure, Kind
+from slackwater.core.requests import GenerateRequest
+from slackwater.core.results import Generation, Usage
+from slackwater.protocol.batches import BatchState, ItemResponse, Progress
+from slackwater.protocol.reading import MB
+from slackwater.store import Store
+from slackwater.store.inspection import Filter, Item
+from slackwater.store.types import Batch
+
+router = APIRouter(prefix="/batches")
+
+
+class BatchSummary(Struct):
+    id: str
+    account: str
+    key: str
+    model: str
+    status: BatchState
+    progress: Progress
+    usage: Usage
+    created_at: float
+    ended_at: float | None
+    seconds_left: float | None
+    """An estimate; null when there is none."""
+
+
+class ItemSummary(Struct):
+    index: int
+    external_reference: str | None
+    status: Literal["waiting", "running", "succeeded", "failed", "cancelled"]
+    input: str
+    output: str | None = None
+    error: str | None = None
+    usage: Usage | None = None
+    cut: bool = False
+    """Its input or output is longer than `characters`."""
+
+
+def summaries(store: Store, batches: Sequence[Batch]) -> list[BatchSummary]:
+    names, left_s = store.accounts.names(), estimates(store, batches)
+    return [
+        BatchSummary(
+            id=batch.id,
+            account=names[batch.account],
+            key=batch.key_id,
+            model=batch.model,
+            status=state_of(batch),
+            progress=progress_of(batch),
+            usage=batch.usage,
+            created_at=batch.created_at,
+            ended_at=batch.ended_at,
+            seconds_left=left_s.get(batch.id),
+        )
+        for batch in batches
+    ]
+
+
+@router.get("", openapi_extra=answers(list[BatchSummary]))
+def search_batches(
+    request: Request, q: Text = "", status: Filter | None = None, model: Text = "", after: Text = "", limit: Limit = 50
+) -> Response:
+    """Newest first. `q` is the start of a batch's or a key's id, or part of an account's or a model's name."""
+    store = store_of(request)
+    found = store.inspection.search(limit, text=q.strip(), status=status, model=model, after=after or None)
+    return json_response(summaries(store, found))
+
+
+@router.get("/{request_id}", openapi_extra=answers(BatchSummary))
+def inspect_batch(request_id: str, request: Request) -> Response:
+    store = store_of(request)
+    return json_response(summaries(store, [store.inspection.get(request_id)])[0])
+
+
+@router.get("/{request_id}/items", openapi_extra=answers(list[ItemSummary]))
+def list_items(
+    request_id: str,
+    request: Request,
+    start: Annotated[int, Query(ge=0, lt=2**31, description="The first index.")] = 0,
+    only: Literal["failed", "running"] | None = None,
+    limit: Limit = 50,
+    characters: Annotated[int, Query(ge=1, description="The most of each input and output to give.")] = 2000,
+) -> Response:
+    items = store_of(request).inspection.items(request_id, start, limit, only)
+    return json_response([_item(item, characters) for item in items])
+
+
+@router.get("/{request_id}/results.jsonl", openapi_extra=answers(ItemResponse))
+async def download_results(request_id: str, request: Request) -> Response:
+    """One line for each result so far, in the order of the submit."""
+    gateway = Caller.of(request).gateway
+    batch = await asyncio.to_thread(gateway.store.inspection.get, request_id)
+
+    async def lines() -> AsyncIterator[bytes]:
+        piece = b""
+        async for piece in encoded_results(gateway, batch, b"\n"):
+            # Some readers take these for ends of lines.
+            for raw in "\x85\u2028\u2029":
+                piece = piece.replace(raw.encode(), b"\\u%04x" % ord(raw))
+            yield piece
+        yield b"\n" if piece else b""
+
+    headers = {"content-disposition": f'attachment; filename="{batch.id}.jsonl"'}
+    return StreamingResponse(lines(), headers=headers, media_type="application/jsonl")
+
+
+@router.post("/{request_id}/cancel", openapi_extra=answers(BatchSummary))
+async def cancel_any_batch(request_id: str, request: Request) -> Response:
+    store = store_of(request)
+
+    def cancel() -> BatchSummary:
+        return summaries(store, [store.batches.cancel(store.inspection.get(request_id).account, request_id)])[0]
+
+    return await logged(request, f"Cancelled the batch {request_id}", await asyncio.to_thread(cancel))
+
+
+@router.post("/{request_id}/retry", openapi_extra=answers(BatchSummary))
+async def retry_failed_items(request_id: str, request: Request) -> Response:
+    """Queues the failed and cancelled items of an ended batch as a new one, for the same key and webhook."""
+    gateway = Caller.of(request).gateway
+
+    def retry() -> BatchSummary:
+        again = gateway.store.inspection.retry(request_id, gateway.settings.min_free_mb * MB)
+        return summaries(gateway.store, [again])[0]
+
+    new = await to_thread.run_sync(retry, limiter=gateway.bulk_threads)
+    return await logged(request, f"Retried the failed items of {request_id} as {new.id}", new)
+
+
+@router.delete("/{request_id}", openapi_extra=answers(None))
+async def delete_any_batch(request_id: str, request: Request) -> Response:
+    store = store_of(request)
+    await asyncio.to_thread(lambda: store.batches.delete(store.inspection.get(request_id).account, request_id))
+    return await logged(request, f"Deleted the batch {request_id}", None)
+
+
+def _item(item: Item, characters: int) -> ItemSummary:
+    asked, outcome = _text_of(item.request), item.outcome
+    shown = ItemSummary(
+        item.index, item.external_reference, "running" if item.running else "waiting", asked[:characters]
+    )
+    shown.cut = len(asked) > characters
+    if isinstance(outcome, Generation):
+        answered = "\n\n".join(choice.text for choice in outcome.choices)
+        shown.status, shown.output, shown.usage = "succeeded", answered[:characters], outcome.usage
+        shown.cut |= len(answered) > characters
+    elif outcome is not None:
+        shown.status, shown.error = "cancelled" if outcome.kind is Kind.CANCELLED else "failed", outcome.message
+    return shown
+
+
+def _text_of(request: GenerateRequest | Failure) -> str:
+    if isinstance(request, Failure):
+        return request.message
+    if request.messages is None:
+        return request.text or str(request.token_ids)
+    if len(request.messages) == 1:
+        return str(request.messages[0]["content"])
+    return "\n".join(f"{message['role']}: {message['content']}" for message in request.messages)

@@ -1,0 +1,165 @@
+"""The first screen: the state now, the last day, and the workers."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from msgspec import Struct
+
+from slackwater.app.admin.batches import BatchSummary, summaries
+from slackwater.app.admin.diagnosis import Concern, Tone, concerns, describe
+from slackwater.app.admin.support import Id, Text, answers, logged, store_of
+from slackwater.app.exchange import Caller, json_response
+from slackwater.core.activity import Activity, Snapshot
+from slackwater.core.errors import Kind, RequestError
+from slackwater.store.history import MEASURES, SLOT_S, Percentiles
+
+router = APIRouter()
+
+_SHOWN_BATCHES = 5
+_POINTS = 90
+
+
+class ReplicaState(Struct):
+    id: str
+    name: str
+    model: str
+    url: str
+    slots: int
+    leased_items: int
+    live: bool
+    draining: bool
+    gate_closed: bool
+    tone: Tone
+    sentence: str
+    snapshot: Snapshot | None
+
+
+class QueueState(Struct):
+    model: str
+    paused: bool
+    backlog: int
+
+
+class State(Struct):
+    now: float
+    queues: list[QueueState]
+    replicas: list[ReplicaState]
+    batches: list[BatchSummary]
+    """The newest open ones, and then the newest others."""
+    concerns: list[Concern]
+    unused: bool
+    """Nothing has been asked of this installation yet."""
+    admin_key_file: str | None
+
+
+class DeviceTime(Struct):
+    """Shares of a stretch of time. Where the device gives no figure, the last three are null."""
+
+    at: int
+    sync: float
+    queued: float
+    others: float | None
+    idle: float | None
+    utilization: float | None
+    """NVML's figure, or on a CPU the operating system's."""
+
+
+class Latency(Struct):
+    model: str
+    measure: str
+    alone: Percentiles | None
+    beside_queue: Percentiles | None
+
+
+class Past(Struct):
+    devices: list[str]
+    device: str | None
+    start: int
+    step_s: int
+    steps: int
+    points: list[DeviceTime]
+    """A step in which no worker reported is left out."""
+    whole: DeviceTime | None
+    queued_s: float | None
+    queued_tokens: int | None
+    items: int | None
+    latency: list[Latency]
+
+
+@router.get("/overview", openapi_extra=answers(State))
+def get_overview(request: Request) -> Response:
+    store, settings = store_of(request), Caller.of(request).gateway.settings
+    workers, models, leased = store.workers.known(), store.catalogue.models(), store.overview.leased()
+    backlogs = {model: backlog.items for model, backlog in store.overview.backlogs().items()}
+    controls, replicas = {model.name: model.controls for model in models}, []
+    for each in workers:
+        held = leased.get(each.id, 0)
+        told = describe(each, controls[each.model], backlogs.get(each.model, 0), held)
+        flags = each.live, each.draining, each.gate_closed
+        replicas.append(
+            ReplicaState(each.id, each.name, each.model, each.url, each.slots, held, *flags, *told, each.snapshot)
+        )
+    newest = store.inspection.search(_SHOWN_BATCHES, status="open") + store.inspection.search(_SHOWN_BATCHES)
+    key_file = settings.data_dir / "admin.key"
+    state = State(
+        now=store.history.now(),
+        queues=[QueueState(model.name, model.controls.paused, backlogs.get(model.name, 0)) for model in models],
+        replicas=replicas,
+        batches=summaries(store, list({batch.id: batch for batch in newest}.values())[:_SHOWN_BATCHES]),
+        concerns=list(concerns(store, settings, workers, backlogs)),
+        unused=store.overview.is_unused(),
+        admin_key_file=str(key_file) if settings.admin_key is None and key_file.exists() else None,
+    )
+    return json_response(state)
+
+
+@router.get("/history", openapi_extra=answers(Past))
+def get_history(request: Request, minutes: Annotated[int, Query(ge=15, le=1440)] = 60, device: Text = "") -> Response:
+    """One device's time, by default the first's, and every model's sync latency."""
+    history = store_of(request).history
+    now, step_s = history.now(), SLOT_S * -(-minutes * 60 // (SLOT_S * _POINTS))
+    start, devices = (int(now) // step_s + 1 - _POINTS) * step_s, history.devices(now)
+    chosen = device or next(iter(devices), None)
+    steps = history.of_device(chosen, start, step_s) if chosen else {}
+    whole = Activity(*map(sum, zip(*steps.values(), strict=True))) if steps else None
+    timed = history.latency(now - 60 * minutes)
+    past = Past(
+        devices=devices,
+        device=chosen,
+        start=start,
+        step_s=step_s,
+        steps=_POINTS,
+        points=[_shares(at, activity) for at, activity in steps.items()],
+        whole=_shares(start, whole) if whole else None,
+        queued_s=whole.queued_s if whole else None,
+        queued_tokens=round(whole.queued_tokens) if whole else None,
+        items=round(whole.items) if whole else None,
+        latency=[
+            Latency(model, measure, timed.get((model, measure, False)), timed.get((model, measure, True)))
+            for model in sorted({model for model, _, _ in timed})
+            for measure in MEASURES
+        ],
+    )
+    return json_response(past)
+
+
+@router.post("/workers/{worker_id}/drain", openapi_extra=answers(None))
+async def drain_worker(worker_id: Id, request: Request) -> Response:
+    """The worker gives its items back, finishes its live requests, and exits. `/admin/overview` lists the workers."""
+    workers = store_of(request).workers
+    if not (found := [worker for worker in await asyncio.to_thread(workers.live) if worker.id == worker_id]):
+        raise RequestError(Kind.NOT_FOUND, "No live worker has this id; it may have left or restarted.")
+    await asyncio.to_thread(workers.drain, [worker_id])
+    return await logged(request, f"Drained the worker {found[0].name}", None)
+
+
+def _shares(at: int, activity: Activity) -> DeviceTime:
+    """Engines that share a CPU, or one beside another program, overlap in time. Ours is counted first."""
+    seconds = max(activity.seconds, activity.sync_s + activity.queued_s)
+    sync, queued = activity.sync_s / seconds, activity.queued_s / seconds
+    if not activity.probed_s:
+        return DeviceTime(at, sync, queued, None, None, None)
+    rest = max(1 - sync - queued, 0.0)
+    others = min(activity.others_s / activity.probed_s, rest)
+    return DeviceTime(at, sync, queued, others, rest - others, activity.utilized_s / activity.probed_s)

@@ -1,0 +1,134 @@
+// The pieces that pages are made of.
+
+import { h } from "./dom.js";
+
+export const heading = (title, about, ...actions) =>
+  h("header.page", h("div", h("h1", title), about && h("p", about)), h("div.actions", actions));
+
+export const card = (title, actions, ...body) =>
+  h("section.card", title && h("header", h("h2", title), h("div.actions", actions)), body);
+
+export const empty = (title, hint) => h("div.empty", h("strong", title), hint && h("p", hint));
+export const badge = (text, tone) => h(`span.badge.${tone}`, text);
+export const stat = (label, value, note) => h("div.stat", h("dt", label), h("dd", value), note && h("dd.note", note));
+
+/** Each part is [share, class]. */
+export const bar = (...parts) =>
+  h("div.bar", parts.map(([share, kind]) => h(`span.${kind}`, { style: { width: `${100 * Math.min(share, 1)}%` } })));
+
+/** Each column is [title, cell(row), class]. On a narrow screen, each row becomes a list of titled cells. */
+export function table(columns, rows, whenEmpty) {
+  if (!rows.length) return whenEmpty;
+  const head = columns.map(([title, , kind]) => h("th", { class: kind }, title));
+  const cells = (row) =>
+    columns.map(([title, cell, kind]) => h("td", { class: kind, "data-title": title }, h("div", cell(row))));
+  return h("div.scroll", h("table", h("thead", h("tr", head)), h("tbody", rows.map((row) => h("tr", cells(row))))));
+}
+
+/** Each option is [value, text], or one string for both. */
+export function select(attributes, options, chosen) {
+  const pairs = options.map((option) => (Array.isArray(option) ? option : [option, option]));
+  return h("select", attributes, pairs.map(([value, text]) => h("option", { value, selected: value === chosen }, text)));
+}
+
+export const tabs = (options, chosen, choose) =>
+  h(
+    "div.tabs",
+    options.map(([value, text]) =>
+      h("button", { type: "button", "aria-pressed": String(value === chosen), onclick: () => choose(value) }, text),
+    ),
+  );
+
+export const field = (label, input, hint) => h("label.field", h("span", label), input, hint && h("small", hint));
+export const check = (label, attributes) => h("label.check", h("input", { type: "checkbox", ...attributes }), label);
+export const numberInput = (name, value, limits) => h("input", { type: "number", step: "any", min: 0, name, value, ...limits });
+export const numberOf = (text) => (text === "" ? null : Number(text));
+
+export const pager = (first, next) =>
+  (first || next) &&
+  h(
+    "footer.pager",
+    h("button", { type: "button", disabled: !first, onclick: first }, "First page"),
+    h("button", { type: "button", disabled: !next, onclick: next }, "Next page"),
+  );
+
+export function toast(message, kind = "good") {
+  const note = h(`p.toast.${kind}`, message);
+  document.querySelector("#toasts").append(note);
+  setTimeout(() => note.remove(), kind === "good" ? 3000 : 8000);
+}
+
+/** Has the page load its data again. */
+export const refresh = () => dispatchEvent(new Event("refresh"));
+
+/** A button that runs `work`, and shows the sentence that it returns or the error that it throws. */
+export function action(label, work, kind = "plain") {
+  async function onclick() {
+    try {
+      const told = await work();
+      if (told) toast(told);
+    } catch (error) {
+      toast(error.message, "bad");
+    }
+    refresh();
+  }
+  return h(`button.${kind}`, { type: "button", onclick }, label);
+}
+
+/** A form that runs `save(FormData)`, and keeps what was typed if that throws. */
+export function form(save, fields, buttons) {
+  const error = h("p.error", { role: "alert" });
+  let saving = false;
+  async function onsubmit(event) {
+    event.preventDefault();
+    if (saving) return;
+    [saving, error.textContent] = [true, ""];
+    try {
+      await save(new FormData(event.target));
+    } catch (failure) {
+      error.textContent = failure.message;
+    }
+    saving = false;
+  }
+  return h("form", { onsubmit }, fields, error, h("footer", buttons));
+}
+
+/** Resolves to what `save` returned, or to nothing if the dialog is dismissed. Without `save` it only shows. */
+export function dialog(title, body, { confirm, save, kind = "primary" } = {}) {
+  return new Promise((resolve) => {
+    let saved;
+    const buttons = [
+      h("button", { type: "button", onclick: () => box.close() }, save ? "Back" : "Close"),
+      save && h(`button.${kind}`, confirm),
+    ];
+    async function submit(data) {
+      saved = await save(data);
+      box.close();
+    }
+    const box = h("dialog", h("h2", title), form(submit, body, buttons));
+    box.onclose = () => {
+      box.remove();
+      resolve(saved);
+    };
+    document.body.append(box);
+    box.showModal();
+  });
+}
+
+/** An action that cannot be undone, so it asks first. */
+export const dangerous = (label, question, consequence, work) =>
+  action(label, () => dialog(question, h("p", consequence), { confirm: label, save: work, kind: "danger" }));
+
+export function copyable(text) {
+  async function copy({ currentTarget }) {
+    getSelection().selectAllChildren(currentTarget.previousSibling);
+    // The clipboard is offered only to HTTPS and localhost.
+    if (navigator.clipboard) await navigator.clipboard.writeText(text);
+    else document.execCommand("copy");
+    toast("Copied.");
+  }
+  return h("div.copyable", h("pre", text), h("button", { type: "button", onclick: copy }, "Copy"));
+}
+
+export const showSecret = (title, secret) =>
+  dialog(title, [h("p", "Copy it now. It will not be shown again."), copyable(secret)]);

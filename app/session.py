@@ -1,0 +1,38 @@
+"""The dashboard's login: a cookie that stands for the admin key."""
+
+import asyncio
+from typing import NamedTuple
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from slackwater.core.errors import Kind, RequestError
+from slackwater.store import Store
+from slackwater.store.sessions import SESSION_S
+from slackwater.store.types import Key
+
+COOKIE = "slackwater_session"
+OWN_PAGE_HEADER = "x-slackwater-dashboard"
+"""A browser lets another origin send this only after a CORS preflight, which we never grant."""
+
+
+class Login(NamedTuple):
+    key: Key
+    token: str
+
+
+async def session_key(request: Request, store: Store) -> Login | None:
+    token = request.cookies.get(COOKIE)
+    if not token or not (key := await asyncio.to_thread(store.sessions.admin, token)):
+        return None
+    # SameSite keeps other sites from sending the cookie, but not another port or subdomain of this one.
+    if request.method not in ("GET", "HEAD") and OWN_PAGE_HEADER not in request.headers:
+        raise RequestError(Kind.FORBIDDEN, "Only the dashboard's own pages can change things with its login.")
+    return Login(key, token)
+
+
+def set_cookie(request: Request, response: Response, token: str | None) -> None:
+    """None takes it away."""
+    secure = "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
+    max_age = SESSION_S if token else 0
+    response.set_cookie(COOKIE, token or "", max_age, secure=secure, httponly=True, samesite="strict")

@@ -1,0 +1,40 @@
+"""Turns settings into a command's flags."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any
+
+import typer
+
+from slackwater.cli.config import HELP, flag_of, is_list, type_of
+from slackwater.core.settings import Settings
+
+Command = Callable[..., None]
+
+STORE = ["data_dir", "database_url"]
+
+
+def with_flags(names: Iterable[str]) -> Callable[[Command], Command]:
+    """Give a command that takes `**flags` one flag for each of these settings, and `--config`."""
+    defaults = Settings()
+
+    def parameter(name: str, kind: Any, text: str, metavar: str) -> inspect.Parameter:
+        annotation = Annotated[kind, typer.Option(flag_of(name), help=text, metavar=metavar)]
+        return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+    # Flags stay text here, so that one place checks a value whichever way it came.
+    flags = [parameter("config", str | None, "A TOML file of settings.", "FILE")]
+    for name in names:
+        default = getattr(defaults, name)
+        shown = ", ".join(default) if is_list(name) else default
+        text = HELP.get(name, "") + (f"  [default: {shown}]" if shown else "")
+        metavar = "NUMBER" if type_of(name) in (int, float) else "TEXT"
+        flags.append(parameter(name, list[str] | None if is_list(name) else str | None, text, metavar))
+
+    def decorate(command: Command) -> Command:
+        own = [each for each in inspect.signature(command).parameters.values() if each.kind is not each.VAR_KEYWORD]
+        vars(command)["__signature__"] = inspect.Signature([*own, *flags])
+        command.__annotations__ = {each.name: each.annotation for each in (*own, *flags)}
+        return command
+
+    return decorate

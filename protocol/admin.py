@@ -1,0 +1,73 @@
+"""The bodies that operators send."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from slackwater.core.models import Controls
+from slackwater.protocol.endpoints import NewEndpoint
+from slackwater.protocol.generation import MAX_INT32
+from slackwater.protocol.reading import refusal
+from slackwater.protocol.schema import Body, optional, required, validate
+
+_NO_CONTROLS = r"^[^\p{Cc}]*$"
+_ACCOUNT = {"max_length": 100, "pattern": r"^[^\p{Cc}\s]([^\p{Cc}]*[^\p{Cc}\s])?$"}
+_MOST_TOKENS = 2**53
+_PRICE = "a number from 0 to 10,000; dollars per million tokens"
+
+
+class ControlsPatch(Body, extra="forbid"):
+    """A field that is left out keeps its value."""
+
+    paused: bool = optional("true or false; true stops this model's queued work")
+    slack: float = optional("a number from 0 to 100; the share that queued tokens may add to a step", ge=0, le=100)
+    min_share: float = optional("a number from 0 to 1; the share of the device for a starved queue", ge=0, le=1)
+    max_wait_s: float = optional("a number of seconds above 0 and at most 604,800", gt=0, le=604_800)
+    max_queued: int | None = optional("a whole number from 1 to 2,147,483,647, or null for no cap", ge=1, le=MAX_INT32)
+    gate_close: float = optional("a number from 0 to 1; other processes' load that stops queued work", ge=0, le=1)
+    gate_open: float = optional("a number above 0 and at most 1; the load under which it resumes", gt=0, le=1)
+
+
+def patched_controls(controls: Controls, value: Any) -> Controls:
+    patched = replace(controls, **validate(ControlsPatch, value).model_dump(exclude_unset=True))
+    if patched.gate_open > patched.gate_close:
+        problem = f"({patched.gate_open}) must not be above `gate_close` ({patched.gate_close}); change them together"
+        raise refusal(("gate_open",), problem)
+    return patched
+
+
+class NewPrices(Body, extra="forbid"):
+    input: float = required(_PRICE, ge=0, le=10_000)
+    cached_input: float = required(f"{_PRICE}, for those of the input that came from the cache", ge=0, le=10_000)
+    output: float = required(_PRICE, ge=0, le=10_000)
+    queued_discount: float = optional("a number from 0 to 1; the share off for flex and batch, or 0.5", ge=0, le=1)
+
+
+class KeyRules(Body, extra="forbid"):
+    """A rule that is left out stays as it is, and null takes it away."""
+
+    name: str = optional("one line of at most 100 characters", max_length=100, pattern=_NO_CONTROLS)
+    expires_at: float | None = optional("seconds since 1970, or null", gt=0, le=2**37)
+    models: Annotated[list[str], Field(fail_fast=True)] | None = optional(
+        "a list of one or more models' names, or null for all", min_length=1, max_length=1000
+    )
+    requests_per_minute: int | None = optional("a whole number from 1 to 2,147,483,647, or null", ge=1, le=MAX_INT32)
+    tokens_per_minute: int | None = optional("a whole number from 1 to 2,147,483,647, or null", ge=1, le=MAX_INT32)
+    token_budget: int | None = optional(
+        "a whole number from 0, or null; tokens in the key's life", ge=0, le=_MOST_TOKENS
+    )
+    max_queued_items: int | None = optional("a whole number from 0, or null", ge=0, le=_MOST_TOKENS)
+    tier: Literal["flex"] | None = optional('"flex", or null; "flex" runs every held request at queued priority')
+
+
+class NewKey(KeyRules, extra="forbid"):
+    account: str = required("a name of 1 to 100 printable characters; it is created if it is new", **_ACCOUNT)
+
+
+class NewAccountEndpoint(NewEndpoint):
+    account: str = required("the name of an account", **_ACCOUNT)
+
+
+class Rotation(Body, extra="forbid"):
+    keep_old: bool = optional("true or false; unless it is false, the old secret also signs for 24 hours")
