@@ -10,6 +10,7 @@ serve: .venv/.serve
 
 test: .venv/.dev
 	"$(BIN)/python" -m tests.services
+	"$(BIN)/python" -m tests.browser
 	$(MAKE) --no-print-directory lint
 	"$(BIN)/pytest" $(ARGS)
 

@@ -35,6 +35,7 @@ class Server:
     target: Target
     process: psutil.Process
     log: Path
+    key: str
 
     def processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
@@ -65,7 +66,7 @@ async def _serve(name: str, command: list[Any], health: str, environment: dict[s
                     if process.poll() is not None or time.monotonic() > deadline:
                         raise SystemExit(f"{name} did not start: see {log}")
                     await asyncio.sleep(0.5)
-                yield Server(target, psutil.Process(process.pid), log)
+                yield Server(target, psutil.Process(process.pid), log, key)
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):

@@ -61,6 +61,7 @@ def start_long_item(server):
 def test_the_wheel_migrates_a_new_database_and_answers_a_queued_request(server):
     assert "Paris" in server.responses(server.submit([QUESTION]))[0]["result"]["response"]
     assert "WARNING" not in server.output
+    assert [server.request("GET", f"/dashboard{path}").status_code for path in ("", "/pages/keys.js")] == [200, 200]
 
 
 def test_the_admin_key_is_saved_for_its_owner_alone_and_is_in_no_command_line(server):
