@@ -103,6 +103,8 @@ class Dispatcher:
         if look and not workers:
             await self._directory.refresh()
             workers = self._replicas.candidates(model, tried)
+        if tier is Tier.FLEX:  # Behind a closed gate it would wait for as long as the other program runs.
+            workers = [worker for worker in workers if not worker.gate_closed] or workers
         loads = {worker.id: self._replicas.load(worker, tier) for worker in workers}
         return choose(workers, loads, preference) if workers else None
 

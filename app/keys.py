@@ -35,8 +35,3 @@ class KeyCache:
 def require_admin(key: Key) -> None:
     if not key.admin:
         raise RequestError(Kind.FORBIDDEN, "This route is for operators; call it with the admin key.")
-
-
-def require_budget(key: Key) -> None:
-    if key.budget_spent:
-        raise RequestError(Kind.OVER_QUOTA, "This key has spent its token budget; ask the operator to raise it.")

@@ -33,6 +33,7 @@ def create_app(settings: Settings, store: Store) -> FastAPI:
         summary="Sync and queued inference, in Workers AI's and OpenAI's formats.",
         version=version("slackwater"),
         lifespan=lifespan,
+        docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
         exception_handlers={HTTPException: no_route, RequestValidationError: bad_parameter},

@@ -6,15 +6,16 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from slackwater.app.dispatch import Deltas, Dispatcher
-from slackwater.app.keys import require_budget
 from slackwater.app.limits import Limiter, estimate_prompt_tokens
 from slackwater.app.meter import Meter
 from slackwater.app.metrics import Metrics
 from slackwater.core.errors import RequestError
 from slackwater.core.logs import request_id
 from slackwater.core.requests import GenerateRequest, Tier
+from slackwater.core.results import Usage
 from slackwater.protocol.generation import Manner
 from slackwater.protocol.internal import Call
+from slackwater.store.keys import require_budget
 from slackwater.store.types import Key, UsageRecord
 
 
@@ -49,6 +50,9 @@ class SyncPath:
             outcome, used = error.failure.kind, used if first_at else 0
             raise
         finally:
+            if outcome == "abandoned" and first_at:
+                # No true count comes now. Without this one, hanging up early would be free and spend no budget.
+                self.meter.count(UsageRecord(key, model, tier, Usage(drawn, 0, used - drawn), len(requests)))
             if tier is Tier.SYNC:
                 self.metrics.count(model, outcome)
             await self.limiter.settle(key, used - drawn)

@@ -44,9 +44,9 @@ class DurablePostgres(Postgres):
 class Site:
     """A gateway, a tasks process and two workers that do no work."""
 
-    def __init__(self, fleet: Fleet, slots: int) -> None:
+    def __init__(self, fleet: Fleet) -> None:
         self.fleet, self.gateway = fleet, fleet.gateway()
-        self.workers = [fleet.worker("benchmarks.no_work", slots=slots) for _ in range(2)]
+        self.workers = [fleet.worker("benchmarks.no_work", slots=SLOTS) for _ in range(2)]
         fleet.tasks()
         fleet.wait()
 
@@ -65,9 +65,9 @@ class Site:
 
 
 @contextmanager
-def site(url: str, redis: Redis, slots: int = SLOTS) -> Iterator[Site]:
+def site(url: str, redis: Redis) -> Iterator[Site]:
     with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder), database_url=url, redis_url=redis.url) as fleet:
-        yield Site(fleet, slots)
+        yield Site(fleet)
 
 
 def body(items: int, size: int = PAYLOAD_BYTES) -> bytes:
@@ -104,9 +104,9 @@ def depth(postgres: Postgres, redis: Redis) -> dict[str, Any]:
         ):
             figures = {"claim_ms": claim_ms({1000: shallow, DEEP: deep})}
             small_key = deep.keys.create("small")[1]
-        with site(shallow_url, redis, Settings().slots) as ours:
+        with site(shallow_url, redis) as ours:
             figures["worker_mb_after_1000"] = drain_a_while(ours)
-        with site(deep_url, redis, Settings().slots) as ours:
+        with site(deep_url, redis) as ours:
             return figures | beside_a_million(ours, small_key)
 
 

@@ -42,10 +42,11 @@ def plan_replicas(settings: Settings, seat: str) -> list[Replica]:
     pairs = list(itertools.product(devices, _memory_shares(settings).items()))
     if settings.worker_port + len(pairs) - 1 > 65535:
         raise StartupError(f"--worker-port must leave room for {len(pairs)} ports in a row.")
-    return [
-        Replica(f"{seat}/{device}/{model}", model, device, settings.worker_port and settings.worker_port + at, share)
-        for at, (device, (model, share)) in enumerate(pairs)
-    ]
+    replicas = []
+    for at, (device, (model, share)) in enumerate(pairs):
+        name = f"{seat}/{model}" if device == "auto" else f"{seat}/{device}/{model}"
+        replicas.append(Replica(name, model, device, settings.worker_port and settings.worker_port + at, share))
+    return replicas
 
 
 def _memory_shares(settings: Settings) -> dict[str, float]:

@@ -2,11 +2,13 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Protocol
 
 from slackwater.core.models import Controls
+from slackwater.core.requests import Tier
 from slackwater.engine.board import Board
 from slackwater.engine.messages import Abort, Command, Report, Tally, Token
 from slackwater.engine.sampling import Sample
@@ -46,7 +48,7 @@ class Engine:
         self._sequences: dict[int, Sequence] = {}
         self._inbox: list[Command] = []  # what arrives during a step waits here, so that the plan stays true
         self._left: _Step | None = None  # the step that last gave way
-        self._queued_tokens = 0
+        self._tokens: Counter[Tier] = Counter()
         self._sync_s = self._queued_s = 0.0
 
     def turn(self) -> None:
@@ -130,7 +132,8 @@ class Engine:
     def _finish(self, step: _Step, samples: list[Sample]) -> None:
         scheduler, plan = self._scheduler, step.plan
         scheduler.times.observe(plan.shape, step.seconds)
-        self._queued_tokens += plan.shape.rows - plan.sync_shape.rows
+        for sequence, rows in plan.chunks:
+            self._tokens[sequence.tier] += rows
         results = scheduler.commit(plan, [sample.token_id for sample in samples])
         tokens = []
         for sample, (sequence, finish_reason) in zip(samples, results, strict=True):
@@ -141,7 +144,8 @@ class Engine:
 
     def _report(self, tokens: list[Token], refused: tuple[int, ...] = ()) -> None:
         cache = self._scheduler.cache
-        tally = Tally(self._queued_tokens, self._sync_s, self._queued_s, len(cache.blocks) - cache.unused)
+        queued_tokens = self._tokens[Tier.BATCH], self._tokens[Tier.FLEX]
+        tally = Tally(*queued_tokens, self._sync_s, self._queued_s, len(cache.blocks) - cache.unused)
         self._link.send(Report(tokens, tally, refused))
 
 

@@ -53,7 +53,8 @@ class Token(NamedTuple):
 class Tally(NamedTuple):
     """Since the engine started, but for the last, which is as of now."""
 
-    queued_tokens: int = 0
+    batch_tokens: int = 0
+    flex_tokens: int = 0
     sync_s: float = 0.0
     queued_s: float = 0.0
     blocks_in_use: int = 0

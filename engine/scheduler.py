@@ -83,11 +83,11 @@ class Scheduler:
         """The next step, or None when nothing may run. `device_wanted`: another engine here has sync work."""
         self.cache.age(now)
         plan = Plan()
-        if self._guarded and self._share.due:
+        if (guarded := self._guarded) and self._share.due:
             one_row_s = self.times.predict_s(Shape(rows=1, sampled=1))
             self.suspended, plan.forced = None, True
-            self._place(plan, self._guarded, _OWED_STEP * one_row_s, at_least=1)
-            self._fill(plan, self.queued[1:], _OWED_STEP * one_row_s)
+            self._place(plan, guarded, _OWED_STEP * one_row_s, at_least=1)
+            self._fill(plan, [other for other in self.queued if other is not guarded], _OWED_STEP * one_row_s)
             return plan
 
         self._fill(plan, self.sync, math.inf)
@@ -158,8 +158,10 @@ class Scheduler:
 
     @property
     def _guarded(self) -> Sequence | None:
-        """While the queue is starved, its oldest sequence outranks sync work for KV."""
-        return self.queued[0] if self._share.starved and self.queued and not self.controls.paused else None
+        """While the queue is starved, its oldest batch item, or else flex call, outranks sync work for KV."""
+        if not (self._share.starved and self.queued) or self.controls.paused:
+            return None
+        return next((sequence for sequence in self.queued if sequence.tier is Tier.BATCH), self.queued[0])
 
     def _riders(self) -> list[Sequence]:
         if not self.suspended:
@@ -175,17 +177,21 @@ class Scheduler:
             if sequence in self.running and not self._place(plan, sequence, limit_s) and limit_s < math.inf:
                 break
         admitting = True  # nobody overtakes a sequence that waits for room, or it might wait for ever
+        without_slots: set[Tier] = set()  # but a tier that has filled its own slots holds up no other
         for sequence in prefills:
-            if admitting or sequence in self.running:
-                admitting &= self._place(plan, sequence, limit_s)
+            if sequence not in self.running:
+                if not admitting or sequence.tier in without_slots:
+                    continue
+                if not self._has_slot(sequence):
+                    without_slots.add(sequence.tier)
+                    continue
+            admitting &= self._place(plan, sequence, limit_s)
 
     def _place(self, plan: Plan, sequence: Sequence, limit_s: float, at_least: int = 0) -> bool:
         """Put as much of a sequence in the plan as time and room allow. False if either is lacking."""
         if not at_least and not self._fitting(plan, sequence, 1, limit_s):
             return False
         admitted = sequence in self.running
-        if not admitted and not self._has_slot(sequence):
-            return False
         self.cache.adopt(sequence)
         wanted = sequence.next_shareable_hash()
         awaited = wanted in plan.filling or (not sequence.sync and self.suspended and wanted in self.suspended.filling)

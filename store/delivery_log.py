@@ -100,7 +100,7 @@ class DeliveryLog:
                 raise RequestError(
                     Kind.CONFLICT, "This delivery's endpoint has been deleted, so it cannot be sent again."
                 )
-            due = deliveries.update().values(state=DeliveryState.WAITING.value, due_at=Now())
+            due = deliveries.update().values(state=DeliveryState.WAITING.value, due_at=Now(), last_outcome=None)
             connection.execute(due.where(deliveries.c.id == delivery_id))
         return str(row.webhook_id)
 

@@ -94,10 +94,16 @@ class History:
             for at, parts in sorted(by_step.items())
         }
 
-    def items_finished(self, model: str, since: float) -> float:
-        query = sa.select(sa.func.sum(activity.c["items"])).where(activity.c.at >= _floor(since, SLOT_S))
+    def pace(self, model: str, since: float) -> float:
+        """Items per second, over the slots in which each of the model's workers ran queued work."""
+        worked = (activity.c.queued_s > 0) | (activity.c["items"] > 0)
+        query = (
+            sa.select(sa.func.sum(activity.c["items"]) / sa.func.sum(activity.c.seconds))
+            .where(activity.c.at >= _floor(since, SLOT_S), activity.c.model == model, worked)
+            .group_by(activity.c.worker)
+        )
         with self._database.read() as connection:
-            return connection.scalar(query.where(activity.c.model == model)) or 0.0
+            return float(sum(connection.scalars(query)))
 
     def latency(self, since: float) -> dict[tuple[str, str, bool], Percentiles]:
         """By model, measure, and whether queued work was running."""

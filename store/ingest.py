@@ -18,6 +18,7 @@ from slackwater.store.codec import encode_request, encode_text
 from slackwater.store.database import Database, Now, StoreFull, StoreUnavailable, insert_columns, serialize, upsert
 from slackwater.store.doorbell import Doorbell
 from slackwater.store.endpoints import check_webhook_secret
+from slackwater.store.keys import require_budget
 from slackwater.store.outbox import announce
 from slackwater.store.prefixes import PrefixOrder
 from slackwater.store.retention import abandon
@@ -66,6 +67,7 @@ class Ingest:
             with self._database.read() as connection:
                 if earlier := _earlier(connection, key, idempotency):
                     return earlier
+        require_budget(key)
         header = {
             "public_id": str(uuid.uuid4()),
             "account": key.account,

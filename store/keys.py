@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from slackwater.core.errors import StartupError
+from slackwater.core.errors import Kind, RequestError, StartupError
 from slackwater.core.requests import Tier
 from slackwater.store.codec import encode_text
 from slackwater.store.database import Database, Now, upsert
@@ -101,6 +101,11 @@ class Keys:
             )
             query = sa.select(internal_secrets.c.value).where(internal_secrets.c.name == "worker_token")
             return str(connection.execute(query).scalar_one())
+
+
+def require_budget(key: Key) -> None:
+    if key.budget_spent:
+        raise RequestError(Kind.OVER_QUOTA, "This key has spent its token budget; ask the operator to raise it.")
 
 
 def default_webhook_secret(connection: sa.Connection, account: str) -> str:

@@ -16,9 +16,10 @@ class BackendStatus:
     busy_s: float
     """Seconds that Slackwater's engines have kept this device busy. Only differences mean anything."""
     queued_tokens: int
-    """Tokens computed for queued work so far. While it stands still, queued work is making no progress."""
+    """Tokens computed for batch items so far. While it stands still, they are making no progress."""
     stuck: bool = False
     """The engine has work that it may run, and is not running it. It will be given up unless it moves again."""
+    flex_tokens: int = 0
     sync_s: float = 0.0
     """Seconds of the device that this engine has spent on sync work so far."""
     queued_s: float = 0.0

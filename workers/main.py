@@ -43,11 +43,13 @@ async def run_worker(
     model, host = backend.model, settings.worker_host or "127.0.0.1"
     puller: Puller | None = None
 
-    def has_queued_work() -> bool:
-        return bool(puller and puller.working) or app.requests[Tier.FLEX] > 0
+    def beside_queue() -> bool | None:
+        if puller is None or steering.gate_closed:
+            return None
+        return not steering.in_force.paused and (puller.has_items or app.requests[Tier.FLEX] > 0)
 
     token = await asyncio.to_thread(store.keys.internal_token)
-    app: WorkerApp = WorkerApp(backend, token, settings.max_sync_requests, has_queued_work)
+    app: WorkerApp = WorkerApp(backend, token, settings.max_sync_requests, beside_queue)
     async with listening(app, host, settings.worker_port) as port:
         url = http_url(settings.advertise_host or host, port)
         details = (name, model, url, backend.device, settings.lease_s, backend.slots)

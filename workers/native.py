@@ -188,7 +188,8 @@ class NativeBackend:
         return BackendStatus(
             healthy=not self._connection.lost.is_set(),
             busy_s=self._board.busy_s,
-            queued_tokens=tally.queued_tokens,
+            queued_tokens=tally.batch_tokens,
+            flex_tokens=tally.flex_tokens,
             stuck=self._stuck,
             sync_s=tally.sync_s,
             queued_s=tally.queued_s,

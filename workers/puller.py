@@ -77,8 +77,8 @@ class Puller:
         self._sharing_until = 0.0
 
     @property
-    def working(self) -> bool:
-        return bool(self._running) and not self._steering.in_force.paused
+    def has_items(self) -> bool:
+        return bool(self._running)
 
     def ring(self) -> None:
         """There may be something to claim."""

@@ -34,7 +34,7 @@ async def report(
             others_s=gate.others_s,
             utilized_s=gate.utilized_s,
             items=puller.finished_items,
-            queued_tokens=status.queued_tokens,
+            queued_tokens=status.queued_tokens + status.flex_tokens,
         )
 
     before = so_far()

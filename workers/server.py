@@ -38,11 +38,16 @@ _MOST_TIMINGS = 10_000
 
 
 class WorkerApp:
-    def __init__(self, backend: Backend, token: str, max_requests: int, has_queued_work: Callable[[], bool]) -> None:
+    def __init__(
+        self, backend: Backend, token: str, max_requests: int, beside_queue: Callable[[], bool | None]
+    ) -> None:
+        """`beside_queue` says whether queued work is running. It is None while another program has the device: a
+        request that was slowed by that would make the queue look harmless.
+        """
         self.requests: Counter[Tier] = Counter()
         self.timings: deque[Timing] = deque(maxlen=_MOST_TIMINGS)
         """For the reporter to take."""
-        self._has_queued_work = has_queued_work
+        self._beside_queue = beside_queue
         self._backend = backend
         self._authorization = f"Bearer {token}".encode()
         self._max_requests = max_requests
@@ -98,13 +103,13 @@ class WorkerApp:
     async def _answer(self, call: Call, send: Send) -> None:
         held: list[bytes] = []
         began, outcome = time.monotonic(), "abandoned"
-        first_at, beside_queue = None, self._has_queued_work()
+        first_at, beside_queue = None, self._beside_queue()
         keeping_alive = asyncio.create_task(_keep_alive(send))
         try:
             async with aclosing(self._backend.generate(call.request, call.tier, call.account)) as deltas:
                 async for delta in deltas:
                     first_at = first_at or time.monotonic()
-                    if delta.usage and call.tier is Tier.SYNC:
+                    if delta.usage and call.tier is Tier.SYNC and beside_queue is not None:
                         later = delta.usage.completion_tokens / call.request.sampling.n - 1
                         per_token_s = (time.monotonic() - first_at) / later if later > 0 else None
                         self.timings.append(Timing(beside_queue, first_at - began, per_token_s))

@@ -37,7 +37,8 @@ def describe(worker: Worker, controls: Controls, backlog: int, leased: int) -> t
     if controls.paused:
         return "held", "Paused by an operator: live requests are still served"
     if worker.gate_closed:
-        uses = "is using" if now.others is None else f"uses {now.others:.0%} of"
+        # The gate can have closed since the last report, and stays closed for a moment after the load has gone.
+        uses = f"uses {now.others:.0%} of" if (now.others or 0) > controls.gate_open else "has been using"
         return "held", f"Holding: another process {uses} {now.device_label}"
     if not (leased or now.flex_requests):
         if now.sync_requests:

@@ -20,7 +20,7 @@ def estimates(store: Store, wanted: Sequence[Batch]) -> dict[str, float]:
         since = max(min((batch.started_at or now for batch in rivals), default=now), now - _RECENT_S)
         if len(rivals) > _MOST_BATCHES or now - since < _LEAST_S or store.catalogue.controls(model).paused:
             continue
-        if pace := store.history.items_finished(model, since) / (now - since):
+        if pace := store.history.pace(model, since):
             left_s |= {
                 each.id: items_until_done(each, rivals) / pace
                 for each in wanted

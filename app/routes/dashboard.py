@@ -1,4 +1,4 @@
-"""The dashboard's two pages and their assets."""
+"""The pages for browsers, and their assets: the dashboard, its login, and the API reference."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from slackwater.app.front import DASHBOARD_PATH
 from slackwater.app.session import session_key
 
-router = APIRouter(prefix=DASHBOARD_PATH, include_in_schema=False)
+router = APIRouter(include_in_schema=False)
 
 _FOLDER = Path(__file__).parent.parent / "dashboard"
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -25,13 +25,21 @@ _HEADERS = {
 }
 
 
-@router.get("")
-@router.get("/")
+@router.get("/docs")
+async def api_reference() -> Response:
+    """FastAPI's own would run whatever script a CDN has that day, and an inline one, beside the admin's cookie."""
+    response = _file("docs.html")
+    response.headers["content-security-policy"] = "script-src 'self' https://cdn.jsdelivr.net; frame-ancestors 'none'"
+    return response
+
+
+@router.get(DASHBOARD_PATH)
+@router.get(f"{DASHBOARD_PATH}/")
 async def page(request: Request) -> Response:
     return _file("index.html" if await session_key(request, request.state.gateway.store) else "login.html")
 
 
-@router.get("/{name:path}")
+@router.get(DASHBOARD_PATH + "/{name:path}")
 async def asset(name: str) -> Response:
     if name not in _FILES or name.endswith(".html"):
         raise HTTPException(404)

@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from fastapi import APIRouter, Request, Response
 
 from slackwater.app.exchange import Answer, Caller, Upload, json_response, manner_of
-from slackwater.app.keys import require_budget
 from slackwater.app.openapi import described, parameter
 from slackwater.app.routes.batches import poll
 from slackwater.core.logs import request_log
@@ -87,7 +86,6 @@ async def _answer(caller: Caller, name: str, request: GenerateRequest, manner: M
 async def _submit(caller: Caller, name: str, submit: Submit, upload: Upload, idempotency_key: str | None) -> Response:
     gateway = caller.gateway
     model = await caller.model(name)
-    require_budget(caller.key)
     if idempotency_key is not None and not 1 <= len(idempotency_key) <= _MAX_IDEMPOTENCY_KEY:
         raise refusal(("Idempotency-Key",), f"must have 1 to {_MAX_IDEMPOTENCY_KEY} characters; send a UUID")
     webhook = None

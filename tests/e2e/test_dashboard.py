@@ -127,6 +127,7 @@ def test_a_webhook_that_was_given_up_is_flagged_and_redelivered(page, server, re
     press(page, "Close")
     receiver.respond = lambda _: Reply()
     press(row, "Redeliver")
+    press(page.locator("dialog"), "Redeliver")
     expect(row).to_contain_text("delivered")
     assert len(receiver.of_type("succeeded")) == 2
 
@@ -156,7 +157,7 @@ def test_controls_and_prices_are_saved_and_the_playground_streams_queues_and_cos
     expect(page.locator(".message").nth(2)).to_contain_text(re.compile("Paris.*queued.*32 cached"))
 
     open_page(page, "Usage")
-    expect(page.locator(".stat").first).to_contain_text("$0.00")
+    expect(page.locator(".stat").first).to_contain_text(re.compile(r"\$0\.0\d*[1-9]"))
     with page.expect_download() as download:
         page.get_by_role("link", name="Export CSV").click()
     assert f"admin,{MODEL},batch" in download.value.path().read_text()

@@ -127,6 +127,13 @@ def test_flex_goes_ahead_of_batch_items_that_hold_every_slot_and_behind_sync_wor
     assert rig.tokens[4] == expected_answer(prompt(4, 200), 2)
 
 
+def test_flex_calls_that_wait_for_a_slot_do_not_hold_up_batch_items():
+    rig = Rig(slots=2)
+    rig.post(*(sequence(id, prompt(id, 8), 500, Tier.FLEX) for id in range(4)), sequence(4, prompt(4, 8), 3))
+    rig.turn(5)
+    assert (list(rig.finished), set(rig.tokens)) == ([4], {0, 1, 4})
+
+
 def test_queued_work_yields_to_another_engine_on_the_device(tmp_path):
     ours, theirs = Rig(board_dir=tmp_path), Rig(board_dir=tmp_path)
     theirs.board.seat = 1  # seats are locks, which one process cannot hold against itself

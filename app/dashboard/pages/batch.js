@@ -39,7 +39,7 @@ export function batch(view) {
         h("div.body", progress(batch)),
         h(
           "dl.stats.small",
-          stat("Account", batch.account, batch.key),
+          stat("Account", batch.account, h("span", { title: batch.key }, `${batch.key.slice(0, 12)}…`)),
           stat("Model", shortModel(batch.model)),
           stat("Submitted", when(batch.created_at)),
           stat("Finish", finish(batch)),

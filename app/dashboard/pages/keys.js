@@ -50,7 +50,7 @@ function buttons(key) {
     const save = (data) => admin("PATCH", `keys/${key.id}`, readRules(data)).then(() => "The key is changed.");
     return dialog(`Edit a key of ${key.account}`, await ruleFields(key), { confirm: "Save", save });
   }
-  return [action("Edit", edit), dangerous("Revoke", "Revoke this key?", "It stops working for good. Its batches still run.", revoke)];
+  return [action("Edit", edit), dangerous("Revoke", `Revoke ${key.name || key.id}, of ${key.account}?`, "It stops working for good. Its batches still run.", revoke)];
 }
 
 async function create() {

@@ -43,7 +43,10 @@ function ofModel(view, { name, aliases, context_length: context, controls, price
   }, 5);
 
   async function saveControls(data) {
-    await admin("PATCH", modelPath(name, "controls"), read(CONTROLS, data));
+    // Only what was edited, so that a change made elsewhere since the page loaded stays.
+    const edited = Object.entries(read(CONTROLS, data)).filter(([control, value]) => value !== controls[control]);
+    await admin("PATCH", modelPath(name, "controls"), Object.fromEntries(edited));
+    Object.assign(controls, Object.fromEntries(edited));
     toast("The controls are in force.");
   }
 

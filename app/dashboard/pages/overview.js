@@ -38,7 +38,7 @@ export function overview(view) {
       heading("Overview", null, tabs(RANGES, minutes, (chosen) => view.choose({ minutes: chosen }))),
       attention(state.concerns),
       state.unused && state.queues.length > 0 && firstRequest(state, madeKey, makeKey),
-      h("div.columns", latency(state.queues, past.latency), h("div.live", moving(state), finishing(state.batches))),
+      h("div.columns", h("div.live", latency(state.queues, past.latency), moving(state)), finishing(state.batches)),
       yielded(past, (device) => view.choose({ device })),
     ];
   });

@@ -54,32 +54,34 @@ function state({ state, due_at: due, last_outcome: last }) {
   return state === "waiting" && last ? [badge("retrying", "held"), h("small", "next ", when(due))] : badge("sending", "active");
 }
 
-function deliveryButtons({ id, webhook_id: webhookId, attempts }) {
+function deliveryButtons({ id, webhook_id: webhookId, attempts, event, url }) {
   const attempt = ({ at, outcome, seconds, body }, index) =>
     h(
       "li",
       h("div.split", h("b", `${index + 1}. ${outcome ?? "No answer is on record"}`), h("span.muted", when(at), seconds !== null && ` · ${milliseconds(1000 * seconds)}`)),
       body && h("pre.text", body),
     );
+  const which = h("p", `The ${shortEvent(event)} event ${webhookId} goes to ${url} now.`);
+  const save = () => admin("POST", `webhooks/deliveries/${id}/redeliver`).then(() => "It is being sent again.");
   const show = () => dialog("Attempts", [h("code", webhookId), attempts.length ? h("ul.rows", attempts.map(attempt)) : empty("None yet")]);
   return [
     action(`Attempts (${attempts.length})`, show),
-    action("Redeliver", () => admin("POST", `webhooks/deliveries/${id}/redeliver`).then(() => "It is being sent again.")),
+    action("Redeliver", () => dialog("Send this event again?", which, { confirm: "Redeliver", save })),
   ];
 }
 
-function endpointButtons({ id }) {
+function endpointButtons({ id, name, account }) {
   const path = `webhooks/endpoints/${id}`;
   async function rotate() {
     const keep = check("Also sign with the old secret for 24 hours", { name: "keep_old", checked: true });
     const save = (data) => admin("POST", `${path}/rotate`, { keep_old: data.has("keep_old") });
-    const rotated = await dialog("Rotate the signing secret?", keep, { confirm: "Rotate", save });
+    const rotated = await dialog(`Rotate the secret of ${name}, of ${account}?`, keep, { confirm: "Rotate", save });
     if (rotated) showSecret("The new signing secret", rotated.signing_secret);
   }
   return [
     action("Send a test", () => admin("POST", `${path}/test`).then(() => "A test event is on its way.")),
     action("Rotate secret", rotate),
-    dangerous("Delete", "Delete this endpoint?", "Its undelivered events are given up.", () => admin("DELETE", path)),
+    dangerous("Delete", `Delete the endpoint ${name}, of ${account}?`, "Its undelivered events are given up.", () => admin("DELETE", path)),
   ];
 }
 

@@ -23,7 +23,7 @@ function worker(replica) {
   const gate = replica.live ? (replica.gate_closed ? "Closed" : "Open") : unknown();
   return h(
     "section.card",
-    h("header", replicaLine(replica), replica.live && !replica.draining && dangerous("Drain", "Drain this worker?", consequence, drain)),
+    h("header", replicaLine(replica), replica.live && !replica.draining && dangerous("Drain", `Drain ${replica.name}?`, consequence, drain)),
     h(
       "dl.stats.small",
       stat("Device", now.device_label?.replace(/^the /, "") ?? unknown(), now.device_product ?? replica.url),

@@ -7,6 +7,9 @@ import pytest
 
 from slackwater.core.models import ModelInfo
 from slackwater.core.requests import Tier
+from slackwater.workers.gate import policy
+from slackwater.workers.gate.policy import Reading
+from tests.scripted import ScriptedProbe
 from tests.services import wait_for
 from tests.store.support import together
 
@@ -65,6 +68,28 @@ def test_a_spent_budget_stops_new_work_but_not_polls_until_it_is_raised(site_on_
     assert any("spent its token budget" in concern["message"] for concern in site.get("overview")["concerns"])
     site.admin.patch(f"/admin/keys/{key_id}", json={"token_budget": 100}).raise_for_status()
     assert submit(site, client, 1).status_code == 202
+
+
+def test_a_stream_that_is_left_early_spends_the_budget_but_a_repeated_submit_still_gets_its_id(site):
+    site.worker()
+    client, _ = site.new_key(token_budget=20)
+    once = {"url": f"{site.ai}/run/m?queueRequest=true", "json": {"prompt": "a"}, "headers": {"idempotency-key": "k"}}
+    accepted = client.post(**once).json()
+    with client.stream("POST", f"{site.ai}/run/m", json={"prompt": "word " * 30 + "!block", "stream": True}) as stream:
+        next(stream.iter_lines())
+    wait_for(lambda: run(site, client, {"prompt": "!fail"}).status_code == 429)
+    assert client.post(**once).json() == accepted
+
+
+def test_flex_goes_to_a_replica_whose_gate_is_open(site, monkeypatch):
+    monkeypatch.setattr(policy, "CLOSE_AFTER_S", 0)
+    (taken := ScriptedProbe()).reading = Reading(0.9, 0.9)
+    held, free = site.worker(name="held", probe=taken), site.worker(name="free")
+    wait_for(lambda: any(worker.gate_closed for worker in site.store.workers.live()))
+    site.http.get("/v1/models")
+    for number in range(12):
+        site.run({"prompt": str(number), "service_tier": "flex"}).raise_for_status()
+    assert (len(held.seen), len(free.seen)) == (0, 12)
 
 
 def test_the_cap_on_queued_items_holds_against_simultaneous_submits_and_frees_up(site_on_each_database):

@@ -55,9 +55,16 @@ def test_concerns_name_silent_workers_missing_processes_failing_webhooks_and_low
     wait_for(lambda: "1 webhook failed" in concerns() and "No tasks process" not in concerns())
 
 
-def test_sync_latency_is_told_apart_by_whether_queued_work_ran(site_on_each_database):
+def test_sync_latency_is_told_apart_by_whether_queued_work_ran(site_on_each_database, monkeypatch):
+    monkeypatch.setattr(policy, "CLOSE_AFTER_S", 0)
+    monkeypatch.setattr(policy, "OPEN_AFTER_S", 0)
     site = site_on_each_database
-    backend = site.worker()
+    backend = site.worker(probe=(probe := ScriptedProbe()))
+    probe.reading = Reading(0.9, 0.9)
+    wait_for(lambda: backend.controls.paused)
+    site.run({"prompt": "slowed by another program"})
+    probe.reading = Reading(0.0, 0.0)
+    wait_for(lambda: not backend.controls.paused)
     site.run({"prompt": "a"})
     site.submit("!block")
     wait_for(lambda: backend.active)
