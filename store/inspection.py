@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
@@ -86,7 +86,9 @@ class Inspection:
                 numbers = sa.select(results.c.number).where(*failed).order_by(results.c.number).limit(limit)
                 spans = [(number, number) for number in connection.scalars(numbers)]
             columns = (payloads.c.number, payloads.c.external_reference, payloads.c.body, results.c.body)
-            rows = [row for span in spans for row in connection.execute(items_between(batch.id, *span, *columns))]
+            rows: list[Any] = [
+                row for span in spans for row in connection.execute(items_between(batch.id, *span, *columns))
+            ]
         return [
             Item(
                 index=number,
