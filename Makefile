@@ -12,7 +12,7 @@ test: .venv/.dev
 	"$(BIN)/python" -m tests.services
 	"$(BIN)/python" -m tests.browser
 	$(MAKE) --no-print-directory lint
-	"$(BIN)/pytest" $(ARGS)
+	"$(BIN)/pytest" --numprocesses 2 --dist loadfile $(ARGS)
 
 # mypy and import-linter cannot follow an editable install, so they read a folder of links laid out as the wheel is.
 lint: .venv/.dev

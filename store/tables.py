@@ -55,8 +55,8 @@ api_keys = sa.Table(
     _required("created_at", sa.Double),
     sa.Column("requests_per_minute", sa.Integer),
     sa.Column("tokens_per_minute", sa.Integer),
-    _required("name", sa.Text, server_default=""),
-    _required("hint", sa.Text, server_default=""),  # The secret's last characters.
+    _required("name", sa.Text, server_default=sa.text("''")),
+    _required("hint", sa.Text, server_default=sa.text("''")),  # The secret's last characters.
     sa.Column("expires_at", sa.Double),
     sa.Column("revoked_at", sa.Double),
     sa.Column("models", sa.JSON(none_as_null=True)),

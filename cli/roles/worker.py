@@ -59,9 +59,8 @@ async def _work(
         message = "Worker %s is ready, with %.0f%% of the memory for models and a KV cache of %s tokens."
         log.info(message, replica.name, 100 * replica.memory_share, f"{backend.kv_tokens:,}")
         if backend.model.context_length < min(checkpoint.config.context_length, settings.context_length or 1 << 62):
-            log.warning(
-                "That cache cuts the model's context short. Give all its replicas a --context-length that fits."
-            )
+            message = "That cuts the context to %s tokens. If replicas differ, give all one --context-length."
+            log.info(message, f"{backend.model.context_length:,}")
         report("ready")
 
     backend = await NativeBackend.connect(engine, checkpoint, settings, replica.memory_share)

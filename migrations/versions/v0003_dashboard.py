@@ -68,7 +68,7 @@ def upgrade() -> None:
 
 def _add_columns() -> None:
     for name in ("name", "hint"):
-        op.add_column("api_keys", sa.Column(name, sa.Text(), server_default="", nullable=False))
+        op.add_column("api_keys", sa.Column(name, sa.Text(), server_default=sa.text("''"), nullable=False))
     for name in ("priced_requests", "nanodollars"):
         op.add_column("usage", sa.Column(name, sa.BigInteger(), server_default="0", nullable=False))
     op.add_column("api_keys", sa.Column("expires_at", sa.Double()))

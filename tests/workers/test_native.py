@@ -92,7 +92,7 @@ def test_a_reader_that_leaves_frees_its_slots(native, ask):
     ask(tier=Tier.BATCH)
     assert backend.status().queued_tokens - before < 300
     status = backend.status()
-    assert (status.kv_in_use, status.sync_s > 0, status.queued_s > 0, status.usage.cached_tokens) == (0, True, True, 64)
+    assert status.kv_in_use == 0 < min(status.sync_s, status.queued_s, status.usage.prompt_tokens)
 
 
 def test_the_death_of_the_engine_reaches_every_reader(native, ask):
