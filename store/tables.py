@@ -141,11 +141,11 @@ activity = sa.Table(
 latencies = sa.Table(
     "latencies",
     metadata,
-    _required("at", sa.BigInteger, primary_key=True),
     _required("model", sa.Text, primary_key=True),
     _required("measure", sa.Text, primary_key=True),
     _required("beside_queue", sa.Boolean, primary_key=True),
     _required("bin", sa.Integer, primary_key=True),
+    _required("at", sa.BigInteger, primary_key=True),  # Last, so that summing over time needs no sort.
     _counter("requests"),
     sqlite_with_rowid=False,
 )

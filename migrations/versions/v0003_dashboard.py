@@ -50,7 +50,7 @@ def upgrade() -> None:
         sa.Column("beside_queue", sa.Boolean(), nullable=False),
         sa.Column("bin", sa.Integer(), nullable=False),
         sa.Column("requests", sa.BigInteger(), server_default="0", nullable=False),
-        sa.PrimaryKeyConstraint("at", "model", "measure", "beside_queue", "bin", name=op.f("pk_latencies")),
+        sa.PrimaryKeyConstraint("model", "measure", "beside_queue", "bin", "at", name=op.f("pk_latencies")),
         sqlite_with_rowid=False,
     )
     op.create_table(
