@@ -32,7 +32,7 @@ from tests.browser import chromium
 from tests.fleet.processes import ADMIN_KEY, Fleet
 from tests.store import support
 
-LOADS, ROUNDS, TURN_S = 5, 12, 6
+LOADS, ROUNDS, TURN_S = 3, 10, 6
 PAGES = ["", "?minutes=1440", "batches", "batches?q=nothing", "batches?status=failed", "batches/{big}"]
 PAGES += ["batches/{big}?only=failed", "workers", "models", "webhooks", "keys", "usage", "playground", "actions"]
 # Resolves to the time since the navigation began, once the page has drawn its data.
@@ -44,19 +44,14 @@ DRAWN_MS = """new Promise((resolve) => {
 
 
 def fill(store: Store) -> str:
-    """A million finished items, half in one batch and half in 2,000 with webhooks; a backlog; a day's history."""
+    """A million items, in one batch of 800,000 and 500 with webhooks; a backlog; a day's history."""
     keys, worker = [support.new_key(store, f"team {number}") for number in range(20)], support.new_worker(store)
-    big = support.submit(store, keys[0], 500_000)
-    for number in range(2000):
-        support.submit(store, keys[number % 20], 250, webhook=Webhook("http://127.0.0.1:1/hook"))
-    failure = Failure(Kind.INTERNAL, "It failed.")
-    while claimed := store.queue.claim(worker, 5000):
-        store.queue.complete(
-            {
-                item.lease: support.answer("An answer.") if item.lease.position % 50_000 < 49_999 else failure
-                for item in claimed
-            }
-        )
+    failure, answer = Failure(Kind.INTERNAL, "It failed."), support.answer("An answer.")
+    big = support.submit(store, keys[0], 800_000)
+    for number in range(500):
+        while claimed := store.queue.claim(worker, 5000):
+            store.queue.complete({item.lease: answer if item.lease.position % 50_000 else failure for item in claimed})
+        support.submit(store, keys[number % 20], 400, webhook=Webhook("http://127.0.0.1:1/hook"))
     for key in keys:
         support.submit(store, key, 1000)
     store.queue.claim(worker, 64)
