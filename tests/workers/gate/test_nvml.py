@@ -85,7 +85,7 @@ def test_our_busy_time_is_taken_off_the_figure(gpu):
     assert reading.least == pytest.approx(0.4)
 
 
-@pytest.mark.parametrize("pid", [OURS, OURS_ON_THE_HOST])
+@pytest.mark.parametrize("pid", [OURS, OURS_ON_THE_HOST], ids=["own pid", "host pid"])
 def test_our_own_work_never_closes_the_gate_however_it_starts_and_stops(gpu, pid):
     gpu.pids = [pid]
     for states in play(gpu, (20, 1, 0), (3.25, 0, 0), (0.5, 1, 0), (2, 0, 0), (1.25, 1, 0), (5, 0.4, 0), (5, 0, 0)):
