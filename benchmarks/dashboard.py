@@ -1,6 +1,6 @@
 """The dashboard in headless Chromium: page loads over a million stored items, and what an open one costs live traffic.
 
-python -m benchmarks.dashboard [loads tax]
+python -m benchmarks.dashboard [loads tax tax_with_browser]
 """
 
 import asyncio
@@ -9,12 +9,14 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import httpx
 from playwright.sync_api import Browser, Page
 
 from benchmarks.operation import fresh, medians_ms
@@ -106,7 +108,7 @@ def loads() -> dict[str, Any]:
 
 
 def watch(url: str, key: str, until: float) -> None:
-    """An operator's browser is on a machine of its own. Here it must share the cores, so it takes only idle time."""
+    """A browser on the server's own cores, at idle priority."""
     os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     with chromium() as browser:
         page = logged_in(browser, url, key)
@@ -115,7 +117,19 @@ def watch(url: str, key: str, until: float) -> None:
             page.wait_for_timeout(1000 * (TURN_S - time.time() % TURN_S))
 
 
-async def tax() -> dict[str, Any]:
+def poll(url: str, key: str, until: float) -> None:
+    """The calls that the first screen makes, as often as it does: all that a browser elsewhere costs this machine."""
+    with httpx.Client(base_url=url, trust_env=False) as client:
+        client.post("/admin/session", headers={"authorization": f"Bearer {key}"}).raise_for_status()
+        while (now := time.time()) < until:
+            if int(now // TURN_S) % 2:
+                client.get("/admin/overview").raise_for_status()
+                if now % 4 < 2:
+                    client.get("/admin/history?minutes=15").raise_for_status()
+            time.sleep(2 - (time.time() - 1.5) % 2)
+
+
+async def tax(operator: Callable[[str, str, float], None]) -> dict[str, Any]:
     """Live requests keep the device half busy beside a backlog, while the first screen is open and closed by turns."""
     answers = defaultdict(list)
     async with slackwater() as server:
@@ -125,7 +139,7 @@ async def tax() -> dict[str, Any]:
         async def ask() -> None:
             until = time.time() + (2 * ROUNDS + 1) * TURN_S
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                watching = pool.submit(watch, server.target.url, server.key, until)
+                watching = pool.submit(operator, server.target.url, server.key, until)
                 await asyncio.sleep(TURN_S)
                 while (began := time.time()) < until:
                     answer = await server.target.stream(fresh(64), 12)
@@ -141,7 +155,11 @@ async def tax() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    checks = {"loads": loads, "tax": lambda: asyncio.run(tax())}
+    checks = {
+        "loads": loads,
+        "tax": lambda: asyncio.run(tax(poll)),
+        "tax_with_browser": lambda: asyncio.run(tax(watch)),
+    }
     results = {name: checks[name]() for name in sys.argv[1:] or checks}
     print(results)
     record("dashboard", results)
