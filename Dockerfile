@@ -1,7 +1,7 @@
 FROM python:3.11-slim
 
-# Numba's threads, which the CPU kernels are tuned for, need OpenMP.
-RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 && rm -r /var/lib/apt/lists
+# Numba's threads, which the CPU kernels are tuned for, need OpenMP. Triton needs a C compiler.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev libgomp1 && rm -r /var/lib/apt/lists
 RUN useradd --uid 10001 --create-home slackwater && install -d -o slackwater -g slackwater /data
 
 # The libraries come first, so that a change to the source does not download torch again.

@@ -22,9 +22,9 @@ lint: .venv/.dev
 	cd $(LINT) && "$(BIN)/mypy" --config-file ../../pyproject.toml --explicit-package-bases $(PACKAGES:%=-p slackwater.%)
 	cd $(LINT) && "$(BIN)/lint-imports" ../../pyproject.toml --no-cache --no-logo
 
-# Pins what is installed now. A local suffix (+cpu) would tie the pin to one build.
+# Pins what is installed now. A local suffix (+cpu) would tie the pin to one build, and torch pins its own triton.
 lock: .venv/.dev
-	"$(BIN)/pip" freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+	"$(BIN)/pip" freeze --exclude-editable | sed -e 's/+.*//' -e '/^triton=/d' > constraints.txt
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv
@@ -34,5 +34,5 @@ lock: .venv/.dev
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | .venv/bin/pip
-	"$(BIN)/pip" install --constraint constraints.txt --editable ".[dev]"
+	"$(BIN)/pip" install --no-compile --constraint constraints.txt --editable ".[dev]"
 	@touch $@ .venv/.serve

@@ -24,6 +24,7 @@ class Snapshot:
     sync_share: float = 0.0
     """Of the device's time, since the snapshot before."""
     stuck: bool = False
+    sm_activity: float | None = None
 
 
 class Activity(NamedTuple):

@@ -54,6 +54,8 @@ class Settings:
     webhook_allow: tuple[str, ...] = ()
     webhook_timeout_s: float = 15.0
 
+    gpu_kernels: str = "graphs"
+
     @property
     def store_url(self) -> str:
         return self.database_url or f"sqlite:///{self.data_dir / 'slackwater.db'}"

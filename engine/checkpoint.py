@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from slackwater.core.errors import StartupError
 from slackwater.engine.config import ModelConfig, parse_config
+from slackwater.engine.memory import free_host_bytes
 
 WEIGHT_FILES = "model*.safetensors"  # Mistral's repositories hold a second copy, as consolidated.safetensors
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
@@ -29,7 +28,7 @@ def fetch(name: str, *, device: str = "auto") -> Checkpoint:
     raw = _read_json(name, folder / "config.json")
     config = parse_config(name, raw)
     if device == "cpu" or (device == "auto" and not shutil.which("nvidia-smi")):
-        require_memory(name, config, psutil.virtual_memory().available)
+        require_memory(name, config, free_host_bytes())
     if not local.is_dir():
         folder = _download(name, [WEIGHT_FILES, *_SMALL_FILES])
     for pattern in (WEIGHT_FILES, "tokenizer.json"):

@@ -3,9 +3,9 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Final, Literal, Protocol
 
 from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
@@ -21,8 +21,14 @@ _BOARD_POLL_S = 0.005
 _MEMORY_POLL_S = 0.5
 
 
+LAUNCHED: Final = "launched"
+Progress = Generator[Literal["launched"] | None, None, list[Sample]]
+"""A step under way. A device that works on its own yields `LAUNCHED` once it has been given all of the step. Up to its
+first yield, such a step only prepares: it reads no token and does not touch the device."""
+
+
 class Steps(Protocol):
-    def step(self, chunks: list[Chunk]) -> Generator[None, None, list[Sample]]: ...
+    def step(self, chunks: list[Chunk]) -> Progress: ...
 
 
 class Link(Protocol):
@@ -35,12 +41,18 @@ class Link(Protocol):
 @dataclass(slots=True)
 class _Step:
     plan: Plan
-    progress: Generator[None, None, list[Sample]]
+    progress: Progress
     seconds: float = 0.0
+    sampled: list[Sequence] | None = None
+    """Set once the scheduler has advanced past it."""
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Steps, link: Link, board: Board) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: Steps, link: Link, board: Board, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        """`clock` times the device's work."""
+        self._clock = clock
         self._scheduler = scheduler
         self._runner = runner
         self._link = link
@@ -48,6 +60,7 @@ class Engine:
         self._sequences: dict[int, Sequence] = {}
         self._inbox: list[Command] = []  # what arrives during a step waits here, so that the plan stays true
         self._left: _Step | None = None  # the step that last gave way
+        self._ready: _Step | None = None  # the step that was prepared while the last one ran
         self._tokens: Counter[Tier] = Counter()
         self._sync_s = self._queued_s = 0.0
 
@@ -59,8 +72,9 @@ class Engine:
             self._apply(command)
         self._board.post_sync(bool(scheduler.sync))
 
-        started = time.monotonic()
-        plan = scheduler.plan(started, device_wanted=self._board.others_have_sync)
+        started, clock_started = time.monotonic(), self._clock()
+        step, self._ready = None if commands else self._ready, None
+        plan = step.plan if step else self._plan()
         if plan is None:
             if any(isinstance(command, Abort) for command in commands):
                 self._report([])
@@ -69,13 +83,14 @@ class Engine:
             scheduler.spent(None, time.monotonic() - started)
             return
 
-        step = self._left if self._left and self._left.plan is plan else _Step(plan, self._runner.step(plan.chunks))
+        if step is None:
+            step = self._left if self._left and self._left.plan is plan else _Step(plan, self._runner.step(plan.chunks))
         try:
             samples = self._run(step)
         except MemoryError:
             return self._make_do(plan)
         seconds = time.monotonic() - started
-        step.seconds += seconds
+        step.seconds += self._clock() - clock_started
         scheduler.spent(plan, seconds)
         queued_s = seconds * scheduler.queued_share(plan)
         self._sync_s, self._queued_s = self._sync_s + seconds - queued_s, self._queued_s + queued_s
@@ -83,6 +98,19 @@ class Engine:
             scheduler.suspended, self._left = plan, step
         else:
             self._finish(step, samples)
+
+    def _plan(self) -> Plan | None:
+        return self._scheduler.plan(time.monotonic(), device_wanted=self._board.others_have_sync)
+
+    def _prepare_next(self) -> None:
+        """It is only prepared, never launched, so whatever arrives meanwhile waits for no more than this step."""
+        if self._inbox or (plan := self._plan()) is None:
+            return
+        if self._left and self._left.plan is plan:
+            self._scheduler.suspended = plan
+        else:
+            self._ready = _Step(plan, self._runner.step(plan.chunks))
+            next(self._ready.progress)
 
     def _apply(self, command: Command) -> None:
         match command:
@@ -97,19 +125,22 @@ class Engine:
 
     def _run(self, step: _Step) -> list[Sample] | None:
         """None if the step gave way."""
-        mark, gives_way, has_sync = time.monotonic(), step.plan.gives_way, bool(self._scheduler.sync)
+        mark, gives_way, has_sync = self._clock(), step.plan.gives_way, bool(self._scheduler.sync)
         while True:
             try:
-                next(step.progress)
+                launched = next(step.progress) == LAUNCHED
             except StopIteration as done:
                 samples: list[Sample] = done.value
                 return samples
             finally:
-                before, mark = mark, time.monotonic()
+                before, mark = mark, self._clock()
                 self._board.add_busy(mark - before)
             if has_sync:
                 self._board.post_sync(True)
-            if gives_way:
+            if launched:
+                step.sampled = self._scheduler.advance(step.plan)
+                self._prepare_next()
+            elif gives_way:
                 arrived = self._link.receive(0)
                 self._inbox += arrived
                 if any(map(_is_urgent, arrived)) or self._board.others_have_sync:
@@ -134,12 +165,15 @@ class Engine:
         scheduler.times.observe(plan.shape, step.seconds)
         for sequence, rows in plan.chunks:
             self._tokens[sequence.tier] += rows
-        results = scheduler.commit(plan, [sample.token_id for sample in samples])
+        sampled = scheduler.advance(plan) if step.sampled is None else step.sampled
+        results = scheduler.settle(sampled, [sample.token_id for sample in samples])
         tokens = []
         for sample, (sequence, finish_reason) in zip(samples, results, strict=True):
             tokens.append(Token(sequence.id, sample, finish_reason, sequence.cached_tokens))
             if finish_reason:
                 del self._sequences[sequence.id]
+            if finish_reason == "stop":
+                self._ready = None
         self._report(tokens)
 
     def _report(self, tokens: list[Token], refused: tuple[int, ...] = ()) -> None:

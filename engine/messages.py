@@ -28,6 +28,7 @@ class Load:
     slots: int = 64
     memory_share: float = 1.0
     """This model's part of the memory, when several share the device."""
+    gpu_kernels: str = "graphs"
 
 
 @dataclass(frozen=True, slots=True)

@@ -65,4 +65,4 @@ def _start(load: Load, link: SocketLink) -> Engine:
     board.take_seat()
     trained, kv_tokens = load.checkpoint.config.context_length, runner.blocks * BLOCK_TOKENS
     link.send(Loaded(runner.device, min(trained, load.context_length or trained, kv_tokens), kv_tokens, board.seat))
-    return Engine(Scheduler(KVCache(runner.blocks), times, load.slots), runner, link, board)
+    return Engine(Scheduler(KVCache(runner.blocks), times, load.slots), runner, link, board, runner.clock)

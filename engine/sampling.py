@@ -1,6 +1,7 @@
 """Choose a sequence's next token from its logits."""
 
 import hashlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from slackwater.engine.sequence import Sequence
 
 Floats = NDArray[np.float32]
 
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5
 
 
 class Sample(NamedTuple):
@@ -24,10 +25,10 @@ def sample(logits: Floats, sequence: Sequence) -> Sample:
     """Log probabilities are the model's own, before penalties, bias and temperature."""
     sampling = sequence.sampling
     adjusted = _adjust(logits, sequence)
-    if sampling.temperature < _GREEDY_BELOW:
+    if sampling.temperature < GREEDY_BELOW:
         token_id = int(adjusted.argmax())
     else:
-        token_id = _draw(adjusted, sampling, _uniform(sequence.seed, len(sequence.tokens)))
+        token_id = _draw(adjusted, sampling, uniform(sequence))
     if sampling.logprobs is None:
         return Sample(token_id)
     logprobs = logits - logits.max()
@@ -44,19 +45,25 @@ def _adjust(logits: Floats, sequence: Sequence) -> Floats:
         logits, seen = logits.copy(), np.unique(sequence.tokens)
         penalty = np.where(logits[seen] > 0, 1 / sampling.repetition_penalty, sampling.repetition_penalty)
         logits[seen] = np.clip(logits[seen] * penalty, -1e30, 1e30)
-    if sampling.presence_penalty or sampling.frequency_penalty:
+    for token_ids, amounts in shifts(sequence):
         logits = logits.copy()
-        seen, counts = np.unique(np.array(sequence.tokens[sequence.prompt_length :], np.int64), return_counts=True)
-        logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-    if sampling.logit_bias:
-        logits = logits.copy()
-        logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+        logits[token_ids] += amounts
     return logits
 
 
-def _uniform(seed: int, position: int) -> float:
+def shifts(sequence: Sequence) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
+    """Tokens, and what is added to their logits."""
+    sampling = sequence.sampling
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        seen, counts = np.unique(np.array(sequence.tokens[sequence.prompt_length :], np.int64), return_counts=True)
+        yield seen, -(sampling.presence_penalty + sampling.frequency_penalty * counts.astype(np.float64))
+    if sampling.logit_bias:
+        yield np.array(list(sampling.logit_bias)), np.array(list(sampling.logit_bias.values()), np.float64)
+
+
+def uniform(sequence: Sequence) -> float:
     """In [0, 1), from the seed and position alone, so that batching and eviction cannot change what is drawn."""
-    digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=6).digest()
+    digest = hashlib.blake2b(f"{sequence.seed} {len(sequence.tokens)}".encode(), digest_size=6).digest()
     return int.from_bytes(digest) / 2**48
 
 

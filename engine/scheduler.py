@@ -9,7 +9,7 @@ from slackwater.core.models import BLOCK_TOKENS, Controls
 from slackwater.core.requests import Tier
 from slackwater.core.results import FinishReason
 from slackwater.engine.kv_cache import KVCache
-from slackwater.engine.sequence import Sequence
+from slackwater.engine.sequence import UNKNOWN, Sequence
 from slackwater.engine.share import Share
 from slackwater.engine.step_times import Shape, StepTimes
 
@@ -106,6 +106,10 @@ class Scheduler:
 
     def commit(self, plan: Plan, token_ids: list[int]) -> list[tuple[Sequence, FinishReason | None]]:
         """Apply a finished step, given one token for each sampled chunk. Returns those sequences, in order."""
+        return self.settle(self.advance(plan), token_ids)
+
+    def advance(self, plan: Plan) -> list[Sequence]:
+        """The half of `commit` that needs no tokens. The next step can then be planned while this one still runs."""
         self._steps_that_fitted += 1
         if not self._steps_that_fitted % _REGROW_EVERY:
             self._most_rows = min(2 * self._most_rows, self.times.rows[-1])
@@ -115,12 +119,20 @@ class Scheduler:
             sequence.cached_tokens += max(0, min(sequence.computed, sequence.prompt_length) - sequence.furthest)
             self.cache.advance(sequence, count)
             sequence.furthest = max(sequence.furthest, sequence.computed)
+        for sequence in sampled:
+            sequence.tokens.append(UNKNOWN)
+            if len(sequence.tokens) >= sequence.max_length:
+                self.remove(sequence)
+        return sampled
+
+    def settle(self, sampled: list[Sequence], token_ids: list[int]) -> list[tuple[Sequence, FinishReason | None]]:
+        """The other half. A "stop" was not foreseen, so a plan that was made since `advance` must be dropped."""
         results: list[tuple[Sequence, FinishReason | None]] = []
         for sequence, token_id in zip(sampled, token_ids, strict=True):
-            sequence.tokens.append(token_id)
+            sequence.tokens[-1] = token_id
             full = len(sequence.tokens) >= sequence.max_length
             reason: FinishReason | None = "stop" if token_id in sequence.stop_token_ids else "length" if full else None
-            if reason:
+            if reason and not full:
                 self.remove(sequence)
             results.append((sequence, reason))
         return results
@@ -207,7 +219,7 @@ class Scheduler:
         plan.chunks.append(chunk)
         plan.shape = plan.shape.plus(sequence.computed, count, chunk.sampled)
         begun = -(-(sequence.computed + count) // BLOCK_TOKENS)
-        blocks = range(sequence.computed // BLOCK_TOKENS, min(begun, len(sequence.tokens) // BLOCK_TOKENS))
+        blocks = range(sequence.computed // BLOCK_TOKENS, min(begun, sequence.known // BLOCK_TOKENS))
         plan.filling.update(map(sequence.block_hash, blocks))
         return True
 

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.core.requests import Sampling, Tier
 
+UNKNOWN = -1
+"""Holds the place of a token that the device is still choosing."""
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
@@ -39,6 +42,10 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def known(self) -> int:
+        return len(self.tokens) - (self.tokens[-1] == UNKNOWN)
 
     def block_hash(self, index: int) -> bytes:
         """Names a full block by every token up to its end. It is cryptographic, so equal hashes mean equal tokens."""

@@ -10,8 +10,9 @@ from slackwater.engine.checkpoint import WEIGHT_FILES
 
 
 class Weights:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, device: str = "cpu") -> None:
         self._folder = folder
+        self._device = device
         self._files: dict[str, Path] = {}
         for path in sorted(folder.glob(WEIGHT_FILES)):
             try:
@@ -26,6 +27,6 @@ class Weights:
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self._files:
             raise StartupError(f"The weights in {self._folder} lack {name}: download the model again.")
-        with safe_open(self._files[name], "pt") as file:
+        with safe_open(self._files[name], "pt", self._device) as file:
             tensor: torch.Tensor = file.get_tensor(name)
             return tensor

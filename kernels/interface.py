@@ -58,7 +58,7 @@ class Kernels(Protocol):
     def step(self, layout: Layout, cos: Floats, sin: Floats) -> Any:
         """What every layer of one step shares. `cos` and `sin` are [rows, head size / 2]."""
 
-    def embed(self, matrix: Any, token_ids: Ints) -> Any: ...
+    def embed(self, matrix: Any, token_ids: Any) -> Any: ...
 
     def add_rms_norm(self, x: Any | None, residual: Any, weight: Any, eps: float) -> Any:
         """Add `x` to `residual` in place, and return the sum normalized."""

@@ -1,4 +1,4 @@
-"""Every operation in plain torch: the definition that tuned kernels are tested against, and the path for CUDA."""
+"""Every operation in plain torch: the definition that tuned kernels are tested against, and a GPU's last resort."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -25,7 +25,9 @@ class Step:
     sin: Tensor
 
 
-class ReferenceKernels:
+class TorchKernels:
+    """Storage and matrix products, which the Triton kernels share."""
+
     def __init__(self, device: str, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
@@ -43,20 +45,28 @@ class ReferenceKernels:
     def kv_cache(self, blocks: int, heads: Heads) -> Tensor:
         return torch.zeros(2, blocks, BLOCK_TOKENS, heads.kv, heads.size, device=self.device, dtype=self.dtype)
 
+    def embed(self, matrix: Matrix, token_ids: Ints | Tensor) -> Tensor:
+        return self.take(matrix[0], token_ids)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return F.linear(x, *matrix)
+
+    def take(self, x: Tensor, rows: Ints | Tensor) -> Tensor:
+        return x[torch.as_tensor(rows, device=self.device)]
+
+    def to_host(self, x: Tensor) -> Floats:
+        return x.float().cpu().numpy()
+
+
+class ReferenceKernels(TorchKernels):
     def step(self, layout: Layout, cos: Floats, sin: Floats) -> Step:
         arrays = (layout.positions, layout.cache_slots(), layout.block_tables, cos[:, None], sin[:, None])
         return Step(layout, *(torch.as_tensor(array, device=self.device) for array in arrays))
-
-    def embed(self, matrix: Matrix, token_ids: Ints) -> Tensor:
-        return self.take(matrix[0], token_ids)
 
     def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x is not None:
             residual += x
         return _rms_norm(residual, weight, eps)
-
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return F.linear(x, *matrix)
 
     def swiglu(self, x: Tensor, gated_matrix: Tensor) -> Tensor:
         gate, up = F.linear(x, gated_matrix).chunk(2, dim=-1)
@@ -92,12 +102,6 @@ class ReferenceKernels:
             attended = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
             out[start:stop] = attended[0].transpose(0, 1)
         return out.flatten(1)
-
-    def take(self, x: Tensor, rows: Ints) -> Tensor:
-        return x[torch.as_tensor(rows, device=self.device)]
-
-    def to_host(self, x: Tensor) -> Floats:
-        return x.float().cpu().numpy()
 
 
 def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:

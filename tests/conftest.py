@@ -1,8 +1,14 @@
 """Fixtures for real services. Imports are inside them, so the engine's tests run on a host with only torch."""
 
+import os
+import shutil
+
 import pytest
 
 from tests.services import Postgres, Receiver, Redis
+
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as it loads.
 
 
 @pytest.fixture(scope="session")

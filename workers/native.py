@@ -110,6 +110,7 @@ class NativeBackend:
             settings.context_length,
             settings.slots,
             memory_share,
+            settings.gpu_kernels,
         )
         connection.send(load)
         tokenizer = await asyncio.to_thread(Tokenizer, checkpoint)

@@ -57,6 +57,7 @@ async def report(
             flex_requests=app.requests[Tier.FLEX],
             sync_share=activity.sync_s / activity.seconds,
             stuck=status.stuck,
+            sm_activity=gate.reading.sm_activity if gate.reading else None,
         )
         timings = list(app.timings)
         app.timings.clear()

@@ -62,9 +62,14 @@ class Llama:
         self, token_ids: Ints, layout: Layout, sampled: Ints, caches: list[Any]
     ) -> Generator[None, None, Floats | None]:
         """Returns logits [sampled, vocab], or None if no row is sampled. It yields wherever a step may give way."""
-        k, heads, eps = self.kernels, self.heads, self.config.norm_eps
+        k = self.kernels
         step = k.step(layout, *self.rope.at(layout.positions))
-        residual, x = k.embed(self.embedding, token_ids), None  # [rows, hidden]
+        logits = yield from self.compute(k.embed(self.embedding, token_ids), step, sampled, caches)
+        return None if logits is None else k.to_host(logits)
+
+    def compute(self, residual: Any, step: Any, sampled: Any, caches: list[Any]) -> Generator[None, None, Any]:
+        """`forward`, from embeddings [rows, hidden] to logits that stay on the device. It yields four times a layer."""
+        k, heads, eps, x = self.kernels, self.heads, self.config.norm_eps, None
         for layer, cache in zip(self.layers, caches, strict=True):
             last = layer is self.layers[-1]
             qkv = k.linear(k.add_rms_norm(x, residual, layer.attention_norm, eps), layer.qkv)
@@ -83,4 +88,4 @@ class Llama:
             yield
             x = k.linear(x, layer.down)
             yield
-        return k.to_host(k.linear(k.add_rms_norm(x, residual, self.norm, eps), self.output))
+        return k.linear(k.add_rms_norm(x, residual, self.norm, eps), self.output)

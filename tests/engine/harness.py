@@ -8,7 +8,7 @@ from slackwater.core.models import BLOCK_TOKENS, Device
 from slackwater.core.requests import Sampling, Tier
 from slackwater.engine.board import Board
 from slackwater.engine.kv_cache import KVCache
-from slackwater.engine.loop import Engine
+from slackwater.engine.loop import LAUNCHED, Engine
 from slackwater.engine.sampling import Sample
 from slackwater.engine.scheduler import Scheduler
 from slackwater.engine.sequence import Sequence
@@ -68,6 +68,18 @@ class EchoRunner:
         return [Sample(next_token(chunk.sequence.tokens)) for chunk in chunks if chunk.sampled]
 
 
+class EarlyRunner(EchoRunner):
+    """The same model on a device that works on its own, so that the engine plans each step during the one before."""
+
+    def step(self, chunks):
+        prepared = [(one.computed, list(one.blocks), rows) for one, rows in chunks]
+        yield
+        assert all((one.computed, one.blocks, rows) == then for (one, rows), then in zip(chunks, prepared, strict=True))
+        samples = yield from super().step(chunks)
+        yield LAUNCHED
+        return samples
+
+
 class Rig:
     """An engine, and the worker's end of its link."""
 
@@ -78,6 +90,7 @@ class Rig:
             self.board = Board(board_dir or Path(folder), Device("cpu"))
         self.engine = Engine(self.scheduler, self.runner, self, self.board)
         self.tokens = defaultdict(list)
+        self.samples = defaultdict(list)
         self.finished = {}
         self.refused = []
         self._outbox = []
@@ -95,6 +108,7 @@ class Rig:
         self.refused += report.refused
         for token in report.tokens:
             self.tokens[token.sequence_id].append(token.sample.token_id)
+            self.samples[token.sequence_id].append(token.sample)
             if token.finish_reason:
                 self.finished[token.sequence_id] = token
 

@@ -21,7 +21,7 @@ def test_a_models_part_of_a_gpu_is_the_same_whichever_model_loads_first():
             free -= caches[name]
         return caches
 
-    assert load(["large", "small"]) == load(["small", "large"]) == {"large": 35e9, "small": 15e9}
+    assert load(["large", "small"]) == load(["small", "large"]) == {"large": 38e9, "small": 16e9}
 
 
 def test_a_cache_fits_in_what_another_program_leaves_of_a_gpu():

@@ -20,48 +20,13 @@ from slackwater.engine.weights import Weights
 from slackwater.kernels.cpu.backend import CpuKernels
 from slackwater.kernels.reference import ReferenceKernels
 from tests.engine.harness import Rig, sequence
+from tests.engine.tiny import TINY, save_tiny
 
 BLOCKS = 8
-TRAINED = {"original_max_position_embeddings": 64}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}
-TINY = {
-    "llama-llama3": ("Llama", torch.bfloat16, {"rope_parameters": {"rope_theta": 500.0, **LLAMA3}}),
-    "llama-linear-bias": (
-        "Llama",
-        torch.float32,
-        {"attention_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
-    ),
-    "mistral-window": ("Mistral", torch.float16, {"sliding_window": 45, "head_dim": 32}),
-    "qwen2-window-tied": (
-        "Qwen2",
-        torch.bfloat16,
-        {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1, "tie_word_embeddings": True},
-    ),
-    "qwen3-yarn": (
-        "Qwen3",
-        torch.bfloat16,
-        {"head_dim": 48, "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, **TRAINED}},
-    ),
-}
 KERNELS = {
     "cpu": lambda: CpuKernels(2),
     "reference": lambda: ReferenceKernels("cpu", torch.float32),
-    "cuda": lambda: ReferenceKernels("cuda", torch.float32) if torch.cuda.is_available() else pytest.skip("no GPU"),
 }
-
-
-def save_tiny(folder, family, dtype, options):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 203, "hidden_size": 72, "intermediate_size": 100, "max_position_embeddings": 256}
-    heads = {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
-    model = transformers.AutoModelForCausalLM.from_config(
-        getattr(transformers, f"{family}Config")(**sizes, **heads, **options)
-    )
-    for name, parameter in model.named_parameters():  # the default zeros and ones would hide a dropped bias or norm
-        torch.nn.init.normal_(parameter, mean=1.0 if "norm" in name else 0.0, std=0.2)
-    model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
-    (folder / "tokenizer.json").write_text("{}")
-    return str(folder)
 
 
 class RecordingRunner(Runner):
@@ -107,13 +72,12 @@ def test_each_family_matches_transformers(tmp_path, model, kernels):
     assert_parity(save_tiny(tmp_path, *TINY[model]), KERNELS[kernels](), prompts, 5e-4)
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "cuda"])
-def test_the_real_model_matches_transformers(kernels):
+def test_the_real_model_matches_transformers():
     encode = transformers.AutoTokenizer.from_pretrained(FIRST_RUN_MODEL).encode
     tides = encode("The tide turns twice a day, and between ebb and flood the water stands still for a while. " * 4)
     counting = encode(", ".join(map(str, range(100))))[:240]
     prompts = [tides[:72] + encode("\nSailors call this"), tides[:72] + encode("\nThe capital of France"), counting]
-    assert_parity(FIRST_RUN_MODEL, KERNELS[kernels](), prompts, 1e-3)
+    assert_parity(FIRST_RUN_MODEL, CpuKernels(2), prompts, 1e-3)
 
 
 def test_on_a_cpu_batching_and_chunking_change_no_bit_of_a_sampled_answer(tmp_path):

@@ -10,7 +10,7 @@ from slackwater.core.requests import Tier
 from slackwater.engine.kv_cache import SESSION_S, KVCache
 from slackwater.engine.messages import Abort
 from slackwater.engine.scheduler import Scheduler
-from tests.engine.harness import EchoRunner, Rig, expected_answer, sequence, step_times
+from tests.engine.harness import EarlyRunner, EchoRunner, Rig, expected_answer, sequence, step_times
 
 SYNC = Tier.SYNC
 
@@ -244,10 +244,11 @@ controls = st.builds(
 events = st.tuples(requests | requests | controls | st.builds(Abort, st.integers(0, 20)), *[st.integers(0, 4)] * 2)
 
 
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@pytest.mark.parametrize("runner", [EchoRunner, EarlyRunner])
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.lists(events, min_size=5, max_size=30), st.integers(8, 20), st.integers(1, 5), st.sampled_from([8, 50, 200]))
-def test_any_traffic_finishes_correctly_with_sync_first_and_no_block_lost(events, blocks, slots, largest):
-    rig = Rig(blocks=blocks, slots=slots, largest=largest)
+def test_any_traffic_finishes_correctly_with_sync_first_and_no_block_lost(runner, events, blocks, slots, largest):
+    rig = Rig(runner(), blocks=blocks, slots=slots, largest=largest)
     scheduler, plan_step, sent, aborted = rig.scheduler, rig.scheduler.plan, {}, set()
 
     def checked_plan(*args, **kwargs):
@@ -281,3 +282,16 @@ def test_any_traffic_finishes_correctly_with_sync_first_and_no_block_lost(events
     for id in sent.keys() - aborted:
         assert rig.tokens[id] == expected_answer(*sent[id])
         assert rig.finished[id].cached_tokens < len(sent[id][0])
+
+
+def test_a_step_is_planned_during_the_one_before_and_dropped_for_a_sync_arrival_or_a_stop():
+    rig, answer = Rig(EarlyRunner()), expected_answer(range(5), 9)
+    stopping = sequence(1, range(5), 9)
+    stopping.stop_token_ids = frozenset({answer[2]})
+    rig.post(Controls(slack=0), sequence(0, range(31), 9), stopping)
+    rig.turn()
+    assert [chunk.sequence.id for chunk in rig.engine._ready.plan.chunks] == [0, 1]
+    rig.post(sequence(2, range(3), 1, Tier.SYNC))
+    rig.drain()
+    assert rig.runner.steps[1:5] == [[(2, 3)], [(0, 1), (1, 1)], [(0, 1), (1, 1)], [(0, 1)]]
+    assert (rig.tokens[0], rig.tokens[1]) == (expected_answer(range(31), 9), answer[:3])

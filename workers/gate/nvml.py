@@ -8,12 +8,12 @@ with company, NVML's per-process samples say how busy it is; without those, the 
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, Protocol
 
 import pynvml
 
-from slackwater.workers.gate.family import Family
 from slackwater.workers.gate.policy import Reading
 
 log = logging.getLogger(__name__)
@@ -23,9 +23,17 @@ _WINDOW_S = 1.0
 """NVML averages over 1/6 s to this long, depending on the card, and its figure can be as old again."""
 
 
+class Processes(Protocol):
+    @property
+    def members(self) -> Mapping[int, object]:
+        """Ours, by process id."""
+
+    def refresh(self) -> None: ...
+
+
 class NvmlProbe:
     def __init__(
-        self, uuid: str | None, busy_s: Callable[[], float], family: Family, clock: Callable[[], float] = time.time
+        self, uuid: str | None, busy_s: Callable[[], float], family: Processes, clock: Callable[[], float] = time.time
     ) -> None:
         """`clock` gives seconds since the epoch, which is how NVML stamps its samples."""
         self._busy_s = busy_s
@@ -34,14 +42,20 @@ class NvmlProbe:
         self._history = deque([(clock(), busy_s())])
         self._pids: set[int] = set()
         self._handle: Any = None
+        self._counters: _Counters | None = None
+        self._lost = False
         try:
             pynvml.nvmlInit()
-            self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid or "")
+            self._handle = _find(uuid or "")
             pynvml.nvmlDeviceGetUtilizationRates(self._handle)
         except pynvml.NVMLError as error:
             log.warning(
                 "The GPU gives no utilization figure (%s), so queued work cannot yield to other programs.", error
             )
+            return
+        with suppress(pynvml.NVMLError):
+            if pynvml.nvmlGpmQueryDeviceSupport(self._handle).isSupportedDevice:
+                self._counters = _Counters(self._handle)
 
     def sample(self) -> Reading | None:
         if self._handle is None:
@@ -49,13 +63,16 @@ class NvmlProbe:
         ours = self._our_share()
         try:
             total: float = pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu / 100
-        except pynvml.NVMLError:
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_GPU_IS_LOST and not self._lost:
+                self._lost = True
+                log.error("NVML has lost the GPU: it has fallen off the bus, or needs a reset.")
             return None
-        least = max(total - ours, 0.0)
-        others = self._by_process() if total > least else None
-        if others is None:
-            return Reading(least, total, full=total > _FULL, total=total)
-        return Reading(max(least, others), max(least, others), full=total > _FULL, total=total)
+        self._lost = False
+        least, most = max(total - ours, 0.0), total
+        if total > least and (others := self._by_process()) is not None:
+            least = most = max(least, others)
+        return Reading(least, most, total > _FULL, total, self._counters.sm_activity() if self._counters else None)
 
     def memory(self) -> tuple[int, int] | None:
         if self._handle is None:
@@ -90,6 +107,8 @@ class NvmlProbe:
             pids = {process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)}
         except pynvml.NVMLError:
             return None
+        with suppress(pynvml.NVMLError):  # A game or a renderer is not on the first list.
+            pids |= {process.pid for process in pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._handle)}
         if len(pids) == 1:
             return 0.0
         if pids != self._pids:
@@ -104,7 +123,37 @@ class NvmlProbe:
         since_us = int((self._clock() - _WINDOW_S) * 1e6)
         try:
             samples = pynvml.nvmlDeviceGetProcessUtilization(self._handle, since_us)
-        except pynvml.NVMLError:
+        except pynvml.NVMLError:  # Having no samples is an error too, and its code may be that of success.
+            return None
+        if not (samples := [sample for sample in samples if sample.pid and sample.smUtil <= 100]):
             return None
         latest = {sample.pid: sample.smUtil for sample in sorted(samples, key=lambda sample: sample.timeStamp)}
         return min(float(sum(share for pid, share in latest.items() if pid not in ours)) / 100, 1.0)
+
+
+def _find(uuid: str) -> Any:
+    """CUDA gives a MIG slice's UUID without its prefix. NVML then has the slice's memory, though not its load."""
+    with suppress(pynvml.NVMLError):
+        return pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    return pynvml.nvmlDeviceGetHandleByUUID(uuid.replace("GPU-", "MIG-"))
+
+
+class _Counters:
+    """The performance counters of Hopper and later. A metric is the difference between two samples of them."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self._query = query = pynvml.c_nvmlGpmMetricsGet_t(version=pynvml.NVML_GPM_METRICS_GET_VERSION, numMetrics=1)
+        query.metrics[0].metricId = pynvml.NVML_GPM_METRIC_SM_UTIL
+        self._older, self._newer = pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()
+        pynvml.nvmlGpmSampleGet(handle, self._older)
+
+    def sm_activity(self) -> float | None:
+        query = self._query
+        try:
+            query.sample1, query.sample2 = self._older, pynvml.nvmlGpmSampleGet(self._handle, self._newer)
+            self._older, self._newer = self._newer, self._older
+            metric = pynvml.nvmlGpmMetricsGet(query).metrics[0]
+        except pynvml.NVMLError:
+            return None
+        return metric.value / 100 if metric.nvmlReturn == pynvml.NVML_SUCCESS and 0 <= metric.value <= 100 else None

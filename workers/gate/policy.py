@@ -33,6 +33,9 @@ class Reading:
     """The device has no idle time left, so a neighbour would be getting less than it wants."""
     total: float | None = None
     """The device's whole load, ours included."""
+    sm_activity: float | None = None
+    """The share of a GPU's multiprocessors that were busy. It is only shown: programs take turns on the whole GPU, so
+    one with small kernels loses as much time to us as one with large kernels."""
 
 
 class Probe(Protocol):
@@ -54,6 +57,7 @@ class Gate:
     def __init__(self, probe: Probe, clock: Callable[[], float], model: str) -> None:
         self.state = State.OPEN
         self.probe = probe
+        self.reading: Reading | None = None
         self.probed_s = self.others_s = self.utilized_s = 0.0
         """The time that readings have covered so far, and in it, others' load and the whole load."""
         self._clock = clock
@@ -70,6 +74,7 @@ class Gate:
 
     def update(self, controls: Controls) -> None:
         reading, now = self.probe.sample(), self._clock()
+        self.reading = reading
         covered_s, self._sampled_at = min(now - self._sampled_at, 4 * SAMPLE_S), now
         if reading is not None:
             self._known_at = now

@@ -28,6 +28,7 @@ function worker(replica) {
       "dl.stats.small",
       stat("Device", now.device_label?.replace(/^the /, "") ?? unknown(), now.device_product ?? replica.url),
       gauge("Memory", now.memory_used, now.memory_total, gigabytes),
+      now.sm_activity != null && stat("SM activity", percent(now.sm_activity), "of multiprocessors"),
       gauge("KV cache in use", now.kv_in_use, now.kv_tokens, compact, " tokens"),
       stat("Cache hit rate", percent(now.cache_hit_rate), "of prompt tokens"),
       stat("Gate", gate, ["others' load ", percent(now.others)]),

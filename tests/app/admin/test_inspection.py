@@ -25,9 +25,9 @@ def test_batches_are_found_by_id_account_model_and_status_and_paged(site_on_each
 
 def test_items_show_their_input_output_and_error_while_the_batch_runs(site_on_each_database):
     site = site_on_each_database
-    site.worker(slots=1)
+    backend = site.worker(slots=1)
     batch = site.submit("north\u2028south", "!fail", "!block", "later")
-    wait_for(lambda: site.get(f"batches/{batch}")["progress"]["pending"] == 2)
+    wait_for(lambda: site.get(f"batches/{batch}")["progress"]["pending"] == 2 and backend.active)
     items = site.get(f"batches/{batch}/items", characters=5)
     assert [(item["status"], item["input"], item["output"], item["cut"]) for item in items[:3]] == [
         ("succeeded", "north", "north", True),

@@ -1,5 +1,4 @@
 import os
-from types import SimpleNamespace
 
 import pynvml
 import pytest
@@ -8,57 +7,35 @@ from slackwater.core.models import Controls
 from slackwater.workers.gate import nvml
 from slackwater.workers.gate.family import Family
 from slackwater.workers.gate.policy import SAMPLE_S, Gate, State
+from tests.nvml import FakeLibrary
 
 UUID = "GPU-second"
 OURS, THEIRS, OURS_ON_THE_HOST = os.getpid(), 2**30, 2**30 + 1
 
 
-class FakeNvml:
-    """The pynvml module over one time-sliced GPU, whose figure is renewed once a `period_s`."""
-
-    NVMLError = pynvml.NVMLError
+class FakeGpu(FakeLibrary):
+    """One time-sliced GPU, whose figure is renewed once a `period_s`."""
 
     def __init__(self, period_s):
         self.period_s, self.now, self.busy_s = period_s, 1000.0, 0.0
-        self.pids, self.supported, self.per_process = [OURS], True, True
-        self.figure, self.their_share, self._totals = 0, 0.0, []
+        super().__init__(UUID, [OURS])
+        self.per_process, self._totals = True, []
 
     def advance(self, ours, theirs):
         """A neighbour's time slices stretch our kernels, so we count the time as ours all the same."""
         self.now += SAMPLE_S
         self.busy_s += ours * SAMPLE_S
-        self.their_share = theirs / max(ours + theirs, 1)
+        percent = round(100 * theirs / max(ours + theirs, 1))
+        if self.per_process:
+            self.samples = list(zip(self.pids + self.graphics_pids, (100 - percent, percent), strict=False))
         self._totals.append(min(ours + theirs, 1))
         if len(self._totals) * SAMPLE_S >= self.period_s:
             self.figure, self._totals = round(100 * sum(self._totals) / len(self._totals)), []
 
-    def nvmlInit(self):
-        pass
-
-    def nvmlDeviceGetHandleByUUID(self, uuid):
-        if uuid != UUID:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
-        return uuid
-
-    def nvmlDeviceGetUtilizationRates(self, handle):
-        if not self.supported:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return SimpleNamespace(gpu=self.figure, memory=0)
-
-    def nvmlDeviceGetComputeRunningProcesses(self, handle):
-        return [SimpleNamespace(pid=pid) for pid in self.pids]
-
-    def nvmlDeviceGetProcessUtilization(self, handle, since_us):
-        if not self.per_process:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        shares = zip(self.pids, (1 - self.their_share, self.their_share), strict=False)
-        return [SimpleNamespace(pid=pid, timeStamp=since_us + 1, smUtil=round(100 * share)) for pid, share in shares]
-
 
 @pytest.fixture(params=[0.25, 1.0], ids=["quick figure", "slow figure"])
 def gpu(request, monkeypatch):
-    monkeypatch.setattr(nvml, "pynvml", fake := FakeNvml(request.param))
-    return fake
+    return FakeGpu(request.param).install(monkeypatch.setattr)
 
 
 def probe_of(gpu, uuid=UUID):
@@ -92,18 +69,21 @@ def test_our_own_work_never_closes_the_gate_however_it_starts_and_stops(gpu, pid
         assert set(states) == {State.OPEN}
 
 
-def test_per_process_samples_show_a_neighbour_behind_our_full_load(gpu):
-    gpu.pids = [OURS, THEIRS]
+@pytest.mark.parametrize("kind", ["pids", "graphics_pids"])
+def test_per_process_samples_show_a_neighbour_behind_our_full_load(gpu, kind):
+    getattr(gpu, kind).append(THEIRS)
     idle, busy, after = play(gpu, (20, 1, 0), (10, 1, 1), (10, 1, 0))
     assert set(idle) == {State.OPEN}
     assert set(busy[round(2 / SAMPLE_S) - 1 :]) == {State.CLOSED}
     assert set(after[round(3 / SAMPLE_S) - 1 :]) == {State.OPEN}
 
 
-@pytest.mark.parametrize("doubt", ["host pids", "no samples"])
+@pytest.mark.parametrize("doubt", ["host pids", "no samples", "none, and no error", "nonsense"])
 def test_without_trustworthy_samples_a_pause_shows_the_neighbour(gpu, doubt):
     gpu.pids = [OURS_ON_THE_HOST if doubt == "host pids" else OURS, THEIRS]
-    gpu.per_process = doubt != "no samples"
+    gpu.per_process = doubt == "host pids"
+    gpu.no_samples_status = pynvml.NVML_ERROR_NOT_FOUND if doubt == "no samples" else pynvml.NVML_SUCCESS
+    gpu.samples = [(0, 0), (THEIRS, 2**32 - 1)] * (doubt == "nonsense")
     (states,) = play(gpu, (10, 1, 1))
     assert State.OPEN not in states[round(2 / SAMPLE_S) - 1 :]
     assert states[-1] is State.CLOSED
@@ -117,7 +97,29 @@ def test_an_idle_neighbour_in_a_container_costs_only_brief_looks(gpu):
 
 
 def test_a_gpu_that_gives_no_figure_or_cannot_be_found_reads_as_unknown(gpu, caplog):
-    gpu.supported = False
+    gpu.figure_status = pynvml.NVML_ERROR_NOT_SUPPORTED
     assert probe_of(gpu).sample() is None
     assert probe_of(gpu, "MIG-slice").sample() is None
     assert caplog.text.count("no utilization figure") == 2
+
+
+def test_a_mig_slice_is_found_by_the_uuid_that_cuda_gives_and_has_memory_but_no_load(gpu):
+    gpu.uuid, gpu.figure_status = "MIG-second", pynvml.NVML_ERROR_NOT_SUPPORTED
+    probe = probe_of(gpu)
+    assert (probe.sample(), probe.memory()) == (None, (1, 10))
+
+
+def test_a_lost_gpu_reads_as_unknown_and_is_logged_once(gpu, caplog):
+    probe, gpu.figure_status = probe_of(gpu), pynvml.NVML_ERROR_GPU_IS_LOST
+    for _ in range(3):
+        gpu.advance(0, 0)
+        assert probe.sample() is None
+    assert caplog.text.count("lost the GPU") == 1
+
+
+@pytest.mark.parametrize(("counted", "shown"), [(None, None), (42.0, 0.42), (float("nan"), None)])
+def test_sm_activity_is_read_where_the_gpu_offers_it(gpu, counted, shown):
+    gpu.sm_activity = counted
+    probe = probe_of(gpu)
+    gpu.advance(0, 0)
+    assert probe.sample().sm_activity == shown

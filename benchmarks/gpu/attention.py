@@ -1,0 +1,49 @@
+"""Attention against the memory's bandwidth, and against torch's fused kernel."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from benchmarks.gpu.bench import Bench, Figure
+from slackwater.core.models import BLOCK_TOKENS
+from slackwater.kernels.gpu.backend import TritonKernels
+from slackwater.kernels.gpu.check import Span, shuffled_layout
+from slackwater.kernels.interface import Heads
+
+
+def bandwidth(bench: Bench) -> float:
+    """Bytes per second: the better of reading a large tensor and of copying it."""
+    source = torch.ones(bench.size.bandwidth_bytes // 4, device=bench.where)
+    target = torch.empty_like(source)
+    return source.nbytes / min(bench.seconds(source.sum), bench.seconds(lambda: target.copy_(source)) / 2)
+
+
+def figures(bench: Bench, heads: Heads, bytes_per_s: float) -> Iterator[Figure]:
+    for sequences, context in bench.size.decodes:
+        seconds = _paged_s(bench, heads, [(context - 1, 1)] * sequences)
+        read = sequences * context * 2 * heads.kv * heads.size * bench.dtype.itemsize / seconds
+        detail = f"{read / 1e9:,.0f} of {bytes_per_s / 1e9:,.0f} GB/s"
+        yield Figure(f"Decode attention, {sequences} x {context:,} tokens", read / bytes_per_s, detail, least=0.75)
+    for rows in bench.size.prefills:
+        ours_s, fused_s = _paged_s(bench, heads, [(0, rows)]), _fused_s(bench, heads, rows)
+        detail = f"{1000 * ours_s:.3f} ms, and torch's {1000 * fused_s:.3f}"
+        yield Figure(f"Prefill attention, {rows:,} tokens", fused_s / ours_s, detail, least=0.7)
+
+
+def _paged_s(bench: Bench, heads: Heads, spans: list[Span]) -> float:
+    kernels, layout = TritonKernels(bench.where, bench.dtype, heads), shuffled_layout(spans)
+    rows, like = len(layout.positions), {"device": bench.where, "dtype": bench.dtype}
+    cache = torch.randn(2, layout.block_tables.size, BLOCK_TOKENS, heads.kv, heads.size, **like)
+    qkv = torch.randn(rows, (heads.query + 2 * heads.kv) * heads.size, **like)
+    step = kernels.step(layout, *np.ones((2, rows, heads.size // 2), np.float32))
+    return bench.seconds(lambda: kernels.attention(qkv, heads, cache, step, None))
+
+
+def _fused_s(bench: Bench, heads: Heads, rows: int) -> float:
+    q, k, v = (
+        torch.randn(1, count, rows, heads.size, device=bench.where, dtype=bench.dtype)
+        for count in (heads.query, heads.kv, heads.kv)
+    )
+    return bench.seconds(lambda: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))

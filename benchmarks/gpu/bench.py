@@ -1,0 +1,94 @@
+"""What every measurement shares: the sizes, the device, and a clock for it."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from slackwater.core.models import Device
+
+
+class Load(NamedTuple):
+    requests: int
+    prompt: int
+    answer: int
+
+
+@dataclass(frozen=True)
+class Size:
+    model: dict[str, Any]
+    buckets: tuple[int, ...] | None
+    largest_step: int
+    repeats: int
+    bandwidth_bytes: int
+    decodes: list[tuple[int, int]]
+    """Sequences and their context."""
+    prefills: list[int]
+    stream: Load
+    bulk: Load
+    sync: Load
+    alone_s: float
+
+
+def _shape(vocab: int, hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any]:
+    names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+    return dict(zip(names.split(), (vocab, hidden, intermediate, layers, heads, kv_heads), strict=True))
+
+
+FULL = Size(
+    model=_shape(128256, 4096, 14336, 32, 32, 8),
+    buckets=None,
+    largest_step=2048,
+    repeats=9,
+    bandwidth_bytes=2 << 30,
+    decodes=[(64, 4096), (16, 32768), (1, 262144)],
+    prefills=[2048, 8192],
+    stream=Load(1, 128, 256),
+    bulk=Load(256, 128, 256),
+    sync=Load(250, 256, 16),
+    alone_s=10.0,
+)
+TOY = Size(_shape(64, 16, 16, 1, 1, 1), (2,), 2, 1, 1 << 20, [(1, 64)], [33], *[Load(2, 2, 2)] * 3, alone_s=0.5)
+
+
+@dataclass(frozen=True)
+class Bench:
+    size: Size
+    where: str
+    dtype: torch.dtype
+    device: Device
+    cuda: Any
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """The median for one call, in a graph of several, so that Python's time to launch it does not count."""
+        with self.cuda.stream(self.cuda.Stream()):
+            self.cuda.synchronize()
+            work()
+            self.cuda.synchronize()
+            graph = self.cuda.CUDAGraph()
+            graph.capture_begin(self.cuda.graph_pool_handle())
+            for _ in range(self.size.repeats):
+                work()
+            graph.capture_end()
+        times = []
+        for _ in range(self.size.repeats):
+            started = time.perf_counter()
+            graph.replay()
+            self.cuda.synchronize()
+            times.append((time.perf_counter() - started) / self.size.repeats)
+        return statistics.median(times)
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float
+    detail: str
+    least: float | None = None
+    most: float | None = None
+
+    @property
+    def met(self) -> bool:
+        return (self.least is None or self.value >= self.least) and (self.most is None or self.value <= self.most)

@@ -1,0 +1,1 @@
+"""Triton kernels for NVIDIA GPUs. Matrix products are left to cuBLAS."""

@@ -1,0 +1,89 @@
+"""The Triton kernels behind the common interface. Weights and caches are laid out as the reference has them."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from slackwater.core.models import BLOCK_TOKENS
+from slackwater.kernels.gpu import attention, pointwise
+from slackwater.kernels.gpu.staging import Staged, Step, stage
+from slackwater.kernels.interface import Floats, Heads, Ints, Layout
+from slackwater.kernels.reference import TorchKernels
+
+_NO_WINDOW = 1 << 30
+_HEADS, _COLUMNS = 16, 1024  # that one pointwise program takes
+_TALL_LANES, _KEYS = 128, 64
+_PROGRAMS = 1024  # that splitting aims for: several for each of the 132 multiprocessors of an H100
+_LEAST_SPLITS, _MOST_SPLITS = 8, 64  # the least keeps one long context among many short ones from holding all up
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    kernel[grid](*arguments, **constants)
+
+
+class TritonKernels(TorchKernels):
+    def __init__(self, device: str, dtype: torch.dtype, heads: Heads) -> None:
+        super().__init__(device, dtype)
+        self.pinned = torch.device(device).type == "cuda"
+        self._group = heads.query // heads.kv
+        self._short_lanes = max(16, next_power_of_2(self._group))  # `tl.dot` takes no fewer
+        self._head = {"SIZE": heads.size, "PADDED": max(16, next_power_of_2(heads.size))}
+        self._heads = {"QUERY": heads.query, "KV": heads.kv, **self._head}
+
+    def stage(self, layout: Layout, cos: Floats, sin: Floats, sampled: Ints, bucket: int | None = None) -> Staged:
+        heights = self._short_lanes // self._group, _TALL_LANES // self._group
+        return stage(layout, cos, sin, sampled, heights, bucket, self.pinned)
+
+    def upload(self, staged: Staged) -> Step:
+        return staged.views(staged.buffer.to(self.device, non_blocking=True))
+
+    def step(self, layout: Layout, cos: Floats, sin: Floats) -> Step:
+        return self.upload(self.stage(layout, cos, sin, np.zeros(0, np.int64)))
+
+    def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out, (rows, width) = torch.empty_like(residual), residual.shape
+        padded = next_power_of_2(width)
+        arguments = residual if x is None else x, residual, weight, out, eps
+        constants = {"WIDTH": width, "PADDED": padded, "ADD": x is not None, "num_warps": 8 if padded > 2048 else 4}
+        launch(pointwise.add_rms_norm, (rows,), *arguments, **constants)
+        return out
+
+    def swiglu(self, x: Tensor, gated_matrix: Tensor) -> Tensor:
+        rows, width = len(x), len(gated_matrix) // 2
+        out, grid = x.new_empty(rows, width), (rows, cdiv(width, _COLUMNS))
+        launch(pointwise.swiglu, grid, F.linear(x, gated_matrix), out, WIDTH=width, COLUMNS=_COLUMNS)
+        return out
+
+    def head_norm(self, qkv: Tensor, heads: Heads, q_weight: Tensor, k_weight: Tensor, eps: float) -> None:
+        grid = len(qkv), cdiv(heads.query + heads.kv, _HEADS)
+        launch(pointwise.head_norm, grid, qkv, q_weight, k_weight, eps, HEADS=_HEADS, **self._heads)
+
+    def rope_store(self, qkv: Tensor, heads: Heads, cache: Tensor, step: Step) -> None:
+        grid = len(qkv), cdiv(heads.query + 2 * heads.kv, _HEADS)
+        arguments = qkv, cache[0], cache[1], step.cache_slots, step.cos, step.sin
+        launch(pointwise.rope_store, grid, *arguments, HEADS=_HEADS, **self._heads)
+
+    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, step: Step, window: int | None) -> Tensor:
+        out = qkv.new_empty(len(qkv), heads.query * heads.size)
+
+        def attend(tiles: Tensor, splits: int, into: Tensor, log_weights: Tensor, **constants: int) -> None:
+            where = tiles, step.positions, step.tables, window or _NO_WINDOW, math.log2(math.e) / math.sqrt(heads.size)
+            constants |= {"BLOCK": BLOCK_TOKENS, "KEYS": _KEYS, "num_stages": 3, **self._heads}
+            grid = heads.kv, len(tiles) // 4, splits
+            launch(attention.attend, grid, qkv, cache[0], cache[1], into, log_weights, *where, **constants)
+
+        if len(step.tall_tiles):
+            attend(step.tall_tiles, 1, out, out, LANES=_TALL_LANES, SPLIT=False, num_warps=8)
+        if count := len(step.part_rows):
+            splits = min(_MOST_SPLITS, max(_LEAST_SPLITS, _PROGRAMS // (heads.kv * len(step.short_tiles) // 4)))
+            parts = qkv.new_empty(count, heads.query, splits, heads.size, dtype=torch.float32)
+            log_weights = parts.new_empty(count, heads.query, splits)
+            attend(step.short_tiles, splits, parts, log_weights, LANES=self._short_lanes, SPLIT=True, num_warps=4)
+            constants = {"QUERY": heads.query, "MOST_SPLITS": _MOST_SPLITS, **self._head}
+            launch(attention.merge, (count, heads.query), parts, log_weights, out, step.part_rows, splits, **constants)
+        return out

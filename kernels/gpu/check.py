@@ -1,0 +1,87 @@
+"""Compare each Triton kernel with the reference, on the device that will run it and at the model's own sizes."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slackwater.core.models import BLOCK_TOKENS
+from slackwater.kernels.gpu.backend import TritonKernels
+from slackwater.kernels.interface import Heads, Layout
+from slackwater.kernels.reference import ReferenceKernels
+
+Span = tuple[int, int]
+"""A sequence's tokens that are cached, and its rows in the step."""
+
+SPANS = ((0, 1), (31, 1), (600, 1), (254, 5), (70, 130))
+"""A first token, the end of a block, a context in several splits, rows across a split, and tall tiles."""
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+
+def error(actual: Tensor, expected: Tensor) -> float:
+    """The worst row's distance from where it should be, over its length. NaN is infinitely far."""
+    actual, expected = actual.float(), expected.float()
+    relative = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-3)
+    return float(relative.nan_to_num(torch.inf, torch.inf).max())
+
+
+def disagreements(
+    kernels: TritonKernels,
+    heads: Heads,
+    widths: tuple[int, int],
+    windows: Sequence[int | None],
+    spans: Sequence[Span] = SPANS,
+) -> list[str]:
+    """The kernels that are wrong. `widths` are the model's hidden and intermediate sizes."""
+    results = _results(kernels, heads, widths, windows, spans)
+    return [name for name, ours, theirs in results if error(ours, theirs) > _TOLERANCE[kernels.dtype]]
+
+
+def shuffled_layout(spans: Sequence[Span]) -> Layout:
+    width = -(-max(map(sum, spans)) // BLOCK_TOKENS)
+    positions = np.concatenate([np.arange(cached, cached + rows) for cached, rows in spans])
+    tables = np.random.default_rng(0).permutation(len(spans) * width).reshape(-1, width)
+    return Layout(positions, np.cumsum([0, *(rows for _, rows in spans)]), tables)
+
+
+def _results(
+    kernels: TritonKernels, heads: Heads, widths: tuple[int, int], windows: Sequence[int | None], spans: Sequence[Span]
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each kernel gets the same input as the reference, so one that is wrong is not blamed on the next."""
+    reference = ReferenceKernels(kernels.device, kernels.dtype)
+    generator = torch.Generator(kernels.device).manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=kernels.device).to(kernels.dtype)
+
+    x, weight = random(3, widths[0]), random(widths[0])
+    for added in (None, x):
+        theirs = random(*x.shape)
+        ours = theirs.clone()
+        normalized = (
+            kernels.add_rms_norm(added, ours, weight, 1e-5),
+            reference.add_rms_norm(added, theirs, weight, 1e-5),
+        )
+        yield "add_rms_norm", torch.cat([normalized[0], ours]), torch.cat([normalized[1], theirs])
+    x, matrix = random(3, 16), random(2 * widths[1], 16)
+    yield "swiglu", kernels.swiglu(x, matrix), reference.swiglu(x, matrix)
+
+    width = (heads.query + 2 * heads.kv) * heads.size
+    theirs, head_weights = random(3, width), (random(heads.size), random(heads.size))
+    kernels.head_norm(ours := theirs.clone(), heads, *head_weights, 1e-6)
+    reference.head_norm(theirs, heads, *head_weights, 1e-6)
+    yield "head_norm", ours, theirs
+
+    layout = shuffled_layout(spans)
+    angles = np.random.default_rng(0).uniform(0, 7, (len(layout.positions), heads.size // 2)).astype(np.float32)
+    turns = np.cos(angles), np.sin(angles)
+    our_step, their_step = kernels.step(layout, *turns), reference.step(layout, *turns)
+    qkv, cache = random(len(angles), width), random(2, layout.block_tables.size, BLOCK_TOKENS, heads.kv, heads.size)
+    kernels.rope_store(ours := qkv.clone(), heads, our_cache := cache.clone(), our_step)
+    reference.rope_store(qkv, heads, cache, their_step)
+    yield "rope_store", ours, qkv
+    yield "rope_store's write", our_cache, cache
+    for window in windows:
+        expected = reference.attention(qkv, heads, cache, their_step, window)
+        yield "attention", kernels.attention(qkv, heads, cache, our_step, window), expected

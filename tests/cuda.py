@@ -1,0 +1,80 @@
+"""A stand-in for `torch.cuda` on the CPU, where Triton's interpreter runs the kernels.
+
+Its graphs are as unforgiving as real ones. A replay repeats the captured operations on the very same tensors with the
+very same arguments and runs no Python of the model's, and memory that an operation left empty is filled with NaN.
+"""
+
+import time
+from contextlib import nullcontext
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map
+
+from slackwater.kernels.gpu import backend, check
+
+
+class Graph(TorchDispatchMode):
+    def capture_begin(self, pool):
+        self.calls, self._launch, backend.launch = [], backend.launch, self._record_launch
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+        backend.launch = self._launch
+
+    def _record_launch(self, *arguments, **constants):
+        self.calls.append(lambda: self._launch(*arguments, **constants))
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        assert operation is not torch.ops.aten._local_scalar_dense.default, "a capture cannot wait for the device"
+        result = operation(*arguments, **(options or {}))
+        if "empty" in operation.__name__:
+            self.calls.append(lambda: result.fill_(torch.nan))
+        elif not operation.is_view:
+            self.calls.append(lambda: tree_map(torch.Tensor.copy_, result, operation(*arguments, **(options or {}))))
+        return result
+
+    def replay(self):
+        with _disable_current_modes():
+            for call in self.calls:
+                call()
+
+
+class Event:
+    def __init__(self, enable_timing):
+        self.at, self.awaited = None, False
+
+    def record(self):
+        self.at = time.perf_counter()
+
+    def synchronize(self):
+        self.awaited = True
+
+    def elapsed_time(self, end):
+        assert end.awaited, "the device may not have reached this event"
+        return 1000 * (end.at - self.at)
+
+
+class CudaOnCpu:
+    CUDAGraph, Event, Stream, stream = Graph, Event, object, nullcontext
+
+    def __init__(self, free_bytes=4 << 20, peak_bytes=0):
+        self.mem_get_info = lambda: (free_bytes, 2 * free_bytes)
+        self.memory_allocated, self.max_memory_allocated = lambda: 0, lambda: peak_bytes
+
+    def synchronize(self):
+        pass
+
+    empty_cache = reset_peak_memory_stats = graph_pool_handle = synchronize
+
+
+def spare_the_interpreter(setattr=setattr):
+    """Shrink the start-up check and the splits, which tests/kernels covers."""
+    setattr(check.disagreements, "__defaults__", ([(3, 1)],))
+    setattr(backend, "_MOST_SPLITS", 1)
+
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+CUDA = torch.cuda if ON_GPU else CudaOnCpu()

@@ -1,0 +1,40 @@
+"""Tiny models with random weights, one for each family."""
+
+import torch
+import transformers
+
+TRAINED = {"original_max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}
+TINY = {
+    "llama-llama3": ("Llama", torch.bfloat16, {"rope_parameters": {"rope_theta": 500.0, **LLAMA3}}),
+    "llama-linear-bias": (
+        "Llama",
+        torch.float32,
+        {"attention_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    ),
+    "mistral-window": ("Mistral", torch.float16, {"sliding_window": 45, "head_dim": 32}),
+    "qwen2-window-tied": (
+        "Qwen2",
+        torch.bfloat16,
+        {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1, "tie_word_embeddings": True},
+    ),
+    "qwen3-yarn": (
+        "Qwen3",
+        torch.bfloat16,
+        {"head_dim": 48, "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, **TRAINED}},
+    ),
+}
+
+
+def save_tiny(folder, family, dtype, options):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 203, "hidden_size": 72, "intermediate_size": 100, "max_position_embeddings": 256}
+    heads = {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = transformers.AutoModelForCausalLM.from_config(
+        getattr(transformers, f"{family}Config")(**sizes | heads | options)
+    )
+    for name, parameter in model.named_parameters():  # the default zeros and ones would hide a dropped bias or norm
+        torch.nn.init.normal_(parameter, mean=1.0 if "norm" in name else 0.0, std=0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
+    (folder / "tokenizer.json").write_text("{}")
+    return str(folder)

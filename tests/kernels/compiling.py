@@ -1,0 +1,58 @@
+"""Compiles every variant that the backend launches, with no GPU, and prints each one's shared memory as JSON.
+
+It runs as a process of its own, because under the interpreter Triton has nothing to compile.
+"""
+
+import json
+import sys
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from slackwater.kernels.gpu import backend, check
+from slackwater.kernels.interface import Heads
+
+TYPES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int32: "*i32"}
+
+
+def launches(dtype, heads):
+    seen = []
+    backend.launch = lambda kernel, _, *arguments, **constants: seen.append((kernel, arguments, constants))
+    kernels = backend.TritonKernels("cpu", dtype, heads)
+    with np.errstate(all="ignore"):
+        check.disagreements(kernels, heads, (heads.query * heads.size, 14336), [None], [(0, 1), (0, 33)])
+    return seen
+
+
+def compile_for(architecture, kernel, arguments, constants):
+    constants = dict(constants)
+    options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+    signature, aligned = dict.fromkeys(kernel.arg_names, "constexpr"), {}
+    for index, (name, value) in enumerate(zip(kernel.arg_names, arguments, strict=False)):
+        signature[name] = TYPES[value.dtype] if torch.is_tensor(value) else "i32" if type(value) is int else "fp32"
+        if torch.is_tensor(value):
+            assert value.data_ptr() % 16 == 0, f"{name} is not aligned"
+            aligned[(index,)] = [["tt.divisibility", 16]]
+    return triton.compile(
+        ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", architecture, 32), options
+    )
+
+
+if __name__ == "__main__":
+    variants = []
+    for dtype in (torch.bfloat16, torch.float16):
+        for heads in (Heads(32, 8, 128), Heads(9, 3, 64)):
+            for kernel, arguments, constants in launches(dtype, heads):
+                compiled = compile_for(int(sys.argv[1]), kernel, arguments, constants)
+                variants.append(
+                    {
+                        "name": f"{kernel.__name__} {dtype} {constants}",
+                        "shared": compiled.metadata.shared,
+                        "cubin": len(compiled.asm["cubin"]),
+                        "tensor_cores": "mma" in compiled.asm["ptx"],
+                    }
+                )
+    print(json.dumps(variants))

@@ -1,0 +1,74 @@
+"""The Triton kernels against the reference: on a GPU if there is one, and otherwise under Triton's interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+from slackwater.core.models import BLOCK_TOKENS
+from slackwater.kernels.gpu import backend, check
+from slackwater.kernels.gpu.backend import TritonKernels
+from slackwater.kernels.interface import Heads, Layout
+from slackwater.kernels.reference import ReferenceKernels
+from tests.cuda import DEVICE, ON_GPU
+
+# The interpreter multiplies bfloat16 wrongly, and a GPU multiplies float32 in a shorter format.
+HALF, OTHER = torch.float16, torch.bfloat16 if ON_GPU else torch.float32
+EDGES = ((0, 33), (63, 1), (64, 1), (255, 2), (512, 1), (95, 34))
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "spans", "windows"),
+    [
+        pytest.param(Heads(8, 2, 128), HALF, EDGES, [None], id="groups of 4 at every edge"),
+        pytest.param(Heads(3, 1, 64), OTHER, check.SPANS, [None, 100], id="groups of 3"),
+        pytest.param(Heads(2, 2, 48), OTHER, ((300, 18), (0, 1)), [None, 1, 64, 290], id="no groups, an odd size"),
+        pytest.param(Heads(20, 1, 64), HALF, ((300, 2), (9, 33)), [None], id="a group wider than a short tile"),
+    ],
+)
+def test_every_kernel_matches_the_reference(heads, dtype, spans, windows, monkeypatch):
+    if not ON_GPU:  # The interpreter takes as long over an empty split as over a full one.
+        monkeypatch.setattr(backend, "_MOST_SPLITS", 2 if heads.size == 48 else 4)
+    assert check.disagreements(TritonKernels(DEVICE, dtype, heads), heads, (72, 1100), windows, spans) == []
+
+
+@pytest.mark.parametrize("name", ["add_rms_norm", "swiglu", "head_norm", "rope_store", "attention"])
+def test_the_check_names_a_kernel_that_is_slightly_wrong(name, monkeypatch):
+    heads = Heads(1, 1, 16)
+    kernels, right = TritonKernels(DEVICE, HALF, heads), getattr(TritonKernels, name)
+
+    def wrong(self, first, *others):
+        result = right(self, first, *others)
+        (first if result is None else result)[-1] *= 1.02
+        return result
+
+    monkeypatch.setattr(TritonKernels, name, wrong)
+    assert set(check.disagreements(kernels, heads, (16, 16), [None], [(3, 1)])) == {name}
+
+
+def test_blocks_past_two_billion_values_are_reached_and_what_lies_around_them_is_not():
+    heads, blocks = Heads(2, 1, 128), (1 << 31) // (BLOCK_TOKENS * 128) + 3
+    kernels, reference = TritonKernels(DEVICE, HALF, heads), ReferenceKernels(DEVICE, HALF)
+    huge = torch.empty(2, blocks, BLOCK_TOKENS, 1, 128, dtype=HALF, device=DEVICE)  # a CPU commits only what we touch
+    huge[:, -2:] = torch.nan
+    turns = np.ones((40, 64), np.float32), np.zeros((40, 64), np.float32)
+    qkv, results = torch.randn(40, 4 * 128, device=DEVICE).half(), []
+    for each, cache in ((kernels, huge), (reference, reference.kv_cache(2, heads))):
+        table = np.array([[cache.shape[1] - 1, cache.shape[1] - 2]])
+        step = each.step(Layout(np.arange(40), np.array([0, 40]), table), *turns)
+        each.rope_store(qkv, heads, cache, step)
+        decode = each.step(Layout(np.array([39]), np.array([0, 1]), table), turns[0][:1], turns[1][:1])
+        attended = each.attention(qkv, heads, cache, step, None), each.attention(qkv[-1:], heads, cache, decode, None)
+        results.append(torch.cat(attended))
+    assert check.error(*results) < 5e-3
+
+
+def test_a_row_at_the_end_of_256k_tokens_sees_its_window():
+    heads, length = Heads(2, 1, 64), 256 << 10
+    kernels, cache = TritonKernels(DEVICE, HALF, heads), torch.randn(2, 16, BLOCK_TOKENS, 1, 64, device=DEVICE).half()
+    qkv, turns = torch.randn(1, 4 * 64, device=DEVICE).half(), [np.ones((1, 32), np.float32)] * 2
+    table = np.arange(length // BLOCK_TOKENS)[None] % 16
+    ours, theirs = (
+        each.attention(qkv, heads, cache, each.step(Layout(np.array([end - 1]), np.arange(2), table), *turns), 500)
+        for each, end in ((kernels, length), (ReferenceKernels(DEVICE, HALF), 512))
+    )
+    assert check.error(ours, theirs) < 5e-3
