@@ -12,7 +12,7 @@ from slackwater.app.directory import Directory
 from slackwater.app.replicas import Replicas
 from slackwater.app.routing import Preference, choose
 from slackwater.core.errors import Failure, Kind, RequestError
-from slackwater.core.requests import Tier
+from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Delta, Usage
 from slackwater.protocol import internal
 from slackwater.protocol.errors import OR_QUEUE_IT
@@ -53,10 +53,10 @@ class Dispatcher:
         self._directory = directory
         self._replicas = replicas
 
-    def generate(self, model: str, calls: Sequence[Call], affinity: str | None) -> Deltas:
+    def generate(self, model: str, calls: Sequence[Call[Request]], affinity: str | None) -> Deltas:
         """One answer to all of `calls`, with their choices numbered in a row and their usage summed."""
         answers = [self._answer(model, call, Preference.of(call.account, affinity, call.request)) for call in calls]
-        return answers[0] if len(answers) == 1 else _merged(answers, calls[0].request.sampling.n)
+        return answers[0] if len(answers) == 1 else _merged(answers, calls[0].request.choices)
 
     async def can_answer(self, model: str) -> bool:
         """A killed worker stays registered until its lease ends, so the workers themselves are asked."""
@@ -71,7 +71,7 @@ class Dispatcher:
                 self._replicas.suspect(workers[0])
         return False
 
-    async def _answer(self, model: str, call: Call, preference: Preference) -> Deltas:
+    async def _answer(self, model: str, call: Call[Request], preference: Preference) -> Deltas:
         """Until the first token has been passed on, a worker that is gone, full or dying is replaced by the next."""
         body = encode_call(call)
         tried: set[str] = set()
@@ -82,7 +82,7 @@ class Dispatcher:
         ):
             tried.add(worker.id)
             try:
-                async with aclosing(self._call(worker, call.tier, body)) as answer:
+                async with aclosing(self._call(worker, call.tier, call.path, body)) as answer:
                     async for deltas in answer:
                         begun = True
                         yield deltas
@@ -108,9 +108,9 @@ class Dispatcher:
         loads = {worker.id: self._replicas.load(worker, tier) for worker in workers}
         return choose(workers, loads, preference) if workers else None
 
-    async def _call(self, worker: Worker, tier: Tier, body: bytes) -> Deltas:
+    async def _call(self, worker: Worker, tier: Tier, path: str, body: bytes) -> Deltas:
         with self._replicas.calling(worker, tier):
-            async with await self._post(worker, tier, body) as response:
+            async with await self._post(worker, tier, path, body) as response:
                 frames = FrameReader()
                 try:
                     while data := await response.content.readany():
@@ -126,9 +126,9 @@ class Dispatcher:
         self._replicas.suspect(worker)
         raise RequestError(Kind.ENGINE_DIED, "The worker stopped before it finished the answer; try again.")
 
-    async def _post(self, worker: Worker, tier: Tier, body: bytes) -> aiohttp.ClientResponse:
+    async def _post(self, worker: Worker, tier: Tier, path: str, body: bytes) -> aiohttp.ClientResponse:
         try:
-            response = await self._session.post(worker.url + internal.GENERATE_PATH, data=body, allow_redirects=False)
+            response = await self._session.post(worker.url + path, data=body, allow_redirects=False)
         except aiohttp.ClientError as error:
             log.warning("Worker %s cannot be reached at %s: %s", worker.name, worker.url, type(error).__name__)
         else:

@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from slackwater.app.dispatch import Deltas
 from slackwater.app.gateway import Gateway
 from slackwater.core.errors import Kind, RequestError
-from slackwater.core.results import Generation
+from slackwater.core.results import answer_of
 from slackwater.protocol.answers import Stamp
 from slackwater.protocol.generation import AFFINITY_HEADER, Manner
 from slackwater.protocol.reading import MB, read_object
@@ -121,11 +121,11 @@ class Answer(Response):
         self._write = write
 
     @classmethod
-    def whole(cls, answer: Deltas, render: Callable[[Generation], object]) -> "Answer":
+    def whole(cls, answer: Deltas, render: Callable[[Any], object]) -> "Answer":
         async def write(scope: Scope, receive: Receive, send: Send) -> None:
             async with aclosing(answer):
-                generation = Generation.from_deltas([delta async for deltas in answer for delta in deltas])
-            await json_response(render(generation))(scope, receive, send)
+                whole = answer_of([delta async for deltas in answer for delta in deltas])
+            await json_response(render(whole))(scope, receive, send)
 
         return cls(write)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from slackwater.core.errors import RateLimited
-from slackwater.core.requests import GenerateRequest
+from slackwater.core.requests import GenerateRequest, Request
 from slackwater.core.settings import Settings
 from slackwater.protocol.errors import OR_QUEUE_IT
 from slackwater.store.rates import Buckets, Draw
@@ -13,9 +13,14 @@ from slackwater.store.types import Key
 _CHARACTERS_PER_TOKEN = 4
 
 
-def estimate_prompt_tokens(requests: Iterable[GenerateRequest]) -> int:
+def estimate_prompt_tokens(requests: Iterable[Request]) -> int:
     """Only workers have a tokenizer."""
-    return sum(len(request.token_ids or ()) + request.characters // _CHARACTERS_PER_TOKEN for request in requests)
+    return sum(
+        len(each.token_ids)
+        if isinstance(each, GenerateRequest) and each.token_ids
+        else each.characters // _CHARACTERS_PER_TOKEN
+        for each in requests
+    )
 
 
 class Limiter:

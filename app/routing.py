@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from slackwater.core.requests import GenerateRequest
+from slackwater.core.requests import EncodeRequest, Request
 from slackwater.store.codec import encode_text
 from slackwater.store.types import Worker
 
@@ -20,7 +20,7 @@ class Preference(NamedTuple):
     """The client asked for it. A hint that we took from the prompt gives way to a much smaller difference in load."""
 
     @classmethod
-    def of(cls, account: str, affinity: str | None, request: GenerateRequest) -> "Preference":
+    def of(cls, account: str, affinity: str | None, request: Request) -> "Preference":
         text = affinity or _opening(request)
         return cls(hashlib.blake2b(encode_text(f"{account} {text}")).digest(), firm=bool(affinity))
 
@@ -43,8 +43,10 @@ def choose(workers: Sequence[Worker], loads: Mapping[str, int], preference: Pref
     return max(willing, key=lambda worker: hashlib.blake2b(preference.digest + worker.name.encode()).digest())
 
 
-def _opening(request: GenerateRequest) -> str:
+def _opening(request: Request) -> str:
     """What the turns of a conversation have in common: for a chat, all up to the first thing that the user said."""
+    if isinstance(request, EncodeRequest):
+        return request.texts[0][:_HINT_CHARACTERS]
     if request.token_ids is not None:
         return str(request.token_ids[:_HINT_TOKENS])
     parts = [(request.text or "")[:_HINT_CHARACTERS]]

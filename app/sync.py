@@ -11,7 +11,7 @@ from slackwater.app.meter import Meter
 from slackwater.app.metrics import Metrics
 from slackwater.core.errors import RequestError
 from slackwater.core.logs import request_id
-from slackwater.core.requests import GenerateRequest, Tier
+from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Usage
 from slackwater.protocol.generation import Manner
 from slackwater.protocol.internal import Call
@@ -26,7 +26,7 @@ class SyncPath:
     meter: Meter
     metrics: Metrics
 
-    async def generate(self, key: Key, model: str, requests: Sequence[GenerateRequest], manner: Manner) -> Deltas:
+    async def generate(self, key: Key, model: str, requests: Sequence[Request], manner: Manner) -> Deltas:
         tier, stream, reject_if_busy, affinity = manner
         calls = [Call(each, tier, key.account, reject_if_busy, stream, model, request_id.get()) for each in requests]
         began, first_at, outcome = time.monotonic(), None, "abandoned"
@@ -43,7 +43,7 @@ class SyncPath:
                         outcome, used = "ok", usage.total_tokens
                         self.meter.count(UsageRecord(key, model, tier, usage, len(requests)))
                     if usage and tier is Tier.SYNC:
-                        steps = usage.completion_tokens / (len(requests) * requests[0].sampling.n) - 1
+                        steps = usage.completion_tokens / (len(requests) * requests[0].choices) - 1
                         self.metrics.time(model, began, first_at if stream else None, steps)
                     yield deltas
         except RequestError as error:

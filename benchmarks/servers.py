@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import httpx
 import psutil
 
 from slackwater.cli.bench.target import Target
@@ -36,6 +37,11 @@ class Server:
     process: psutil.Process
     log: Path
     key: str
+    url: str
+
+    def client(self) -> httpx.Client:
+        headers = {"authorization": f"Bearer {self.key}"}
+        return httpx.Client(base_url=self.url, headers=headers, timeout=600, trust_env=False)
 
     def processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
@@ -66,7 +72,7 @@ async def _serve(name: str, command: list[Any], health: str, environment: dict[s
                     if process.poll() is not None or time.monotonic() > deadline:
                         raise SystemExit(f"{name} did not start: see {log}")
                     await asyncio.sleep(0.5)
-                yield Server(target, psutil.Process(process.pid), log, key)
+                yield Server(target, psutil.Process(process.pid), log, key, f"http://127.0.0.1:{port}")
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -82,10 +88,10 @@ async def _answers(target: Target, path: str) -> bool:
     return False
 
 
-def slackwater(*flags: Any, ablation: str | None = None) -> Running:
+def slackwater(*flags: Any, ablation: str | None = None, model: str = FIRST_RUN_MODEL) -> Running:
     environment = {"PYTHONPATH": str(HERE / "ablations"), "ABLATION": ablation} if ablation else {}
-    command = [Path(sys.executable).with_name("slackwater"), "serve", "--device", "cpu", *flags]
-    return _serve(ablation or "slackwater", command, f"/health/ready?model={FIRST_RUN_MODEL}", environment)
+    command = [Path(sys.executable).with_name("slackwater"), "serve", "--device", "cpu", "--model", model, *flags]
+    return _serve(ablation or "slackwater", command, f"/health/ready?model={model}", environment)
 
 
 def llama_cpp(*flags: Any) -> Running:

@@ -13,11 +13,19 @@ _FIRST_RUN_NOTE = """
 This is a first-run model: it is small enough to start anywhere, and its answers are poor.
 Serve a real one with --model NAME.
 """
-_QUESTION = {"prompt": "What is the capital of France?", "max_tokens": 32}
-_BATCH = {"requests": [{"prompt": "Name a fruit.", "max_tokens": 32}, {"prompt": "Name a river.", "max_tokens": 32}]}
+_EXAMPLES: dict[str, list[dict[str, object]]] = {
+    "generate": [
+        {"prompt": prompt, "max_tokens": 32}
+        for prompt in ("What is the capital of France?", "Name a fruit.", "Name a river.")
+    ],
+    "embed": [{"text": text} for text in ("Paris is in France.", "A pear.", "A river.")],
+    "rerank": [{"query": query, "contexts": [{"text": "A pear."}, {"text": "Paris."}]} for query in ("city", "fruit")],
+}
 
 
-def banner(settings: Settings, models: Sequence[str], admin_key: str) -> str:
+def banner(settings: Settings, models: Sequence[str], admin_key: str, task: str = "generate") -> str:
+    """`task` is the first model's."""
+    question, *batch = _EXAMPLES[task]
     url = local_url(settings)
     run_url = f"{url}/client/v4/accounts/local/ai/run/{quote(models[0], safe='/@')}"
     if settings.admin_key is None:
@@ -30,8 +38,8 @@ def banner(settings: Settings, models: Sequence[str], admin_key: str) -> str:
     def curl(query: str, body: str) -> str:
         return f"curl -sS {shlex.quote(run_url + query)} {headers} -d {body}"
 
-    ask = curl("", shlex.quote(json.dumps(_QUESTION)))
-    submit = curl("?queueRequest=true", shlex.quote(json.dumps(_BATCH)))
+    ask = curl("", shlex.quote(json.dumps(question)))
+    submit = curl("?queueRequest=true", shlex.quote(json.dumps({"requests": batch})))
     poll = curl("", r'"{\"request_id\": \"$ID\"}"')
     return f"""
 Slackwater is ready.

@@ -43,7 +43,9 @@ def serve(settings: Settings) -> None:
         def announce() -> bool:
             if answering := all(_answers(settings, model) for model in settings.model):
                 assert prepared.admin_key is not None, "a whole installation has one"
-                print(banner(settings, settings.model, prepared.admin_key), flush=True)
+                print(
+                    banner(settings, settings.model, prepared.admin_key, prepared.tasks[settings.model[0]]), flush=True
+                )
             return answering
 
         others = [gateway, Service("tasks process", partial(Child, "tasks", settings))]

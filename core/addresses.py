@@ -1,4 +1,4 @@
-"""The address guard: where a webhook may be sent."""
+"""The address guard: where a webhook may be sent, and an image fetched from."""
 
 import ipaddress
 import re
@@ -84,18 +84,18 @@ class AddressGuard:
         if known and not any(map(self._permits, known)):
             raise _off_limits(param)
 
-    def resolve(self, url: str, *, trusted: bool) -> list[str]:
+    def resolve(self, url: str, *, trusted: bool, param: str = "webhook_url") -> list[str]:
         """The addresses that the URL may be reached at. Connect to one of these, never to the name again.
 
         Raises `RequestError` if there is none, and `OSError` if the name does not resolve.
         """
-        host = parse_url(url).host
+        host = parse_url(url, param).host
         literal = _literal(host)
         addresses = [literal] if literal else [ipaddress.ip_address(found) for found in self._resolver(host)]
         if not (trusted or host in self._names):
             addresses = [address for address in addresses if self._permits(address)]
         if not addresses:
-            raise _off_limits("webhook_url")
+            raise _off_limits(param)
         return [str(address) for address in dict.fromkeys(addresses)]
 
     def _permits(self, address: Address) -> bool:

@@ -11,9 +11,19 @@ BLOCK_TOKENS = 32
 
 
 @dataclass(frozen=True, slots=True)
+class Abilities:
+    """It is stored as JSON, so a new field needs a default."""
+
+    task: Literal["generate", "embed", "rerank"] = "generate"
+    vision: bool = False
+    reasoning: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class ModelInfo:
     name: str
     context_length: int
+    abilities: Abilities = Abilities()
 
 
 @dataclass(frozen=True, slots=True)

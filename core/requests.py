@@ -1,8 +1,8 @@
 """What a client asks of a model, whichever dialect it spoke."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 
 class Tier(StrEnum):
@@ -35,6 +35,40 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Tools:
+    offered: tuple[Tool, ...]
+    required: bool = False
+    named: str | None = None
+    """The one tool that must be called, once."""
+    parallel: bool = True
+
+    @property
+    def allowed(self) -> tuple[Tool, ...]:
+        return tuple(tool for tool in self.offered if self.named in (None, tool.name))
+
+    def nested(self) -> list[dict[str, Any]]:
+        """As chat templates and OpenAI-compatible servers take them."""
+        return [{"type": "function", "function": asdict(tool)} for tool in self.offered]
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    url: str
+    """A data URL, or an address that the worker fetches."""
+    message: int
+    offset: int
+    """Where it stands in that message's `content`."""
+    low_detail: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class GenerateRequest:
     """Exactly one of `messages`, `text` and `token_ids` is set."""
 
@@ -44,7 +78,55 @@ class GenerateRequest:
     """A raw prompt, which skips the chat template."""
     token_ids: list[int] | None = None
     sampling: Sampling = field(default_factory=Sampling)
+    tools: Tools | None = None
+    schema: dict[str, Any] | None = None
+    """A JSON schema that the answer must satisfy."""
+    images: tuple[Image, ...] = ()
+    template_kwargs: dict[str, Any] | None = None
+
+    @property
+    def choices(self) -> int:
+        return self.sampling.n
+
+    def parts(self, index: int) -> list[str | Image]:
+        """A message's content, with its images in their places."""
+        content, start = (self.messages or [])[index]["content"], 0
+        parts: list[str | Image] = []
+        for image in self.images:
+            if image.message == index:
+                parts += [content[start : image.offset], image]
+                start = image.offset
+        return [part for part in (*parts, content[start:]) if part]
 
     @property
     def characters(self) -> int:
         return len(self.text or "") + sum(len(message["content"]) for message in self.messages or ())
+
+
+Pooling = Literal["mean", "cls"]
+
+
+@dataclass(frozen=True, slots=True)
+class EncodeRequest:
+    """A vector for each text or, with a `query`, each text's score against it."""
+
+    texts: tuple[str, ...]
+    query: str | None = None
+    pooling: Pooling | None = None
+    """None is the model's own."""
+    truncate: bool = False
+    top_k: int | None = None
+    dimensions: int | None = None
+    form: str = ""
+    """How the client wants the answer written. It is carried to the result, which may be read long after."""
+
+    @property
+    def choices(self) -> int:
+        return 1
+
+    @property
+    def characters(self) -> int:
+        return sum(map(len, self.texts)) + len(self.query or "")
+
+
+Request = GenerateRequest | EncodeRequest

@@ -1,11 +1,12 @@
 """What a model answers: a stream of deltas, or their sum."""
 
+from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +38,36 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A whole call or, in a stream, a piece of one. Only its first piece has the id and the name."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Encoding:
+    """The answer to an `EncodeRequest`: vectors or scores."""
+
+    usage: Usage
+    vectors: tuple[bytes, ...] = ()
+    """Each is little-endian float32."""
+    scores: tuple[tuple[int, float], ...] = ()
+    """With the index of each text, best first."""
+    pooling: str | None = None
+    form: str = ""
+
+    def floats(self) -> list[list[float]]:
+        return [array("f", vector).tolist() for vector in self.vectors]
+
+    @staticmethod
+    def ranked(scores: Iterable[float], top_k: int | None) -> tuple[tuple[int, float], ...]:
+        return tuple(sorted(enumerate(scores), key=lambda pair: -pair[1])[:top_k])
+
+
+@dataclass(frozen=True, slots=True)
 class Delta:
     """A piece of choice `index`. Each choice ends with one finish reason; the last delta of all carries the usage."""
 
@@ -45,6 +76,12 @@ class Delta:
     logprobs: tuple[TokenLogprob, ...] = ()
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    structured: bool = False
+    """Beside the finish reason: the text was held to a schema."""
+    encoding: Encoding | None = None
+    """The whole answer to an `EncodeRequest`, in the only delta."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +89,9 @@ class Choice:
     text: str
     finish_reason: FinishReason
     logprobs: tuple[TokenLogprob, ...] = ()
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    structured: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,5 +112,24 @@ class Generation:
             finish_reason = parts[-1].finish_reason
             assert finish_reason is not None, "a whole stream finishes every choice"
             logprobs = tuple(entry for part in parts for entry in part.logprobs)
-            choices.append(Choice("".join(part.text for part in parts), finish_reason, logprobs))
+            text, reasoning = "".join(part.text for part in parts), "".join(part.reasoning for part in parts)
+            calls = _joined(piece for part in parts for piece in part.calls)
+            choices.append(Choice(text, finish_reason, logprobs, reasoning, calls, parts[-1].structured))
         return cls(tuple(choices), usage)
+
+
+def _joined(pieces: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
+    by_index: dict[int, list[ToolCall]] = defaultdict(list)
+    for piece in pieces:
+        by_index[piece.index].append(piece)
+    return tuple(
+        ToolCall(index, parts[0].id, parts[0].name, "".join(part.arguments for part in parts))
+        for index, parts in by_index.items()
+    )
+
+
+Answer = Generation | Encoding
+
+
+def answer_of(deltas: Sequence[Delta]) -> Answer:
+    return deltas[-1].encoding or Generation.from_deltas(deltas)

@@ -19,7 +19,7 @@ class Settings:
 
     model: tuple[str, ...] = (FIRST_RUN_MODEL,)
     alias: tuple[str, ...] = ()
-    """Each is NAME=MODEL."""
+    """Each is NAME=MODEL, or NAME=MODEL?pooling=cls."""
     stream_choices: tuple[str, ...] = ("@cf/moonshotai/*",)
     """Patterns of model names whose `ai/run` streams carry text in `choices`; the others use `response`."""
 
@@ -55,6 +55,7 @@ class Settings:
     webhook_timeout_s: float = 15.0
 
     gpu_kernels: str = "graphs"
+    image_urls: str = "data"
 
     @property
     def store_url(self) -> str:

@@ -17,7 +17,7 @@ _GREEDY = Sampling(temperature=0)
 
 
 def measure(runner: Runner, slots: int) -> StepTimes:
-    rows = [count for count in _ROWS if count <= runner.largest_step]
+    rows = [count for count in sorted({*_ROWS, *runner.edges()}) if count <= runner.largest_step]
     context, long_rows = runner.long_context, min(_LONG_ROWS, rows[-1])
     _time_s(runner, 0, 1, 1)
     rounds: list[list[float]] = []

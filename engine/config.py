@@ -43,7 +43,8 @@ def parse_config(name: str, raw: dict[str, Any]) -> ModelConfig:
 
     architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
     if architecture not in ARCHITECTURES:
-        raise refuse(f"has the architecture {architecture}", f"choose one of {', '.join(ARCHITECTURES)}")
+        others = "SmolVLM, or an encoder such as BERT; or serve it with another engine and --attach that"
+        raise refuse(f"has the architecture {architecture}", f"choose {', '.join(ARCHITECTURES)}, {others}")
     if quantization := raw.get("quantization_config"):
         raise refuse(f"is quantized with {quantization.get('quant_method')}", "choose its 16-bit checkpoint")
     if raw.get("hidden_act", "silu") != "silu" or raw.get("mlp_bias"):

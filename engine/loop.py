@@ -5,12 +5,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Final, Literal, Protocol
+from typing import Any, Final, Literal, Protocol
 
+from slackwater.core.errors import Failure
 from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
 from slackwater.engine.board import Board
 from slackwater.engine.messages import Abort, Command, Report, Tally, Token
+from slackwater.engine.preparation import Preparation
 from slackwater.engine.sampling import Sample
 from slackwater.engine.scheduler import Chunk, Plan, Scheduler
 from slackwater.engine.sequence import Sequence
@@ -18,6 +20,7 @@ from slackwater.engine.sequence import Sequence
 log = logging.getLogger(__name__)
 
 _BOARD_POLL_S = 0.005
+_PREPARATION_POLL_S = 0.001
 _MEMORY_POLL_S = 0.5
 
 
@@ -32,7 +35,7 @@ class Steps(Protocol):
 
 
 class Link(Protocol):
-    def receive(self, timeout_s: float | None) -> list[Command]:
+    def receive(self, timeout_s: float | None) -> list[Any]:
         """What has arrived, waiting up to `timeout_s` for something. Raises EOFError once the worker is gone."""
 
     def send(self, message: Report) -> None: ...
@@ -43,16 +46,25 @@ class _Step:
     plan: Plan
     progress: Progress
     seconds: float = 0.0
+    timed_truly: bool = True
+    """False if it gave way or followed one that did: on a GPU, their times then run into each other."""
     sampled: list[Sequence] | None = None
     """Set once the scheduler has advanced past it."""
 
 
 class Engine:
     def __init__(
-        self, scheduler: Scheduler, runner: Steps, link: Link, board: Board, clock: Callable[[], float] = time.monotonic
+        self,
+        scheduler: Scheduler,
+        runner: Steps,
+        link: Link,
+        board: Board,
+        clock: Callable[[], float] = time.monotonic,
+        prepare: Callable[[Sequence], None] = lambda _: None,
     ) -> None:
         """`clock` times the device's work."""
         self._clock = clock
+        self._preparation = Preparation(prepare)
         self._scheduler = scheduler
         self._runner = runner
         self._link = link
@@ -60,6 +72,7 @@ class Engine:
         self._sequences: dict[int, Sequence] = {}
         self._inbox: list[Command] = []  # what arrives during a step waits here, so that the plan stays true
         self._left: _Step | None = None  # the step that last gave way
+        self._gave_way = False
         self._ready: _Step | None = None  # the step that was prepared while the last one ran
         self._tokens: Counter[Tier] = Counter()
         self._sync_s = self._queued_s = 0.0
@@ -70,6 +83,8 @@ class Engine:
         commands, self._inbox = self._inbox + self._link.receive(0), []
         for command in commands:
             self._apply(command)
+        if self._preparation.pending:
+            self._admit_prepared()
         self._board.post_sync(bool(scheduler.sync))
 
         started, clock_started = time.monotonic(), self._clock()
@@ -79,7 +94,8 @@ class Engine:
             if any(isinstance(command, Abort) for command in commands):
                 self._report([])
             yielding = bool(scheduler.queued) and not scheduler.controls.paused
-            self._inbox = self._link.receive(_BOARD_POLL_S if yielding else None)
+            wait_s = _PREPARATION_POLL_S if self._preparation.pending else _BOARD_POLL_S if yielding else None
+            self._inbox = self._link.receive(wait_s)
             scheduler.spent(None, time.monotonic() - started)
             return
 
@@ -94,6 +110,8 @@ class Engine:
         scheduler.spent(plan, seconds)
         queued_s = seconds * scheduler.queued_share(plan)
         self._sync_s, self._queued_s = self._sync_s + seconds - queued_s, self._queued_s + queued_s
+        step.timed_truly &= not self._gave_way and samples is not None
+        self._gave_way = samples is None
         if samples is None:
             scheduler.suspended, self._left = plan, step
         else:
@@ -112,14 +130,24 @@ class Engine:
             self._ready = _Step(plan, self._runner.step(plan.chunks))
             next(self._ready.progress)
 
+    def _admit_prepared(self) -> None:
+        for sequence, failure in self._preparation.take_finished():
+            if failure:
+                del self._sequences[sequence.id]
+                self._report([], ended=((sequence.id, failure),))
+            else:
+                self._scheduler.add(sequence)
+                self._ready = None
+
     def _apply(self, command: Command) -> None:
         match command:
             case Sequence():
                 self._sequences[command.id] = command
-                self._scheduler.add(command)
+                (self._preparation.start if command.grammar or command.pictures else self._scheduler.add)(command)
             case Abort(sequence_id):
                 if sequence := self._sequences.pop(sequence_id, None):
-                    self._scheduler.remove(sequence)
+                    preparing = sequence in self._preparation.pending
+                    (self._preparation.cancel if preparing else self._scheduler.remove)(sequence)
             case Controls():
                 self._scheduler.controls = command
 
@@ -139,11 +167,12 @@ class Engine:
                 self._board.post_sync(True)
             if launched:
                 step.sampled = self._scheduler.advance(step.plan)
-                self._prepare_next()
+                if not step.plan.forced:  # What comes after that depends on how long it takes.
+                    self._prepare_next()
             elif gives_way:
                 arrived = self._link.receive(0)
                 self._inbox += arrived
-                if any(map(_is_urgent, arrived)) or self._board.others_have_sync:
+                if any(map(is_urgent, arrived)) or self._board.others_have_sync or self._preparation.has_sync_ready:
                     return None
 
     def _make_do(self, plan: Plan) -> None:
@@ -162,26 +191,32 @@ class Engine:
 
     def _finish(self, step: _Step, samples: list[Sample]) -> None:
         scheduler, plan = self._scheduler, step.plan
-        scheduler.times.observe(plan.shape, step.seconds)
+        if step.timed_truly and not any(sequence.tiles for sequence, rows in plan.chunks if rows > 1):
+            scheduler.times.observe(plan.shape, step.seconds)
         for sequence, rows in plan.chunks:
             self._tokens[sequence.tier] += rows
         sampled = scheduler.advance(plan) if step.sampled is None else step.sampled
         results = scheduler.settle(sampled, [sample.token_id for sample in samples])
-        tokens = []
+        tokens, failed = [], []
         for sample, (sequence, finish_reason) in zip(samples, results, strict=True):
-            tokens.append(Token(sequence.id, sample, finish_reason, sequence.cached_tokens))
+            if finish_reason and sequence.guide and sequence.guide.failure:
+                failed.append((sequence.id, sequence.guide.failure))
+            else:
+                tokens.append(Token(sequence.id, sample, finish_reason, sequence.cached_tokens))
             if finish_reason:
                 del self._sequences[sequence.id]
             if finish_reason == "stop":
                 self._ready = None
-        self._report(tokens)
+        self._report(tokens, ended=tuple(failed))
 
-    def _report(self, tokens: list[Token], refused: tuple[int, ...] = ()) -> None:
+    def _report(
+        self, tokens: list[Token], refused: tuple[int, ...] = (), ended: tuple[tuple[int, Failure], ...] = ()
+    ) -> None:
         cache = self._scheduler.cache
         queued_tokens = self._tokens[Tier.BATCH], self._tokens[Tier.FLEX]
         tally = Tally(*queued_tokens, self._sync_s, self._queued_s, len(cache.blocks) - cache.unused)
-        self._link.send(Report(tokens, tally, refused))
+        self._link.send(Report(tokens, tally, refused, ended))
 
 
-def _is_urgent(command: Command) -> bool:
-    return (isinstance(command, Sequence) and command.sync) or (isinstance(command, Controls) and command.paused)
+def is_urgent(command: object) -> bool:
+    return getattr(command, "tier", None) is Tier.SYNC or (isinstance(command, Controls) and command.paused)

@@ -4,7 +4,7 @@ import pickle
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from slackwater.core.models import Controls, Device
 from slackwater.core.results import FinishReason
@@ -68,6 +68,8 @@ class Report(NamedTuple):
     tally: Tally
     refused: tuple[int, ...] = ()
     """Sync sequences that were dropped because the device has no memory left."""
+    ended: tuple[tuple[int, Any], ...] = ()
+    """Sequences with the `Failure` that ended them, and an encoder's jobs with their outputs."""
 
 
 Command = Sequence | Abort | Controls

@@ -12,11 +12,15 @@ from slackwater.core.errors import StartupError
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.engine import calibration
 from slackwater.engine.board import Board
+from slackwater.engine.encoder.jobs import EncoderLoad
+from slackwater.engine.encoder.model import start_encoder
+from slackwater.engine.guides import Guides
 from slackwater.engine.kv_cache import KVCache
 from slackwater.engine.loop import Engine
 from slackwater.engine.messages import Load, Loaded, Unframer, frame
 from slackwater.engine.runner import load_runner
 from slackwater.engine.scheduler import Scheduler
+from slackwater.engine.sequence import Sequence
 
 
 class SocketLink:
@@ -44,7 +48,7 @@ def run(fd: int) -> None:
         link = SocketLink(sock)
         (load,) = link.receive(None)
         try:
-            engine = _start(load, link)
+            engine = start_encoder(load, link) if isinstance(load, EncoderLoad) else _start(load, link)
         except StartupError as error:
             link.send(error)
             return
@@ -61,8 +65,16 @@ def _start(load: Load, link: SocketLink) -> Engine:
         raise StartupError(
             f"The model {load.checkpoint.name} does not fit in memory: lower --kv-cache-mb or choose a smaller model."
         ) from None
+    guides = Guides(load.checkpoint)
+
+    def prepare(sequence: Sequence) -> None:
+        if sequence.grammar:
+            sequence.guide = guides.guide(sequence.grammar)
+        if sequence.pictures and runner.eyes:
+            runner.eyes.cut(sequence)
+
     board = Board(load.board_dir, runner.device)
     board.take_seat()
     trained, kv_tokens = load.checkpoint.config.context_length, runner.blocks * BLOCK_TOKENS
     link.send(Loaded(runner.device, min(trained, load.context_length or trained, kv_tokens), kv_tokens, board.seat))
-    return Engine(Scheduler(KVCache(runner.blocks), times, load.slots), runner, link, board, runner.clock)
+    return Engine(Scheduler(KVCache(runner.blocks), times, load.slots), runner, link, board, runner.clock, prepare)

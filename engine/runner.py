@@ -3,12 +3,14 @@
 import time
 from collections import deque
 from collections.abc import Generator
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from slackwater.core.models import BLOCK_TOKENS, Device
-from slackwater.engine.checkpoint import require_memory
+from slackwater.engine.checkpoint import Checkpoint, require_memory
+from slackwater.engine.devices import open_device
 from slackwater.engine.loop import Progress
 from slackwater.engine.memory import blocks_in, cpu_kv_bytes, free_host_bytes
 from slackwater.engine.messages import Load
@@ -17,6 +19,9 @@ from slackwater.engine.sampling import sample
 from slackwater.engine.scheduler import Chunk
 from slackwater.engine.weights import Weights
 from slackwater.kernels.interface import Floats, Ints, Layout
+
+if TYPE_CHECKING:
+    from slackwater.engine.eyes import Eyes, Patches
 
 LARGEST_STEP = {"cpu": 192, "cuda": 2048}
 
@@ -33,13 +38,22 @@ class Runner:
         self.device = device
         self.largest_step = LARGEST_STEP[device.kind]
         self.caches = model.kv_caches(blocks)
+        self.eyes: Eyes | None = None
 
     def clock(self) -> float:
         """Seconds. Across a step, it advances by the time that the device worked."""
         return time.monotonic()
 
+    def edges(self) -> list[int]:
+        """Counts of rows on both sides of each jump in a step's cost."""
+        return []
+
     def logits(self, chunks: list[Chunk]) -> Generator[None, None, Floats | None]:
-        return self.model.forward(token_ids_of(chunks), *layout_of(chunks), self.caches)
+        patches = yield from self.patches(chunks)
+        return (yield from self.model.forward(token_ids_of(chunks), *layout_of(chunks), self.caches, patches))
+
+    def patches(self, chunks: list[Chunk]) -> "Generator[None, None, Patches]":
+        return (yield from self.eyes.patches(chunks)) if self.eyes else []
 
     def step(self, chunks: list[Chunk]) -> Progress:
         """One sample for each sampled chunk. At every yield the step may be left, and resumed or dropped.
@@ -81,17 +95,28 @@ def layout_of(chunks: list[Chunk]) -> tuple[Layout, Ints]:
 
 def load_runner(load: Load) -> Runner:
     """Each device's kernels are imported only for it: a GPU host need not have Numba, nor a laptop Triton."""
-    if load.device != "cpu" and (load.device != "auto" or torch.cuda.is_available()):
+    if (device := open_device(load.device)).kind == "cuda":
         from slackwater.engine.gpu.loading import load_gpu_runner
 
-        return load_gpu_runner(load)
+        return load_gpu_runner(load, device)
     from slackwater.kernels.cpu.backend import CpuKernels
 
     checkpoint, config = load.checkpoint, load.checkpoint.config
     require_memory(checkpoint.name, config, free_host_bytes())
     kernels = CpuKernels(load.threads or torch.get_num_threads())
-    model = Llama(config, Weights(checkpoint.folder), kernels)
+    model = Llama(config, Weights(checkpoint.folder, "cpu", checkpoint.decoder_prefix), kernels)
+    eyes = open_eyes(checkpoint, "cpu", torch.float32)
     block_bytes = BLOCK_TOKENS * config.kv_values_per_token * kernels.kv_itemsize
     context_bytes = -(-(load.context_length or config.context_length) // BLOCK_TOKENS) * block_bytes
     kv_bytes = (load.kv_cache_mb or 0) << 20 or cpu_kv_bytes(free_host_bytes(), context_bytes, load.memory_share)
-    return Runner(model, blocks_in(checkpoint.name, kv_bytes, block_bytes, free_host_bytes()), Device("cpu"))
+    runner = Runner(model, blocks_in(checkpoint.name, kv_bytes, block_bytes, free_host_bytes()), Device("cpu"))
+    runner.eyes = eyes
+    return runner
+
+
+def open_eyes(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> "Eyes | None":
+    if checkpoint.family is None:
+        return None
+    from slackwater.engine.eyes import Eyes
+
+    return Eyes(checkpoint, device, dtype)

@@ -48,6 +48,9 @@ def _adjust(logits: Floats, sequence: Sequence) -> Floats:
     for token_ids, amounts in shifts(sequence):
         logits = logits.copy()
         logits[token_ids] += amounts
+    if (allowed := sequence.allowed()) is not None:
+        bits = np.unpackbits(allowed, count=len(logits), bitorder="little").view(np.bool_)
+        logits = np.where(bits, logits, np.float32(-np.inf))
     return logits
 
 
@@ -71,6 +74,7 @@ def _draw(logits: Floats, sampling: Sampling, uniform: float) -> int:
     if not np.isfinite(top := logits.max()):  # a 16-bit model overflowed, which must not take the engine down
         return int(logits.argmax())
     weights = np.exp(np.maximum((logits - top) / np.float32(sampling.temperature), -80))
+    weights *= logits > -np.inf
     floor = 0.0
     if sampling.top_k and sampling.top_k < len(weights):
         floor = np.partition(weights, -sampling.top_k)[-sampling.top_k]

@@ -228,6 +228,8 @@ class Scheduler:
         counts = range(1, min(most, self._most_rows - plan.shape.rows) + 1)
         if limit_s == math.inf:
             return len(counts)
+        if sequence.tiles:  # Encoding one takes longer than any limit allows.
+            counts = counts[: sequence.rows_before_encoding()]
 
         def predict_s(count: int) -> float:
             return self.times.predict_s(plan.shape.plus(sequence.computed, count, count == sequence.pending))

@@ -3,35 +3,62 @@
 This runs in the worker, so that none of it holds the engine's interpreter lock.
 """
 
-from typing import Any
+import hashlib
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
 
-import jinja2
 from transformers import PreTrainedTokenizerFast
 
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.requests import GenerateRequest
+from slackwater.engine.calls import END_THINK, MARKERS, THINK, Thinking, grammar_for
+from slackwater.engine.chat import Chat
 from slackwater.engine.checkpoint import Checkpoint
+from slackwater.engine.replies import start_of_partial
+from slackwater.engine.sequence import Picture, Tile
 
 _CONTEXT_TOKENS = 6  # of a raw prompt, decoded with the answer so that its first token keeps its leading space
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
+class Prompt(NamedTuple):
+    token_ids: list[int]
+    thinking: Thinking
+    grammar: str | None
+    pictures: tuple[Picture, ...]
+    tiles: tuple[Tile, ...]
+
+
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._chat = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)  # AutoTokenizer would import torch
-        self._codec = self._chat.backend_tokenizer
+        loaded = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)  # AutoTokenizer would import torch
+        self._codec = loaded.backend_tokenizer
         self._codec.no_truncation()
         self._codec.no_padding()
         self._longest_token = max(map(len, self._codec.get_vocab()))
         self._vocab_size = checkpoint.config.vocab_size
-        self.eos_token_ids = checkpoint.eos_token_ids | ({self._chat.eos_token_id} - {None})
+        self.eos_token_ids = checkpoint.eos_token_ids | ({loaded.eos_token_id} - {None})
+        added = self._codec.get_added_tokens_decoder()
+        self._marker_ids = {token.content: id for id, token in added.items() if token.content in MARKERS}
+        self._hidden = {id for id, token in added.items() if token.special and token.content not in MARKERS}
+        self._reasons = checkpoint.reasoning
+        self._family = checkpoint.family(checkpoint.folder) if checkpoint.family else None
+        self.chat = Chat(loaded, self._family.placeholder if self._family else None)
 
-    def prompt(self, request: GenerateRequest, context_length: int) -> list[int]:
+    def prepare(self, request: GenerateRequest, context_length: int, pictures: Sequence[Picture] = ()) -> Prompt:
+        token_ids = self.prompt(request, context_length, pictures)
+        thinking = self._thinking(token_ids) if self._reasons and request.messages else Thinking.NO
+        grammar = grammar_for(request, self.chat.format, thinking, self._marker_ids)
+        return Prompt(token_ids, thinking, grammar, tuple(pictures), self._tiles(token_ids, pictures))
+
+    def prompt(self, request: GenerateRequest, context_length: int, pictures: Sequence[Picture] = ()) -> list[int]:
         """The request's tokens, leaving room for at least one more."""
         param = "prompt" if request.messages is None else "messages"
         token_ids = request.token_ids
         if token_ids is None:
-            text = (request.text or "") if request.messages is None else self._render(request.messages)
+            text = (request.text or "") if request.messages is None else self._render(request, pictures)
             if len(text) > context_length * self._longest_token:
                 raise _too_long(f"{len(text)} characters", context_length, param)
             # A template writes its own special tokens. The batch call is the one that releases the interpreter lock.
@@ -46,17 +73,43 @@ class Tokenizer:
                 raise RequestError(Kind.INVALID_REQUEST, message, field)
         return token_ids
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
-        if not self._chat.chat_template:
-            message = "This model has no chat template: send a `prompt` with `raw: true`, or use /v1/completions."
+    def _render(self, request: GenerateRequest, pictures: Sequence[Picture]) -> str:
+        text = self.chat.render(request)
+        if not pictures:
+            return text
+        if self._family is None or len(between := text.split(self._family.placeholder)) != len(pictures) + 1:
+            message = "This model has no place for the images in `messages`: put them in a user's message."
             raise RequestError(Kind.INVALID_REQUEST, message, "messages")
-        try:
-            return str(self._chat.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
-            message = f"The model's chat template refused `messages`: {error}"
-            raise RequestError(Kind.INVALID_REQUEST, message, "messages") from None
+        expansions = [self._family.expansion(picture.size, picture.low_detail) for picture in pictures]
+        return "".join(map(str.__add__, between, [*expansions, ""]))
 
-    def decode(self, token_ids: list[int]) -> str:
+    def _tiles(self, token_ids: list[int], pictures: Sequence[Picture]) -> tuple[Tile, ...]:
+        if not pictures or self._family is None:
+            return ()
+        digests = []
+        for data, size, low_detail in pictures:
+            ids = self._codec.encode(self._family.expansion(size, low_detail), add_special_tokens=False).ids
+            digests += [hashlib.sha256(data).digest() + bytes([low_detail])] * len(self._runs(ids))
+        return tuple(Tile(*run, digest) for run, digest in zip(self._runs(token_ids), digests, strict=True))
+
+    def _runs(self, token_ids: list[int]) -> list[tuple[int, int]]:
+        tile_token_id, runs = self._family.tile_token_id if self._family else None, []
+        for is_tile, run in groupby(enumerate(token_ids), lambda pair: pair[1] == tile_token_id):
+            if is_tile:
+                positions = [position for position, _ in run]
+                runs.append((positions[0], positions[-1] + 1))
+        return runs
+
+    def _thinking(self, token_ids: list[int]) -> Thinking:
+        ending = self.decode(token_ids[-_CONTEXT_TOKENS:], markers=True).rstrip()
+        return (
+            Thinking.BEGUN if ending.endswith(THINK) else Thinking.NO if ending.endswith(END_THINK) else Thinking.MAYBE
+        )
+
+    def decode(self, token_ids: list[int], *, markers: bool = False) -> str:
+        """Without special tokens, but for the `markers` of thoughts and calls."""
+        if markers:
+            return str(self._codec.decode([each for each in token_ids if each not in self._hidden], False))
         return str(self._codec.decode(token_ids, skip_special_tokens=True))
 
     def token_text(self, token_id: int) -> str:
@@ -73,8 +126,10 @@ def _too_long(size: str, context_length: int, param: str) -> RequestError:
 class Detokenizer:
     """Gives text as soon as it is certain: never part of a character, nor what may yet become a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: tuple[str, ...], continues: list[int]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, stop: tuple[str, ...], continues: list[int], *, markers: bool = False
+    ) -> None:
+        self._decode = partial(tokenizer.decode, markers=markers)
         self._stop = stop
         self._window = continues[-_CONTEXT_TOKENS:]  # tokens already read, then those that are not yet
         while "\ufffd" in tokenizer.decode(self._window):  # it begins in mid-character, which would garble what follows
@@ -90,21 +145,15 @@ class Detokenizer:
         if found := [index for stop in self._stop if (index := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(found)]
-        certain = len(text) if last else min((_start_of_partial(text, stop) for stop in self._stop), default=len(text))
+        certain = len(text) if last else min((start_of_partial(text, stop) for stop in self._stop), default=len(text))
         self._held = text[certain:]
         return text[:certain]
 
     def _decode_new(self, last: bool) -> str:
-        before, after = self._tokenizer.decode(self._window[: self._read]), self._tokenizer.decode(self._window)
+        before, after = self._decode(self._window[: self._read]), self._decode(self._window)
         unfinished = after.endswith("\ufffd") and len(self._window) - self._read < 4 * _LONGEST_CHARACTER
         if (unfinished and not last) or len(after) <= len(before):
             return ""
         self._window = self._window[self._read :]
         self._read = len(self._window)
         return after[len(before) :]
-
-
-def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
-    starts = range(max(0, len(text) - len(stop) + 1), len(text))
-    return next((start for start in starts if stop.startswith(text[start:])), len(text))

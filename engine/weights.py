@@ -10,14 +10,15 @@ from slackwater.engine.checkpoint import WEIGHT_FILES
 
 
 class Weights:
-    def __init__(self, folder: Path, device: str = "cpu") -> None:
+    def __init__(self, folder: Path, device: str = "cpu", prefix: str = "model.") -> None:
+        """The names that start with `prefix` in the files start with `model.` here."""
         self._folder = folder
         self._device = device
-        self._files: dict[str, Path] = {}
+        self._files: dict[str, tuple[Path, str]] = {}
         for path in sorted(folder.glob(WEIGHT_FILES)):
             try:
                 with safe_open(path, "pt") as file:
-                    self._files |= dict.fromkeys(file.keys(), path)
+                    self._files |= {name.replace(prefix, "model.", 1): (path, name) for name in file.keys()}  # noqa: SIM118
             except SafetensorError:
                 raise StartupError(f"{path} is not a whole safetensors file: download the model again.") from None
 
@@ -27,6 +28,7 @@ class Weights:
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self._files:
             raise StartupError(f"The weights in {self._folder} lack {name}: download the model again.")
-        with safe_open(self._files[name], "pt", self._device) as file:
-            tensor: torch.Tensor = file.get_tensor(name)
+        path, stored_as = self._files[name]
+        with safe_open(path, "pt", self._device) as file:
+            tensor: torch.Tensor = file.get_tensor(stored_as)
             return tensor

@@ -6,13 +6,13 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from slackwater.core.results import Generation, TokenLogprob, Usage
+from slackwater.core.results import Choice, FinishReason, Generation, TokenLogprob, ToolCall, Usage
 from slackwater.protocol.errors import OpenAIError, WorkersAIError
 
 # JSON has no -inf; this is the figure that OpenAI gives an impossible token.
 _LEAST_LOGPROB = -9999.0
 
-Ending = Literal["stop", "length", "error"]
+Ending = Literal["stop", "length", "tool_calls", "error"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,22 +89,49 @@ def text_logprobs(entries: Sequence[TokenLogprob], offset: int = 0) -> TextLogpr
     return logprobs
 
 
+class CalledFunction(Struct, gc=False):
+    name: str | UnsetType
+    arguments: str
+
+
+class MessageCall(Struct, gc=False):
+    """In a stream, only a call's first piece has more than its index and some of its arguments."""
+
+    function: CalledFunction
+    id: str | UnsetType
+    type: Literal["function"] | UnsetType
+    index: int | UnsetType = UNSET
+
+    @classmethod
+    def of(cls, call: ToolCall, *, streamed: bool) -> "MessageCall":
+        function = CalledFunction(call.name or UNSET, call.arguments)
+        return cls(function, call.id or UNSET, "function" if call.id else UNSET, call.index if streamed else UNSET)
+
+
 class AssistantMessage(Struct, kw_only=True):
     role: Literal["assistant"] = "assistant"
-    content: str
+    content: str | None
     refusal: None = None
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[MessageCall] | UnsetType = UNSET
+
+    @classmethod
+    def of(cls, choice: Choice) -> "AssistantMessage":
+        calls = [MessageCall.of(call, streamed=False) for call in choice.calls]
+        content = None if calls and not choice.text else choice.text
+        return cls(content=content, reasoning_content=choice.reasoning or UNSET, tool_calls=calls or UNSET)
 
 
 class ChatChoice(Struct):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
 
 
 def chat_choices(generation: Generation) -> list[ChatChoice]:
     return [
-        ChatChoice(index, AssistantMessage(content=choice.text), chat_logprobs(choice.logprobs), choice.finish_reason)
+        ChatChoice(index, AssistantMessage.of(choice), chat_logprobs(choice.logprobs), choice.finish_reason)
         for index, choice in enumerate(generation.choices)
     ]
 
@@ -151,6 +178,8 @@ def text_completion(stamp: Stamp, generation: Generation) -> TextCompletion:
 class MessageDelta(Struct, gc=False):
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[MessageCall] | UnsetType = UNSET
 
 
 class ChunkChoice(Struct, gc=False):

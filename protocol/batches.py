@@ -7,7 +7,7 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from slackwater.core.errors import Failure
-from slackwater.core.results import Generation, Usage
+from slackwater.core.results import Answer, Usage
 from slackwater.protocol.answers import Stamp, TokenUsage
 from slackwater.protocol.errors import WorkersAIError
 from slackwater.protocol.workers_ai import Envelope, run_output
@@ -39,7 +39,12 @@ class Pending(Struct):
 
 
 # A failed item's `result` is `{}`, because typed clients need an object. msgspec cannot describe that union itself.
-_OUTPUT_OR_EMPTY = {"anyOf": [{"$ref": "#/components/schemas/RunOutput"}, {"type": "object", "maxProperties": 0}]}
+_OUTPUT_OR_EMPTY = {
+    "anyOf": [
+        *({"$ref": f"#/components/schemas/{name}Output"} for name in ("Run", "Encode")),
+        {"type": "object", "maxProperties": 0},
+    ]
+}
 
 
 class ItemResponse(Struct):
@@ -50,7 +55,7 @@ class ItemResponse(Struct):
     error: WorkersAIError | UnsetType = UNSET
 
 
-def item_response(batch: Stamp, index: int, reference: str | None, outcome: Generation | Failure) -> ItemResponse:
+def item_response(batch: Stamp, index: int, reference: str | None, outcome: Answer | Failure) -> ItemResponse:
     if isinstance(outcome, Failure):
         return ItemResponse(index, {}, False, reference, WorkersAIError.of(outcome))
     stamp = Stamp(f"{batch.id}-{index}", batch.created, batch.model)

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from slackwater.core.models import Abilities
 from slackwater.protocol.workers_ai import Envelope
 
 
@@ -14,6 +15,7 @@ class ModelObject(Struct, tag_field="object", tag="model"):
     created: int
     context_length: int
     owned_by: str = "slackwater"
+    capabilities: list[str] = []
 
 
 class ModelList(Struct, tag_field="object", tag="list"):
@@ -58,22 +60,43 @@ class ModelSchemas(Struct):
     output: dict[str, Any]
 
 
+_TEXT_ONLY = Abilities()
+
+
 def _stable_id(name: str) -> str:
     return str(uuid.uuid5(uuid.NAMESPACE_URL, f"slackwater:{name}"))
 
 
 TEXT_GENERATION = Task(_stable_id("text-generation"), "Text Generation", "Continues a prompt or answers a chat.")
+TASKS = {
+    "generate": TEXT_GENERATION,
+    "embed": Task(_stable_id("text-embeddings"), "Text Embeddings", "Turns texts into vectors."),
+    "rerank": Task(_stable_id("text-classification"), "Text Classification", "Scores texts against a query."),
+}
 
 
-def search_entry(name: str, model: str, context_length: int, created_at: float) -> SearchEntry:
+def capabilities(abilities: Abilities) -> list[str]:
+    if abilities.task != "generate":
+        return ["embeddings", "rerank"] if abilities.task == "embed" else ["rerank"]
+    optional = ["vision"] * abilities.vision + ["reasoning"] * abilities.reasoning
+    return ["text_generation", "function_calling", "structured_output", *optional]
+
+
+def search_entry(
+    name: str, model: str, context_length: int, created_at: float, abilities: Abilities = _TEXT_ONLY
+) -> SearchEntry:
     """`name` is `model` or one of its aliases."""
     return SearchEntry(
         id=_stable_id(name),
         source=1,
         name=name,
         description=f"The model {model}." if name == model else f"An alias of the model {model}.",
-        task=TEXT_GENERATION,
+        task=TASKS[abilities.task],
         created_at=datetime.fromtimestamp(created_at, UTC).replace(tzinfo=None).isoformat(" ", "milliseconds"),
         tags=[],
-        properties=[Property("async_queue", "true"), Property("context_window", str(context_length))],
+        properties=[
+            Property("async_queue", "true"),
+            Property("context_window", str(context_length)),
+            *(Property(capability, "true") for capability in capabilities(abilities)),
+        ],
     )

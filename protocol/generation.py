@@ -1,13 +1,24 @@
 """The fields that every dialect's text generation request shares, and their translation to `core` types."""
 
 import re
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
-from pydantic import ConfigDict, Field, StringConstraints
+from pydantic import Field, StringConstraints
 
-from slackwater.core.requests import Sampling, Tier
+from slackwater.core.requests import GenerateRequest, Sampling, Tier
+from slackwater.protocol.messages import Message, read_messages
 from slackwater.protocol.reading import Path, printable, refusal
-from slackwater.protocol.schema import Body, optional, required, validate
+from slackwater.protocol.schema import Body, optional, validate
+from slackwater.protocol.tools import (
+    MAX_TOOLS,
+    TOOL_CHOICE,
+    TOOLS,
+    ResponseFormat,
+    ToolChoice,
+    ToolDefinitions,
+    read_schema,
+    read_tools,
+)
 
 MAX_INT32 = 2**31 - 1
 MAX_LOGPROBS = 20
@@ -24,7 +35,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "bad_words": ([],),
     "best_of": (1,),
     "chat_template": (),
-    "chat_template_kwargs": ({},),
     "continue_final_message": (False,),
     "echo": (False,),
     "function_call": ("none", "auto"),
@@ -34,7 +44,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_grammar": (),
     "guided_json": (),
     "guided_regex": (),
-    "image": (),
     "json_schema": (),
     "lora": (),
     "min_p": (0,),
@@ -42,38 +51,13 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "prediction": (),
     "prompt_logprobs": (),
-    "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
     "stop_token_ids": ([],),
     "structured_outputs": (),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "use_beam_search": (False,),
     "web_search_options": (),
 }
 
-
-class Part(Body):
-    type: str = required('the string "text"')
-    text: str | None = optional("a string")
-
-
-class Message(Body):
-    """Further keys, such as `tool_calls` and `tool_call_id`, reach the chat template unchanged."""
-
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"] = required(
-        'one of "system", "developer", "user", "assistant", "tool" and "function"'
-    )
-    content: str | Annotated[list[Part], Field(fail_fast=True)] | None = optional(
-        'a string, null, or a list of parts such as {"type": "text", "text": "Hello"}; parts are joined by newlines'
-    )
-
-
-Messages = Annotated[list[Message], Field(fail_fast=True)]
-MESSAGES = 'a list of one or more messages such as {"role": "user", "content": "Hello"}'
 
 _Stop = Annotated[str, StringConstraints(min_length=1, max_length=256)]
 
@@ -105,7 +89,22 @@ class CallOptions(Body):
         return next((value for name, value in (self.headers or {}).items() if name.lower() == AFFINITY_HEADER), None)
 
 
-class GenerationBody(Body):
+class CallFields(Body):
+    options: CallOptions | None = optional('an object such as {"rejectIfBusy": true}')
+    rejectIfBusy: bool | None = optional("true or false; the same as in `options`")
+    service_tier: str | None = optional('a string; "flex" holds the call while it runs at queued priority')
+
+    @property
+    def manner(self) -> Manner:
+        return Manner(
+            tier=Tier.FLEX if self.service_tier == "flex" else Tier.SYNC,
+            stream=False,
+            reject_if_busy=bool(self.rejectIfBusy or (self.options and self.options.rejectIfBusy)),
+            affinity=self.options.affinity if self.options else None,
+        )
+
+
+class GenerationBody(CallFields):
     max_tokens: int | None = optional(
         "a whole number from 1 to 2,147,483,647; without it, the answer runs until it ends or fills the context",
         ge=1,
@@ -128,18 +127,11 @@ class GenerationBody(Body):
     ignore_eos: bool | None = optional("true or false; true keeps generating past the end-of-text token")
     stream: bool | None = optional("true or false; true answers with server-sent events")
     stream_options: StreamOptions | None = optional('an object such as {"include_usage": true}')
-    options: CallOptions | None = optional('an object such as {"rejectIfBusy": true}')
-    rejectIfBusy: bool | None = optional("true or false; the same as in `options`")
-    service_tier: str | None = optional('a string; "flex" holds the call while it runs at queued priority')
+    response_format: ResponseFormat | None = optional('an object such as {"type": "json_object"}')
 
     @property
     def manner(self) -> Manner:
-        return Manner(
-            tier=Tier.FLEX if self.service_tier == "flex" else Tier.SYNC,
-            stream=bool(self.stream),
-            reject_if_busy=bool(self.rejectIfBusy or (self.options and self.options.rejectIfBusy)),
-            affinity=self.options.affinity if self.options else None,
-        )
+        return super().manner._replace(stream=bool(self.stream))
 
     def sampling(
         self, at: Path, *, logprobs: int | None, max_tokens: int | None = None, default_temperature: float = 1.0
@@ -174,6 +166,29 @@ class ChatFields(GenerationBody):
     top_logprobs: int | None = optional(
         f"a whole number from 0 to {MAX_LOGPROBS}; how many alternatives to report per token", ge=0, le=MAX_LOGPROBS
     )
+    tools: ToolDefinitions | None = optional(TOOLS, max_length=MAX_TOOLS)
+    tool_choice: ToolChoice | None = optional(TOOL_CHOICE)
+    parallel_tool_calls: bool | None = optional("true or false; false allows one call in an answer")
+    reasoning_effort: str | None = optional('a string; the chat template gets it, and "none" turns thinking off')
+    chat_template_kwargs: dict[str, Any] | None = optional('an object such as {"enable_thinking": false}')
+
+    def chat(self, messages: list[Message], at: Path, default_temperature: float = 1.0) -> GenerateRequest:
+        plain, images = read_messages(messages, at)
+        kwargs = dict(self.chat_template_kwargs or {})
+        if "chat_template" in kwargs:
+            raise refusal((*at, "chat_template_kwargs", "chat_template"), "is not supported; leave it out")
+        if self.reasoning_effort == "none":
+            kwargs.setdefault("enable_thinking", False)
+        elif self.reasoning_effort:
+            kwargs.setdefault("reasoning_effort", self.reasoning_effort)
+        return GenerateRequest(
+            messages=plain,
+            sampling=self.chat_sampling(at, default_temperature),
+            tools=read_tools(self.tools, self.tool_choice, self.parallel_tool_calls, at),
+            schema=read_schema(self.response_format, at),
+            images=images,
+            template_kwargs=kwargs or None,
+        )
 
     def chat_sampling(self, at: Path, default_temperature: float = 1.0) -> Sampling:
         if self.top_logprobs and not self.logprobs:
@@ -199,29 +214,6 @@ def refuse_unsupported(fields: dict[str, Any], at: Path) -> None:
     for name, asked in fields.items():
         if name in _UNSUPPORTED and asked is not None and asked not in _UNSUPPORTED[name]:
             raise refusal((*at, name), "is not supported; leave it out")
-
-
-def template_messages(messages: list[Message], at: Path) -> list[dict[str, Any]]:
-    """Messages as chat templates take them, with every `content` a string."""
-    plain = []
-    for index, message in enumerate(messages):
-        content = message.content or ""
-        if not isinstance(content, str):
-            content = "\n".join(_text(part, (*at, "messages", index, "content", n)) for n, part in enumerate(content))
-        entry = {"role": "system" if message.role == "developer" else message.role, "content": content}
-        if extra := message.model_extra:
-            # Templates ask whether a key is there, so a null `tool_calls` would be read as a call.
-            entry.update((key, value) for key, value in extra.items() if value is not None)
-        plain.append(entry)
-    return plain
-
-
-def _text(part: Part, at: Path) -> str:
-    if part.type != "text":
-        raise refusal(at, f"has the type `{printable(part.type)}`, which is not supported; send only text parts")
-    if part.text is None:
-        raise refusal((*at, "text"), "is missing; send a string")
-    return part.text
 
 
 def _biases(biases: dict[str, Any], at: Path) -> dict[int, float]:

@@ -1,6 +1,6 @@
 """The gateway-to-worker wire.
 
-The gateway POSTs one `Call` to `GENERATE_PATH` with `Authorization: Bearer <internal token>`. The worker answers 200
+The gateway POSTs one `Call` to its `path` with `Authorization: Bearer <internal token>`. The worker answers 200
 with frames: deltas up to the one that carries the usage, or a `Failure` at any point, which ends the stream. A refusal
 (no capacity, a prompt past the context limit) is a `Failure` as the first frame. Any other status, or a stream that
 ends early, means the worker is broken. Closing the connection cancels the call.
@@ -10,14 +10,15 @@ While it has nothing to say the worker sends empty frames, so silence means that
 """
 
 import struct
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from slackwater.core.errors import Failure
-from slackwater.core.requests import GenerateRequest, Tier
+from slackwater.core.requests import EncodeRequest, GenerateRequest, Request, Tier
 from slackwater.core.results import Delta
 
-GENERATE_PATH = "/generate"
+GENERATE_PATH, ENCODE_PATH = "/generate", "/encode"
 CONTENT_TYPE = "application/vnd.msgpack"
 LOAD_HEADER = "slackwater-load"
 """On the answer: the requests of its tier that the worker held when this one arrived, from every gateway."""
@@ -26,8 +27,11 @@ EMPTY_FRAME = bytes(4)
 KEEP_ALIVE_S = 2.0
 
 
-class Call(msgspec.Struct, frozen=True):
-    request: GenerateRequest
+R = TypeVar("R", bound=Request)
+
+
+class Call(msgspec.Struct, Generic[R], frozen=True):
+    request: R
     tier: Tier
     account: str
     reject_if_busy: bool = False
@@ -38,6 +42,10 @@ class Call(msgspec.Struct, frozen=True):
     """A worker refuses another model's call, which was meant for one that had its address before."""
     request_id: str | None = None
 
+    @property
+    def path(self) -> str:
+        return ENCODE_PATH if isinstance(self.request, EncodeRequest) else GENERATE_PATH
+
 
 class _Frame(msgspec.Struct, array_like=True, gc=False):
     delta: Delta | None
@@ -46,17 +54,21 @@ class _Frame(msgspec.Struct, array_like=True, gc=False):
 
 _LENGTH = struct.Struct(">I")
 _encode = msgspec.msgpack.Encoder().encode
-_decode_call = msgspec.msgpack.Decoder(Call).decode
+_calls: dict[str, msgspec.msgpack.Decoder[Any]] = {
+    GENERATE_PATH: msgspec.msgpack.Decoder(Call[GenerateRequest]),
+    ENCODE_PATH: msgspec.msgpack.Decoder(Call[EncodeRequest]),
+}
 _decode_frame = msgspec.msgpack.Decoder(_Frame).decode
 
 
-def encode_call(call: Call) -> bytes:
+def encode_call(call: Call[Request]) -> bytes:
     return _encode(call)
 
 
-def decode_call(body: bytes) -> Call:
+def decode_call(body: bytes, path: str = GENERATE_PATH) -> Call[Request]:
     """Raises `msgspec.DecodeError` for anything that `encode_call` did not write."""
-    return _decode_call(body)
+    call: Call[Request] = _calls[path].decode(body)
+    return call
 
 
 def encode_frame(event: Delta | Failure) -> bytes:

@@ -9,16 +9,15 @@ from slackwater.core.requests import GenerateRequest
 from slackwater.protocol.generation import (
     MAX_INT32,
     MAX_LOGPROBS,
-    MESSAGES,
     ChatFields,
     GenerationBody,
     Manner,
-    Messages,
-    template_messages,
     validate_generation,
 )
+from slackwater.protocol.messages import MESSAGES, Messages
 from slackwater.protocol.reading import refusal
 from slackwater.protocol.schema import optional, required
+from slackwater.protocol.tools import read_schema
 
 _MAX_CHOICES = 128
 _MODEL = "the name of a model, as /v1/models lists it"
@@ -59,22 +58,26 @@ class Completion:
 
 def parse_chat(value: Any) -> Completion:
     body = validate_generation(ChatCompletionRequest, value)
-    request = GenerateRequest(messages=template_messages(body.messages, ()), sampling=body.chat_sampling(()))
-    return _completion(body, [request])
+    if value.get("image") is not None:
+        raise refusal(("image",), "works only on `ai/run`; send an `image_url` part in a message")
+    return _completion(body, [body.chat(body.messages, ())])
 
 
 def parse_completion(value: Any) -> Completion:
     body = validate_generation(CompletionRequest, value)
-    sampling = body.sampling((), logprobs=body.logprobs)
+    for name in ("tools", "image", "chat_template_kwargs"):
+        if value.get(name):
+            raise refusal((name,), "needs a chat; use /v1/chat/completions")
+    sampling, schema = body.sampling((), logprobs=body.logprobs), read_schema(body.response_format, ())
     one_prompt = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
     prompts: list[Any] = [body.prompt] if one_prompt else list(body.prompt)
     if (choices := len(prompts) * sampling.n) > _MAX_CHOICES:
         problem = f"times `n` makes {choices:,} choices; ask for at most {_MAX_CHOICES}, or queue them as a batch"
         raise refusal(("prompt",), problem)
     requests = [
-        GenerateRequest(text=prompt, sampling=sampling)
+        GenerateRequest(text=prompt, sampling=sampling, schema=schema)
         if isinstance(prompt, str)
-        else GenerateRequest(token_ids=prompt, sampling=sampling)
+        else GenerateRequest(token_ids=prompt, sampling=sampling, schema=schema)
         for prompt in prompts
     ]
     return _completion(body, requests)

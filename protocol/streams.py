@@ -11,6 +11,7 @@ from slackwater.core.results import Delta
 from slackwater.protocol.answers import (
     ChatChunk,
     ChunkChoice,
+    MessageCall,
     MessageDelta,
     ResponseChunk,
     Stamp,
@@ -53,10 +54,12 @@ class ChatWriter:
         self._unfinished = set(range(choices))
 
     def write(self, delta: Delta) -> bytes:
-        message = MessageDelta(UNSET, delta.text or UNSET)
+        message = MessageDelta(UNSET, delta.text or UNSET, delta.reasoning or UNSET)
+        if delta.calls:
+            message.tool_calls = [MessageCall.of(call, streamed=True) for call in delta.calls]
         if delta.index in self._unstarted:
             self._unstarted.remove(delta.index)
-            message = MessageDelta("assistant", delta.text)
+            message.role, message.content = "assistant", delta.text
         if delta.finish_reason:
             self._unfinished.discard(delta.index)
         logprobs = chat_logprobs(delta.logprobs) if delta.logprobs else None
@@ -102,7 +105,7 @@ class TextWriter:
 
 
 class ResponseWriter:
-    """Workers AI's older style, which has room for one choice and no log probabilities."""
+    """Workers AI's older style, which has room for one choice and its text alone."""
 
     def write(self, delta: Delta) -> bytes:
         events = _event(ResponseChunk(delta.text)) if delta.text else b""

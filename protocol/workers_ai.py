@@ -1,28 +1,30 @@
 """Workers AI's `ai/run`: one route whose body is a sync request, a submit or a poll."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
+from pydantic import Field
 
-from slackwater.core.requests import GenerateRequest
-from slackwater.core.results import Generation
+from slackwater.core.requests import EncodeRequest, GenerateRequest, Image, Request
+from slackwater.core.results import Answer, Choice, Encoding
 from slackwater.core.settings import Settings
 from slackwater.protocol.answers import ChatCompletion, Stamp, TokenUsage, chat_choices
+from slackwater.protocol.encodings import EncodeInput, EncodeOutput, asks_to_encode, encode_output
 from slackwater.protocol.generation import (
-    MESSAGES,
     CallOptions,
     ChatFields,
     Manner,
-    Messages,
     refuse_unsupported,
-    template_messages,
     validate_generation,
 )
+from slackwater.protocol.images import data_of, data_url, is_data_url, size_of
+from slackwater.protocol.messages import MESSAGES, Message, Messages
 from slackwater.protocol.reading import Path, printable, read_object, refusal
 from slackwater.protocol.schema import Body, optional, required, validate
+from slackwater.protocol.tools import read_schema
 
 T = TypeVar("T")
 
@@ -37,6 +39,9 @@ class RunInput(ChatFields):
     raw: bool | None = optional("true or false; true sends `prompt` to the model without the chat template")
     temperature: float | None = optional(f"a number from 0 to 5; the default is {_DEFAULT_TEMPERATURE}", ge=0, le=5)
     external_reference: str | None = optional("a string; a queued request's result carries it back")
+    image: str | Annotated[list[Annotated[int, Field(ge=0, le=255)]], Field(fail_fast=True)] | None = optional(
+        "an image file in base64, as a data URL or as a list of bytes; it goes before the last message's text"
+    )
 
 
 class _Flags(Body):
@@ -49,7 +54,7 @@ class _Flags(Body):
 class SubmitBody(_Flags):
     """A batch to queue. It needs `queueRequest=true`."""
 
-    requests: list[RunInput] = required('a list of one or more requests such as {"prompt": "Hello"}')
+    requests: list[RunInput | EncodeInput] = required('a list of one or more requests such as {"prompt": "Hello"}')
 
 
 class PollBody(Body):
@@ -58,32 +63,42 @@ class PollBody(Body):
     request_id: str = required("a string, as the submit returned it")
 
 
-_PER_ITEM = RunInput.model_fields.keys() - {"options", "rejectIfBusy", "service_tier", "stream", "stream_options"}
+_PER_ITEM = {*RunInput.model_fields, *EncodeInput.model_fields} - {
+    "options",
+    "rejectIfBusy",
+    "service_tier",
+    "stream",
+    "stream_options",
+}
 
 
 class Items:
     """A submit's valid requests, kept as bytes: as objects, 100,000 of them would cause long collector pauses."""
 
-    _decode = msgspec.msgpack.Decoder(tuple[GenerateRequest, str | None]).decode
+    _decode: Callable[[bytes], Any] = msgspec.msgpack.Decoder(
+        tuple[GenerateRequest | None, EncodeRequest | None, str | None]
+    ).decode
 
     def __init__(self) -> None:
         self._encoded: list[bytes] = []
 
     def add(self, value: Any, at: Path) -> None:
-        body = validate_generation(RunInput, value, at)
-        self._encoded.append(msgspec.msgpack.encode((_request(body, at), body.external_reference)))
+        body, request = _read(value, at)
+        either = (None, request) if isinstance(request, EncodeRequest) else (request, None)
+        self._encoded.append(msgspec.msgpack.encode((*either, body.external_reference)))
 
     def __len__(self) -> int:
         return len(self._encoded)
 
-    def __iter__(self) -> Iterator[tuple[GenerateRequest, str | None]]:
+    def __iter__(self) -> Iterator[tuple[Request, str | None]]:
         """Each request with its external reference."""
-        return map(self._decode, self._encoded)
+        for generate, encode, reference in map(self._decode, self._encoded):
+            yield generate or encode, reference
 
 
 @dataclass(frozen=True, slots=True)
 class Sync:
-    request: GenerateRequest
+    request: Request
     manner: Manner
 
 
@@ -118,8 +133,8 @@ def parse_run(
         for name in ("requests", "webhook_url", "webhook_secret"):
             if fields.get(name) is not None:
                 raise refusal((name,), "is only for queued work; add ?queueRequest=true to the URL")
-        body = validate_generation(RunInput, fields)
-        return Sync(_request(body, ()), body.manner)
+        body, request = _read(fields, ())
+        return Sync(request, body.manner)
 
     if fields.get("requests") is None:
         items.add(fields, ())
@@ -142,19 +157,39 @@ def query_flag(query: Mapping[str, str], name: str) -> bool:
     return value.lower() in ("true", "1")
 
 
+def _read(value: Any, at: Path) -> tuple[RunInput | EncodeInput, Request]:
+    if asks_to_encode(value):
+        to_encode = validate(EncodeInput, value, at)
+        return to_encode, to_encode.request(at)
+    body = validate_generation(RunInput, value, at)
+    return body, _request(body, at)
+
+
 def _request(body: RunInput, at: Path) -> GenerateRequest:
-    sampling = body.chat_sampling(at, _DEFAULT_TEMPERATURE)
-    if body.messages is not None:
-        if body.prompt is not None:
-            raise refusal(at, "has both `prompt` and `messages`; send only one of them")
-        if body.raw:
-            raise refusal((*at, "raw"), "works only with `prompt`; leave it out, or send a `prompt`")
-        return GenerateRequest(messages=template_messages(body.messages, at), sampling=sampling)
-    if body.prompt is None:
+    if body.messages is not None and body.prompt is not None:
+        raise refusal(at, "has both `prompt` and `messages`; send only one of them")
+    if body.messages is None and body.prompt is None:
         raise refusal(at, "has neither `prompt` nor `messages`; send one of them")
     if body.raw:
-        return GenerateRequest(text=body.prompt, sampling=sampling)
-    return GenerateRequest(messages=[{"role": "user", "content": body.prompt}], sampling=sampling)
+        if body.messages or body.tools or body.image:
+            raise refusal((*at, "raw"), "works only with `prompt`, and without tools or an image; leave it out")
+        sampling, schema = body.chat_sampling(at, _DEFAULT_TEMPERATURE), read_schema(body.response_format, at)
+        return GenerateRequest(text=body.prompt, sampling=sampling, schema=schema)
+    messages = body.messages or [Message(role="user", content=body.prompt)]
+    request = body.chat(messages, at, _DEFAULT_TEMPERATURE)
+    if body.image is None:
+        return request
+    image = Image(_image_url(body.image, (*at, "image")), len(messages) - 1, 0)
+    return replace(request, images=tuple(sorted((image, *request.images), key=lambda each: each.message)))
+
+
+def _image_url(image: str | list[int], at: Path) -> str:
+    if isinstance(image, str):
+        data = data_of(image if is_data_url(image) else f"data:;base64,{image}", at)
+    else:
+        data = bytes(image)
+    size_of(data, at)
+    return data_url(data)
 
 
 class Envelope(Struct, Generic[T]):
@@ -164,12 +199,39 @@ class Envelope(Struct, Generic[T]):
     messages: list[str] = []
 
 
+class FlatCall(Struct):
+    id: str
+    name: str
+    arguments: Any
+
+
 class RunOutput(ChatCompletion, tag="chat.completion"):
-    """A chat completion that also has the first choice's text in `response`, so both kinds of client can read it."""
+    """A chat completion that also has its first choice in the older fields, so both kinds of client can read it."""
 
-    response: str
+    response: Any
+    """The text. With a `response_format` it is the parsed value, or null if the answer was cut short."""
+    tool_calls: list[FlatCall] | UnsetType = UNSET
 
 
-def run_output(stamp: Stamp, generation: Generation) -> RunOutput:
-    choices, usage = chat_choices(generation), TokenUsage.of(generation.usage)
-    return RunOutput(f"chatcmpl-{stamp.id}", stamp.created, stamp.model, choices, usage, generation.choices[0].text)
+def run_output(stamp: Stamp, answer: Answer) -> RunOutput | EncodeOutput:
+    if isinstance(answer, Encoding):
+        return encode_output(answer)
+    head, first = (f"chatcmpl-{stamp.id}", stamp.created, stamp.model), answer.choices[0]
+    response: Any = first.text
+    if first.structured and not first.calls:
+        response = _verbatim(first.text) if first.finish_reason == "stop" else None
+    return RunOutput(*head, chat_choices(answer), TokenUsage.of(answer.usage), response, _flat_calls(first))
+
+
+def _verbatim(text: str) -> Any:
+    """JSON as it was written, so that no long number loses digits. None if it is not JSON."""
+    try:
+        return msgspec.json.decode(text.replace("\n", " ").replace("\r", " "), type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
+def _flat_calls(choice: Choice) -> list[FlatCall] | UnsetType:
+    """Some clients read this list in place of the one in `choices`, so it is whole or it is absent."""
+    calls = [FlatCall(call.id, call.name, _verbatim(call.arguments)) for call in choice.calls]
+    return calls if choice.finish_reason == "tool_calls" and all(call.arguments for call in calls) else UNSET

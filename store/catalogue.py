@@ -6,7 +6,7 @@ import msgspec
 import sqlalchemy as sa
 
 from slackwater.core.errors import Kind, RequestError, StartupError
-from slackwater.core.models import Controls, ModelInfo, Prices
+from slackwater.core.models import Abilities, Controls, ModelInfo, Prices
 from slackwater.store.database import Database, Now, serialize, upsert
 from slackwater.store.tables import aliases, models
 from slackwater.store.types import Model
@@ -17,11 +17,13 @@ class Catalogue:
         self._database = database
 
     def register(self, model: ModelInfo) -> None:
-        """Add the model, or update its context length. Its controls and aliases stay."""
+        """Add the model, or update its context length and abilities. Its controls and aliases stay."""
         with self._database.write() as connection:
             register_model(connection, model)
 
-    def set_aliases(self, targets: Mapping[str, str], *, of: Collection[str] | None = None) -> None:
+    def set_aliases(
+        self, targets: Mapping[str, str], *, of: Collection[str] | None = None, pooling: Mapping[str, str] | None = None
+    ) -> None:
         """Replace every alias, or only those `of` these models. `targets` maps each to a registered model's name."""
         with self._database.write() as connection:
             serialize(connection, "aliases")
@@ -31,7 +33,7 @@ class Catalogue:
             for name, model in targets.items():
                 if model not in known:
                     raise StartupError(f"The alias {name} points to {model}, which is not a served model.")
-                connection.execute(aliases.insert().values(name=name, model=model))
+                connection.execute(aliases.insert().values(name=name, model=model, pooling=(pooling or {}).get(name)))
 
     def models(self) -> list[Model]:
         with self._database.read() as connection:
@@ -45,6 +47,10 @@ class Catalogue:
                 controls=decode_controls(row.controls),
                 created_at=row.created_at,
                 prices=decode_prices(row.prices),
+                abilities=msgspec.json.decode(row.abilities or b"{}", type=Abilities),
+                alias_pooling={
+                    alias.name: alias.pooling for alias in names if alias.model == row.name and alias.pooling
+                },
             )
             for row in rows
         ]
@@ -81,10 +87,11 @@ class Catalogue:
 
 def register_model(connection: sa.Connection, model: ModelInfo) -> None:
     # Controls start empty, so a model that no operator has steered follows the defaults of each release.
+    facts = {"context_length": model.context_length, "abilities": msgspec.json.encode(model.abilities)}
     connection.execute(
         upsert(connection, models)
-        .values(name=model.name, context_length=model.context_length, controls=b"{}", created_at=Now())
-        .on_conflict_do_update(index_elements=["name"], set_={"context_length": model.context_length})
+        .values(name=model.name, controls=b"{}", created_at=Now(), **facts)
+        .on_conflict_do_update(index_elements=["name"], set_=facts)
     )
 
 

@@ -52,6 +52,7 @@ class Ingest:
         webhook: Webhook | None = None,
         pause: Callable[[], None] = lambda: None,
         reserve_bytes: int = 0,
+        task: str = "generate",
     ) -> Batch:
         """Queue a batch, whole or not at all. `model` is a catalogue name; `requested_model`, the client's name for it.
 
@@ -74,7 +75,7 @@ class Ingest:
             "key_id": key.id,
             "model": model,
             "requested_model": requested_model or model,
-            "task": "generate",
+            "task": task,
             "trusted": key.admin,
             "webhook_url": webhook.url if webhook else None,
             "webhook_secret": webhook.secret if webhook else None,

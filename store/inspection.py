@@ -7,7 +7,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from slackwater.core.errors import Failure, Kind, RequestError
-from slackwater.core.requests import GenerateRequest
+from slackwater.core.requests import Request
 from slackwater.store.batches import CANCELLED, find_batch, items_between, to_batch, visible_batches
 from slackwater.store.codec import decode_outcome, decode_request, decode_text
 from slackwater.store.database import Database
@@ -34,7 +34,7 @@ _PAGE_ROWS = 200
 class Item:
     index: int
     external_reference: str | None
-    request: GenerateRequest | Failure
+    request: Request | Failure
     outcome: Outcome | None
     running: bool
 
@@ -113,7 +113,7 @@ class Inspection:
             start = 0
             while page := self.items(batch_id, start, _PAGE_ROWS, None if batch.cancelled else "failed"):
                 for item in page:
-                    if isinstance(item.outcome, Failure) and isinstance(item.request, GenerateRequest):
+                    if isinstance(item.outcome, Failure) and not isinstance(item.request, Failure):
                         yield NewItem(item.request, item.external_reference)
                 start = page[-1].index + 1
 
@@ -125,4 +125,5 @@ class Inspection:
             idempotency=Idempotency(f"\0retry {batch_id}", b""),  # No header can hold a NUL.
             webhook=Webhook(batch.webhook_url, batch.webhook_secret) if batch.webhook_url else None,
             reserve_bytes=reserve_bytes,
+            task=batch.task,
         )

@@ -13,13 +13,13 @@ import sqlalchemy as sa
 from slackwater.core.errors import Failure, Kind
 from slackwater.core.events import EventType
 from slackwater.core.requests import Tier
-from slackwater.core.results import Generation, Usage
+from slackwater.core.results import Usage
 from slackwater.store import fairness
 from slackwater.store.codec import decode_failure, decode_request, encode_outcome
 from slackwater.store.database import Among, Database, Now, insert_columns
 from slackwater.store.doorbell import Doorbell
 from slackwater.store.outbox import announce
-from slackwater.store.tables import IS_LEASED, batches, items, models, ranges, results, workers
+from slackwater.store.tables import IS_LEASED, IS_LIVE, batches, items, models, ranges, results, workers
 from slackwater.store.types import BatchStatus, ClaimedItem, Key, Lease, Outcome, UsageRecord, Worker
 from slackwater.store.usage import add_usage
 
@@ -28,14 +28,13 @@ FAILED_AFTER_CRASHES = 3
 
 _POISON = Failure(Kind.ENGINE_DIED, "The engine died each time it ran this request, even alone, so it was given up.")
 
-_IS_LIVE = workers.c.expires_at > Now()
 _CAN_CLAIM = sa.select(
     sa.exists().where(ranges.c.model == sa.bindparam("model"))
-    & sa.exists().where(workers.c.id == sa.bindparam("worker"), _IS_LIVE)
+    & sa.exists().where(workers.c.id == sa.bindparam("worker"), IS_LIVE)
 )
 _DEAD_LEASES = sa.select(items.c.batch, items.c.position, items.c.token).where(
     IS_LEASED,
-    items.c.worker.not_in(sa.select(workers.c.id).where(_IS_LIVE)),
+    items.c.worker.not_in(sa.select(workers.c.id).where(IS_LIVE)),
 )
 _LOCK_BATCHES = (
     sa.select(batches)
@@ -205,11 +204,11 @@ def _finish(
         "failed": [isinstance(outcome, Failure) or None for outcome, _ in outcomes.values()],
     }
     insert_columns(connection, results, columns)
-    generations = [outcome for outcome, _ in outcomes.values() if isinstance(outcome, Generation)]
-    usage = sum((generation.usage for generation in generations), Usage())
+    answers = [outcome for outcome, _ in outcomes.values() if not isinstance(outcome, Failure)]
+    usage = sum((answer.usage for answer in answers), Usage())
     counts = {
-        "succeeded": batch.succeeded + len(generations),
-        "failed": batch.failed + len(outcomes) - len(generations),
+        "succeeded": batch.succeeded + len(answers),
+        "failed": batch.failed + len(outcomes) - len(answers),
         "prompt_tokens": batch.prompt_tokens + usage.prompt_tokens,
         "cached_tokens": batch.cached_tokens + usage.cached_tokens,
         "completion_tokens": batch.completion_tokens + usage.completion_tokens,
@@ -224,7 +223,7 @@ def _finish(
         else:
             first = sa.select(results.c.body).where(results.c.batch == batch.id, results.c.number == 0)
             announce(connection, batch, EventType.FAILED, decode_failure(connection.execute(first).scalar_one()))
-    return UsageRecord(Key(batch.key_id, batch.account), batch.model, Tier.BATCH, usage, len(generations))
+    return UsageRecord(Key(batch.key_id, batch.account), batch.model, Tier.BATCH, usage, len(answers))
 
 
 def _runs(positions: Iterable[int]) -> list[dict[str, int]]:

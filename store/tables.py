@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from slackwater.core.activity import Activity
+from slackwater.store.database import Now
 
 metadata = sa.MetaData(
     naming_convention={
@@ -99,6 +100,7 @@ models = sa.Table(
     _counter("turn"),  # The clock of fair claims: it counts the model's claimed items.
     _required("created_at", sa.Double),
     sa.Column("prices", sa.LargeBinary),
+    sa.Column("abilities", sa.LargeBinary),
 )
 
 aliases = sa.Table(
@@ -106,6 +108,7 @@ aliases = sa.Table(
     metadata,
     _required("name", sa.Text, primary_key=True),
     _required("model", sa.Text, sa.ForeignKey("models.name")),
+    sa.Column("pooling", sa.Text),
 )
 
 workers = sa.Table(
@@ -197,6 +200,7 @@ batches = sa.Table(
 )
 
 IS_OPEN = batches.c.ended_at.is_(None) & batches.c.staged_at.is_(None)
+IS_LIVE = workers.c.expires_at > Now()
 PENDING = batches.c.total - batches.c.succeeded - batches.c.failed
 """An open batch's items that are ready or leased."""
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from slackwater.core.activity import Snapshot
 from slackwater.core.errors import Failure
 from slackwater.core.events import Event, EventType
-from slackwater.core.models import Controls, Device, Prices
-from slackwater.core.requests import GenerateRequest, Tier
-from slackwater.core.results import Generation, Usage
+from slackwater.core.models import Abilities, Controls, Device, Prices
+from slackwater.core.requests import Pooling, Request, Tier
+from slackwater.core.results import Answer, Usage
 
-Outcome = Generation | Failure
+Outcome = Answer | Failure
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +42,8 @@ class Model:
     controls: Controls
     created_at: float
     prices: Prices | None = None
+    abilities: Abilities = field(default_factory=Abilities)
+    alias_pooling: dict[str, Pooling] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +65,7 @@ class Worker:
 
 @dataclass(frozen=True, slots=True)
 class NewItem:
-    request: GenerateRequest
+    request: Request
     external_reference: str | None = None
 
 
@@ -143,7 +145,7 @@ class ClaimedItem:
     lease: Lease
     request_id: str
     account: str
-    request: GenerateRequest
+    request: Request
     alone: bool
     """The engine has died under this item twice: run it with no other queued item in the backend."""
 

@@ -11,7 +11,7 @@ from slackwater.core.models import Device, ModelInfo
 from slackwater.store.catalogue import decode_controls, register_model
 from slackwater.store.database import Database, Now, upsert
 from slackwater.store.queue import Queue
-from slackwater.store.tables import IS_OPEN, PENDING, batches, items, models, workers
+from slackwater.store.tables import IS_LIVE, IS_OPEN, PENDING, batches, items, models, workers
 from slackwater.store.types import Heartbeat, Lease, Worker
 
 # A heartbeat only reads until this share of the lease is used, so it can run often to hear of cancellations.
@@ -19,7 +19,6 @@ _RENEW_AFTER = 0.2
 
 _FORGET_AFTER_S = 3600.0
 
-_IS_LIVE = workers.c.expires_at > Now()
 _LEFT_S = (workers.c.expires_at - Now()).label("left_s")
 _STANDING = (
     sa.select(models.c.controls, workers.c.id, workers.c.draining, workers.c.gate_closed, _LEFT_S)
@@ -71,7 +70,7 @@ class Workers:
 
     def fair_share(self, worker: Worker, most: int) -> int:
         """The worker's part of its model's unfinished items, if all that can work now split them; at most `most`."""
-        able = (workers.c.model == worker.model) & _IS_LIVE & ~workers.c.draining & ~workers.c.gate_closed
+        able = (workers.c.model == worker.model) & IS_LIVE & ~workers.c.draining & ~workers.c.gate_closed
         with self._database.read() as connection:
             count = connection.execute(sa.select(sa.func.count()).where(able)).scalar_one()
             if count < 2:

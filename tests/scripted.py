@@ -7,6 +7,9 @@ repeats up to `max_tokens`. These words act when the answer reaches them:
     !fail    fail this request
     !die     kill the engine
 
+Thoughts and tool calls in an answer are read as Qwen writes them. A text's vector is its length and then 0.5, and its
+score is its length.
+
 `worker_thread` runs a real worker over it in this process. `python -m tests.scripted` runs one as a process of its own,
 set up by the usual SLACKWATER_* variables, and prints "ready" once it is registered. There, each token takes
 SCRIPTED_TOKEN_S seconds.
@@ -18,18 +21,22 @@ import os
 import re
 import signal
 import socket
+import struct
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
+from dataclasses import replace
 
 from slackwater.cli.config import load_settings
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.logs import start_logging
-from slackwater.core.models import Controls, Device, ModelInfo
-from slackwater.core.requests import GenerateRequest, Tier
-from slackwater.core.results import Delta, TokenLogprob, Usage
+from slackwater.core.models import Abilities, Controls, Device, ModelInfo
+from slackwater.core.requests import EncodeRequest, GenerateRequest, Tier
+from slackwater.core.results import Delta, Encoding, TokenLogprob, Usage
 from slackwater.core.settings import Settings
+from slackwater.engine.calls import Format, Thinking
+from slackwater.engine.replies import ReplyReader
 from slackwater.store import Store
 from slackwater.workers.backend import Backend, BackendStatus
 from slackwater.workers.gate.policy import Probe, Reading
@@ -39,6 +46,8 @@ _POLL_S = 0.005
 
 
 def prompt_of(request: GenerateRequest) -> str:
+    if isinstance(request, EncodeRequest):
+        return request.texts[0]
     if request.messages is not None:
         return request.messages[-1]["content"]
     if request.text is not None:
@@ -49,6 +58,14 @@ def prompt_of(request: GenerateRequest) -> str:
 def tokens_of(text: str) -> list[str]:
     """Words, each with the space before it. Joined, they are the text."""
     return re.findall(r" *[^ ]+| +", text)
+
+
+def encoded(request: EncodeRequest) -> Delta:
+    usage, lengths = Usage(len(request.texts)), list(map(len, request.texts))
+    if request.query is not None:
+        return Delta(usage=usage, encoding=Encoding(usage, scores=Encoding.ranked(map(float, lengths), request.top_k)))
+    vectors = tuple(struct.pack("<2f", length, 0.5) for length in lengths)
+    return Delta(usage=usage, encoding=Encoding(usage, vectors, (), request.pooling or "mean", request.form))
 
 
 class ScriptedBackend:
@@ -62,8 +79,9 @@ class ScriptedBackend:
         slots: int = 4,
         token_s: float = 0.0,
         reply: Callable[[str], str] = lambda prompt: prompt,
+        **abilities: object,
     ) -> None:
-        self.model = ModelInfo(name, context_length)
+        self.model = ModelInfo(name, context_length, Abilities(**abilities))
         self.device = Device("cpu")
         self.slots = slots
         self.token_s = token_s
@@ -93,6 +111,17 @@ class ScriptedBackend:
 
     async def generate(self, request: GenerateRequest, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
         self.seen.append((request, tier, account))
+        if isinstance(request, EncodeRequest):
+            await self._compute(request.texts[0], tier)
+            yield encoded(request)
+            return
+        thinking = Thinking.MAYBE if self.model.abilities.reasoning else Thinking.NO
+        readers = [ReplyReader(thinking, request.tools, Format.HERMES) for _ in range(request.choices)]
+        async with aclosing(self._echo(request, tier)) as deltas:
+            async for delta in deltas:
+                yield replace(readers[delta.index].read(delta), structured=request.schema is not None)
+
+    async def _echo(self, request: GenerateRequest, tier: Tier) -> AsyncGenerator[Delta, None]:
         prompt_tokens = len(tokens_of(prompt_of(request)))
         if prompt_tokens >= self.model.context_length:
             message = f"The prompt has {prompt_tokens} tokens, but the context holds {self.model.context_length}."

@@ -75,13 +75,14 @@ class Serve:
         return self._client.request(method, path, headers=headers, **options)
 
     def steer(self, **controls: object) -> None:
-        self.request("PATCH", f"/admin/models/{MODEL}/controls", json=controls).raise_for_status()
+        for model in self.request("GET", "/admin/models").json():
+            self.request("PATCH", f"/admin/models/{model['name']}/controls", json=controls).raise_for_status()
 
-    def run(self, body: dict, **query: object) -> httpx.Response:
-        return self.request("POST", f"/client/v4/accounts/test/ai/run/{MODEL}", json=body, params=query)
+    def run(self, body: dict, model: str = MODEL, **query: object) -> httpx.Response:
+        return self.request("POST", f"/client/v4/accounts/test/ai/run/{model}", json=body, params=query)
 
-    def submit(self, requests: list[dict], **extras: object) -> str:
-        response = self.run({"requests": requests, **extras}, queueRequest=True)
+    def submit(self, requests: list[dict], model: str = MODEL, **extras: object) -> str:
+        response = self.run({"requests": requests, **extras}, model, queueRequest=True)
         return response.raise_for_status().json()["result"]["request_id"]
 
     def responses(self, request_id: str) -> list[dict]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from slackwater.core.models import Controls, Device, ModelInfo
-from slackwater.core.requests import GenerateRequest, Tier
+from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Delta, Usage
 
 
@@ -35,8 +35,8 @@ class Backend(Protocol):
     slots: int
     """How many sequences of each tier can run at once. Further requests wait inside the backend."""
 
-    def generate(self, request: GenerateRequest, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
-        """Answer one request. Closing the generator, or cancelling its reader, frees the slot.
+    def generate(self, request: Request, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+        """Answer one request, of either kind. Closing the generator, or cancelling its reader, frees the slot.
 
         Raises `RequestError`: before the first delta for a request that can never run, and with
         `Kind.ENGINE_DIED` at any point if the engine dies.

@@ -15,7 +15,7 @@ from dataclasses import replace
 from slackwater.core.errors import Failure, Kind, RequestError, SlackwaterError
 from slackwater.core.logs import request_id
 from slackwater.core.requests import Tier
-from slackwater.core.results import Generation
+from slackwater.core.results import answer_of
 from slackwater.store import Store, StoreUnavailable
 from slackwater.store.types import ClaimedItem, Lease, Outcome, Worker
 from slackwater.workers.backend import Backend
@@ -216,7 +216,7 @@ class Puller:
         outcome: Outcome
         try:
             async with aclosing(self._backend.generate(item.request, Tier.BATCH, item.account)) as deltas:
-                outcome = Generation.from_deltas([delta async for delta in deltas])
+                outcome = answer_of([delta async for delta in deltas])
         except RequestError as error:
             outcome = error.failure
         except Exception:

@@ -16,7 +16,7 @@ import uvicorn
 from slackwater.core.activity import Timing
 from slackwater.core.errors import Failure, Kind, RequestError, StartupError
 from slackwater.core.logs import request_id, request_log
-from slackwater.core.requests import Tier
+from slackwater.core.requests import Request, Tier
 from slackwater.protocol import internal
 from slackwater.protocol.errors import OR_QUEUE_IT
 from slackwater.protocol.internal import Call, decode_call, encode_frame
@@ -67,10 +67,10 @@ class WorkerApp:
             return await _refuse(send, 401)
         if self._draining:
             return await _refuse(send, internal.DRAINING)
-        if (scope["method"], scope["path"]) != ("POST", internal.GENERATE_PATH):
+        if scope["method"] != "POST" or scope["path"] not in (internal.GENERATE_PATH, internal.ENCODE_PATH):
             return await _refuse(send, 404)
         try:
-            call = decode_call(await _read_body(receive))
+            call = decode_call(await _read_body(receive), scope["path"])
         except msgspec.DecodeError:
             return await _refuse(send, 400)
         if call.model not in (None, self._backend.model.name):
@@ -82,7 +82,7 @@ class WorkerApp:
         if not self._has_room(call):
             return await send({"type": "http.response.body", "body": encode_frame(_NO_CAPACITY)})
         self.requests[call.tier] += 1
-        self._sequences[call.tier] += call.request.sampling.n
+        self._sequences[call.tier] += call.request.choices
         answer = asyncio.create_task(self._answer(call, send))
         try:
             # With the body read, the only message left says that the answer is complete or the caller has gone.
@@ -90,17 +90,17 @@ class WorkerApp:
         finally:
             answer.cancel()
             self.requests[call.tier] -= 1
-            self._sequences[call.tier] -= call.request.sampling.n
+            self._sequences[call.tier] -= call.request.choices
             self._idle.set()
 
-    def _has_room(self, call: Call) -> bool:
+    def _has_room(self, call: Call[Request]) -> bool:
         """Each tier has room of its own, so flex calls that wait for hours never turn a sync request away."""
         sequences = self._sequences[call.tier]
-        if call.reject_if_busy and sequences and sequences + call.request.sampling.n > self._backend.slots:
+        if call.reject_if_busy and sequences and sequences + call.request.choices > self._backend.slots:
             return False
         return self.requests[call.tier] < self._max_requests
 
-    async def _answer(self, call: Call, send: Send) -> None:
+    async def _answer(self, call: Call[Request], send: Send) -> None:
         held: list[bytes] = []
         began, outcome = time.monotonic(), "abandoned"
         first_at, beside_queue = None, self._beside_queue()
@@ -110,7 +110,7 @@ class WorkerApp:
                 async for delta in deltas:
                     first_at = first_at or time.monotonic()
                     if delta.usage and call.tier is Tier.SYNC and beside_queue is not None:
-                        later = delta.usage.completion_tokens / call.request.sampling.n - 1
+                        later = delta.usage.completion_tokens / call.request.choices - 1
                         per_token_s = (time.monotonic() - first_at) / later if later > 0 else None
                         self.timings.append(Timing(beside_queue, first_at - began, per_token_s))
                     if call.stream and delta.usage is None:

@@ -14,8 +14,8 @@ from slackwater.app.admin.support import Limit, Text, answers, logged, store_of
 from slackwater.app.exchange import Caller, json_response
 from slackwater.app.routes.batches import encoded_results, progress_of, state_of
 from slackwater.core.errors import Failure, Kind
-from slackwater.core.requests import GenerateRequest
-from slackwater.core.results import Generation, Usage
+from slackwater.core.requests import EncodeRequest, GenerateRequest
+from slackwater.core.results import Answer, Encoding, Usage
 from slackwater.protocol.batches import BatchState, ItemResponse, Progress
 from slackwater.protocol.reading import MB
 from slackwater.store import Store
@@ -154,8 +154,8 @@ def _item(item: Item, characters: int) -> ItemSummary:
         item.index, item.external_reference, "running" if item.running else "waiting", asked[:characters]
     )
     shown.cut = len(asked) > characters
-    if isinstance(outcome, Generation):
-        answered = "\n\n".join(choice.text for choice in outcome.choices)
+    if isinstance(outcome, Answer):
+        answered = _said_in(outcome)
         shown.status, shown.output, shown.usage = "succeeded", answered[:characters], outcome.usage
         shown.cut |= len(answered) > characters
     elif outcome is not None:
@@ -163,7 +163,21 @@ def _item(item: Item, characters: int) -> ItemSummary:
     return shown
 
 
-def _text_of(request: GenerateRequest | Failure) -> str:
+def _said_in(answer: Answer) -> str:
+    if isinstance(answer, Encoding):
+        vectors = (
+            f"{len(vector)} numbers: {', '.join(f'{x:.4f}' for x in vector[:4])}, ..." for vector in answer.floats()
+        )
+        return "\n".join([*vectors, *(f"Text {index}: {score:.4f}" for index, score in answer.scores)])
+    return "\n\n".join(
+        "\n".join(filter(None, [choice.text, *(f"{call.name}({call.arguments})" for call in choice.calls)]))
+        for choice in answer.choices
+    )
+
+
+def _text_of(request: GenerateRequest | EncodeRequest | Failure) -> str:
+    if isinstance(request, EncodeRequest):
+        return "\n".join([f"query: {request.query}"] * (request.query is not None) + list(request.texts))
     if isinstance(request, Failure):
         return request.message
     if request.messages is None:

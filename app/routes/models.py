@@ -7,7 +7,8 @@ from fastapi import APIRouter, Query, Request, Response
 
 from slackwater.app.exchange import Caller, json_response
 from slackwater.app.openapi import described
-from slackwater.protocol.catalogue import TEXT_GENERATION, ModelSchemas, PageInfo, SearchPage, search_entry
+from slackwater.protocol.catalogue import ModelSchemas, PageInfo, SearchPage, search_entry
+from slackwater.protocol.encodings import EncodeInput, EncodeOutput
 from slackwater.protocol.errors import ErrorEnvelope
 from slackwater.protocol.reading import refusal
 from slackwater.protocol.workers_ai import Envelope, RunInput, RunOutput
@@ -31,14 +32,14 @@ async def search_models(
     caller = Caller.of(request)
     await caller.gateway.directory.refresh()
     entries = (
-        search_entry(name, model.name, model.context_length, model.created_at)
+        search_entry(name, model.name, model.context_length, model.created_at, model.abilities)
         for name, model in caller.gateway.directory.models_for(caller.key).items()
     )
     found = [
         entry
         for entry in entries
         if (search.lower() in entry.name.lower() or search.lower() in entry.description.lower())
-        and task.lower().replace("-", " ") in ("", TEXT_GENERATION.name.lower())
+        and task.lower().replace("-", " ") in ("", entry.task.name.lower())
         and author.lower() in ("", *entry.name.lower().split("/")[:-1])
         and source in (None, entry.source)
     ]
@@ -49,5 +50,6 @@ async def search_models(
 @router.get("/schema", openapi_extra=described(Envelope[ModelSchemas], ErrorEnvelope))
 async def get_model_schema(request: Request, model: str) -> Response:
     """JSON schemas of a model's input and output."""
-    await Caller.of(request).model(model)
-    return json_response(Envelope(ModelSchemas(RunInput.model_json_schema(), msgspec.json.schema(RunOutput))))
+    generates = (await Caller.of(request).model(model)).abilities.task == "generate"
+    taken, given = (RunInput, RunOutput) if generates else (EncodeInput, EncodeOutput)
+    return json_response(Envelope(ModelSchemas(taken.model_json_schema(), msgspec.json.schema(given))))

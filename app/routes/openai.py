@@ -1,12 +1,14 @@
-"""OpenAI's chat completions, completions and models."""
+"""OpenAI's chat completions, completions, embeddings and models, and rerank."""
 
 from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
 
+from slackwater.app.admission import admit, admit_live
 from slackwater.app.exchange import Answer, Caller, json_response, manner_of, read_json
 from slackwater.app.openapi import described
-from slackwater.core.results import Generation
+from slackwater.core.requests import EncodeRequest
+from slackwater.core.results import Encoding, Generation
 from slackwater.protocol.answers import (
     ChatChunk,
     ChatCompletion,
@@ -15,7 +17,17 @@ from slackwater.protocol.answers import (
     chat_completion,
     text_completion,
 )
-from slackwater.protocol.catalogue import ModelList, ModelObject
+from slackwater.protocol.catalogue import ModelList, ModelObject, capabilities
+from slackwater.protocol.encodings import (
+    EmbeddingList,
+    EmbeddingRequest,
+    Ranking,
+    RerankRequest,
+    embedding_list,
+    parse_embedding,
+    parse_rerank,
+    ranking,
+)
 from slackwater.protocol.errors import OpenAIErrorBody
 from slackwater.protocol.openai import (
     ChatCompletionRequest,
@@ -66,11 +78,42 @@ async def _answer(
 ) -> Response:
     caller = Caller.of(request)
     manner, model = manner_of(request, completion.manner), await caller.model(completion.model)
-    answer = caller.gateway.sync.generate(caller.key, model.name, completion.requests, manner)
+    requests = [await admit_live(caller.gateway, completion.model, model, each) for each in completion.requests]
+    answer = caller.gateway.sync.generate(caller.key, model.name, requests, manner)
     stamp = caller.stamp(completion.model)
     if manner.stream:
         return Answer.streamed(answer, writer(stamp, completion.choices, completion.include_usage))
     return Answer.whole(answer, lambda generation: render(stamp, generation))
+
+
+@router.post(
+    "/embeddings",
+    openapi_extra=described(
+        EmbeddingList, OpenAIErrorBody, body=EmbeddingRequest, examples={"one": {"model": "MODEL", "input": "A pear."}}
+    ),
+)
+async def embed(request: Request) -> Response:
+    return await _encode(request, *await read_json(request, parse_embedding), embedding_list)
+
+
+@router.post("/rerank", openapi_extra=described(Ranking, OpenAIErrorBody, body=RerankRequest))
+async def rerank(request: Request) -> Response:
+    """OpenAI has no such route. This is the shape that Cohere, vLLM and llama.cpp share."""
+    return await _encode(request, *await read_json(request, parse_rerank), ranking)
+
+
+async def _encode(
+    request: Request,
+    body: EmbeddingRequest | RerankRequest,
+    asked: EncodeRequest,
+    render: Callable[[str, Encoding], object],
+) -> Response:
+    caller = Caller.of(request)
+    manner, model = manner_of(request, body.manner), await caller.model(body.model)
+    answer = caller.gateway.sync.generate(
+        caller.key, model.name, [admit(caller.gateway, body.model, model, asked)], manner
+    )
+    return Answer.whole(answer, lambda encoding: render(body.model, encoding))
 
 
 @router.get("/models", openapi_extra=described(ModelList, OpenAIErrorBody))
@@ -88,4 +131,4 @@ async def get_model(model: str, request: Request) -> Response:
 
 
 def _listed(name: str, model: Model) -> ModelObject:
-    return ModelObject(name, int(model.created_at), model.context_length)
+    return ModelObject(name, int(model.created_at), model.context_length, capabilities=capabilities(model.abilities))

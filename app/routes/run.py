@@ -6,13 +6,15 @@ from fnmatch import fnmatchcase
 
 from fastapi import APIRouter, Request, Response
 
+from slackwater.app.admission import admit, admit_live
 from slackwater.app.exchange import Answer, Caller, Upload, json_response, manner_of
 from slackwater.app.openapi import described, parameter
 from slackwater.app.routes.batches import poll
 from slackwater.core.logs import request_log
-from slackwater.core.requests import GenerateRequest
+from slackwater.core.requests import EncodeRequest
 from slackwater.protocol.answers import ChatChunk, ResponseChunk
 from slackwater.protocol.batches import Finished, Pending, Queued
+from slackwater.protocol.encodings import EncodeInput, EncodeOutput
 from slackwater.protocol.errors import ErrorEnvelope
 from slackwater.protocol.generation import AFFINITY_HEADER, Manner
 from slackwater.protocol.reading import MB, refusal
@@ -40,12 +42,13 @@ _MAX_IDEMPOTENCY_KEY = 255
     "/run/{model:path}",
     summary="Run a request, submit a batch, or poll one",
     openapi_extra=described(
-        [Envelope[RunOutput], Envelope[Pending], Envelope[Finished]],
+        [Envelope[RunOutput], Envelope[EncodeOutput], Envelope[Pending], Envelope[Finished]],
         ErrorEnvelope,
-        body=RunInput | SubmitBody | PollBody,
+        body=RunInput | EncodeInput | SubmitBody | PollBody,
         examples={
             "sync": {"prompt": "Name a fruit.", "max_tokens": 32},
             "submit": {"queueRequest": True, "requests": [{"prompt": "Name a fruit.", "external_reference": "a"}]},
+            "embed": {"text": ["A pear.", "A river."]},
             "poll": {"request_id": "the id that the submit returned"},
         },
         accepted=Envelope[Queued],
@@ -64,20 +67,21 @@ async def run(model: str, request: Request) -> Response:
     upload = await Upload.read(request, settings.max_body_mb)
     match await upload.parse(lambda pause: parse_run(upload.chunks, query, settings, pause)):
         case Sync() as sync:
-            return await _answer(caller, model, sync.request, manner_of(request, sync.manner))
+            return await _answer(caller, model, sync, manner_of(request, sync.manner))
         case Submit() as submit:
             return await _submit(caller, model, submit, upload, request.headers.get("idempotency-key"))
         case Poll(request_id):
             return await poll(caller, request_id)
 
 
-async def _answer(caller: Caller, name: str, request: GenerateRequest, manner: Manner) -> Response:
-    gateway = caller.gateway
-    answer = gateway.sync.generate(caller.key, (await caller.model(name)).name, [request], manner)
-    stamp, sampling = caller.stamp(name), request.sampling
-    if not manner.stream:
-        return Answer.whole(answer, lambda generation: Envelope(run_output(stamp, generation)))
-    needs_choices = sampling.n > 1 or sampling.logprobs is not None
+async def _answer(caller: Caller, name: str, sync: Sync, manner: Manner) -> Response:
+    gateway, model, stamp = caller.gateway, await caller.model(name), caller.stamp(name)
+    request = await admit_live(gateway, name, model, sync.request)
+    answer = gateway.sync.generate(caller.key, model.name, [request], manner)
+    if not manner.stream or isinstance(request, EncodeRequest):
+        return Answer.whole(answer, lambda whole: Envelope(run_output(stamp, whole)))
+    sampling = request.sampling
+    needs_choices = sampling.n > 1 or sampling.logprobs is not None or request.tools or model.abilities.reasoning
     if needs_choices or any(fnmatchcase(name, pattern) for pattern in gateway.settings.stream_choices):
         return Answer.streamed(answer, ChatWriter(stamp, sampling.n, include_usage=True))
     return Answer.streamed(answer, ResponseWriter())
@@ -97,8 +101,8 @@ async def _submit(caller: Caller, name: str, submit: Submit, upload: Upload, ide
         pause = gateway.pacer.start(upload.began)
 
         def items() -> Iterator[NewItem]:
-            for request, reference in submit.items:
-                yield NewItem(request, reference)
+            for index, (request, reference) in enumerate(submit.items):
+                yield NewItem(admit(gateway, name, model, request, ("requests", index)), reference)
                 pause()
 
         idempotency = None
@@ -118,6 +122,7 @@ async def _submit(caller: Caller, name: str, submit: Submit, upload: Upload, ide
             webhook=webhook,
             pause=pause,
             reserve_bytes=gateway.settings.min_free_mb * MB,
+            task=model.abilities.task,
         )
 
     batch = await upload.in_thread(store)

@@ -68,6 +68,8 @@ class Parts:
         runner.long_context = min(runner.long_context, 8 * size.largest_step)
         passed = bool(getattr(runner, "graphs", None))
         yield Figure("Kernels and graphs passed their start-up check", passed, f"{runner.blocks:,} KV blocks", least=1)
+        if not passed:
+            raise RuntimeError("The start-up check failed, and the log above names the cause.")
 
         self._driver = driver = Driver(bench, runner)
         per_token_s = driver.stream_s(size.stream)[1]

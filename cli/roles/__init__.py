@@ -11,6 +11,7 @@ class Prepared:
     admin_key: str | None = field(repr=False)
     checkpoints: dict[str, bytes]
     """By model name. They stay pickled so that the supervisor need not import the engine to pass them on."""
+    tasks: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,15 +2,15 @@
 
 import logging
 import pickle
+from dataclasses import replace
 
 from slackwater.cli.child import Report
 from slackwater.cli.keys import ensure_admin_key
 from slackwater.cli.roles import Prepared
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.errors import StartupError
-from slackwater.core.models import ModelInfo
 from slackwater.core.settings import Settings
-from slackwater.engine.checkpoint import fetch
+from slackwater.engine.checkpoint import fetch_any
 from slackwater.store import Store
 
 log = logging.getLogger(__name__)
@@ -20,25 +20,32 @@ def run(report: Report, settings: Settings, whole: bool) -> None:
     """`whole` is for `serve`, which is all of an installation. A fleet's worker touches only its own models."""
     # Whatever can be refused at once is refused before a long download.
     AddressGuard(settings.webhook_allow)
-    aliases = _aliases(settings)
+    aliases, pooling = _aliases(settings)
     with Store.open(settings) as store:
-        checkpoints = {given: fetch(given, device=settings.device) for given in settings.model}
+        checkpoints = {given: fetch_any(given, device=settings.device) for given in settings.model}
         for checkpoint in checkpoints.values():
-            longest = checkpoint.config.context_length
-            store.catalogue.register(ModelInfo(checkpoint.name, min(longest, settings.context_length or longest)))
+            longest = checkpoint.info.context_length
+            store.catalogue.register(
+                replace(checkpoint.info, context_length=min(longest, settings.context_length or longest))
+            )
         if whole or aliases:
-            store.catalogue.set_aliases(aliases, of=None if whole else settings.model)
+            store.catalogue.set_aliases(aliases, of=None if whole else settings.model, pooling=pooling)
         if admin_key := ensure_admin_key(settings) if whole else None:
             store.keys.set_admin(admin_key)
     log.info("Loading %s. The first start also compiles kernels, which can take a minute.", ", ".join(checkpoints))
-    report(Prepared(admin_key, {checkpoint.name: pickle.dumps(checkpoint) for checkpoint in checkpoints.values()}))
+    pickled = {name: pickle.dumps(checkpoint) for name, checkpoint in checkpoints.items()}
+    report(Prepared(admin_key, pickled, {name: each.info.abilities.task for name, each in checkpoints.items()}))
 
 
-def _aliases(settings: Settings) -> dict[str, str]:
+def _aliases(settings: Settings) -> tuple[dict[str, str], dict[str, str]]:
+    """Each one's model, and the pooling of those that have one."""
     aliases: dict[str, str] = {}
+    pooling = {}
     for entry in settings.alias:
         alias, _, target = entry.partition("=")
         if alias in aliases or alias in settings.model:
             raise StartupError(f"The alias {alias} is already the name of a model or of another alias.")
-        aliases[alias] = target
-    return aliases
+        aliases[alias], has_pooling, pooling[alias] = target.partition("?pooling=")
+        if has_pooling and pooling[alias] not in ("mean", "cls"):
+            raise StartupError(f"The pooling of the alias {alias} must be mean or cls.")
+    return aliases, {alias: way for alias, way in pooling.items() if way}

@@ -16,9 +16,12 @@ from slackwater.cli.child import Child, Report
 from slackwater.cli.roles import DRAINED, Replica
 from slackwater.core.settings import Settings
 from slackwater.engine.checkpoint import Checkpoint
+from slackwater.engine.encoder.checkpoint import EncoderCheckpoint
 from slackwater.engine.environment import ENGINE_ENV
 from slackwater.store import Store
 from slackwater.workers.backend import Backend
+from slackwater.workers.encoder import EncoderBackend
+from slackwater.workers.engine_link import EngineBackend
 from slackwater.workers.gate.cpu import CpuProbe
 from slackwater.workers.gate.family import Family
 from slackwater.workers.gate.nvml import NvmlProbe
@@ -49,21 +52,27 @@ async def _work(
     report: Report,
     settings: Settings,
     replica: Replica,
-    checkpoint: Checkpoint,
+    checkpoint: Checkpoint | EncoderCheckpoint,
     engine: socket.socket,
     supervisor_pid: int,
 ) -> None:
     def on_ready() -> None:
         # Without this, a full collection walks every module's objects in the middle of someone's stream.
         gc.freeze()
-        message = "Worker %s is ready, with %.0f%% of the memory for models and a KV cache of %s tokens."
-        log.info(message, replica.name, 100 * replica.memory_share, f"{backend.kv_tokens:,}")
-        if backend.model.context_length < min(checkpoint.config.context_length, settings.context_length or 1 << 62):
+        memory = (
+            f", with {replica.memory_share:.0%} of the memory for models and a KV cache of {backend.kv_tokens:,} tokens"
+        )
+        log.info("Worker %s is ready%s.", replica.name, memory * bool(backend.kv_tokens))
+        if backend.model.context_length < min(checkpoint.info.context_length, settings.context_length or 1 << 62):
             message = "That cuts the context to %s tokens. If replicas differ, give all one --context-length."
             log.info(message, f"{backend.model.context_length:,}")
         report("ready")
 
-    backend = await NativeBackend.connect(engine, checkpoint, settings, replica.memory_share)
+    backend: EngineBackend
+    if isinstance(checkpoint, EncoderCheckpoint):
+        backend = await EncoderBackend.connect(engine, checkpoint, settings)
+    else:
+        backend = await NativeBackend.connect(engine, checkpoint, settings, replica.memory_share)
     try:
         # Until here it held no items, so SIGTERM could simply end the process.
         drain = asyncio.Event()

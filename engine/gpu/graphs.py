@@ -29,7 +29,7 @@ class Graphs:
         self, model: Llama, kernels: TritonKernels, caches: list[Any], buckets: Sequence[int], cuda: Any
     ) -> None:
         self._model, self._caches, self._cuda = model, caches, cuda
-        self._buckets = buckets
+        self.buckets = buckets
         self._pieces: dict[int, list[Any]] = {}
         self._logits: dict[int, Tensor] = {}
         self._owner: Staged | None = None  # the step whose inputs and activations the buffers hold
@@ -51,8 +51,8 @@ class Graphs:
 
     def bucket_for(self, layout: Layout) -> int | None:
         rows = len(layout.positions)
-        fits = rows <= self._buckets[-1] and layout.block_tables.size <= _TABLE_CELLS
-        return self._buckets[bisect_left(self._buckets, rows)] if fits else None
+        fits = rows <= self.buckets[-1] and layout.block_tables.size <= _TABLE_CELLS
+        return self.buckets[bisect_left(self.buckets, rows)] if fits else None
 
     def replay(self, staged: Staged, bucket: int) -> Generator[None, None, Tensor]:
         """Logits [bucket, vocab], good until the next replay. If another step runs in a pause, this starts again."""
@@ -89,7 +89,9 @@ class Graphs:
             self._pieces[bucket].append(graph)
 
 
-def run(model: Llama, step: Step, caches: list[Any]) -> Generator[None, None, Any]:
+def run(
+    model: Llama, step: Step, caches: list[Any], patches: Sequence[tuple[int, Tensor]] = ()
+) -> Generator[None, None, Any]:
     """The whole model, from inputs that are all on the device."""
-    embedded = model.kernels.embed(model.embedding, step.token_ids)
+    embedded = model.embed(step.token_ids, patches)
     return (yield from model.compute(embedded, step, step.sampled, caches))

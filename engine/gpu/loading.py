@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from slackwater.core.errors import StartupError
 from slackwater.core.models import BLOCK_TOKENS, Device
 from slackwater.core.requests import Sampling
 from slackwater.engine.calibration import made_up_step
@@ -19,7 +18,7 @@ from slackwater.engine.gpu.timeline import exhaust
 from slackwater.engine.memory import blocks_in, gpu_kv_bytes
 from slackwater.engine.messages import Load
 from slackwater.engine.models.llama import Llama
-from slackwater.engine.runner import LARGEST_STEP, Runner
+from slackwater.engine.runner import LARGEST_STEP, Runner, open_eyes
 from slackwater.engine.weights import Weights
 from slackwater.kernels.gpu import check
 from slackwater.kernels.gpu.backend import TritonKernels
@@ -32,17 +31,17 @@ _PROFILE_BLOCKS = 8
 _GRAPH_TOLERANCE = 0.2  # 16-bit rounding through every layer gives a few hundredths; a stale input gives about 1
 
 
-def load_gpu_runner(load: Load) -> Runner:
-    index = int(load.device.partition(":")[2] or 0)
-    if index >= torch.cuda.device_count():
-        raise StartupError(f"torch finds no device {load.device}: check the driver, or start with --device cpu.")
-    torch.cuda.set_device(index)
-    checkpoint, gpu = load.checkpoint, torch.cuda.get_device_properties(index)
+def load_gpu_runner(load: Load, device: Device) -> Runner:
+    checkpoint, where = load.checkpoint, f"cuda:{torch.cuda.current_device()}"
     require_memory(checkpoint.name, checkpoint.config, torch.cuda.mem_get_info()[0])
     half = checkpoint.config.dtype == "float16" or not torch.cuda.is_bf16_supported(including_emulation=False)
-    reference = ReferenceKernels(f"cuda:{index}", torch.float16 if half else torch.bfloat16)
-    device = Device("cuda", f"GPU-{gpu.uuid}", f"GPU {index}", gpu.name)
-    return start_runner(load, Weights(checkpoint.folder, reference.device), reference, device, torch.cuda)
+    reference = ReferenceKernels(where, torch.float16 if half else torch.bfloat16)
+    eyes = open_eyes(checkpoint, where, reference.dtype)
+    runner = start_runner(
+        load, Weights(checkpoint.folder, where, checkpoint.decoder_prefix), reference, device, torch.cuda
+    )
+    runner.eyes = eyes
+    return runner
 
 
 def start_runner(

@@ -30,16 +30,21 @@ class GpuRunner(Runner):
     def clock(self) -> float:
         return self._timeline.busy_s
 
+    def edges(self) -> list[int]:
+        return [bucket + over for bucket in self.graphs.buckets for over in (0, 1)] if self.graphs else []
+
     def pieces(self, chunks: list[Chunk]) -> Generator[None, None, Tensor | None]:
         """Prepares, yields, and then launches a piece between each two yields. The logits may have rows to spare."""
         layout, sampled = layout_of(chunks)
-        bucket = self.graphs.bucket_for(layout) if self.graphs else None
+        seeing = any(one.tiles and one.tiles_in(one.computed, one.computed + rows) for one, rows in chunks)
+        bucket = self.graphs.bucket_for(layout) if self.graphs and not seeing else None
         staged = self._kernels.stage(layout, *self.model.rope.at(layout.positions), sampled, bucket)
         yield
         staged.set_token_ids(token_ids_of(chunks))
         if self.graphs and bucket:
             return (yield from self.graphs.replay(staged, bucket))
-        logits: Tensor | None = yield from run(self.model, self._kernels.upload(staged), self.caches)
+        patches = yield from self.patches(chunks)
+        logits: Tensor | None = yield from run(self.model, self._kernels.upload(staged), self.caches, patches)
         return logits
 
     def step(self, chunks: list[Chunk]) -> Progress:

@@ -52,7 +52,8 @@ def _adjusted(logits: Tensor, sequences: list[Sequence]) -> Tensor:
             seen = np.unique(one.tokens)
             scaled.append((start + seen, np.full(len(seen), one.sampling.repetition_penalty)))
         shifted += [(start + token_ids, amounts) for token_ids, amounts in shifts(one)]
-    if not scaled and not shifted:
+    guided = [row for row, one in enumerate(sequences) if one.guide]
+    if not scaled and not shifted and not guided:
         return logits
     scores = logits.to(torch.float32, copy=True)
     cells = scores.view(-1)
@@ -62,6 +63,10 @@ def _adjusted(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     if shifted:
         at, amounts = (_upload(np.concatenate(parts), logits) for parts in zip(*shifted, strict=True))
         cells.index_add_(0, at, amounts.float())
+    if guided:
+        rows, packed = _upload(guided, logits), _upload([sequences[row].allowed() for row in guided], logits)
+        bits = (packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1
+        scores[rows] = scores[rows].masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
     return scores
 
 

@@ -1,6 +1,6 @@
 """The Llama decoder. Mistral adds a sliding window to it, Qwen2 attention biases, and Qwen3 a norm on each head."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,13 +59,25 @@ class Llama:
         return [self.kernels.kv_cache(blocks, self.heads) for _ in self.layers]
 
     def forward(
-        self, token_ids: Ints, layout: Layout, sampled: Ints, caches: list[Any]
+        self,
+        token_ids: Ints,
+        layout: Layout,
+        sampled: Ints,
+        caches: list[Any],
+        patches: Iterable[tuple[int, torch.Tensor]] = (),
     ) -> Generator[None, None, Floats | None]:
         """Returns logits [sampled, vocab], or None if no row is sampled. It yields wherever a step may give way."""
         k = self.kernels
         step = k.step(layout, *self.rope.at(layout.positions))
-        logits = yield from self.compute(k.embed(self.embedding, token_ids), step, sampled, caches)
+        logits = yield from self.compute(self.embed(token_ids, patches), step, sampled, caches)
         return None if logits is None else k.to_host(logits)
+
+    def embed(self, token_ids: Any, patches: Iterable[tuple[int, torch.Tensor]]) -> Any:
+        """Each patch is a row, and the embeddings of a picture that replace those from there on."""
+        embedded = self.kernels.embed(self.embedding, token_ids)
+        for row, embeddings in patches:
+            embedded[row : row + len(embeddings)] = self.kernels.vector(embeddings)
+        return embedded
 
     def compute(self, residual: Any, step: Any, sampled: Any, caches: list[Any]) -> Generator[None, None, Any]:
         """`forward`, from embeddings [rows, hidden] to logits that stay on the device. It yields four times a layer."""

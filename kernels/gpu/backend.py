@@ -18,8 +18,8 @@ from slackwater.kernels.reference import TorchKernels
 _NO_WINDOW = 1 << 30
 _HEADS, _COLUMNS = 16, 1024  # that one pointwise program takes
 _TALL_LANES, _KEYS = 128, 64
-_PROGRAMS = 1024  # that splitting aims for: several for each of the 132 multiprocessors of an H100
-_LEAST_SPLITS, _MOST_SPLITS = 8, 64  # the least keeps one long context among many short ones from holding all up
+_PROGRAMS = 16384  # Far more than a GPU runs at once, so that one long context among short ones is still split well.
+_MOST_SPLITS = 64
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -30,6 +30,10 @@ class TritonKernels(TorchKernels):
     def __init__(self, device: str, dtype: torch.dtype, heads: Heads) -> None:
         super().__init__(device, dtype)
         self.pinned = torch.device(device).type == "cuda"
+        # The block table's load takes half of the stages, so it takes five to load keys during a product. A tall tile
+        # then needs 132 KB of shared memory, which consumer cards lack.
+        roomy = self.pinned and torch.cuda.get_device_capability(device) in ((8, 0), (9, 0), (10, 0))
+        self.tall_stages = 5 if roomy else 3
         self._group = heads.query // heads.kv
         self._short_lanes = max(16, next_power_of_2(self._group))  # `tl.dot` takes no fewer
         self._head = {"SIZE": heads.size, "PADDED": max(16, next_power_of_2(heads.size))}
@@ -73,17 +77,28 @@ class TritonKernels(TorchKernels):
 
         def attend(tiles: Tensor, splits: int, into: Tensor, log_weights: Tensor, **constants: int) -> None:
             where = tiles, step.positions, step.tables, window or _NO_WINDOW, math.log2(math.e) / math.sqrt(heads.size)
-            constants |= {"BLOCK": BLOCK_TOKENS, "KEYS": _KEYS, "num_stages": 3, **self._heads}
+            constants |= {"BLOCK": BLOCK_TOKENS, "KEYS": _KEYS, **self._heads}
             grid = heads.kv, len(tiles) // 4, splits
             launch(attention.attend, grid, qkv, cache[0], cache[1], into, log_weights, *where, **constants)
 
         if len(step.tall_tiles):
-            attend(step.tall_tiles, 1, out, out, LANES=_TALL_LANES, SPLIT=False, num_warps=8)
+            attend(
+                step.tall_tiles, 1, out, out, LANES=_TALL_LANES, SPLIT=False, num_warps=8, num_stages=self.tall_stages
+            )
         if count := len(step.part_rows):
-            splits = min(_MOST_SPLITS, max(_LEAST_SPLITS, _PROGRAMS // (heads.kv * len(step.short_tiles) // 4)))
+            splits = min(_MOST_SPLITS, cdiv(_PROGRAMS, heads.kv * len(step.short_tiles) // 4))
             parts = qkv.new_empty(count, heads.query, splits, heads.size, dtype=torch.float32)
             log_weights = parts.new_empty(count, heads.query, splits)
-            attend(step.short_tiles, splits, parts, log_weights, LANES=self._short_lanes, SPLIT=True, num_warps=4)
+            attend(
+                step.short_tiles,
+                splits,
+                parts,
+                log_weights,
+                LANES=self._short_lanes,
+                SPLIT=True,
+                num_warps=4,
+                num_stages=5,
+            )
             constants = {"QUERY": heads.query, "MOST_SPLITS": _MOST_SPLITS, **self._head}
             launch(attention.merge, (count, heads.query), parts, log_weights, out, step.part_rows, splits, **constants)
         return out

@@ -66,8 +66,8 @@ class Site:
         client = Cloudflare(base_url=f"{self.url}/client/v4", api_token=self.secret, max_retries=0)
         return self.stack.enter_context(client)
 
-    def worker(self, stack=None, name="worker", drain_s=0.1, probe=None, **script):
-        backend = ScriptedBackend(**script)
+    def worker(self, stack=None, name="worker", drain_s=0.1, probe=None, model="m", **script):
+        backend = ScriptedBackend(model, **script)
         settings = replace(self.settings, data_dir=self.settings.data_dir / name, drain_s=drain_s)
         backend.outcome = (stack or self.stack).enter_context(worker_thread(settings, self.store, backend, probe))
         return backend

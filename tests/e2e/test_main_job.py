@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 import time
 from contextlib import ExitStack
 
@@ -30,6 +31,15 @@ def server(request, tmp_path_factory):
         server = stack.enter_context(Serve(tmp_path_factory.mktemp("serve"), *flags, **variables))
         server.start()
         yield server
+
+
+@pytest.fixture
+def on_sqlite(request):
+    if request.node.callspec.params["server"] != "sqlite":
+        pytest.skip("the database plays no part in it")
+
+
+once = pytest.mark.usefixtures("on_sqlite")
 
 
 def capital_of(country):
@@ -73,6 +83,46 @@ def test_an_item_past_the_context_limit_fails_alone(server):
     responses = server.responses(server.submit([capital_of("Japan"), {"prompt": "fig " * 600}, capital_of("Italy")]))
     assert [each["success"] for each in responses] == [True, False, True]
     assert "512" in responses[1]["error"]["message"]
+
+
+@once
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_openai_package_completes_a_two_round_tool_loop(server, streamed):
+    country = {
+        "type": "object",
+        "properties": {"country": {"enum": ["France"]}},
+        "required": ["country"],
+        "additionalProperties": False,
+    }
+    ask = capital_of("France") | {
+        "model": MODEL,
+        "tools": [{"type": "function", "function": {"name": "capital", "parameters": country}}],
+    }
+    with OpenAI(api_key=server.key, base_url=f"{server.url}/v1") as client:
+
+        def turn(**options):
+            if not streamed:
+                return client.chat.completions.create(**ask | options).choices[0]
+            with client.chat.completions.stream(**ask | options) as stream:
+                return stream.get_final_completion().choices[0]
+
+        first = turn(tool_choice="required", parallel_tool_calls=False, max_tokens=60)
+        (call,) = first.message.tool_calls
+        assert (first.finish_reason, json.loads(call.function.arguments)) == ("tool_calls", {"country": "France"})
+        ask["messages"] += [first.message, {"role": "tool", "tool_call_id": call.id, "content": "It is Paris."}]
+        assert "Paris" in turn(tool_choice="none", max_tokens=40, stop="\n\n").message.content
+
+
+@once
+def test_the_code_scanning_example_prints_findings(server, tmp_path):
+    (tmp_path / "small.py").write_text("eval(input())\n")
+    (tmp_path / "large.py").write_text("x = 1\n" * 500)
+    variables = environment(SLACKWATER_URL=server.url, SLACKWATER_API_KEY=server.key)
+    large, small, *_ = subprocess.check_output(
+        [sys.executable, "examples/scan_code.py", MODEL, tmp_path], env=variables, text=True
+    ).splitlines()
+    assert "not read" in large and "512" in large
+    assert re.search(r"small.py: (low|medium|high|clean): ", small)
 
 
 def test_the_printed_curl_lines_work_when_pasted(server):

@@ -83,12 +83,12 @@ class EarlyRunner(EchoRunner):
 class Rig:
     """An engine, and the worker's end of its link."""
 
-    def __init__(self, runner=None, *, blocks=64, slots=4, largest=64, board_dir=None):
+    def __init__(self, runner=None, *, blocks=64, slots=4, largest=64, board_dir=None, **options):
         self.runner = runner or EchoRunner()
         self.scheduler = Scheduler(KVCache(blocks), step_times(largest), slots)
         with tempfile.TemporaryDirectory() as folder:
             self.board = Board(board_dir or Path(folder), Device("cpu"))
-        self.engine = Engine(self.scheduler, self.runner, self, self.board)
+        self.engine = Engine(self.scheduler, self.runner, self, self.board, **options)
         self.tokens = defaultdict(list)
         self.samples = defaultdict(list)
         self.finished = {}

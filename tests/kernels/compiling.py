@@ -18,10 +18,11 @@ from slackwater.kernels.interface import Heads
 TYPES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int32: "*i32"}
 
 
-def launches(dtype, heads):
+def launches(dtype, heads, architecture):
     seen = []
     backend.launch = lambda kernel, _, *arguments, **constants: seen.append((kernel, arguments, constants))
     kernels = backend.TritonKernels("cpu", dtype, heads)
+    kernels.tall_stages = 5 if architecture == 90 else 3
     with np.errstate(all="ignore"):
         check.disagreements(kernels, heads, (heads.query * heads.size, 14336), [None], [(0, 1), (0, 33)])
     return seen
@@ -45,7 +46,7 @@ if __name__ == "__main__":
     variants = []
     for dtype in (torch.bfloat16, torch.float16):
         for heads in (Heads(32, 8, 128), Heads(9, 3, 64)):
-            for kernel, arguments, constants in launches(dtype, heads):
+            for kernel, arguments, constants in launches(dtype, heads, int(sys.argv[1])):
                 compiled = compile_for(int(sys.argv[1]), kernel, arguments, constants)
                 variants.append(
                     {

@@ -94,10 +94,10 @@ def test_settings_that_leave_one_token_are_greedy(fields):
 @pytest.mark.parametrize(
     ("fields", "param", "says"),
     [
-        ({"tools": [{"name": "f"}]}, "tools", "not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+        ({"tools": [{"name": "f"}, {"name": "f"}]}, "tools[1]", "different"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "no schema"),
         ({"lora": "x"}, "lora", "not supported"),
-        ({"image": [1]}, "image", "not supported"),
+        ({"image": [1]}, "image", "; send a"),
         ({"temperature": -3}, "temperature", "but it is -3"),
         ({"max_tokens": "8"}, "max_tokens", 'the string "8"'),
         ({"max_tokens": True}, "max_tokens", "but it is true"),

@@ -1,11 +1,13 @@
 """The native backend over a real engine process and the real model."""
 
 import asyncio
+import json
 import socket
 import subprocess
 import sys
 from contextlib import aclosing
 
+import jsonschema
 import pytest
 
 from slackwater.core.errors import Kind, RequestError
@@ -24,7 +26,7 @@ def native(tmp_path_factory):
     with theirs:
         code = f"from slackwater.engine.process import run; run({theirs.fileno()})"
         engine = subprocess.Popen([sys.executable, "-c", code], pass_fds=[theirs.fileno()])
-    settings = Settings(data_dir=tmp_path_factory.mktemp("native"), device="cpu", threads=1, kv_cache_mb=200, slots=3)
+    settings = Settings(data_dir=tmp_path_factory.mktemp("native"), device="cpu", threads=1, kv_cache_mb=12, slots=3)
     with asyncio.Runner() as runner:
         try:
             yield runner, runner.run(NativeBackend.connect(ours, fetch(FIRST_RUN_MODEL), settings)), engine
@@ -83,7 +85,7 @@ def test_a_reader_that_leaves_frees_its_slots(native, ask):
     runner, backend, _ = native
 
     async def leave():
-        sampling = Sampling(max_tokens=1000, ignore_eos=True, n=backend.slots)
+        sampling = Sampling(max_tokens=200, ignore_eos=True, n=backend.slots)
         async with aclosing(backend.generate(GenerateRequest(text=COUNTING, sampling=sampling), Tier.BATCH, "a")) as s:
             await anext(s)
 
@@ -93,6 +95,37 @@ def test_a_reader_that_leaves_frees_its_slots(native, ask):
     assert backend.status().queued_tokens - before < 300
     status = backend.status()
     assert status.kv_in_use == 0 < min(status.sync_s, status.queued_s, status.usage.prompt_tokens)
+
+
+def test_answers_keep_to_their_schemas_through_an_eviction(native):
+    """The cache holds 256 tokens, and the sync prompt takes nearly all of them."""
+    runner, backend, _ = native
+    schemas = [
+        {"type": "array", "items": {"type": "integer", "minimum": 10, "maximum": 99}, "minItems": 9, "maxItems": 9},
+        {
+            "properties": {"id": {"type": "string", "format": "date"}},
+            "required": ["id"],
+            "additionalProperties": False,
+            "type": "object",
+        },
+    ]
+
+    async def answer(schema):
+        request = GenerateRequest(text="JSON:", schema=schema, sampling=Sampling(seed=1, stop=(",",), ignore_eos=True))
+        deltas = []
+        async for delta in backend.generate(request, Tier.BATCH, "a"):
+            deltas.append(delta)
+            if len(deltas) == 4 and schema is schemas[0]:
+                flood = GenerateRequest(text=" sea" * 250, sampling=Sampling(max_tokens=1))
+                assert [each async for each in backend.generate(flood, Tier.SYNC, "b")]
+        return Generation.from_deltas(deltas).choices[0]
+
+    async def both():
+        return await asyncio.gather(*map(answer, schemas))
+
+    for schema, choice in zip(schemas, runner.run(both()), strict=True):
+        assert (choice.finish_reason, choice.structured) == ("stop", True)
+        jsonschema.validate(json.loads(choice.text), schema)
 
 
 def test_the_death_of_the_engine_reaches_every_reader(native, ask):

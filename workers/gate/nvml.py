@@ -104,13 +104,14 @@ class NvmlProbe:
     def _by_process(self) -> float | None:
         """The share that other processes took, or None where NVML's view of processes cannot be trusted."""
         try:
-            pids = {process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)}
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
         except pynvml.NVMLError:
             return None
         with suppress(pynvml.NVMLError):  # A game or a renderer is not on the first list.
-            pids |= {process.pid for process in pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._handle)}
-        if len(pids) == 1:
+            processes += pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._handle)
+        if len(processes) == 1:  # Not by their ids, which a container may show as all the same.
             return 0.0
+        pids = {process.pid for process in processes}
         if pids != self._pids:
             self._pids = pids
             self._family.refresh()

@@ -1,7 +1,6 @@
 """A POST to a receiver that nobody vouches for: to a checked address only, and within one deadline."""
 
 import asyncio
-import base64
 import ssl
 import threading
 import time
@@ -14,6 +13,7 @@ import httpx
 
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.errors import RequestError
+from slackwater.workers.pinned import pinned_request
 
 # What an attempt has left once the process is told to stop.
 _STOP_GRACE_S = 1.0
@@ -71,7 +71,8 @@ class Sender:
         async with httpx.AsyncHTTPTransport(verify=self._tls) as transport:
 
             async def send_to(address: str) -> Answer:
-                request = _request(httpx.URL(url), address, headers, body, connect_s=self.timeout_s / len(addresses))
+                sent, connect_s = {**headers, "content-type": "application/json"}, self.timeout_s / len(addresses)
+                request = pinned_request("POST", httpx.URL(url), address, sent, body, connect_s)
                 response = await transport.handle_async_request(request)
                 status, retry_after_s = response.status_code, _retry_after_s(response.headers.get("retry-after", ""))
                 return Answer(f"HTTP {status}", status, retry_after_s, await _excerpt(response))
@@ -92,15 +93,6 @@ async def _excerpt(response: httpx.Response) -> bytes:
                     break
     await response.aclose()
     return excerpt[:_EXCERPT_BYTES]
-
-
-def _request(url: httpx.URL, address: str, headers: Mapping[str, str], body: bytes, connect_s: float) -> httpx.Request:
-    """It connects to `address`; the Host header, SNI and the certificate check keep the URL's own host."""
-    sent = {**headers, "host": url.netloc.decode(), "content-type": "application/json", "user-agent": "Slackwater"}
-    if url.userinfo:
-        sent["authorization"] = "Basic " + base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
-    extensions = {"sni_hostname": url.raw_host.decode().removesuffix("."), "timeout": {"connect": connect_s}}
-    return httpx.Request("POST", url.copy_with(host=address), headers=sent, content=body, extensions=extensions)
 
 
 def _is_tls(error: BaseException | None) -> bool:

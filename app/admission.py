@@ -1,0 +1,60 @@
+"""Whether a model can answer a request, as far as that is known before a worker sees it."""
+
+from dataclasses import replace
+
+from anyio import to_thread
+
+from slackwater.app.gateway import Gateway
+from slackwater.core.requests import EncodeRequest, GenerateRequest, Request
+from slackwater.engine.schemas import schema_problem
+from slackwater.protocol.images import is_data_url
+from slackwater.protocol.reading import Path, printable, refusal
+from slackwater.store.types import Model
+
+_TAKES = {
+    "generate": "generates text; send a prompt or messages",
+    "embed": "makes embeddings; send text to embed",
+    "rerank": "scores texts against a query; send a query and texts",
+}
+
+
+def admit(gateway: Gateway, name: str, model: Model, request: Request, at: Path = ()) -> Request:
+    """The request as it will run. `name` is the model or an alias. Checking a schema blocks."""
+    task = model.abilities.task
+    if isinstance(request, EncodeRequest):
+        if task == "embed" or (task == "rerank" and request.query is not None):
+            return replace(request, pooling=request.pooling or model.alias_pooling.get(name))
+    elif task == "generate":
+        _check_images(gateway, name, model, request, at)
+        _check_schemas(request, at)
+        return request
+    raise refusal(at, f"does not suit `{printable(name)}`, which {_TAKES[task]}")
+
+
+async def admit_live(gateway: Gateway, name: str, model: Model, request: Request) -> Request:
+    if isinstance(request, GenerateRequest) and (request.schema is not None or request.tools):
+        return await to_thread.run_sync(admit, gateway, name, model, request, limiter=gateway.parse_threads)
+    return admit(gateway, name, model, request)
+
+
+def _check_images(gateway: Gateway, name: str, model: Model, request: GenerateRequest, at: Path) -> None:
+    for image in request.images:
+        where = (*at, "messages", image.message, "content")
+        if not model.abilities.vision:
+            raise refusal(where, f"has an image_url, but `{printable(name)}` reads only text; use a vision model")
+        if is_data_url(image.url):
+            continue
+        if gateway.settings.image_urls != "remote":
+            raise refusal(where, "has an image_url to fetch; send a data URL, or have the operator set --image-urls")
+        gateway.guard.check(image.url, trusted=False, param="image_url")
+
+
+def _check_schemas(request: GenerateRequest, at: Path) -> None:
+    enforced: list[tuple[Path, object]] = [] if request.schema is None else [(("response_format",), request.schema)]
+    if (tools := request.tools) and (tools.required or enforced):
+        enforced += [(("tools", tools.offered.index(tool)), tool.parameters) for tool in tools.allowed]
+    for where, schema in enforced:
+        if problem := schema_problem(schema):
+            raise refusal(
+                (*at, *where), f"has a schema that cannot be enforced ({printable(problem, 300)}); change that"
+            )

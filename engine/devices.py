@@ -1,0 +1,18 @@
+"""From the operator's name for a device to the device."""
+
+import torch
+
+from slackwater.core.errors import StartupError
+from slackwater.core.models import Device
+
+
+def open_device(name: str) -> Device:
+    """A GPU becomes torch's current one."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return Device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise StartupError(f"torch finds no device {name}: check the driver, or start with --device cpu.")
+    torch.cuda.set_device(index)
+    gpu = torch.cuda.get_device_properties(index)
+    return Device("cuda", f"GPU-{gpu.uuid}", f"GPU {index}", gpu.name)

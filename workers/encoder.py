@@ -1,0 +1,77 @@
+"""The backend for an encoder model on Slackwater's own engine."""
+
+import socket
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+
+import numpy as np
+
+from slackwater.core.errors import Failure, Kind, RequestError
+from slackwater.core.requests import EncodeRequest, Request, Tier
+from slackwater.core.results import Delta, Encoding, Usage
+from slackwater.core.settings import Settings
+from slackwater.engine.encoder.checkpoint import EncoderCheckpoint
+from slackwater.engine.encoder.jobs import EncoderLoad, Job
+from slackwater.engine.encoder.text import EncoderTokenizer
+from slackwater.engine.messages import Loaded
+from slackwater.engine.sampling import Floats
+from slackwater.workers.engine_link import WRONG_TASK, Connection, EngineBackend
+
+_ITEMS_PER_SLOT = 4  # Texts hold no cache, and the more of them wait, the closer in length a step's are.
+
+
+class EncoderBackend(EngineBackend):
+    def __init__(
+        self,
+        connection: Connection,
+        tokenizer: EncoderTokenizer,
+        checkpoint: EncoderCheckpoint,
+        loaded: Loaded,
+        settings: Settings,
+    ) -> None:
+        super().__init__(connection, replace(checkpoint.info, context_length=loaded.context_length), loaded, settings)
+        self.slots *= _ITEMS_PER_SLOT
+        self._tokenizer = tokenizer
+        self._checkpoint = checkpoint
+
+    @classmethod
+    async def connect(cls, sock: socket.socket, checkpoint: EncoderCheckpoint, settings: Settings) -> "EncoderBackend":
+        length = min(checkpoint.info.context_length, settings.context_length or 1 << 31)
+        load = EncoderLoad(checkpoint, settings.data_dir / "devices", settings.device, settings.threads, length)
+        connection, loaded, tokenizer = await Connection.open(sock, load, lambda: EncoderTokenizer(checkpoint, length))
+        return cls(connection, tokenizer, checkpoint, loaded, settings)
+
+    async def generate(self, request: Request, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+        if not isinstance(request, EncodeRequest) or (self._checkpoint.scores and request.query is None):
+            raise RequestError.of(WRONG_TASK)
+        size = request.characters + 20 * len(request.texts)
+        texts = await self._tokenized(lambda: self._tokenizer.texts(request), tier, size)
+        job = Job(next(self._ids), tier, texts, request.pooling or self._checkpoint.pooling)
+        try:
+            outputs: Floats | Failure = await self._connection.start(tier, job).get()
+        finally:
+            self._connection.abort(job.id)
+        if isinstance(outputs, Failure):
+            raise RequestError.of(outputs)
+        usage = Usage(sum(len(text.token_ids) for text in texts))
+        self._usage += usage
+        if request.query is None:
+            vectors = tuple(vector.astype("<f4").tobytes() for vector in _cut(outputs, request.dimensions))
+            yield Delta(usage=usage, encoding=Encoding(usage, vectors, pooling=job.pooling, form=request.form))
+        else:
+            scores = outputs[:, 0] if self._checkpoint.scores else _unit(outputs[1:]) @ _unit(outputs[:1])[0]
+            yield Delta(usage=usage, encoding=Encoding(usage, scores=Encoding.ranked(scores.tolist(), request.top_k)))
+
+
+def _cut(vectors: Floats, dimensions: int | None) -> Floats:
+    width = vectors.shape[1]
+    if dimensions in (None, width):
+        return vectors
+    if dimensions and dimensions > width:
+        raise RequestError(Kind.INVALID_REQUEST, f"`dimensions` must be at most this model's {width}.", "dimensions")
+    return _unit(vectors[:, :dimensions])
+
+
+def _unit(vectors: Floats) -> Floats:
+    scaled: Floats = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+    return scaled

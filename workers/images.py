@@ -1,0 +1,87 @@
+"""An image's bytes: from its data URL, or from an address that the guard permits."""
+
+import asyncio
+import ssl
+from contextlib import suppress
+from functools import cached_property
+
+import httpx
+
+from slackwater.core.addresses import AddressGuard
+from slackwater.core.errors import RequestError
+from slackwater.core.requests import Image
+from slackwater.core.settings import Settings
+from slackwater.protocol.images import MAX_IMAGE_BYTES, data_of, is_data_url
+from slackwater.protocol.reading import MB, refusal
+from slackwater.workers.pinned import pinned_request
+
+FETCH_S = 20.0
+_REDIRECTS = 3
+_CONNECT_S = 5.0
+
+
+class ImageFetcher:
+    def __init__(self, settings: Settings, guard: AddressGuard | None = None) -> None:
+        self._remote = settings.image_urls == "remote"
+        self._guard = guard or AddressGuard(settings.webhook_allow)
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        return httpx.create_ssl_context()
+
+    async def read(self, image: Image) -> bytes:
+        """Errors never quote the URL, which may carry a secret."""
+        at = ("messages", image.message, "content")
+        if is_data_url(image.url):
+            return await asyncio.to_thread(data_of, image.url, at)
+        try:
+            if not self._remote:
+                raise _Failed("this worker was started without --image-urls remote")
+            async with asyncio.timeout(FETCH_S):
+                return await self._fetch(image.url)
+        except _Failed as error:
+            cause = str(error)
+        except TimeoutError:
+            cause = f"it took over {FETCH_S:g} s"
+        except (httpx.TransportError, httpx.InvalidURL, OSError, UnicodeError):
+            cause = "its host did not answer"
+        raise refusal(at, f"has an image_url that could not be fetched ({cause}); send a data URL")
+
+    async def _fetch(self, url: str) -> bytes:
+        for _ in range(1 + _REDIRECTS):
+            try:
+                addresses = await asyncio.to_thread(self._guard.resolve, url, trusted=False, param="image_url")
+            except RequestError as error:
+                raise _Failed(str(error).removesuffix(".")) from None
+            # A transport for each hop: a pooled connection would be reused for another name on the same address.
+            async with httpx.AsyncHTTPTransport(verify=self._tls) as transport:
+                response = await _get(transport, httpx.URL(url), addresses)
+                if not response.has_redirect_location:
+                    return await _body(response)
+            url = str(httpx.URL(url).join(response.headers["location"]))
+        raise _Failed(f"it redirects more than {_REDIRECTS} times")
+
+
+class _Failed(Exception):
+    pass
+
+
+async def _get(transport: httpx.AsyncHTTPTransport, url: httpx.URL, addresses: list[str]) -> httpx.Response:
+    *others, last = (
+        pinned_request("GET", url, address, {"accept": "image/*"}, b"", _CONNECT_S) for address in addresses
+    )
+    for request in others:
+        with suppress(httpx.ConnectError, httpx.ConnectTimeout):
+            return await transport.handle_async_request(request)
+    return await transport.handle_async_request(last)
+
+
+async def _body(response: httpx.Response) -> bytes:
+    if response.status_code != 200:
+        raise _Failed(f"HTTP {response.status_code}")
+    body = bytearray()
+    async for chunk in response.aiter_raw():
+        body += chunk
+        if len(body) > MAX_IMAGE_BYTES:
+            raise _Failed(f"it is past the limit of {MAX_IMAGE_BYTES // MB} MB")
+    return bytes(body)
