@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PACKAGES := app cli core engine kernels migrations protocol store workers
 LINT := .tools/lint
+CLIENTS := .tools/clients
 
-.PHONY: serve test lint lock
+.PHONY: serve test test-clients lint lock
 
 serve: .venv/.serve
 	@exec "$(BIN)/slackwater" serve $(ARGS)
@@ -13,6 +14,16 @@ test: .venv/.dev
 	"$(BIN)/python" -m tests.browser
 	$(MAKE) --no-print-directory lint
 	"$(BIN)/pytest" --numprocesses 2 --dist loadfile $(ARGS)
+
+# Other people's clients, which need Node.js.
+test-clients: .venv/.dev $(CLIENTS)/.installed
+	"$(BIN)/python" -m tests.services
+	"$(BIN)/pytest" tests/clients $(ARGS)
+
+$(CLIENTS)/.installed: tests/clients/package.json tests/clients/requirements.txt
+	mkdir -p $(CLIENTS) && cp tests/clients/package.json $(CLIENTS) && npm install --prefix $(CLIENTS)
+	$(PYTHON) -m venv $(CLIENTS)/venv && $(CLIENTS)/venv/bin/pip install --no-compile -r tests/clients/requirements.txt
+	@touch $@
 
 # mypy and import-linter cannot follow an editable install, so they read a folder of links laid out as the wheel is.
 lint: .venv/.dev

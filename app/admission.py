@@ -1,10 +1,10 @@
 """Whether a model can answer a request, as far as that is known before a worker sees it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from anyio import to_thread
+from anyio import CapacityLimiter, to_thread
 
-from slackwater.app.gateway import Gateway
+from slackwater.core.addresses import AddressGuard
 from slackwater.core.requests import EncodeRequest, GenerateRequest, Request
 from slackwater.engine.schemas import schema_problem
 from slackwater.protocol.images import is_data_url
@@ -18,35 +18,41 @@ _TAKES = {
 }
 
 
-def admit(gateway: Gateway, name: str, model: Model, request: Request, at: Path = ()) -> Request:
-    """The request as it will run. `name` is the model or an alias. Checking a schema blocks."""
-    task = model.abilities.task
-    if isinstance(request, EncodeRequest):
-        if task == "embed" or (task == "rerank" and request.query is not None):
-            return replace(request, pooling=request.pooling or model.alias_pooling.get(name))
-    elif task == "generate":
-        _check_images(gateway, name, model, request, at)
-        _check_schemas(request, at)
-        return request
-    raise refusal(at, f"does not suit `{printable(name)}`, which {_TAKES[task]}")
+@dataclass(frozen=True, slots=True)
+class Admission:
+    image_guard: AddressGuard | None
+    """None when images are not fetched."""
+    threads: CapacityLimiter
 
+    def admit(self, name: str, model: Model, request: Request, at: Path = ()) -> Request:
+        """The request as it will run. `name` is the model or an alias. Checking a schema blocks."""
+        task = model.abilities.task
+        if isinstance(request, EncodeRequest):
+            if task == "embed" or (task == "rerank" and request.query is not None):
+                return replace(request, pooling=request.pooling or model.alias_pooling.get(name))
+        elif task == "generate":
+            self._check_images(name, model, request, at)
+            _check_schemas(request, at)
+            return request
+        raise refusal(at, f"does not suit `{printable(name)}`, which {_TAKES[task]}")
 
-async def admit_live(gateway: Gateway, name: str, model: Model, request: Request) -> Request:
-    if isinstance(request, GenerateRequest) and (request.schema is not None or request.tools):
-        return await to_thread.run_sync(admit, gateway, name, model, request, limiter=gateway.parse_threads)
-    return admit(gateway, name, model, request)
+    async def admit_live(self, name: str, model: Model, request: Request) -> Request:
+        if isinstance(request, GenerateRequest) and (request.schema is not None or request.tools):
+            return await to_thread.run_sync(self.admit, name, model, request, limiter=self.threads)
+        return self.admit(name, model, request)
 
-
-def _check_images(gateway: Gateway, name: str, model: Model, request: GenerateRequest, at: Path) -> None:
-    for image in request.images:
-        where = (*at, "messages", image.message, "content")
-        if not model.abilities.vision:
-            raise refusal(where, f"has an image_url, but `{printable(name)}` reads only text; use a vision model")
-        if is_data_url(image.url):
-            continue
-        if gateway.settings.image_urls != "remote":
-            raise refusal(where, "has an image_url to fetch; send a data URL, or have the operator set --image-urls")
-        gateway.guard.check(image.url, trusted=False, param="image_url")
+    def _check_images(self, name: str, model: Model, request: GenerateRequest, at: Path) -> None:
+        for image in request.images:
+            where = (*at, "messages", image.message, "content")
+            if not model.abilities.vision:
+                raise refusal(where, f"has an image_url, but `{printable(name)}` reads only text; use a vision model")
+            if is_data_url(image.url):
+                continue
+            if self.image_guard is None:
+                raise refusal(
+                    where, "has an image_url to fetch; send a data URL, or have the operator set --image-urls"
+                )
+            self.image_guard.check(image.url, trusted=False, param="image_url")
 
 
 def _check_schemas(request: GenerateRequest, at: Path) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 
 from slackwater.core.errors import Kind, RequestError
@@ -44,18 +45,22 @@ class Directory:
     async def model(self, name: str, key: Key) -> Model:
         if name not in self.models:
             await self.refresh()
-        if (model := self.models.get(name)) and _allows(key, model):
-            return model
-        allowed = list(self.models_for(key))
-        more = " (/v1/models lists the rest)" if len(allowed) > _NAMES_IN_ERROR else ""
-        fix = (
-            f"use one of {', '.join(allowed[:_NAMES_IN_ERROR])}{more}"
-            if allowed
-            else "this server has none yet, so start a worker"
-        )
-        if key.models is not None:
-            raise RequestError(Kind.FORBIDDEN, f"This key may not use `{printable(name)}`; {fix}.", "model")
-        raise RequestError(Kind.UNKNOWN_MODEL, f"No model is named `{printable(name)}`; {fix}.", "model")
+        return choose_model(self.models, name, key)
+
+
+def choose_model(models: Mapping[str, Model], name: str, key: Key) -> Model:
+    if (model := models.get(name)) and _allows(key, model):
+        return model
+    allowed = [other for other, model in models.items() if _allows(key, model)]
+    more = " (/v1/models lists the rest)" if len(allowed) > _NAMES_IN_ERROR else ""
+    fix = (
+        f"use one of {', '.join(allowed[:_NAMES_IN_ERROR])}{more}"
+        if allowed
+        else "this server has none yet, so start a worker"
+    )
+    if key.models is not None:
+        raise RequestError(Kind.FORBIDDEN, f"This key may not use `{printable(name)}`; {fix}.", "model")
+    raise RequestError(Kind.UNKNOWN_MODEL, f"No model is named `{printable(name)}`; {fix}.", "model")
 
 
 def _allows(key: Key, model: Model) -> bool:

@@ -1,8 +1,9 @@
 """What every route does with HTTP: learn who is calling, read a body within the limits, and answer."""
 
 import asyncio
+import hashlib
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -16,18 +17,21 @@ from starlette.types import Receive, Scope, Send
 from slackwater.app.dispatch import Deltas
 from slackwater.app.gateway import Gateway
 from slackwater.core.errors import Kind, RequestError
-from slackwater.core.results import answer_of
+from slackwater.core.requests import Tier
+from slackwater.core.results import Delta, answer_of
 from slackwater.protocol.answers import Stamp
 from slackwater.protocol.generation import AFFINITY_HEADER, Manner
-from slackwater.protocol.reading import MB, read_object
-from slackwater.protocol.streams import EventWriter
+from slackwater.protocol.reading import MB, read_object, refusal
+from slackwater.protocol.streams import KEEP_ALIVE, EventWriter
 from slackwater.protocol.workers_ai import query_flag
-from slackwater.store.types import Key, Model
+from slackwater.store.types import Idempotency, Key, Model
 
 T = TypeVar("T")
 
 # Parsing this much takes about as long as handing it to a thread.
 _INLINE_BYTES = 8 << 10
+KEEP_ALIVE_S = 10.0
+_MAX_IDEMPOTENCY_KEY = 255
 _EVENT_STREAM = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -53,8 +57,9 @@ class Caller:
     async def model(self, name: str) -> Model:
         return await self.gateway.directory.model(name, self.key)
 
-    def stamp(self, model: str) -> Stamp:
-        return Stamp(self.request_id, int(time.time()), model)
+    def stamp(self, model: str, tier: Tier | None = None) -> Stamp:
+        shown = msgspec.UNSET if tier is None else "flex" if tier is Tier.FLEX else "default"
+        return Stamp(self.request_id, int(time.time()), model, shown)
 
 
 class Upload:
@@ -93,10 +98,22 @@ def _too_large(limit_mb: int) -> RequestError:
 
 
 async def read_json(request: Request, parser: Callable[[dict[str, Any]], T]) -> T:
-    """The body of any route but `ai/run`."""
+    """The body of any route but `ai/run`. None at all is an empty object."""
     settings = Caller.of(request).gateway.settings
     upload = await Upload.read(request, min(settings.max_request_mb, settings.max_body_mb))
-    return await upload.parse(lambda _: parser(read_object(upload.chunks, settings)))
+    return await upload.parse(lambda _: parser(read_object(upload.chunks, settings) if upload.size else {}))
+
+
+def idempotency_of(request: Request, parts: Iterable[bytes]) -> Idempotency | None:
+    """`parts` are what makes the request what it is. They are read only if it has a key."""
+    if (key := request.headers.get("idempotency-key")) is None:
+        return None
+    if not 1 <= len(key) <= _MAX_IDEMPOTENCY_KEY:
+        raise refusal(("Idempotency-Key",), f"must have 1 to {_MAX_IDEMPOTENCY_KEY} characters; send a UUID")
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return Idempotency(key, digest.digest())
 
 
 def manner_of(request: Request, in_body: Manner) -> Manner:
@@ -130,20 +147,32 @@ class Answer(Response):
         return cls(write)
 
     @classmethod
-    def streamed(cls, answer: Deltas, writer: EventWriter) -> "Answer":
+    def streamed(cls, answer: Deltas, writer: EventWriter, tier: Tier = Tier.SYNC) -> "Answer":
+        """A flex stream may wait for hours, so it sends keep-alives, and the first of them is the status line too."""
+
         async def write(_scope: Scope, _receive: Receive, send: Send) -> None:
+            begun = False
+
+            async def put(events: bytes, more: bool = True) -> None:
+                nonlocal begun
+                if not begun:
+                    await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
+                    begun = True
+                await send({"type": "http.response.body", "body": events, "more_body": more})
+
             async with aclosing(answer):
-                deltas = await anext(answer)
-                await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
                 try:
-                    while deltas[-1].usage is None:
+                    while True:
+                        deltas = await (_patiently(answer, put) if tier is Tier.FLEX else anext(answer))
                         events = b"".join(map(writer.write, deltas))
-                        await send({"type": "http.response.body", "body": events, "more_body": True})
-                        deltas = await anext(answer)
-                    events = b"".join(map(writer.write, deltas))
+                        if deltas[-1].usage:
+                            break
+                        await put(events)
                 except RequestError as error:
+                    if not begun:
+                        raise
                     events = writer.fail(error.failure)
-            await send({"type": "http.response.body", "body": events})
+            await put(events, more=False)
 
         return cls(write)
 
@@ -158,3 +187,16 @@ class Answer(Response):
             leaving.cancel()
         if writing.done():
             writing.result()
+
+
+async def _patiently(answer: Deltas, put: Callable[[bytes], Awaitable[None]]) -> list[Delta]:
+    async def keep_alive() -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_S)
+            await put(KEEP_ALIVE)
+
+    keeping_alive = asyncio.create_task(keep_alive())
+    try:
+        return await anext(answer)
+    finally:
+        keeping_alive.cancel()

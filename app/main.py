@@ -13,7 +13,21 @@ from slackwater.app import admin
 from slackwater.app.front import Front, bad_parameter, no_route
 from slackwater.app.gateway import Gateway, running
 from slackwater.app.openapi import document
-from slackwater.app.routes import ACCOUNT, batches, dashboard, health, metrics, models, openai, run, webhooks
+from slackwater.app.routes import (
+    ACCOUNT,
+    batches,
+    dashboard,
+    files,
+    health,
+    metrics,
+    models,
+    openai,
+    openai_batches,
+    responses,
+    run,
+    subscriptions,
+    webhooks,
+)
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.settings import Settings
 from slackwater.store import Store
@@ -41,11 +55,14 @@ def create_app(settings: Settings, store: Store) -> FastAPI:
     app.add_middleware(Front)
     # Routes are tried in order, so those on the sync path come first.
     app.include_router(run.router, prefix=ACCOUNT)
-    for router in (openai.router, webhooks.router):
+    app.include_router(run.binding)
+    for router in (openai.router, responses.router, openai_batches.router, files.router, webhooks.router):
         app.include_router(router)
         app.include_router(router, prefix=ACCOUNT, include_in_schema=False)
     app.include_router(batches.router, prefix=ACCOUNT)
     app.include_router(models.router, prefix=ACCOUNT)
+    app.include_router(models.binding)
+    app.include_router(subscriptions.router)
     app.include_router(admin.router)
     app.include_router(dashboard.router)
     app.include_router(health.router)

@@ -77,7 +77,7 @@ def document(app: FastAPI) -> dict[str, Any]:
         for operation in operations.values():
             schemas.update(operation.pop("x-schemas", {}))
             if "{account_id}" in path:
-                operation["parameters"].insert(0, _ACCOUNT_ID)
+                operation.setdefault("parameters", []).insert(0, _ACCOUNT_ID)
             if path not in PUBLIC_PATHS:
                 operation["security"] = [{"key": []}]
             # A bad parameter gets the route's own error body, not FastAPI's.

@@ -49,7 +49,7 @@ def _queued(http: httpx.Client, model: str, requests: list[dict[str, Any]]) -> t
 
 async def schemas() -> dict[str, Any]:
     """Each of 200 schemas is new to the engine. The free answers are made exactly as long as the bound ones were."""
-    dice, ratios, valid = random.Random(0), [], 0
+    dice, ratios, invalid = random.Random(0), [], []
     async with slackwater() as server:
         with server.client() as http:
             http.patch(f"/admin/models/{FIRST_RUN_MODEL}/controls", json={"gate_close": 1})
@@ -75,9 +75,10 @@ async def schemas() -> dict[str, Any]:
                 )
                 for result, shape in zip(bound, shapes, strict=True):
                     checker = jsonschema.Draft202012Validator(shape, format_checker=jsonschema.FormatChecker())
-                    valid += checker.is_valid(result["response"])
+                    if not checker.is_valid(result["response"]):
+                        invalid.append(result["choices"][0]["message"]["content"])
                 ratios.append({"ratio": free_s / bound_s, "tokens_per_s": sum(lengths) / bound_s})
-    return {"valid_of_200": valid, "rounds": ratios}
+    return {"invalid_of_200": invalid, "rounds": ratios}
 
 
 async def embeddings() -> dict[str, Any]:

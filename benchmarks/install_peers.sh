@@ -5,7 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 mkdir -p .tools/peers && cd .tools/peers
 
-../../.venv/bin/pip install -q --no-deps --target python sentence-transformers scikit-learn scipy joblib narwhals threadpoolctl
+../../.venv/bin/pip install -q --no-deps --target python sentence-transformers scikit-learn scipy joblib narwhals \
+    cloudpickle threadpoolctl
 
 python3 -m venv venv
 venv/bin/pip install -q scikit-build-core gguf torch==2.13.0

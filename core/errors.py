@@ -21,6 +21,7 @@ class Kind(StrEnum):
     UNAVAILABLE = "unavailable"
     STORAGE_FULL = "storage_full"
     CANCELLED = "cancelled"
+    EXPIRED = "expired"
     ENGINE_DIED = "engine_died"
     INTERNAL = "internal"
 

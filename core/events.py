@@ -13,10 +13,21 @@ class EventType(StrEnum):
     SUCCEEDED = "cf.workersAi.model.batch.succeeded"
     FAILED = "cf.workersAi.model.batch.failed"
     TEST = "slackwater.webhook.test"
+    BATCH_COMPLETED = "batch.completed"
+    BATCH_FAILED = "batch.failed"
+    BATCH_EXPIRED = "batch.expired"
+    BATCH_CANCELLED = "batch.cancelled"
+    RESPONSE_COMPLETED = "response.completed"
+    RESPONSE_FAILED = "response.failed"
+    RESPONSE_CANCELLED = "response.cancelled"
+    RESPONSE_INCOMPLETE = "response.incomplete"
 
 
 BATCH_EVENTS = (EventType.QUEUED, EventType.SUCCEEDED, EventType.FAILED)
-"""What an endpoint can subscribe to."""
+"""Workers AI's, which every batch has."""
+OPENAI_EVENTS = tuple(kind for kind in EventType if kind.startswith(("batch.", "response.")))
+"""A batch that was made through OpenAI's API also has one of these, when it ends."""
+ENDPOINT_EVENTS = (*BATCH_EVENTS, *OPENAI_EVENTS)
 
 
 @dataclass(frozen=True, slots=True)

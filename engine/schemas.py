@@ -11,11 +11,24 @@ LIMITS = LLParserLimits(verbose_errors=False)
 
 # White space stands only beside a separator, and only this much, so that a model cannot spend its tokens on it.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": r",( |\n {0,16})?", "key_separator": ": ?"}
+# llguidance's own pattern for a date lets in the year 0, and February 29 of any year.
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = "([1-9]...|0[1-9]..|00[1-9].|000[1-9])"
+_REAL_DATE = f"^({_YEAR}-(0[^2]-|1.-|02-([01]|2[0-8]))|(..{_FOURS}|{_FOURS}00)-02-29)"
 
 
 def json_rule(schema: Any) -> str:
     """The right side of a Lark rule."""
-    return "%json " + json.dumps({**schema, "x-guidance": _OPTIONS})
+    return "%json " + json.dumps({**_with_real_dates(schema), "x-guidance": _OPTIONS})
+
+
+def _with_real_dates(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_with_real_dates(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    real = {"pattern": _REAL_DATE} if schema.get("format") in ("date", "date-time") else {}
+    return real | {key: value if key in ("const", "enum") else _with_real_dates(value) for key, value in schema.items()}
 
 
 def schema_problem(schema: Any) -> str:

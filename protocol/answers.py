@@ -22,6 +22,7 @@ class Stamp:
     id: str
     created: int
     model: str
+    service_tier: str | UnsetType = UNSET
 
 
 class PromptDetails(Struct):
@@ -142,11 +143,14 @@ class ChatCompletion(Struct, tag_field="object", tag="chat.completion"):
     model: str
     choices: list[ChatChoice]
     usage: TokenUsage
+    service_tier: str | UnsetType = UNSET
 
 
 def chat_completion(stamp: Stamp, generation: Generation) -> ChatCompletion:
     usage = TokenUsage.of(generation.usage)
-    return ChatCompletion(f"chatcmpl-{stamp.id}", stamp.created, stamp.model, chat_choices(generation), usage)
+    return ChatCompletion(
+        f"chatcmpl-{stamp.id}", stamp.created, stamp.model, chat_choices(generation), usage, stamp.service_tier
+    )
 
 
 class TextChoice(Struct, gc=False):
@@ -196,6 +200,7 @@ class ChatChunk(Struct, tag_field="object", tag="chat.completion.chunk", gc=Fals
     choices: list[ChunkChoice]
     usage: TokenUsage | UnsetType | None = UNSET
     error: OpenAIError | UnsetType = UNSET
+    service_tier: str | UnsetType = UNSET
 
 
 class ResponseChunk(Struct, gc=False):

@@ -1,5 +1,6 @@
 """What a client reads about a batch: Workers AI's submit and poll answers, and our additions to them."""
 
+from collections.abc import Callable
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -69,9 +70,9 @@ class Finished(Struct):
     usage: TokenUsage
 
 
-def around_responses(usage: Usage) -> tuple[bytes, bytes]:
+def around_responses(usage: Usage, wrap: Callable[[Any], object] = Envelope) -> tuple[bytes, bytes]:
     """A finished poll's JSON before its first item and after its last, so that the items can be streamed."""
-    before, opening, after = msgspec.json.encode(Envelope(Finished([], TokenUsage.of(usage)))).partition(b"[")
+    before, opening, after = msgspec.json.encode(wrap(Finished([], TokenUsage.of(usage)))).partition(b"[")
     return before + opening, after
 
 

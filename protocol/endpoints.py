@@ -5,20 +5,45 @@ from typing import Annotated
 from msgspec import UNSET, Struct, UnsetType
 from pydantic import Field
 
-from slackwater.core.events import BATCH_EVENTS
-from slackwater.protocol.schema import Body, required
+from slackwater.core.events import ENDPOINT_EVENTS
+from slackwater.protocol.schema import Body, optional, required
+
+_TYPES = f"a list of one or more of {', '.join(ENDPOINT_EVENTS)}"
 
 
 class NewEndpoint(Body):
     name: str = required("a string of 1 to 256 characters", min_length=1, max_length=256)
     url: str = required("an http or https URL")
-    event_types: Annotated[list[str], Field(fail_fast=True)] = required(
-        f"a list of one or more of {', '.join(BATCH_EVENTS)}", min_length=1, max_length=64
-    )
+    event_types: Annotated[list[str], Field(fail_fast=True)] = required(_TYPES, min_length=1, max_length=64)
+
+
+class EndpointPatch(Body):
+    name: str | None = optional("a string of 1 to 256 characters", min_length=1, max_length=256)
+    url: str | None = optional("an http or https URL")
+    event_types: Annotated[list[str], Field(fail_fast=True)] | None = optional(_TYPES, min_length=1, max_length=64)
+
+
+class SecretRotation(Body):
+    keep_old_secret_active_for_24_hours: bool | None = optional("true or false")
+
+
+class EndpointTest(Body):
+    event_type: str = required(f"one of {', '.join(ENDPOINT_EVENTS)}")
+
+
+class TestResult(Struct, tag_field="object", tag="webhook_endpoint.test"):
+    webhook_endpoint_id: str
+    event_type: str
+    status_code: int
+    success: bool = True
+
+
+class EventTypes(Struct, tag_field="object", tag="list"):
+    data: list[str]
 
 
 class WebhookEndpoint(Struct, tag_field="object", tag="webhook_endpoint"):
-    """`signing_secret` appears only in the answer that creates the endpoint."""
+    """`signing_secret` appears only in the answer that makes it."""
 
     id: str
     name: str
@@ -27,13 +52,7 @@ class WebhookEndpoint(Struct, tag_field="object", tag="webhook_endpoint"):
     created_at: int
     signing_secret_hint: str
     signing_secret: str | UnsetType = UNSET
-
-
-class EndpointList(Struct, tag_field="object", tag="list"):
-    data: list[WebhookEndpoint]
-    first_id: str | None
-    last_id: str | None
-    has_more: bool
+    updated_at: int | UnsetType = UNSET
 
 
 class DeletedEndpoint(Struct, tag_field="object", tag="webhook_endpoint.deleted"):

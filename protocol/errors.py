@@ -36,6 +36,7 @@ _CODES = {
     Kind.UNAVAILABLE: _Codes(503, 3040, 503, "server_error", "unavailable"),
     Kind.STORAGE_FULL: _Codes(507, 4007, 507, "server_error", "storage_full"),
     Kind.CANCELLED: _Codes(408, 3008, 408, "invalid_request_error", "cancelled"),
+    Kind.EXPIRED: _Codes(408, 3007, 408, "invalid_request_error", "expired"),
     Kind.ENGINE_DIED: _Codes(500, 5001, 500, "server_error", "engine_died"),
     Kind.INTERNAL: _Codes(500, 4007, 500, "server_error", None),
 }

@@ -1,15 +1,24 @@
-"""Workers AI's batch events, as the bodies of webhooks."""
+"""Each dialect's events, as the bodies of webhooks."""
 
+import uuid
 from datetime import UTC, datetime
 
 import msgspec
 
-from slackwater.core.events import Event
+from slackwater.core.events import OPENAI_EVENTS, Event
 from slackwater.protocol.errors import workers_ai_error
+from slackwater.protocol.ids import openai_id
 
 
 def encode_event(event: Event, subscription: str) -> bytes:
     """The same event and subscription always give the same bytes, so every attempt carries one body."""
+    if event.type in OPENAI_EVENTS:
+        own_id = uuid.uuid5(uuid.UUID(event.batch), event.type).hex
+        data = {"id": openai_id("batch" if event.type.startswith("batch") else "resp", event.batch)}
+        when = int(event.created_at)
+        return msgspec.json.encode(
+            {"id": f"evt_{own_id}", "object": "event", "type": event.type, "created_at": when, "data": data}
+        )
     payload: dict[str, str | int] = {"requestId": event.batch}
     if event.failure is not None:
         status, envelope = workers_ai_error(event.failure)

@@ -92,6 +92,7 @@ class CallOptions(Body):
 class CallFields(Body):
     options: CallOptions | None = optional('an object such as {"rejectIfBusy": true}')
     rejectIfBusy: bool | None = optional("true or false; the same as in `options`")
+    prompt_cache_key: str | None = optional(f"a string; the same as the header {AFFINITY_HEADER}")
     service_tier: str | None = optional('a string; "flex" holds the call while it runs at queued priority')
 
     @property
@@ -100,7 +101,7 @@ class CallFields(Body):
             tier=Tier.FLEX if self.service_tier == "flex" else Tier.SYNC,
             stream=False,
             reject_if_busy=bool(self.rejectIfBusy or (self.options and self.options.rejectIfBusy)),
-            affinity=self.options.affinity if self.options else None,
+            affinity=(self.options.affinity if self.options else None) or self.prompt_cache_key,
         )
 
 

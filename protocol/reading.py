@@ -57,13 +57,37 @@ def refusal(path: Path, problem: str, kind: Kind = Kind.INVALID_REQUEST) -> Requ
 
 
 def read_object(
-    chunks: Iterable[bytes], settings: Settings, on_item: Callable[[int, Any], None] | None = None
+    chunks: Iterable[bytes],
+    settings: Settings,
+    on_item: Callable[[int, Any], None] | None = None,
+    within: str | None = None,
 ) -> dict[str, Any]:
     """Parse a JSON object whose every value is finite, valid Unicode, and within the limits.
 
-    With `on_item`, the items of a `requests` list are handed over one by one and left out of the result.
+    With `on_item`, the items of a `requests` list are handed over one by one and left out of the result. The
+    fields of the object named `within` are read as if they stood beside it.
     """
-    return _Reader(chunks, settings).body(on_item)
+    return _Reader(chunks, settings).body(on_item, within)
+
+
+def read_line(line: str, settings: Settings) -> Any:
+    """The same for one line of JSONL, which has no white space around it."""
+    try:
+        value, end = _parse(line)
+    except json.JSONDecodeError as error:
+        raise _not_json(error.msg.lower().removesuffix(" at"), error.pos) from None
+    except (ValueError, RecursionError):
+        raise _not_json("a number or nesting past the limits", 0) from None
+    if end < len(line):
+        raise _not_json("more text after the value", end)
+    _check(value, (), settings.max_json_depth)
+    return value
+
+
+def _not_json(what: str, at: int) -> RequestError:
+    return RequestError(
+        Kind.INVALID_REQUEST, f"The line is not valid JSON ({what} at character {at}); put one request on each line."
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +151,13 @@ class _Reader:
         self._room = settings.max_request_mb * MB
         """Characters left for everything outside the items of `requests`."""
 
-    def body(self, on_item: Callable[[int, Any], None] | None) -> dict[str, Any]:
+    def body(self, on_item: Callable[[int, Any], None] | None, within: str | None) -> dict[str, Any]:
+        fields = self._fields(on_item, within)
+        if self._peek():
+            raise self._malformed((), "more text after the closing brace", self._at)
+        return fields
+
+    def _fields(self, on_item: Callable[[int, Any], None] | None, within: str | None) -> dict[str, Any]:
         if not self._take("{"):
             raise refusal((), 'must be a JSON object, such as {"prompt": "Hello"}')
         fields: dict[str, Any] = {}
@@ -138,18 +168,18 @@ class _Reader:
             key = self._field(())
             if key in fields:
                 raise _repeated((), key)
-            if len(fields) == _MAX_FIELDS:
+            if len(fields) >= _MAX_FIELDS:
                 raise refusal((), f"has more than {_MAX_FIELDS} fields; leave out those that are not needed")
             if not self._take(":"):
                 raise self._malformed((), "expecting ':'", self._at)
-            if key == "requests" and on_item and self._take("["):
+            if key == within:
+                fields, within = self._fields(on_item, None) | fields, None
+            elif key == "requests" and on_item and self._take("["):
                 self._items(on_item)
                 fields[key] = []
             else:
                 fields[key] = self._field((key,))
             more = self._more("}", ())
-        if self._peek():
-            raise self._malformed((), "more text after the closing brace", self._at)
         return fields
 
     def _items(self, on_item: Callable[[int, Any], None]) -> None:

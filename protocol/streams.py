@@ -23,18 +23,23 @@ from slackwater.protocol.answers import (
 )
 from slackwater.protocol.errors import OpenAIError, WorkersAIError
 
+KEEP_ALIVE = b": keep-alive\n\n"
 _DONE = b"data: [DONE]\n\n"
 # JSON allows these raw, but clients that read with `str.splitlines` would cut an event at them.
 _LINE_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\x85\u2028\u2029"]
 _encode = msgspec.json.Encoder().encode
 
 
-def _event(chunk: Struct) -> bytes:
-    data = _encode(chunk)
+def json_line(value: object) -> bytes:
+    data = _encode(value)
     if not data.isascii():
         for raw, escaped in _LINE_BREAKS:
             data = data.replace(raw, escaped)
-    return b"data: %b\n\n" % data
+    return data
+
+
+def _event(chunk: Struct) -> bytes:
+    return b"data: %b\n\n" % json_line(chunk)
 
 
 class EventWriter(Protocol):
@@ -48,6 +53,7 @@ class EventWriter(Protocol):
 class ChatWriter:
     def __init__(self, stamp: Stamp, choices: int, include_usage: bool) -> None:
         self._head = f"chatcmpl-{stamp.id}", stamp.created, stamp.model
+        self._tier = stamp.service_tier
         self._include_usage = include_usage
         self._no_usage = None if include_usage else UNSET
         self._unstarted = set(range(choices))
@@ -64,7 +70,7 @@ class ChatWriter:
             self._unfinished.discard(delta.index)
         logprobs = chat_logprobs(delta.logprobs) if delta.logprobs else None
         choice = ChunkChoice(delta.index, message, logprobs, delta.finish_reason)
-        events = _event(ChatChunk(*self._head, [choice], self._no_usage))
+        events = _event(ChatChunk(*self._head, [choice], self._no_usage, service_tier=self._tier))
         if delta.usage is None:
             return events
         if self._include_usage:

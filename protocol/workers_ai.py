@@ -63,7 +63,13 @@ class PollBody(Body):
     request_id: str = required("a string, as the submit returned it")
 
 
+class BindingBody(Body):
+    inputs: RunInput | EncodeInput | SubmitBody | PollBody = required("what the REST route takes as its body")
+    options: CallOptions | None = optional('an object such as {"queueRequest": true}')
+
+
 _PER_ITEM = {*RunInput.model_fields, *EncodeInput.model_fields} - {
+    "prompt_cache_key",
     "options",
     "rejectIfBusy",
     "service_tier",
@@ -115,16 +121,20 @@ class Poll:
 
 
 def parse_run(
-    chunks: Iterable[bytes], query: Mapping[str, str], settings: Settings, pause: Callable[[], None] = lambda: None
+    chunks: Iterable[bytes],
+    query: Mapping[str, str],
+    settings: Settings,
+    pause: Callable[[], None] = lambda: None,
+    within: str | None = None,
 ) -> Sync | Submit | Poll:
-    """`pause` runs after each item of a batch."""
+    """`pause` runs after each item of a batch. The binding has its input `within` a field of the body."""
     items = Items()
 
     def add(index: int, value: Any) -> None:
         items.add(value, ("requests", index))
         pause()
 
-    fields = read_object(chunks, settings, add)
+    fields = read_object(chunks, settings, add, within)
     if fields.get("request_id") is not None:
         return Poll(validate(PollBody, fields).request_id)
 
@@ -205,7 +215,7 @@ class FlatCall(Struct):
     arguments: Any
 
 
-class RunOutput(ChatCompletion, tag="chat.completion"):
+class RunOutput(ChatCompletion, tag="chat.completion", kw_only=True):
     """A chat completion that also has its first choice in the older fields, so both kinds of client can read it."""
 
     response: Any
@@ -220,7 +230,9 @@ def run_output(stamp: Stamp, answer: Answer) -> RunOutput | EncodeOutput:
     response: Any = first.text
     if first.structured and not first.calls:
         response = _verbatim(first.text) if first.finish_reason == "stop" else None
-    return RunOutput(*head, chat_choices(answer), TokenUsage.of(answer.usage), response, _flat_calls(first))
+    return RunOutput(
+        *head, chat_choices(answer), TokenUsage.of(answer.usage), response=response, tool_calls=_flat_calls(first)
+    )
 
 
 def _verbatim(text: str) -> Any:

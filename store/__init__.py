@@ -12,6 +12,7 @@ from slackwater.store.database import Database, StoreUnavailable
 from slackwater.store.delivery_log import DeliveryLog
 from slackwater.store.doorbell import Doorbell
 from slackwater.store.endpoints import Endpoints
+from slackwater.store.files import Files
 from slackwater.store.history import History
 from slackwater.store.ingest import Ingest
 from slackwater.store.inspection import Inspection
@@ -21,7 +22,9 @@ from slackwater.store.overview import Overview
 from slackwater.store.queue import Queue
 from slackwater.store.retention import Retention
 from slackwater.store.sessions import Sessions
+from slackwater.store.subscriptions import Subscriptions
 from slackwater.store.usage import UsageLedger
+from slackwater.store.validation import Validation
 from slackwater.store.workers import Workers
 
 __all__ = ["Store", "StoreUnavailable"]
@@ -35,6 +38,9 @@ class Store:
         self.keys = Keys(self.database)
         self.catalogue = Catalogue(self.database)
         self.ingest = Ingest(self.database, self.doorbell)
+        self.files = Files(self.database)
+        self.validation = Validation(self.database, self.doorbell)
+        self.subscriptions = Subscriptions(self.database)
         self.batches = Batches(self.database)
         self.queue = Queue(self.database, self.doorbell)
         self.workers = Workers(self.database, self.queue)

@@ -7,18 +7,20 @@ from typing import Any
 import sqlalchemy as sa
 
 from slackwater.core.errors import Failure, Kind, RequestError
-from slackwater.core.events import EventType
 from slackwater.core.results import Usage
 from slackwater.store.codec import decode_outcome, decode_text
 from slackwater.store.database import Database, Now
-from slackwater.store.outbox import announce
+from slackwater.store.fairness import URGENT
+from slackwater.store.outbox import announce_end
 from slackwater.store.retention import abandon
-from slackwater.store.tables import IS_LEASED, PENDING, batches, items, payloads, ranges, results
-from slackwater.store.types import Batch, BatchStatus, Result, ResultPage
+from slackwater.store.tables import IS_LEASED, IS_OPEN, PENDING, batches, items, payloads, ranges, results
+from slackwater.store.types import Batch, BatchStatus, Ending, Result, ResultPage
 
-# The one result of each item that a cancel left unfinished. It is implied by the batch's row instead of being
+# The one result of each item that a cancel or the deadline left unfinished. It is implied by the batch's row, not
 # written once per item, so a cancel is one short transaction however large the batch.
 CANCELLED = Failure(Kind.CANCELLED, "The batch was cancelled before this request finished.")
+EXPIRED = Failure(Kind.EXPIRED, "The batch's window closed before this request finished.")
+_CANCEL = Failure(Kind.CANCELLED, "The batch was cancelled.")
 
 _PAGE_ROWS = 500
 _SAME_ITEM = (results.c.batch == payloads.c.batch) & (results.c.number == payloads.c.number)
@@ -35,13 +37,26 @@ class Batches:
         with self._database.read() as connection:
             return to_batch(find_batch(connection, account, batch_id))
 
+    def made_by(self, api: str, account: str, batch_id: str) -> Batch | None:
+        with self._database.read() as connection:
+            row = connection.execute(visible_batches(account).where(batches.c.public_id == batch_id)).first()
+        return to_batch(row) if row and row.api == api else None
+
     def list(
-        self, account: str, *, limit: int = 20, after: str | None = None, model: str | None = None
+        self,
+        account: str,
+        *,
+        limit: int = 20,
+        after: str | None = None,
+        model: str | None = None,
+        api: str | None = None,
     ) -> Sequence[Batch]:
         """Newest first. `after` is the id of the last batch on the page before."""
         query = visible_batches(account).order_by(batches.c.id.desc()).limit(limit)
         if model is not None:
             query = query.where(batches.c.model == model)
+        if api is not None:
+            query = query.where(batches.c.api == api)
         with self._database.read() as connection:
             if after is not None:
                 query = query.where(batches.c.id < find_batch(connection, account, after).id)
@@ -61,7 +76,7 @@ class Batches:
             )
             rows = [*connection.execute(stored)]
             if batch.cancelled and len(rows) <= limit:
-                unfinished = (
+                left = (
                     sa.select(*_RESULT, (payloads.c.number + batch.total + 1).label("sequence"))
                     .outerjoin_from(payloads, results, _SAME_ITEM & (results.c.number >= after - batch.total))
                     .where(payloads.c.batch == batch.id, payloads.c.number >= after - batch.total)
@@ -69,10 +84,10 @@ class Batches:
                     .order_by(payloads.c.number)
                     .limit(limit + 1 - len(rows))
                 )
-                rows += connection.execute(unfinished)
+                rows += connection.execute(left)
         page = rows[:limit]
         done = batch.state == BatchStatus.ENDED and len(rows) <= limit
-        return ResultPage(tuple(map(_to_result, page)), page[-1].sequence if page else after, done)
+        return ResultPage(tuple(_to_result(row, batch) for row in page), page[-1].sequence if page else after, done)
 
     def results_in_order(self, account: str, batch_id: str) -> Iterator[Result]:
         """Every result so far, by index. It reads a page at a time and holds no connection in between."""
@@ -83,21 +98,47 @@ class Batches:
             with self._database.read() as connection:
                 rows = connection.execute(query).all()
                 find_batch(connection, account, batch_id)  # Had it been deleted meanwhile, the page could have holes.
-            yield from (_to_result(row) for row in rows if row.body or batch.cancelled)
+            yield from (_to_result(row, batch) for row in rows if row.body or batch.cancelled)
 
     def cancel(self, account: str, batch_id: str) -> Batch:
         """End the batch now, keeping the results that it has. One that has already ended stays as it is."""
         with self._database.write() as connection:
-            return to_batch(_cancel(connection, find_batch(connection, account, batch_id, lock=True)))
+            return to_batch(end_early(connection, find_batch(connection, account, batch_id, lock=True)))
 
     def delete(self, account: str, batch_id: str) -> None:
         """Cancel the batch and hide it. The tasks then purge its prompts and results."""
         with self._database.write() as connection:
-            batch = _cancel(connection, find_batch(connection, account, batch_id, lock=True))
+            batch = end_early(connection, find_batch(connection, account, batch_id, lock=True))
             abandon(connection, batches.c.id == batch.id)
 
+    def mind_deadlines(self) -> None:
+        """End the batches that are past theirs. One with under half of its window left goes first in its account."""
+        near = IS_OPEN & (batches.c.deadline + batches.c.created_at <= 2 * Now())
+        unhurried = sa.exists().where(ranges.c.batch == batches.c.id, ranges.c.turn >= 0)
+        past = batches.c.deadline <= Now()
+        with self._database.read() as connection:
+            due = connection.execute(
+                sa.select(batches.c.id, past).where(near, past | unhurried).limit(_PAGE_ROWS)
+            ).all()
+        for batch_id, expired in due:
+            with self._database.write() as connection:
+                locked = sa.select(batches).where(batches.c.id == batch_id, IS_OPEN).with_for_update(key_share=True)
+                if (batch := connection.execute(locked).first()) and expired:
+                    end_early(connection, batch, Ending.EXPIRED, Failure(Kind.EXPIRED, "The batch's window closed."))
+                elif batch:
+                    connection.execute(
+                        ranges.update().where(ranges.c.batch == batch_id), {"turn": URGENT + int(batch.deadline)}
+                    )
 
-def _cancel(connection: sa.Connection, batch: sa.Row[Any]) -> sa.Row[Any]:
+
+def unfinished(batch: sa.Row[Any]) -> Failure:
+    return EXPIRED if batch.ending == Ending.EXPIRED else CANCELLED
+
+
+def end_early(
+    connection: sa.Connection, batch: sa.Row[Any], ending: Ending = Ending.CANCELLED, failure: Failure = _CANCEL
+) -> sa.Row[Any]:
+    """The batch must be locked."""
     if batch.state == BatchStatus.ENDED:
         return batch
     connection.execute(ranges.delete().where(ranges.c.batch == batch.id))
@@ -106,10 +147,10 @@ def _cancel(connection: sa.Connection, batch: sa.Row[Any]) -> sa.Row[Any]:
     batch = connection.execute(
         batches.update()
         .where(batches.c.id == batch.id)
-        .values(state=BatchStatus.ENDED.value, ended_at=Now(), cancelled=PENDING)
+        .values(state=BatchStatus.ENDED.value, ended_at=Now(), cancelled=PENDING, ending=ending.value)
         .returning(batches)
     ).one()
-    announce(connection, batch, EventType.FAILED, Failure(Kind.CANCELLED, "The batch was cancelled."))
+    announce_end(connection, batch, failure)
     return batch
 
 
@@ -139,12 +180,18 @@ def to_batch(row: sa.Row[Any]) -> Batch:
         created_at=row.created_at,
         started_at=row.started_at,
         ended_at=row.ended_at,
+        api=row.api,
+        details=row.details,
+        deadline=row.deadline,
+        ending=Ending(row.ending) if row.ending else Ending.CANCELLED if row.cancelled else None,
+        errors=row.errors,
+        validated_at=row.validated_at,
     )
 
 
-def _to_result(row: Any) -> Result:
+def _to_result(row: Any, batch: sa.Row[Any]) -> Result:
     reference = None if row.external_reference is None else decode_text(row.external_reference)
-    return Result(row.number, reference, CANCELLED if row.body is None else decode_outcome(row.body))
+    return Result(row.number, reference, unfinished(batch) if row.body is None else decode_outcome(row.body))
 
 
 def visible_batches(account: str | None) -> sa.Select[Any]:

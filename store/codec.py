@@ -23,13 +23,17 @@ _failure = msgspec.msgpack.Decoder(Failure)
 _UNREADABLE = Failure(Kind.INTERNAL, "This version of Slackwater cannot read the stored request; submit it again.")
 
 
-def encode_request(request: Request) -> bytes:
+def encode_request(request: Request | Failure) -> bytes:
     """The prompt comes first, so requests that share a prefix share their first bytes."""
+    if isinstance(request, Failure):
+        return encode_outcome(request)[1]
     return _TAGS[type(request)] + msgspec.json.encode(request)
 
 
 def decode_request(body: bytes) -> Request | Failure:
     """A payload that cannot be read gives its item's failure, so that it cannot block the items behind it."""
+    if body[:1] == _FAILURE:
+        return decode_failure(body)
     try:
         request: Request = _requests[body[:1]].decode(body[1:])
     except (KeyError, msgspec.DecodeError, UnicodeDecodeError):

@@ -11,7 +11,7 @@ from slackwater.core.addresses import shown_url
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.events import EventType
 from slackwater.store.database import Database, Now
-from slackwater.store.outbox import own_subscription, write_event
+from slackwater.store.outbox import PULLED, own_subscription, write_event
 from slackwater.store.tables import ABANDONED, accounts, attempts, batches, deliveries, endpoints, events
 from slackwater.store.types import DeliveryState
 
@@ -100,15 +100,19 @@ class DeliveryLog:
                 raise RequestError(
                     Kind.CONFLICT, "This delivery's endpoint has been deleted, so it cannot be sent again."
                 )
-            due = deliveries.update().values(state=DeliveryState.WAITING.value, due_at=Now(), last_outcome=None)
+            timing = {"offered_at" if row.url.startswith(PULLED) else "due_at": Now()}
+            due = deliveries.update().values(state=DeliveryState.WAITING.value, last_outcome=None, **timing)
             connection.execute(due.where(deliveries.c.id == delivery_id))
         return str(row.webhook_id)
 
-    def send_test(self, endpoint_id: str) -> None:
-        """Events belong to batches, so a test gets an empty one that no client sees and that is purged in a day."""
+    def send_test(self, endpoint_id: str, imitated: str = "test") -> str:
+        """Events belong to batches, so a test gets an empty one that no client sees and that is purged in a day.
+
+        Returns that batch's id.
+        """
         with self._database.write() as connection:
             endpoint = connection.execute(sa.select(endpoints).where(endpoints.c.id == endpoint_id)).one()
-            names = dict.fromkeys(("key_id", "model", "requested_model", "task"), "test")
+            names = dict.fromkeys(("key_id", "model", "requested_model"), "test") | {"task": imitated}
             empty = batches.insert().values(
                 **names,
                 public_id=str(uuid.uuid4()),
@@ -119,7 +123,10 @@ class DeliveryLog:
                 staged_at=Now() + _DAY_S,
             )
             target = (endpoint.id, endpoint.url, endpoint.secret, endpoint.trusted)
-            write_event(connection, connection.execute(empty.returning(batches)).one(), EventType.TEST, None, [target])
+            write_event(
+                connection, batch := connection.execute(empty.returning(batches)).one(), EventType.TEST, None, [target]
+            )
+        return str(batch.public_id)
 
 
 def _to_record(row: sa.Row[Any], made: list[AttemptRecord]) -> DeliveryRecord:

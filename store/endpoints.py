@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from slackwater.core.addresses import parse_url
 from slackwater.core.errors import Kind, RequestError
-from slackwater.core.events import BATCH_EVENTS, EventType
+from slackwater.core.events import BATCH_EVENTS, ENDPOINT_EVENTS, EventType
 from slackwater.store.codec import decode_text, encode_text
 from slackwater.store.database import Database, Now, serialize
 from slackwater.store.keys import new_webhook_secret
@@ -46,16 +46,9 @@ class Endpoints:
     def create(self, key: Key, url: str, *, name: str = "", event_types: Iterable[str] = BATCH_EVENTS) -> Endpoint:
         """The endpoint gets a signing secret of its own. The caller checks `url` with the address guard."""
         parse_url(url, "url")
-        types = list(dict.fromkeys(map(str, event_types)))
-        if not types or not set(types) <= set(BATCH_EVENTS):
-            message = f"`event_types` must list one or more of {', '.join(BATCH_EVENTS)}."
-            raise RequestError(Kind.INVALID_REQUEST, message, "event_types")
+        types = _checked(event_types)
         with self._database.write() as connection:
-            serialize(connection, f"endpoints {key.account}")
-            count = sa.select(sa.func.count()).where(endpoints.c.account == key.account)
-            if connection.execute(count).scalar_one() >= MAX_ENDPOINTS:
-                message = f"An account can have {MAX_ENDPOINTS} webhook endpoints; delete one first."
-                raise RequestError(Kind.INVALID_REQUEST, message)
+            require_room(connection, key.account)
             insert = endpoints.insert().values(
                 id=uuid.uuid4().hex,
                 account=key.account,
@@ -77,6 +70,21 @@ class Endpoints:
         with self._database.read() as connection:
             return [*map(_to_endpoint, connection.execute(query.order_by(endpoints.c.created_at, endpoints.c.id)))]
 
+    def update(
+        self, key: Key, endpoint_id: str, *, name: str | None, url: str | None, event_types: Iterable[str] | None
+    ) -> Endpoint:
+        """None leaves a field as it is. Events that are still being tried follow a new `url`."""
+        target: dict[str, Any] = {} if url is None else {"url": url, "trusted": key.admin}
+        changes = target | ({} if name is None else {"name": encode_text(name)})
+        changes |= {} if event_types is None else {"event_types": _checked(event_types)}
+        with self._database.write() as connection:
+            serialize(connection, "deliveries")
+            found = _find(connection, key.account, endpoint_id)
+            connection.execute(endpoints.update().where(endpoints.c.id == found.id).values(updated_at=Now(), **changes))
+            if target:
+                connection.execute(deliveries.update().where(_owed_to(found.id)).values(target))
+            return _find(connection, key.account, endpoint_id)
+
     def rotate_secret(self, account: str | None, endpoint_id: str, *, keep_old: bool) -> Endpoint:
         """With `keep_old`, both secrets sign for a day, so the receiver can change over and lose no event."""
         rotate = endpoints.update().values(
@@ -94,16 +102,40 @@ class Endpoints:
         with self._database.write() as connection:
             serialize(connection, "deliveries")
             _find(connection, account, endpoint_id)
-            connection.execute(endpoints.delete().where(endpoints.c.id == endpoint_id))
-            connection.execute(
-                deliveries.update()
-                .where(deliveries.c.due_at.is_not(None), deliveries.c.subscription == endpoint_id)
-                .values(state=DeliveryState.FAILED.value, due_at=None, last_outcome="endpoint deleted")
-            )
+            remove(connection, endpoint_id)
+
+
+def require_room(connection: sa.Connection, account: str) -> None:
+    serialize(connection, f"endpoints {account}")
+    if (
+        connection.execute(sa.select(sa.func.count()).where(endpoints.c.account == account)).scalar_one()
+        >= MAX_ENDPOINTS
+    ):
+        message = f"An account can have {MAX_ENDPOINTS} webhook endpoints and subscriptions; delete one first."
+        raise RequestError(Kind.INVALID_REQUEST, message)
+
+
+def remove(connection: sa.Connection, endpoint_id: str) -> None:
+    connection.execute(endpoints.delete().where(endpoints.c.id == endpoint_id))
+    given_up = {"state": DeliveryState.FAILED.value, "due_at": None, "last_outcome": "endpoint deleted"}
+    connection.execute(deliveries.update().where(_owed_to(endpoint_id)).values(given_up))
+
+
+def _owed_to(endpoint_id: str) -> sa.ColumnElement[bool]:
+    return deliveries.c.due_at.is_not(None) & (deliveries.c.subscription == endpoint_id)
+
+
+def _checked(event_types: Iterable[str]) -> list[str]:
+    types = list(dict.fromkeys(map(str, event_types)))
+    if not types or not set(types) <= set(ENDPOINT_EVENTS):
+        message = f"`event_types` must list one or more of {', '.join(ENDPOINT_EVENTS)}."
+        raise RequestError(Kind.INVALID_REQUEST, message, "event_types")
+    return types
 
 
 def _visible(account: str | None) -> sa.Select[Any]:
-    return sa.select(endpoints) if account is None else sa.select(endpoints).where(endpoints.c.account == account)
+    query = sa.select(endpoints).where(endpoints.c.queue.is_(None))
+    return query if account is None else query.where(endpoints.c.account == account)
 
 
 def _find(connection: sa.Connection, account: str | None, endpoint_id: str) -> Endpoint:
@@ -117,4 +149,6 @@ def _find(connection: sa.Connection, account: str | None, endpoint_id: str) -> E
 
 def _to_endpoint(row: sa.Row[Any]) -> Endpoint:
     types = tuple(map(EventType, row.event_types))
-    return Endpoint(row.id, decode_text(row.name), row.url, row.secret, types, row.created_at, row.account)
+    return Endpoint(
+        row.id, decode_text(row.name), row.url, row.secret, types, row.created_at, row.account, row.updated_at
+    )

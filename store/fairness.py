@@ -10,6 +10,9 @@ import sqlalchemy as sa
 
 from slackwater.store.tables import account_turns, ranges
 
+URGENT = -(1 << 40)
+"""Plus its deadline, the turn of a range that goes before all others of its account until it is spent."""
+
 _ACCOUNTS_WITH_WORK = (
     sa.select(account_turns.c.account)
     .where(
@@ -26,7 +29,7 @@ _ACCOUNTS_WITH_WORK = (
     .limit(sa.bindparam("limit"))
 )
 _NEXT_RANGES = (
-    sa.select(ranges.c.id, ranges.c.account, ranges.c.batch, ranges.c.start, ranges.c.stop)
+    sa.select(ranges.c.id, ranges.c.account, ranges.c.batch, ranges.c.start, ranges.c.stop, ranges.c.turn)
     .where(ranges.c.model == sa.bindparam("model"), ranges.c.account == sa.bindparam("account"))
     .order_by(ranges.c.turn, ranges.c.id)
     .limit(sa.bindparam("limit"))
@@ -42,6 +45,7 @@ class Share:
     batch: int
     start: int
     stop: int
+    last_turn: int = 0
     taken: int = 0
     turn: int = 0
     """The turn at which its last position was dealt."""
@@ -65,7 +69,7 @@ def deal(connection: sa.Connection, model: str, limit: int, turn: int) -> list[S
         share.taken += 1
         share.turn = turn
         if share.start + share.taken < share.stop:
-            line.append(share)
+            (line.appendleft if share.last_turn < 0 else line.append)(share)
         if line:
             lines.append(line)
     return sorted((share for share in shares if share.taken), key=lambda share: share.turn)
@@ -78,7 +82,9 @@ def advance(connection: sa.Connection, model: str, shares: list[Share]) -> None:
     for share in shares:
         if share.start + share.taken < share.stop:
             move = ranges.update().where(ranges.c.id == share.range_id)
-            connection.execute(move, {"start": share.start + share.taken, "turn": share.turn})
+            connection.execute(
+                move, {"start": share.start + share.taken, "turn": min(share.last_turn, 0) or share.turn}
+            )
     for account, turn in {share.account: share.turn for share in shares}.items():
         served = account_turns.update().where(account_turns.c.model == model, account_turns.c.account == account)
         connection.execute(served, {"turn": turn})

@@ -23,14 +23,14 @@ from slackwater.store.outbox import announce
 from slackwater.store.prefixes import PrefixOrder
 from slackwater.store.retention import abandon
 from slackwater.store.tables import IS_OPEN, PENDING, STAGING, account_turns, batches, models, payloads, ranges
-from slackwater.store.types import Batch, BatchStatus, Idempotency, Key, NewItem, Webhook
+from slackwater.store.types import Batch, BatchStatus, Idempotency, Key, NewItem, Origin, Webhook
 
 CHUNK_ROWS = 1000
 CHUNK_BYTES = 2 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class _Chunk:
+class Chunk:
     table: sa.Table
     columns: Mapping[str, Sequence[Any]]
     full: bool
@@ -53,6 +53,7 @@ class Ingest:
         pause: Callable[[], None] = lambda: None,
         reserve_bytes: int = 0,
         task: str = "generate",
+        origin: Origin | None = None,
     ) -> Batch:
         """Queue a batch, whole or not at all. `model` is a catalogue name; `requested_model`, the client's name for it.
 
@@ -66,31 +67,28 @@ class Ingest:
                 check_webhook_secret(webhook.secret)
         if idempotency:
             with self._database.read() as connection:
-                if earlier := _earlier(connection, key, idempotency):
+                if earlier := earlier_batch(connection, key, idempotency):
                     return earlier
         require_budget(key)
         header = {
-            "public_id": str(uuid.uuid4()),
-            "account": key.account,
-            "key_id": key.id,
+            **new_header(key, origin),
             "model": model,
             "requested_model": requested_model or model,
             "task": task,
-            "trusted": key.admin,
             "webhook_url": webhook.url if webhook else None,
             "webhook_secret": webhook.secret if webhook else None,
         }
         order = PrefixOrder()
         staged: int | None = None
-        unwritten: list[_Chunk] = []
+        unwritten: list[Chunk] = []
         try:
-            for chunk in _chunks(items, order):
+            for chunk in chunks_of(items, order):
                 if (free_bytes := self._database.free_bytes()) is not None and free_bytes < reserve_bytes:
                     raise StoreFull
                 unwritten.append(chunk)
                 if chunk.full:
                     with self._database.write() as connection:
-                        _check_cap(connection, key, len(order))
+                        check_cap(connection, key, len(order))
                         staged = _stage(connection, staged, header, unwritten)
                     unwritten.clear()
                     self._database.let_others_write()
@@ -100,10 +98,15 @@ class Ingest:
                 if idempotency:
                     # The key is taken only now, so a submit that died half way never blocks its own retry.
                     serialize(connection, f"idempotency {key.account}")
-                    if earlier := _earlier(connection, key, idempotency):
+                    if earlier := earlier_batch(connection, key, idempotency):
                         return earlier
-                _check_cap(connection, key, len(order))
-                batch = _publish(connection, _stage(connection, staged, header, unwritten), len(order), idempotency)
+                check_cap(connection, key, len(order))
+                batch = publish(
+                    connection,
+                    _stage(connection, staged, header, unwritten),
+                    len(order),
+                    idempotency_columns(idempotency),
+                )
             staged = None
         finally:
             if staged is not None:
@@ -114,13 +117,33 @@ class Ingest:
         return batch
 
 
-def _chunks(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[_Chunk]:
+def new_header(key: Key, origin: Origin | None) -> dict[str, Any]:
+    header: dict[str, Any] = {
+        "public_id": str(uuid.uuid4()),
+        "account": key.account,
+        "key_id": key.id,
+        "trusted": key.admin,
+    }
+    if origin:
+        header |= {
+            "api": origin.api,
+            "details": origin.details,
+            "deadline": origin.window_s and Now() + origin.window_s,
+        }
+    return header
+
+
+def idempotency_columns(idempotency: Idempotency | None) -> dict[str, bytes]:
+    return {"idempotency_key": _key_digest(idempotency), "body_digest": idempotency.digest} if idempotency else {}
+
+
+def chunks_of(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[Chunk]:
     """The payloads as they come, then the item rows, whose order is known only once every payload has been seen."""
     rows: list[tuple[int, bytes | None, bytes]] = []
     size = 0
 
-    def of_payloads(*, full: bool) -> _Chunk:
-        return _Chunk(
+    def of_payloads(*, full: bool) -> Chunk:
+        return Chunk(
             payloads, dict(zip(("number", "external_reference", "body"), zip(*rows, strict=True), strict=True)), full
         )
 
@@ -145,10 +168,10 @@ def _chunks(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[_Chunk]:
     for start in range(0, len(numbers), CHUNK_ROWS):
         part = numbers[start : start + CHUNK_ROWS]
         columns = {"position": range(start, start + len(part)), "number": part}
-        yield _Chunk(tables.items, columns, full=len(part) == CHUNK_ROWS)
+        yield Chunk(tables.items, columns, full=len(part) == CHUNK_ROWS)
 
 
-def _check_cap(connection: sa.Connection, key: Key, more: int) -> None:
+def check_cap(connection: sa.Connection, key: Key, more: int) -> None:
     if key.max_queued_items is None:
         return
     serialize(connection, f"cap {key.id}")
@@ -158,10 +181,10 @@ def _check_cap(connection: sa.Connection, key: Key, more: int) -> None:
         raise RequestError(Kind.OVER_QUOTA, f"{limit}; send fewer, or wait for some to finish.")
 
 
-def _stage(connection: sa.Connection, batch: int | None, header: dict[str, Any], chunks: list[_Chunk]) -> int:
+def _stage(connection: sa.Connection, batch: int | None, header: dict[str, Any], chunks: list[Chunk]) -> int:
     if batch is None:
-        create = batches.insert().values(state=STAGING, staged_at=Now(), created_at=Now()).returning(batches.c.id)
-        batch = int(connection.execute(create, header).scalar_one())
+        create = batches.insert().values(state=STAGING, staged_at=Now(), created_at=Now(), **header)
+        batch = int(connection.execute(create.returning(batches.c.id)).scalar_one())
     else:
         touch = batches.update().where(batches.c.id == batch, batches.c.state == STAGING).values(staged_at=Now())
         if not connection.execute(touch).rowcount:
@@ -171,7 +194,7 @@ def _stage(connection: sa.Connection, batch: int | None, header: dict[str, Any],
     return batch
 
 
-def _publish(connection: sa.Connection, batch: int, total: int, idempotency: Idempotency | None) -> Batch:
+def publish(connection: sa.Connection, batch: int, total: int, columns: Mapping[str, Any]) -> Batch:
     row = connection.execute(
         batches.update()
         .where(batches.c.id == batch)
@@ -179,8 +202,7 @@ def _publish(connection: sa.Connection, batch: int, total: int, idempotency: Ide
             state=BatchStatus.QUEUED.value,
             total=total,
             staged_at=None,
-            idempotency_key=_key_digest(idempotency) if idempotency else None,
-            body_digest=idempotency.digest if idempotency else None,
+            **columns,
         )
         .returning(batches)
     ).one()
@@ -193,7 +215,7 @@ def _publish(connection: sa.Connection, batch: int, total: int, idempotency: Ide
     return to_batch(row)
 
 
-def _earlier(connection: sa.Connection, key: Key, idempotency: Idempotency) -> Batch | None:
+def earlier_batch(connection: sa.Connection, key: Key, idempotency: Idempotency) -> Batch | None:
     row = connection.execute(
         sa.select(batches).where(
             batches.c.account == key.account, batches.c.idempotency_key == _key_digest(idempotency)

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from slackwater.core.errors import Failure, Kind, RequestError
 from slackwater.core.requests import Request
-from slackwater.store.batches import CANCELLED, find_batch, items_between, to_batch, visible_batches
+from slackwater.store.batches import find_batch, items_between, to_batch, unfinished, visible_batches
 from slackwater.store.codec import decode_outcome, decode_request, decode_text
 from slackwater.store.database import Database
 from slackwater.store.ingest import Ingest
@@ -94,7 +94,7 @@ class Inspection:
                 index=number,
                 external_reference=None if reference is None else decode_text(reference),
                 request=decode_request(request),
-                outcome=decode_outcome(result) if result else CANCELLED if batch.cancelled else None,
+                outcome=decode_outcome(result) if result else unfinished(batch) if batch.cancelled else None,
                 running=number in running,
             )
             for number, reference, request, result in rows

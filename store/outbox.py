@@ -8,13 +8,18 @@ import sqlalchemy as sa
 
 from slackwater.core.addresses import parse_url
 from slackwater.core.errors import Failure
-from slackwater.core.events import Event, EventType
+from slackwater.core.events import ENDPOINT_EVENTS, Event, EventType
 from slackwater.store.codec import decode_failure, encode_outcome
 from slackwater.store.database import Database, Now, serialize
 from slackwater.store.keys import default_webhook_secret
 from slackwater.store.tables import attempts, batches, deliveries, endpoints, events
-from slackwater.store.types import Attempt, Delivery, DeliveryState, Ticket
+from slackwater.store.types import Attempt, Delivery, DeliveryState, Ending, Ticket
 
+PULLED = "queue://"
+EVENT = (
+    *(events.c[name] for name in ("type", "failure", "created_at")),
+    *(batches.c[name] for name in ("account", "requested_model", "public_id", "task")),
+)
 _IS_DUE = deliveries.c.due_at <= Now()
 _ANY_DUE = sa.select(sa.exists().where(_IS_DUE))
 _IN_FLIGHT = sa.select(deliveries.c.receiver).where(
@@ -25,14 +30,42 @@ _IN_FLIGHT = sa.select(deliveries.c.receiver).where(
 def announce(connection: sa.Connection, batch: sa.Row[Any], kind: EventType, failure: Failure | None = None) -> None:
     """Write an event and its deliveries, inside the transaction that makes the event true."""
     targets = [
-        (endpoint.id, endpoint.url, endpoint.secret, endpoint.trusted)
+        (endpoint.id, endpoint.url or pulled_url(endpoint.queue), endpoint.secret, endpoint.trusted)
         for endpoint in connection.execute(sa.select(endpoints).where(endpoints.c.account == batch.account))
         if kind in endpoint.event_types
+        and not endpoint.disabled
+        and endpoint.model in (None, batch.model, batch.requested_model)
     ]
     if batch.webhook_url is not None:
         secret = batch.webhook_secret or default_webhook_secret(connection, batch.account)
         targets.append((own_subscription(batch.public_id), batch.webhook_url, secret, batch.trusted))
     write_event(connection, batch, kind, failure, targets)
+
+
+def announce_end(
+    connection: sa.Connection, batch: sa.Row[Any], failure: Failure | None = None, *, cut_short: bool = False
+) -> None:
+    """`failure` is set when no item succeeded, or when the batch ended early."""
+    announce(connection, batch, EventType.FAILED if failure else EventType.SUCCEEDED, failure)
+    if batch.api == "batch":
+        outcome = {Ending.INVALID.value: "failed", None: "completed"}.get(batch.ending, batch.ending)
+        announce(connection, batch, EventType(f"batch.{outcome}"))
+    elif batch.api == "response":
+        outcome = "failed" if failure else "incomplete" if cut_short else "completed"
+        announce(
+            connection, batch, EventType(f"response.{'cancelled' if batch.ending == Ending.CANCELLED else outcome}")
+        )
+
+
+def pulled_url(queue: str) -> str:
+    return f"{PULLED}{queue}"
+
+
+def to_event(row: Any) -> Event:
+    """From the columns of `EVENT`. A test's batch has, for its task, the type of event that it imitates."""
+    kind = EventType(row.task if row.type == EventType.TEST and row.task in ENDPOINT_EVENTS else row.type)
+    failure = decode_failure(row.failure) if row.failure else None
+    return Event(kind, row.account, row.requested_model, row.public_id, row.created_at, failure)
 
 
 def own_subscription(batch_id: str) -> str:
@@ -52,15 +85,18 @@ def write_event(
         {"batch": batch.id, "type": kind.value, "failure": encode_outcome(failure)[1] if failure else None},
     ).scalar_one()
     for subscription, url, secret, trusted in targets:
-        target = parse_url(url)
+        if url.startswith(PULLED):
+            place, timing = url, {"offered_at": Now()}
+        else:
+            place, timing = "{0.host} {0.port}".format(parse_url(url)), {"due_at": Now()}
         connection.execute(
-            deliveries.insert().values(state=DeliveryState.WAITING.value, due_at=Now()),
+            deliveries.insert().values(state=DeliveryState.WAITING.value, **timing),
             {
                 "webhook_id": "msg_" + uuid.uuid4().hex,
                 "event": event,
                 "subscription": subscription,
                 # With the account in it, one account's slow path on a shared host holds up no other account.
-                "receiver": f"{batch.account} {target.host} {target.port}",
+                "receiver": f"{batch.account} {place}",
                 "url": url,
                 "secret": secret,
                 "trusted": trusted,
@@ -103,23 +139,23 @@ class Outbox:
             connection.execute(attempts.insert().values(delivery=ticket.delivery, token=ticket.token, at=Now()))
             # An endpoint's secret may have been rotated since the event.
             old_secret = sa.case((endpoints.c.old_secret_until > Now(), endpoints.c.old_secret))
-            current = sa.select(endpoints.c.secret, old_secret).where(endpoints.c.id == delivery.subscription)
-            secrets = connection.execute(current).first() or [delivery.secret]
+            current = sa.select(endpoints.c.secret, old_secret, endpoints.c.queue)
+            found = connection.execute(current.where(endpoints.c.id == delivery.subscription)).first()
+            *secrets, queue = found or (delivery.secret, None)
             row = connection.execute(
-                sa.select(events, batches.c.account, batches.c.requested_model, batches.c.public_id, Now().label("now"))
-                .join_from(events, batches)
-                .where(events.c.id == delivery.event)
+                sa.select(*EVENT, Now().label("now")).join_from(events, batches).where(events.c.id == delivery.event)
             ).one()
-        failure = decode_failure(row.failure) if row.failure else None
         return Attempt(
             webhook_id=delivery.webhook_id,
             number=delivery.attempts,
             age_s=row.now - row.created_at,
-            event=Event(EventType(row.type), row.account, row.requested_model, row.public_id, row.created_at, failure),
+            event=to_event(row),
             subscription=delivery.subscription,
             url=delivery.url,
             secrets=tuple(filter(None, secrets)),
             trusted=delivery.trusted,
+            is_test=row.type == EventType.TEST,
+            to_queue=queue is not None,
         )
 
     def note(self, ticket: Ticket, outcome: str, excerpt: bytes, seconds: float) -> None:

@@ -2,6 +2,7 @@
 
 import zlib
 from array import array
+from collections.abc import Sequence
 
 _DEPTHS = (128, 256, 512, 1024, 4096, 16384)
 
@@ -24,13 +25,14 @@ class PrefixOrder:
             checksums.append(checksum)
             start = depth
 
-    def numbers(self) -> list[int]:
+    def numbers(self) -> Sequence[int]:
         """Each group runs where its first member stood, so items that share nothing keep their order."""
-        order = list(range(len(self)))
+        import numpy as np  # Only a process that takes submits pays for it.
+
+        order = np.arange(len(self), dtype=np.int32)
         # Stable sorts from the deepest prefix to the shallowest leave the deep groups nested in the shallow ones.
         for depth in reversed(_DEPTHS):
             if depth <= self._longest:
-                first: dict[int, int] = {}
-                ranks = [first.setdefault(checksum, number) for number, checksum in enumerate(self._checksums[depth])]
-                order.sort(key=ranks.__getitem__)
-        return order
+                _, first, group = np.unique(self._checksums[depth], return_index=True, return_inverse=True)
+                order = order[first[group[order]].argsort(kind="stable")]
+        return array("i", order.tobytes())

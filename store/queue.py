@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from slackwater.core.errors import Failure, Kind
-from slackwater.core.events import EventType
 from slackwater.core.requests import Tier
-from slackwater.core.results import Usage
+from slackwater.core.results import Generation, Usage
 from slackwater.store import fairness
 from slackwater.store.codec import decode_failure, decode_request, encode_outcome
 from slackwater.store.database import Among, Database, Now, insert_columns
 from slackwater.store.doorbell import Doorbell
-from slackwater.store.outbox import announce
+from slackwater.store.outbox import announce_end
 from slackwater.store.tables import IS_LEASED, IS_LIVE, batches, items, models, ranges, results, workers
 from slackwater.store.types import BatchStatus, ClaimedItem, Key, Lease, Outcome, UsageRecord, Worker
 from slackwater.store.usage import add_usage
 
 ALONE_AFTER_CRASHES = 2
 FAILED_AFTER_CRASHES = 3
+_ROUNDS_OF_REFUSED = 100
 
 _POISON = Failure(Kind.ENGINE_DIED, "The engine died each time it ran this request, even alone, so it was given up.")
 
@@ -79,6 +79,13 @@ class Queue:
 
     def claim(self, worker: Worker, limit: int) -> list[ClaimedItem]:
         """Lease up to `limit` items of the worker's model. With nothing to claim, it writes nothing."""
+        for _ in range(_ROUNDS_OF_REFUSED):
+            if (claimed := self._claim(worker, limit)) is not None:
+                return claimed
+        return []
+
+    def _claim(self, worker: Worker, limit: int) -> list[ClaimedItem] | None:
+        """None if all that it took had failed already."""
         with self._database.read() as connection:
             if limit < 1 or not connection.scalar(_CAN_CLAIM, {"model": worker.model, "worker": worker.id}):
                 return []
@@ -94,7 +101,7 @@ class Queue:
                 alone = item.crashes >= ALONE_AFTER_CRASHES
                 claimed.append(ClaimedItem(item.lease, batch.public_id, batch.account, request, alone))
         self.complete(unreadable)
-        return claimed
+        return claimed if claimed or not unreadable else None
 
     def complete(self, outcomes: Mapping[Lease, Outcome]) -> set[Lease]:
         """Store results, with their counts, usage and any batch's end and event. Returns the leases accepted."""
@@ -219,10 +226,11 @@ def _finish(
     else:
         connection.execute(update.values(state=BatchStatus.ENDED.value, ended_at=Now()), counts)
         if counts["succeeded"]:
-            announce(connection, batch, EventType.SUCCEEDED)
+            choices = (choice for answer in answers if isinstance(answer, Generation) for choice in answer.choices)
+            announce_end(connection, batch, cut_short=any(choice.finish_reason == "length" for choice in choices))
         else:
             first = sa.select(results.c.body).where(results.c.batch == batch.id, results.c.number == 0)
-            announce(connection, batch, EventType.FAILED, decode_failure(connection.execute(first).scalar_one()))
+            announce_end(connection, batch, decode_failure(connection.execute(first).scalar_one()))
     return UsageRecord(Key(batch.key_id, batch.account), batch.model, Tier.BATCH, usage, len(answers))
 
 

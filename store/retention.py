@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 
 from slackwater.store.database import Database, Now
-from slackwater.store.tables import ABANDONED, STAGING, batches, deliveries, events, items, payloads, results
+from slackwater.store.tables import ABANDONED, STAGING, batches, deliveries, events, files, items, payloads, results
 
 CHUNK_ROWS = 1000
 STAGING_SILENT_S = 600.0
@@ -17,7 +17,9 @@ _PURGE_IS_DUE = (batches.c.state == ABANDONED) & (batches.c.staged_at <= Now())
 
 def abandon(connection: sa.Connection, *which: sa.ColumnElement[bool]) -> int:
     """Hide batches, which must have ended or never been published, and free their idempotency keys."""
-    hide = batches.update().values(state=ABANDONED, staged_at=Now(), idempotency_key=None, body_digest=None)
+    hide = batches.update().values(
+        state=ABANDONED, staged_at=Now(), idempotency_key=None, body_digest=None, details=None, errors=None
+    )
     return connection.execute(hide.where(*which)).rowcount
 
 
@@ -77,4 +79,5 @@ def _delete_when_announced(connection: sa.Connection, batch: int) -> None:
         return
     connection.execute(deliveries.delete().where(of_batch))
     connection.execute(events.delete().where(events.c.batch == batch))
+    connection.execute(files.delete().where(files.c.batch == batch))
     connection.execute(batches.delete().where(batches.c.id == batch))

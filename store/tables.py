@@ -128,6 +128,8 @@ workers = sa.Table(
     sa.Column("snapshot", sa.LargeBinary),
 )
 
+IS_LIVE = workers.c.expires_at > Now()
+
 # `at` is the start of a slot of time. Each other number is a field of `Activity`, summed over that slot.
 activity = sa.Table(
     "activity",
@@ -192,6 +194,13 @@ batches = sa.Table(
     _required("created_at", sa.Double),
     sa.Column("started_at", sa.Double),
     sa.Column("ended_at", sa.Double),
+    sa.Column("api", sa.Text),  # NULL for Workers AI's.
+    sa.Column("details", sa.LargeBinary),  # What that API shows again.
+    sa.Column("deadline", sa.Double),
+    sa.Column("ending", sa.Text),  # Why it ended before its last result.
+    sa.Column("errors", sa.LargeBinary),  # Of its input file.
+    sa.Column("input_file", sa.BigInteger),
+    sa.Column("validated_at", sa.Double),  # While that goes on, its latest sign of life.
     sa.UniqueConstraint("account", "idempotency_key"),
     sa.Index(None, "account", "id"),
     sa.Index(None, "ended_at", "model"),
@@ -200,7 +209,6 @@ batches = sa.Table(
 )
 
 IS_OPEN = batches.c.ended_at.is_(None) & batches.c.staged_at.is_(None)
-IS_LIVE = workers.c.expires_at > Now()
 PENDING = batches.c.total - batches.c.succeeded - batches.c.failed
 """An open batch's items that are ready or leased."""
 
@@ -296,6 +304,11 @@ endpoints = sa.Table(
     _required("created_at", sa.Double),
     sa.Column("old_secret", sa.Text),
     sa.Column("old_secret_until", sa.Double),
+    # Set for an event subscription. Without a `url` its events are pulled; with one, `secret` is a bearer token.
+    sa.Column("queue", sa.Text),
+    sa.Column("model", sa.Text),
+    sa.Column("disabled", sa.Boolean),
+    sa.Column("updated_at", sa.Double),
 )
 
 events = sa.Table(
@@ -325,6 +338,8 @@ deliveries = sa.Table(
     _counter("attempts"),
     sa.Column("last_outcome", sa.Text),
     sa.Column("due_at", sa.Double),  # When the loop next acts on it; NULL once it is delivered or has failed.
+    sa.Column("offered_at", sa.Double),  # In place of `due_at`, for one that is pulled.
+    _index_where_set("ix_deliveries_offered", "offered_at", "receiver"),
     _index_where_set("ix_deliveries_due", "due_at", "receiver"),
     sqlite_autoincrement=True,
 )
@@ -338,4 +353,32 @@ attempts = sa.Table(
     sa.Column("outcome", sa.Text),  # NULL until it ends, and for ever if its sender died.
     sa.Column("seconds", sa.Double),
     sa.Column("excerpt", sa.LargeBinary),
+)
+
+# An upload, which has chunks, or a view of a batch's results, which has none.
+files = sa.Table(
+    "files",
+    metadata,
+    _required("id", Serial, primary_key=True),
+    _required("public_id", sa.Text, unique=True),
+    _required("account", sa.Text),
+    sa.Column("name", sa.LargeBinary),  # NULL until an upload is whole.
+    sa.Column("size", sa.BigInteger),
+    _required("created_at", sa.Double),
+    sa.Column("expires_at", sa.Double),
+    sa.Column("batch", sa.BigInteger),
+    sa.Column("of_failures", sa.Boolean),
+    sa.Column("keep_s", sa.Double),  # From the end of its batch.
+    sa.Index(None, "account", "id"),
+    _index_where_set("ix_files_expiring", "expires_at"),
+    _index_where_set("ix_files_of_batch", "batch"),
+    sqlite_autoincrement=True,
+)
+
+file_chunks = sa.Table(
+    "file_chunks",
+    metadata,
+    _required("file", sa.BigInteger, primary_key=True),
+    _required("number", sa.Integer, primary_key=True),
+    _required("data", sa.LargeBinary),
 )

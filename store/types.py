@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from slackwater.core.activity import Snapshot
 from slackwater.core.errors import Failure
@@ -65,7 +65,8 @@ class Worker:
 
 @dataclass(frozen=True, slots=True)
 class NewItem:
-    request: Request
+    request: Request | Failure
+    """A failure is that of a line which was refused by itself, and becomes its result."""
     external_reference: str | None = None
 
 
@@ -84,7 +85,24 @@ class Webhook:
     secret: str | None = field(default=None, repr=False)
 
 
+class Origin(NamedTuple):
+    """Of a batch that was made through OpenAI's API."""
+
+    api: Literal["batch", "response"]
+    details: bytes
+    window_s: float | None = None
+
+
+class Ending(StrEnum):
+    """Why a batch ended before its last result. These values are stored."""
+
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+    INVALID = "invalid"
+
+
 class BatchStatus(StrEnum):
+    VALIDATING = "validating"
     QUEUED = "queued"
     RUNNING = "running"
     ENDED = "ended"
@@ -104,11 +122,17 @@ class Batch:
     succeeded: int
     failed: int
     cancelled: int
-    """Items that a cancel left unfinished. It is above zero exactly when the batch was cancelled."""
+    """Items that a cancel or the deadline left unfinished."""
     usage: Usage
     created_at: float
     started_at: float | None
     ended_at: float | None
+    api: str | None = None
+    details: bytes | None = field(default=None, repr=False)
+    deadline: float | None = None
+    ending: Ending | None = None
+    errors: bytes | None = None
+    validated_at: float | None = None
 
     @property
     def pending(self) -> int:
@@ -180,6 +204,37 @@ class Endpoint:
     event_types: tuple[EventType, ...]
     created_at: float
     account: str
+    updated_at: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Subscription:
+    """Workers AI's events of one model, for a queue that is pulled from here or, with a `url`, pushed to."""
+
+    name: str
+    event_types: tuple[EventType, ...]
+    model: str | None
+    queue: str
+    enabled: bool
+    url: str = field(default="", repr=False)
+    token: str = field(default="", repr=False)
+    id: str = ""
+    created_at: float = 0.0
+    updated_at: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    id: str
+    name: str
+    size: int | None
+    """None for results that have not been measured."""
+    created_at: float
+    expires_at: float | None
+    batch: str | None
+    of_failures: bool
+    number: int
+    """What its chunks are stored under."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,6 +262,9 @@ class Attempt:
     """Each signs it. There are two for a day after a rotation."""
     trusted: bool
     """The admin key named this target, so the address guard lets it be anything."""
+    is_test: bool = False
+    to_queue: bool = False
+    """The receiver is a Cloudflare Queue, and the only secret its bearer token."""
 
 
 class DeliveryState(StrEnum):

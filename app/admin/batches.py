@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from typing import Annotated, Literal
 
+import msgspec
 from anyio import to_thread
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
@@ -16,6 +17,7 @@ from slackwater.app.routes.batches import encoded_results, progress_of, state_of
 from slackwater.core.errors import Failure, Kind
 from slackwater.core.requests import EncodeRequest, GenerateRequest
 from slackwater.core.results import Answer, Encoding, Usage
+from slackwater.protocol.batch_objects import LineErrors
 from slackwater.protocol.batches import BatchState, ItemResponse, Progress
 from slackwater.protocol.reading import MB
 from slackwater.store import Store
@@ -37,6 +39,8 @@ class BatchSummary(Struct):
     ended_at: float | None
     seconds_left: float | None
     """An estimate; null when there is none."""
+    problem: str | None = None
+    """Why its input file was refused."""
 
 
 class ItemSummary(Struct):
@@ -65,6 +69,7 @@ def summaries(store: Store, batches: Sequence[Batch]) -> list[BatchSummary]:
             created_at=batch.created_at,
             ended_at=batch.ended_at,
             seconds_left=left_s.get(batch.id),
+            problem=msgspec.json.decode(batch.errors, type=LineErrors).data[0].sentence if batch.errors else None,
         )
         for batch in batches
     ]

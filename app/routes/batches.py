@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from anyio import to_thread
@@ -29,7 +29,7 @@ from slackwater.protocol.batches import (
 )
 from slackwater.protocol.errors import ErrorEnvelope
 from slackwater.protocol.workers_ai import Envelope
-from slackwater.store.types import Batch, BatchStatus, Result
+from slackwater.store.types import Batch, BatchStatus, Ending, Result
 
 router = APIRouter(prefix="/batches", tags=["Batches"])
 
@@ -37,34 +37,41 @@ _PIECE_BYTES = 256 << 10
 _BULK_ITEMS = 1000
 
 
-async def poll(caller: Caller, batch_id: str) -> Response:
+Wrap = Callable[[Any], object]
+"""Puts a result in its envelope, or leaves it bare."""
+
+
+async def poll(caller: Caller, batch_id: str, wrap: Wrap = Envelope) -> Response:
     batch = await asyncio.to_thread(caller.gateway.store.batches.get, caller.key.account, batch_id)
     if batch.status is BatchStatus.ENDED:
-        return StreamingResponse(_finished(caller, batch), media_type="application/json")
+        return StreamingResponse(_finished(caller, batch, wrap), media_type="application/json")
     running = batch.status is BatchStatus.RUNNING
     pending = Pending("running" if running else "queued", batch.id, batch.requested_model, progress_of(batch))
-    return json_response(Envelope(pending))
+    return json_response(wrap(pending))
 
 
-async def _finished(caller: Caller, batch: Batch) -> AsyncIterator[bytes]:
-    before, after = around_responses(batch.usage)
+async def _finished(caller: Caller, batch: Batch, wrap: Wrap) -> AsyncIterator[bytes]:
+    before, after = around_responses(batch.usage, wrap)
     yield before
     async for piece in encoded_results(caller.gateway, batch, b","):
         yield piece
     yield after
 
 
-async def encoded_results(gateway: Gateway, batch: Batch, separator: bytes) -> AsyncIterator[bytes]:
-    """The items' responses as JSON, a piece at a time, so that memory does not grow with the batch."""
-    results = enumerate(gateway.store.batches.results_in_order(batch.account, batch.id))
+def encoded_results(gateway: Gateway, batch: Batch, separator: bytes) -> AsyncIterator[bytes]:
+    results = gateway.store.batches.results_in_order(batch.account, batch.id)
+    lines = (separator * bool(count) + msgspec.json.encode(_item(batch, each)) for count, each in enumerate(results))
+    return in_pieces(gateway, batch, lines)
+
+
+async def in_pieces(gateway: Gateway, batch: Batch, lines: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """A piece at a time and in a thread, so that memory does not grow with the batch and sync requests go on."""
 
     def next_piece() -> bytes:
         pause = gateway.pacer.start(time.monotonic())
         piece = bytearray()
-        for count, result in results:
-            if count:
-                piece += separator
-            piece += msgspec.json.encode(_item(batch, result))
+        for line in lines:
+            piece += line
             pause()
             if len(piece) >= _PIECE_BYTES:
                 break
@@ -140,7 +147,7 @@ def progress_of(batch: Batch) -> Progress:
 def state_of(batch: Batch) -> BatchState:
     if batch.status is not BatchStatus.ENDED:
         return "running" if batch.status is BatchStatus.RUNNING else "queued"
-    if batch.cancelled:
+    if batch.ending in (Ending.CANCELLED, Ending.EXPIRED):
         return "cancelled"
     return "succeeded" if batch.succeeded else "failed"
 

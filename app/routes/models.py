@@ -14,8 +14,10 @@ from slackwater.protocol.reading import refusal
 from slackwater.protocol.workers_ai import Envelope, RunInput, RunOutput
 
 router = APIRouter(prefix="/models", tags=["Workers AI"])
+binding = APIRouter(include_in_schema=False)
 
 
+@binding.get("/ai-api/models/search")
 @router.get("/search", openapi_extra=described(SearchPage, ErrorEnvelope))
 async def search_models(
     request: Request,

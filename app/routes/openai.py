@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
 
-from slackwater.app.admission import admit, admit_live
 from slackwater.app.exchange import Answer, Caller, json_response, manner_of, read_json
 from slackwater.app.openapi import described
 from slackwater.core.requests import EncodeRequest
@@ -78,11 +77,13 @@ async def _answer(
 ) -> Response:
     caller = Caller.of(request)
     manner, model = manner_of(request, completion.manner), await caller.model(completion.model)
-    requests = [await admit_live(caller.gateway, completion.model, model, each) for each in completion.requests]
+    requests = [
+        await caller.gateway.admission.admit_live(completion.model, model, each) for each in completion.requests
+    ]
     answer = caller.gateway.sync.generate(caller.key, model.name, requests, manner)
-    stamp = caller.stamp(completion.model)
+    stamp = caller.stamp(completion.model, manner.tier)
     if manner.stream:
-        return Answer.streamed(answer, writer(stamp, completion.choices, completion.include_usage))
+        return Answer.streamed(answer, writer(stamp, completion.choices, completion.include_usage), manner.tier)
     return Answer.whole(answer, lambda generation: render(stamp, generation))
 
 
@@ -111,7 +112,7 @@ async def _encode(
     caller = Caller.of(request)
     manner, model = manner_of(request, body.manner), await caller.model(body.model)
     answer = caller.gateway.sync.generate(
-        caller.key, model.name, [admit(caller.gateway, body.model, model, asked)], manner
+        caller.key, model.name, [caller.gateway.admission.admit(body.model, model, asked)], manner
     )
     return Answer.whole(answer, lambda encoding: render(body.model, encoding))
 

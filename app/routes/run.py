@@ -1,15 +1,13 @@
-"""Workers AI's `ai/run`."""
+"""Workers AI's `ai/run`, over REST and from the binding."""
 
-import hashlib
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from fastapi import APIRouter, Request, Response
 
-from slackwater.app.admission import admit, admit_live
-from slackwater.app.exchange import Answer, Caller, Upload, json_response, manner_of
+from slackwater.app.exchange import Answer, Caller, Upload, idempotency_of, json_response, manner_of
 from slackwater.app.openapi import described, parameter
-from slackwater.app.routes.batches import poll
+from slackwater.app.routes.batches import Wrap, poll
 from slackwater.core.logs import request_log
 from slackwater.core.requests import EncodeRequest
 from slackwater.protocol.answers import ChatChunk, ResponseChunk
@@ -17,9 +15,10 @@ from slackwater.protocol.batches import Finished, Pending, Queued
 from slackwater.protocol.encodings import EncodeInput, EncodeOutput
 from slackwater.protocol.errors import ErrorEnvelope
 from slackwater.protocol.generation import AFFINITY_HEADER, Manner
-from slackwater.protocol.reading import MB, refusal
+from slackwater.protocol.reading import MB
 from slackwater.protocol.streams import ChatWriter, ResponseWriter
 from slackwater.protocol.workers_ai import (
+    BindingBody,
     Envelope,
     Poll,
     PollBody,
@@ -31,11 +30,21 @@ from slackwater.protocol.workers_ai import (
     parse_run,
     run_output,
 )
-from slackwater.store.types import Batch, Idempotency, NewItem, Webhook
+from slackwater.store.types import Batch, NewItem, Webhook
 
 router = APIRouter(tags=["Workers AI"])
 
-_MAX_IDEMPOTENCY_KEY = 255
+binding = APIRouter(tags=["Workers AI"])
+
+_MODEL_HEADER = "cf-consn-model-id"
+_BINDING = described(
+    [RunOutput, EncodeOutput, Pending, Finished],
+    ErrorEnvelope,
+    body=BindingBody,
+    accepted=Queued,
+    events=[ResponseChunk, ChatChunk],
+    parameters=[parameter(_MODEL_HEADER, "header", "string", "The model.")],
+)
 
 
 @router.post(
@@ -62,36 +71,49 @@ _MAX_IDEMPOTENCY_KEY = 255
     ),
 )
 async def run(model: str, request: Request) -> Response:
+    return await _run(request, model, Envelope)
+
+
+@binding.post("/run", openapi_extra=_BINDING)
+@binding.post("/ai-gateway/run", include_in_schema=False)
+async def run_for_binding(request: Request) -> Response:
+    """What `env.AI.run` sends in workerd: the input is under `inputs`, and the answer has no envelope."""
+    name = request.headers.get(_MODEL_HEADER, "")
+    if name not in Caller.of(request).gateway.directory.models:
+        name = name.partition(":")[2] or name  # Its option `prefix` goes before a colon.
+    return await _run(request, name, lambda result: result, within="inputs")
+
+
+async def _run(request: Request, name: str, wrap: Wrap, within: str | None = None) -> Response:
     caller = Caller.of(request)
     settings, query = caller.gateway.settings, request.query_params
     upload = await Upload.read(request, settings.max_body_mb)
-    match await upload.parse(lambda pause: parse_run(upload.chunks, query, settings, pause)):
+    match await upload.parse(lambda pause: parse_run(upload.chunks, query, settings, pause, within)):
         case Sync() as sync:
-            return await _answer(caller, model, sync, manner_of(request, sync.manner))
+            return await _answer(caller, name, sync, manner_of(request, sync.manner), wrap)
         case Submit() as submit:
-            return await _submit(caller, model, submit, upload, request.headers.get("idempotency-key"))
+            batch = await _submit(request, name, submit, upload)
+            return json_response(wrap(Queued("queued", batch.id, batch.requested_model)), 202)
         case Poll(request_id):
-            return await poll(caller, request_id)
+            return await poll(caller, request_id, wrap)
 
 
-async def _answer(caller: Caller, name: str, sync: Sync, manner: Manner) -> Response:
+async def _answer(caller: Caller, name: str, sync: Sync, manner: Manner, wrap: Wrap) -> Response:
     gateway, model, stamp = caller.gateway, await caller.model(name), caller.stamp(name)
-    request = await admit_live(gateway, name, model, sync.request)
+    request = await gateway.admission.admit_live(name, model, sync.request)
     answer = gateway.sync.generate(caller.key, model.name, [request], manner)
     if not manner.stream or isinstance(request, EncodeRequest):
-        return Answer.whole(answer, lambda whole: Envelope(run_output(stamp, whole)))
+        return Answer.whole(answer, lambda whole: wrap(run_output(stamp, whole)))
     sampling = request.sampling
     needs_choices = sampling.n > 1 or sampling.logprobs is not None or request.tools or model.abilities.reasoning
     if needs_choices or any(fnmatchcase(name, pattern) for pattern in gateway.settings.stream_choices):
-        return Answer.streamed(answer, ChatWriter(stamp, sampling.n, include_usage=True))
-    return Answer.streamed(answer, ResponseWriter())
+        return Answer.streamed(answer, ChatWriter(stamp, sampling.n, include_usage=True), manner.tier)
+    return Answer.streamed(answer, ResponseWriter(), manner.tier)
 
 
-async def _submit(caller: Caller, name: str, submit: Submit, upload: Upload, idempotency_key: str | None) -> Response:
-    gateway = caller.gateway
-    model = await caller.model(name)
-    if idempotency_key is not None and not 1 <= len(idempotency_key) <= _MAX_IDEMPOTENCY_KEY:
-        raise refusal(("Idempotency-Key",), f"must have 1 to {_MAX_IDEMPOTENCY_KEY} characters; send a UUID")
+async def _submit(request: Request, name: str, submit: Submit, upload: Upload) -> Batch:
+    caller = Caller.of(request)
+    gateway, model = caller.gateway, await caller.model(name)
     webhook = None
     if submit.webhook_url is not None:
         gateway.guard.check(submit.webhook_url, trusted=caller.key.admin)
@@ -100,18 +122,17 @@ async def _submit(caller: Caller, name: str, submit: Submit, upload: Upload, ide
     def store() -> Batch:
         pause = gateway.pacer.start(upload.began)
 
-        def items() -> Iterator[NewItem]:
-            for index, (request, reference) in enumerate(submit.items):
-                yield NewItem(admit(gateway, name, model, request, ("requests", index)), reference)
+        def parts() -> Iterator[bytes]:
+            for part in (model.name.encode() + b"\0", *upload.chunks):
+                yield part
                 pause()
 
-        idempotency = None
-        if idempotency_key is not None:
-            digest = hashlib.sha256(model.name.encode() + b"\0")
-            for chunk in upload.chunks:
-                digest.update(chunk)
+        def items() -> Iterator[NewItem]:
+            for index, (asked, reference) in enumerate(submit.items):
+                yield NewItem(gateway.admission.admit(name, model, asked, ("requests", index)), reference)
                 pause()
-            idempotency = Idempotency(idempotency_key, digest.digest())
+
+        idempotency = idempotency_of(request, parts())
         upload.chunks.clear()
         return gateway.store.ingest.submit(
             caller.key,
@@ -127,4 +148,4 @@ async def _submit(caller: Caller, name: str, submit: Submit, upload: Upload, ide
 
     batch = await upload.in_thread(store)
     request_log.info("queued", extra={"fields": {"batch": batch.id, "model": model.name, "items": batch.total}})
-    return json_response(Envelope(Queued("queued", batch.id, batch.requested_model)), 202)
+    return batch

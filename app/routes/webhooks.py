@@ -4,18 +4,32 @@ import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
+from msgspec import UNSET
 
 from slackwater.app.exchange import Caller, json_response, read_json
 from slackwater.app.openapi import described
-from slackwater.core.events import BATCH_EVENTS
-from slackwater.protocol.endpoints import DeletedEndpoint, EndpointList, NewEndpoint, WebhookEndpoint, WebhookSecret
+from slackwater.core.errors import Kind, RequestError
+from slackwater.core.events import BATCH_EVENTS, ENDPOINT_EVENTS
+from slackwater.protocol.endpoints import (
+    DeletedEndpoint,
+    EndpointPatch,
+    EndpointTest,
+    EventTypes,
+    NewEndpoint,
+    SecretRotation,
+    TestResult,
+    WebhookEndpoint,
+    WebhookSecret,
+)
 from slackwater.protocol.errors import OpenAIErrorBody
+from slackwater.protocol.ids import Page, page_of
 from slackwater.protocol.reading import refusal
 from slackwater.protocol.schema import validate
 from slackwater.store.types import Endpoint
 
 router = APIRouter(prefix="/v1", tags=["Webhooks"])
 
+_LOOK_S, _PATIENCE_S = 0.1, 5.0
 _NO_STORE = {"cache-control": "no-store"}
 
 
@@ -35,12 +49,10 @@ async def create_endpoint(request: Request) -> Response:
     endpoint = await asyncio.to_thread(
         caller.gateway.store.endpoints.create, caller.key, new.url, name=new.name, event_types=new.event_types
     )
-    shown = _shown(endpoint)
-    shown.signing_secret = endpoint.secret
-    return json_response(shown, headers=_NO_STORE)
+    return _with_secret(endpoint)
 
 
-@router.get("/webhook_endpoints", openapi_extra=described(EndpointList, OpenAIErrorBody))
+@router.get("/webhook_endpoints", openapi_extra=described(Page[WebhookEndpoint], OpenAIErrorBody))
 def list_endpoints(
     request: Request, limit: Annotated[int, Query(ge=1, le=100)] = 20, after: str | None = None
 ) -> Response:
@@ -51,15 +63,62 @@ def list_endpoints(
         if after not in ids:
             raise refusal(("after",), "is not the id of an endpoint; start again from the first page")
         endpoints = endpoints[ids.index(after) + 1 :]
-    page = [_shown(endpoint) for endpoint in endpoints[:limit]]
-    first_id, last_id = (page[0].id, page[-1].id) if page else (None, None)
-    return json_response(EndpointList(page, first_id, last_id, len(endpoints) > limit))
+    return json_response(page_of([_shown(endpoint) for endpoint in endpoints[:limit]], len(endpoints) > limit))
 
 
 @router.get("/webhook_endpoints/{endpoint_id}", openapi_extra=described(WebhookEndpoint, OpenAIErrorBody))
 def get_endpoint(endpoint_id: str, request: Request) -> Response:
     caller = Caller.of(request)
     return json_response(_shown(caller.gateway.store.endpoints.get(caller.key.account, endpoint_id)))
+
+
+@router.post(
+    "/webhook_endpoints/{endpoint_id}", openapi_extra=described(WebhookEndpoint, OpenAIErrorBody, body=EndpointPatch)
+)
+async def update_endpoint(endpoint_id: str, request: Request) -> Response:
+    caller, patch = Caller.of(request), await read_json(request, lambda value: validate(EndpointPatch, value))
+    if patch.url is not None:
+        caller.gateway.guard.check(patch.url, trusted=caller.key.admin, param="url")
+    update = caller.gateway.store.endpoints.update
+    return json_response(_shown(await asyncio.to_thread(update, caller.key, endpoint_id, **patch.model_dump())))
+
+
+@router.post(
+    "/webhook_endpoints/{endpoint_id}/rotate_secret",
+    openapi_extra=described(WebhookEndpoint, OpenAIErrorBody, body=SecretRotation),
+)
+async def rotate_endpoint_secret(endpoint_id: str, request: Request) -> Response:
+    caller, rotation = Caller.of(request), await read_json(request, lambda value: validate(SecretRotation, value))
+    rotate, keep_old = caller.gateway.store.endpoints.rotate_secret, bool(rotation.keep_old_secret_active_for_24_hours)
+    return _with_secret(await asyncio.to_thread(rotate, caller.key.account, endpoint_id, keep_old=keep_old))
+
+
+@router.post(
+    "/webhook_endpoints/{endpoint_id}/test", openapi_extra=described(TestResult, OpenAIErrorBody, body=EndpointTest)
+)
+async def test_endpoint(endpoint_id: str, request: Request) -> Response:
+    """Sends one made-up event the usual way, and waits for the receiver's status."""
+    caller, test = Caller.of(request), await read_json(request, lambda value: validate(EndpointTest, value))
+    if test.event_type not in ENDPOINT_EVENTS:
+        raise refusal(("event_type",), f"must be one of {', '.join(ENDPOINT_EVENTS)}")
+    store, account = caller.gateway.store, caller.key.account
+    batch_id = await asyncio.to_thread(
+        lambda: store.delivery_log.send_test(store.endpoints.get(account, endpoint_id).id, test.event_type)
+    )
+    for _ in range(int((caller.gateway.settings.webhook_timeout_s + _PATIENCE_S) / _LOOK_S)):
+        await asyncio.sleep(_LOOK_S)
+        if outcome := (await asyncio.to_thread(store.outbox.deliveries, account, batch_id))[0].last_outcome:
+            if not outcome.startswith("HTTP "):
+                raise RequestError(
+                    Kind.INVALID_REQUEST, f"The test did not reach the endpoint ({outcome}); check its URL."
+                )
+            return json_response(TestResult(endpoint_id, test.event_type, int(outcome.removeprefix("HTTP "))))
+    raise RequestError(Kind.UNAVAILABLE, "The test has not been sent yet; check that a tasks process is running.")
+
+
+@router.get("/webhook_event_types", openapi_extra=described(EventTypes, OpenAIErrorBody))
+def list_event_types() -> Response:
+    return json_response(EventTypes(list(ENDPOINT_EVENTS)))
 
 
 @router.delete("/webhook_endpoints/{endpoint_id}", openapi_extra=described(DeletedEndpoint, OpenAIErrorBody))
@@ -76,6 +135,12 @@ def get_default_secret(request: Request) -> Response:
     return json_response(WebhookSecret(caller.gateway.store.keys.webhook_secret(caller.key.account)), headers=_NO_STORE)
 
 
+def _with_secret(endpoint: Endpoint) -> Response:
+    shown = _shown(endpoint)
+    shown.signing_secret = endpoint.secret
+    return json_response(shown, headers=_NO_STORE)
+
+
 def _shown(endpoint: Endpoint) -> WebhookEndpoint:
     return WebhookEndpoint(
         id=endpoint.id,
@@ -84,4 +149,5 @@ def _shown(endpoint: Endpoint) -> WebhookEndpoint:
         event_types=list(endpoint.event_types),
         created_at=int(endpoint.created_at),
         signing_secret_hint=f"whsec_...{endpoint.secret[-4:]}",
+        updated_at=int(endpoint.updated_at) if endpoint.updated_at else UNSET,
     )

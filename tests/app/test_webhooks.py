@@ -1,5 +1,6 @@
 """Account endpoints and a submit's own `webhook_url`."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import openai
 import pytest
 
 from slackwater.workers.tasks import run_tasks
+from tests.services import wait_for
 
 SUCCEEDED = "cf.workersAi.model.batch.succeeded"
 SECRET = "whsec_MDEyMzQ1Njc4OWFiY2RlZjAxMjM0NTY3"
@@ -37,7 +39,7 @@ def test_openai_package_manages_endpoints_that_only_their_account_sees(site, rec
     with pytest.raises(openai.NotFoundError):
         webhooks.retrieve(made[0].id)
     with pytest.raises(openai.BadRequestError, match=SUCCEEDED):
-        webhooks.create(name="a", url=receiver.url, event_types=["batch.completed"])
+        webhooks.create(name="a", url=receiver.url, event_types=["eval.run.failed"])
 
 
 def test_each_receiver_can_verify_with_its_own_secret(site, receiver):
@@ -72,3 +74,65 @@ def test_bad_webhook_url_or_secret_queues_nothing(site, receiver):
     ):
         assert site.run({"requests": [{"prompt": "a"}], **beside}, "?queueRequest=true").status_code == 400
     assert site.batches() == []
+
+
+def test_an_endpoint_is_changed_rotated_and_tested_through_the_openai_package(site, receiver):
+    webhooks = site.openai().webhooks
+    made = webhooks.create(name="a", url=f"{receiver.url}/old", event_types=["batch.failed"])
+    changed = webhooks.update(made.id, url=receiver.url, event_types=webhooks.event_types.list().data)
+    assert (changed.name, len(changed.event_types)) == ("a", 11)
+    secret = webhooks.rotate_secret(made.id).signing_secret
+    assert webhooks.test(made.id, event_type="response.completed").status_code == 200
+    (post,) = receiver.wait()
+    assert webhooks.unwrap(post.body, post.headers, secret=secret).type == "response.completed"
+    with pytest.raises(openai.InvalidWebhookSignatureError):
+        webhooks.unwrap(post.body, post.headers, secret=made.signing_secret)
+
+
+def subscribe(site, **changes):
+    source = {"type": "workersAi.model", "model_name": "m"}
+    fields = {
+        "name": "s",
+        "source": source,
+        "destination": {"type": "queues.queue", "queue_id": "jobs"},
+        "events": ["batch.succeeded"],
+    }
+    return site.cloudflare().queues.subscriptions.create(account_id="a", **fields | changes)
+
+
+def test_the_cloudflare_package_subscribes_pulls_retries_and_acknowledges(site_on_each_database):
+    site = site_on_each_database
+    queues, own = site.cloudflare().queues, {"account_id": "a"}
+    made, off = subscribe(site), subscribe(site)
+    subscribe(site, source={"type": "workersAi.model", "model_name": "another"})
+    assert not queues.subscriptions.update(off.id, enabled=False, **own).enabled
+    assert len(list(queues.subscriptions.list(per_page=2, **own))) == 3
+    assert site.openai().webhooks.list().data == []
+    site.worker()
+    site.finished(batch := site.submit("a"))
+
+    def pull(lease_ms=60_000):
+        return queues.messages.pull("jobs", visibility_timeout_ms=lease_ms, **own).messages
+
+    assert site.admin.post("/client/v4/accounts/a/queues/jobs/messages/pull").json()["result"]["messages"] == []
+    (first,) = pull(1)
+    event = json.loads(first.body)
+    assert (event["payload"]["requestId"], event["metadata"]["eventSubscriptionId"]) == (batch, made.id)
+    (second,) = wait_for(pull)
+    assert (second.id, second.attempts, pull()) == (first.id, 2, [])
+    assert queues.messages.ack("jobs", retries=[{"lease_id": second.lease_id}], **own).retry_count == 1
+    assert len(pull()) == 1
+    acked = queues.messages.ack("jobs", acks=[{"lease_id": first.lease_id}, {"lease_id": "odd"}], **own)
+    assert (acked.ack_count, list(acked.warnings)) == (1, ["odd"])
+    assert queues.messages.pull("jobs", **own).message_backlog_count == 0
+    assert queues.subscriptions.delete(made.id, **own).id == made.id
+
+
+def test_a_subscription_can_push_to_a_cloudflare_queue(site, receiver):
+    made = subscribe(site, destination={"type": "queues.queue", "queue_id": "q", "url": receiver.url, "token": "t0ken"})
+    assert "t0ken" not in made.to_json()
+    site.worker()
+    batch = site.submit("a")
+    wait_for(lambda: receiver.posts)
+    (post,) = receiver.posts
+    assert (post.headers["authorization"], post.event["body"]["payload"]) == ("Bearer t0ken", {"requestId": batch})

@@ -3,6 +3,7 @@
 import json
 import threading
 from dataclasses import replace
+from itertools import product
 
 import jsonschema
 import numpy as np
@@ -17,6 +18,7 @@ from slackwater.engine.calls import Format
 from slackwater.engine.checkpoint import fetch
 from slackwater.engine.guides import Guides
 from slackwater.engine.sampling import sample
+from slackwater.engine.schemas import json_rule
 from slackwater.engine.text import Tokenizer
 from tests.engine.harness import Rig, sequence
 from tests.services import wait_for
@@ -109,6 +111,17 @@ def test_a_template_that_knows_no_tools_is_given_them_and_their_history_as_text(
     assert "user\n<tool_response>\nSeven.\n</tool_response>\n<tool_response>" in text
     with pytest.raises(RequestError, match="cannot set `tokenize`"):
         chat.render(GenerateRequest(HISTORY, template_kwargs={"tokenize": True}))
+
+
+def test_only_dates_that_exist_fit_the_date_formats():
+    checkpoint = fetch(FIRST_RUN_MODEL)
+    guides, encode = Guides(checkpoint), Tokenizer(checkpoint)._codec.encode
+    dates = {"2024-02-29": True, "2000-02-29": True, "0001-12-31": True, "2023-02-28": True, "2023-11-30": True}
+    dates |= dict.fromkeys(["2023-02-29", "1900-02-29", "0000-01-01", "2023-04-31"], False)
+    for (date, exists), (kind, rest) in product(dates.items(), [("date", ""), ("date-time", "T10:00:00Z")]):
+        guide = guides.guide("start: " + json_rule({"type": "string", "format": kind}))
+        guide.allowed(encode(f'"{date}{rest}"').ids)
+        assert (guide.failure is None) == exists, date
 
 
 def test_a_grammar_that_is_still_compiling_holds_up_nobody():

@@ -7,11 +7,10 @@ from datetime import UTC, datetime
 
 from standardwebhooks import Webhook
 
-from slackwater.core.events import EventType
 from slackwater.core.logs import request_id, request_log
 from slackwater.protocol.events import encode_event
 from slackwater.store.outbox import Outbox
-from slackwater.store.types import Ticket
+from slackwater.store.types import Attempt, Ticket
 from slackwater.workers.tasks.sender import Sender
 
 log = logging.getLogger(__name__)
@@ -46,15 +45,7 @@ class Courier:
         if attempt is None:
             return
         request_id.set(attempt.event.batch)
-        body = encode_event(attempt.event, attempt.subscription)
-        now = datetime.now(UTC)
-        headers = {
-            "webhook-id": attempt.webhook_id,
-            "webhook-timestamp": str(int(now.timestamp())),
-            "webhook-signature": " ".join(
-                Webhook(secret).sign(attempt.webhook_id, now, body.decode()) for secret in attempt.secrets
-            ),
-        }
+        headers, body = _message(attempt)
         began = time.monotonic()
         answer = self._sender.post(attempt.url, headers, body, trusted=attempt.trusted)
         self._outbox.note(ticket, answer.outcome, answer.excerpt, time.monotonic() - began)
@@ -64,9 +55,18 @@ class Courier:
             return
         failure = f"Webhook {attempt.webhook_id} of batch {attempt.event.batch}, attempt {attempt.number}"
         delay_s = retry_delay_s(attempt.number, attempt.age_s, answer.retry_after_s)
-        if delay_s is None or answer.status == _GONE or attempt.event.type is EventType.TEST:
+        if delay_s is None or answer.status == _GONE or attempt.is_test:
             self._outbox.give_up(ticket, answer.outcome)
             log.warning("%s: %s; giving up", failure, answer.outcome)
         else:
             self._outbox.retry(ticket, answer.outcome, after_s=delay_s)
             log.warning("%s: %s; trying again in %.0f s", failure, answer.outcome, delay_s)
+
+
+def _message(attempt: Attempt) -> tuple[dict[str, str], bytes]:
+    body, now = encode_event(attempt.event, attempt.subscription), datetime.now(UTC)
+    if attempt.to_queue:
+        return {"authorization": f"Bearer {''.join(attempt.secrets)}"}, b'{"body":%b}' % body
+    signatures = (Webhook(secret).sign(attempt.webhook_id, now, body.decode()) for secret in attempt.secrets)
+    stamp = {"webhook-id": attempt.webhook_id, "webhook-timestamp": str(int(now.timestamp()))}
+    return stamp | {"webhook-signature": " ".join(signatures)}, body

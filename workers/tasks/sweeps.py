@@ -1,4 +1,4 @@
-"""The chores beside deliveries: dead leases, retention, and this process's own sign of life."""
+"""The chores beside deliveries: dead leases, deadlines, retention, and this process's own sign of life."""
 
 import logging
 import os
@@ -30,6 +30,7 @@ class Sweeper:
         if now >= self._sweep_at:
             if released := store.queue.release_dead_leases():
                 log.warning("Gave back %d items whose worker has gone silent", released)
+            store.batches.mind_deadlines()
             store.retention.expire(self._keep_s)
             self._sweep_at, self._purging = now + SWEEP_S, True
         if now >= self._pulse_at:
@@ -37,7 +38,7 @@ class Sweeper:
             store.history.forget_old()
             store.overview.note_task_loop(self._name, 3 * PULSE_S)
             self._pulse_at = now + PULSE_S
-        self._purging = self._purging and store.retention.purge()
+        self._purging = self._purging and (store.retention.purge() or store.files.purge())
         return self._purging
 
     def store_was_down(self) -> None:

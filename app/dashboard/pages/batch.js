@@ -36,7 +36,7 @@ export function batch(view) {
       card(
         null,
         null,
-        h("div.body", progress(batch)),
+        h("div.body", batch.problem ? h("p.bad", batch.problem) : progress(batch)),
         h(
           "dl.stats.small",
           stat("Account", batch.account, h("span", { title: batch.key }, `${batch.key.slice(0, 12)}…`)),

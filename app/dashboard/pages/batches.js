@@ -16,7 +16,7 @@ export const batchLink = (id) => h("a.id", { href: `#/batches/${id}`, title: id 
 export function progress({ progress: { total, succeeded, failed, cancelled } }) {
   return h(
     "div.progress",
-    bar([succeeded / total, "queued"], [failed / total, "failed"]),
+    bar([succeeded / total || 0, "queued"], [failed / total || 0, "failed"]),
     h("small", `${count(succeeded + failed)} of ${count(total)}`, failed > 0 && h("span.bad", ` · ${count(failed)} failed`), cancelled > 0 && ` · ${count(cancelled)} cancelled`),
   );
 }

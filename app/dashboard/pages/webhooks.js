@@ -7,7 +7,7 @@ import { batchLink } from "./batches.js";
 const PAGE = 25;
 const EVENTS = ["queued", "succeeded", "failed"].map((ending) => `cf.workersAi.model.batch.${ending}`);
 const STATES = [["", "All"], ["retrying", "Retrying"], ["failed", "Given up"], ["delivered", "Delivered"]];
-const shortEvent = (type) => type.split(".").at(-1);
+const shortEvent = (type) => type.replace(/^(cf|slackwater)\..*\./, "");
 
 const ENDPOINT_COLUMNS = [
   ["Name", (endpoint) => h("b", endpoint.name)],

@@ -17,21 +17,32 @@ def routes(site):
     return [(method.upper(), path) for path, operations in paths.items() for method in operations]
 
 
+SUBSCRIPTIONS = "/client/v4/accounts/a/event_subscriptions/subscriptions"
+
+
 def test_no_route_lets_an_account_read_change_or_detect_anothers_things(site_on_each_database):
     site, (bob, _) = site_on_each_database, site_on_each_database.new_key("bob")
     endpoint = {"name": "alice's", "url": "https://alice.example/hook", "event_types": list(BATCH_EVENTS)}
+    subscription = {"destination": {"type": "queues.queue", "queue_id": "q"}, "events": ["batch.queued"]}
     hers = {
         "request_id": site.submit("alice's prompt"),
         "endpoint_id": site.http.post("/v1/webhook_endpoints", json=endpoint).json()["id"],
+        "file_id": (file_id := site.openai().files.create(file=b"alice's", purpose="batch").id),
+        "batch_id": site.openai()
+        .batches.create(input_file_id=file_id, endpoint="/v1/responses", completion_window="1h")
+        .id,
+        "response_id": site.openai().responses.create(model="m", input="alice's", background=True).id,
+        "subscription_id": site.http.post(SUBSCRIPTIONS, json=subscription).json()["result"]["id"],
     }
-    nobodys = {"request_id": str(uuid.uuid4()), "endpoint_id": uuid.uuid4().hex}
+    nobodys = {name: re.sub(r"[0-9a-f]{8}", uuid.uuid4().hex[:8], id) for name, id in hers.items()}
     private = [*hers.values(), "alice", site.key.account, site.store.keys.webhook_secret(site.key.account)]
 
     def ask(method, path, ids):
         """A route with a kind of id that this test does not know fails it here."""
-        path = path.format(**ids, account_id=site.key.account, model="m")
+        path = path.format(**ids, account_id=site.key.account, model="m", queue_id="q")
         answers = [
             bob.request(method, path, json={"request_id": ids["request_id"]}),
+            bob.request(method, path, json={"event_type": "batch.failed"}),
             *(bob.request(method, path, params={"after": id}) for id in ids.values()),
         ]
         return [(answer.status_code, answer.text) for answer in answers]

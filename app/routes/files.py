@@ -1,0 +1,123 @@
+"""OpenAI's files: uploads, and the results of batches."""
+
+import time
+from collections.abc import Iterator
+from itertools import islice
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from slackwater.app.exchange import Caller, json_response
+from slackwater.app.openapi import described
+from slackwater.app.routes.batches import in_pieces
+from slackwater.app.uploads import store_upload
+from slackwater.core.errors import Failure
+from slackwater.protocol.answers import Stamp
+from slackwater.protocol.batch_lines import result_line
+from slackwater.protocol.batch_objects import MAX_LINES, DeletedFile, Details, FileObject
+from slackwater.protocol.errors import OpenAIErrorBody
+from slackwater.protocol.ids import Page, page_of
+from slackwater.store import Store
+from slackwater.store.types import Batch, File, Result
+
+router = APIRouter(prefix="/v1/files", tags=["OpenAI"])
+
+_PAGE_ROWS = 200
+_TYPE = "application/octet-stream"
+_FIELDS = {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": ["batch"]}}
+_FORM = {"multipart/form-data": {"schema": {"type": "object", "properties": _FIELDS, "required": list(_FIELDS)}}}
+
+
+@router.post(
+    "", openapi_extra=described(FileObject, OpenAIErrorBody) | {"requestBody": {"required": True, "content": _FORM}}
+)
+async def upload_file(request: Request) -> Response:
+    return json_response(_shown(Caller.of(request), await store_upload(request)))
+
+
+@router.get("", openapi_extra=described(Page[FileObject], OpenAIErrorBody))
+def list_files(
+    request: Request,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+    after: str | None = None,
+    order: Literal["asc", "desc"] = "desc",
+    purpose: str | None = None,
+) -> Response:
+    caller = Caller.of(request)
+    if purpose not in (None, "batch", "batch_output"):
+        return json_response(page_of([], False))
+    results = None if purpose is None else purpose == "batch_output"
+    files = caller.gateway.store.files.list(
+        caller.key.account, limit=limit + 1, after=after, newest_first=order == "desc", results=results
+    )
+    return json_response(page_of([_shown(caller, file) for file in files[:limit]], len(files) > limit))
+
+
+@router.get("/{file_id}", openapi_extra=described(FileObject, OpenAIErrorBody))
+def get_file(file_id: str, request: Request) -> Response:
+    caller = Caller.of(request)
+    return json_response(_shown(caller, caller.gateway.store.files.get(caller.key.account, file_id)))
+
+
+@router.delete("/{file_id}", openapi_extra=described(DeletedFile, OpenAIErrorBody))
+def delete_file(file_id: str, request: Request) -> Response:
+    """A batch that was made from it runs all the same."""
+    caller = Caller.of(request)
+    files = caller.gateway.store.files
+    files.discard(files.get(caller.key.account, file_id).number)
+    return json_response(DeletedFile(file_id))
+
+
+@router.get("/{file_id}/content", response_class=Response, responses={200: {"content": {_TYPE: {}}}})
+def read_file(
+    file_id: str,
+    request: Request,
+    offset: Annotated[int, Query(ge=0, le=MAX_LINES, description="Lines of a result file to leave out.")] = 0,
+) -> Response:
+    """A result file grows while its batch runs. `X-Incomplete` says so, and `X-Last-Line` is the next `offset`."""
+    caller = Caller.of(request)
+    store = caller.gateway.store
+    file = store.files.get(caller.key.account, file_id)
+    if file.batch is None:
+        return StreamingResponse(
+            store.files.chunks(file.number), media_type=_TYPE, headers={"content-length": str(file.size)}
+        )
+    batch = store.batches.get(caller.key.account, file.batch)
+    headers = {"x-incomplete": str(batch.ended_at is None).lower(), "x-last-line": str(_count(batch, file))}
+    return StreamingResponse(in_pieces(caller.gateway, batch, _lines(store, batch, file, offset)), 200, headers, _TYPE)
+
+
+def _count(batch: Batch, file: File) -> int:
+    return batch.failed + batch.cancelled if file.of_failures else batch.succeeded
+
+
+def _lines(store: Store, batch: Batch, file: File, offset: int = 0) -> Iterator[bytes]:
+    """Those that the batch had when it was read, in the order in which they finished."""
+
+    def results(cursor: int) -> Iterator[Result]:
+        while (page := store.batches.results(batch.account, batch.id, after=cursor, limit=_PAGE_ROWS)).results:
+            yield from (result for result in page.results if isinstance(result.outcome, Failure) == file.of_failures)
+            cursor = page.cursor
+
+    skipped = 0 if file.of_failures or batch.failed else min(offset, batch.succeeded)  # A line is then a cursor too.
+    endpoint = msgspec.json.decode(batch.details or b"", type=Details).endpoint
+    stamp = Stamp(batch.id, int(batch.created_at), batch.requested_model)
+    for result in islice(results(skipped), offset - skipped, _count(batch, file) - skipped):
+        yield result_line(endpoint, stamp, result.index, result.external_reference, result.outcome)
+
+
+def _shown(caller: Caller, file: File) -> FileObject:
+    """A result file is measured the first time that it is asked about after its batch has ended."""
+    store, size = caller.gateway.store, file.size
+    if size is None and file.batch and (batch := store.batches.get(caller.key.account, file.batch)).ended_at:
+        pause, size = caller.gateway.pacer.start(time.monotonic()), 0
+        for line in _lines(store, batch, file):
+            size += len(line)
+            pause()
+        store.files.note_size(file.number, size)
+    expires_at = int(file.expires_at) if file.expires_at else None
+    return FileObject(
+        file.id, size or 0, int(file.created_at), expires_at, file.name, "batch_output" if file.batch else "batch"
+    )

@@ -1,0 +1,115 @@
+"""Reads the input files of OpenAI batches into the queue, in the background, and takes over from gateways that died."""
+
+import asyncio
+import logging
+import math
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+
+import msgspec
+
+from slackwater.app.admission import Admission
+from slackwater.app.directory import choose_model
+from slackwater.app.pacing import Pacer
+from slackwater.core.errors import Failure, Kind, RequestError
+from slackwater.core.settings import Settings
+from slackwater.protocol.batch_lines import InvalidFile, read_lines, request_of
+from slackwater.protocol.batch_objects import Details, LineError, LineErrors
+from slackwater.protocol.reading import MB
+from slackwater.store import Store, StoreUnavailable
+from slackwater.store.types import Batch, NewItem
+from slackwater.store.validation import Target
+
+log = logging.getLogger(__name__)
+
+_THREADS = 4
+
+
+class _Stopping(Exception):
+    pass
+
+
+class Validator:
+    def __init__(self, settings: Settings, store: Store, admission: Admission, pacer: Pacer) -> None:
+        self._settings, self._store, self._admission, self._pacer = settings, store, admission, pacer
+        self._threads = ThreadPoolExecutor(_THREADS, "validate")
+        self._started: set[str] = set()
+        self._stopping = threading.Event()
+
+    def start(self, batch: Batch) -> None:
+        if batch.id not in self._started:
+            self._started.add(batch.id)
+            self._threads.submit(self._run, batch)
+
+    async def take_over(self) -> None:
+        for batch in await asyncio.to_thread(self._store.validation.take_over_silent):
+            self.start(batch)
+
+    async def close(self) -> None:
+        self._stopping.set()
+        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
+
+    def _run(self, batch: Batch) -> None:
+        """Whatever stops it leaves the batch validating, to be taken up again."""
+        try:
+            self._settle(batch)
+        except (_Stopping, StoreUnavailable):
+            pass
+        except Exception:
+            log.exception("The input of batch %s could not be read, and will be tried again.", batch.id)
+        finally:
+            self._started.discard(batch.id)
+
+    def _settle(self, batch: Batch) -> None:
+        try:
+            return self._fill(batch)
+        except StoreUnavailable:
+            raise
+        except RequestError as error:
+            errors = [LineError(error.failure.kind, error.failure.message, error.failure.param, None)]
+        except InvalidFile as invalid:
+            errors = list(invalid.errors)
+        self._store.validation.reject(
+            batch, msgspec.json.encode(LineErrors(errors)), Failure(Kind.INVALID_REQUEST, errors[0].sentence)
+        )
+
+    def _fill(self, batch: Batch) -> None:
+        store, endpoint = self._store, msgspec.json.decode(batch.details or b"", type=Details).endpoint
+        if (file := store.validation.input_of(batch)) is None:
+            raise InvalidFile(
+                LineError("invalid_request", "No uploaded file has this id; upload it first.", "file_id", None)
+            )
+        keys = (key for key in store.keys.by_digest().values() if key.id == batch.key_id)
+        if (key := next(keys, None)) is None:
+            raise RequestError(Kind.UNAUTHORIZED, "The key was revoked before the file was read.")
+        rest = self._pacer.start(math.inf)
+
+        def pause() -> None:
+            if self._stopping.is_set():
+                raise _Stopping
+            rest()
+
+        lines = read_lines(store.files.chunks(file), endpoint, self._settings, pause)
+        first = next(lines)
+        try:
+            model = choose_model(
+                {name: each for each in store.catalogue.models() for name in (each.name, *each.aliases)},
+                first.model,
+                key,
+            )
+        except RequestError as error:
+            raise InvalidFile(LineError("model_not_found", error.failure.message, "body.model", first.number)) from None
+
+        def items() -> Iterator[NewItem]:
+            for line in chain([first], lines):
+                try:
+                    yield NewItem(
+                        self._admission.admit(line.model, model, request_of(endpoint, line.body)), line.custom_id
+                    )
+                except RequestError as error:
+                    yield NewItem(error.failure, line.custom_id)
+
+        target = Target(model.name, first.model, model.abilities.task)
+        store.validation.fill(batch, key, items(), target, self._settings.min_free_mb * MB)

@@ -1,0 +1,64 @@
+"""A real gateway and worker on SQLite, over a backend that does no work, and a watch on a process's memory."""
+
+import secrets
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+import psutil
+
+from tests.services import free_port, wait_for
+from tests.serving import SLACKWATER, environment
+
+
+class Fleet(NamedTuple):
+    url: str
+    key: str
+    gateway: subprocess.Popen[bytes]
+
+
+@contextmanager
+def idle_fleet(folder: Path) -> Iterator[Fleet]:
+    port, key = free_port(), secrets.token_hex()
+    variables = environment(SLACKWATER_DATA_DIR=folder / "data", SLACKWATER_ADMIN_KEY=key, SLACKWATER_PORT=port)
+    variables |= {"SLACKWATER_MODEL": "m", "SLACKWATER_SLOTS": "512"}
+    commands = [SLACKWATER, "gateway"], [sys.executable, "-m", "benchmarks.no_work"]
+    processes = [subprocess.Popen(command, env=variables) for command in commands]
+
+    def ready() -> bool:
+        with suppress(httpx.TransportError):
+            return httpx.get(f"http://127.0.0.1:{port}/health/ready?model=m", trust_env=False).is_success
+        return False
+
+    try:
+        wait_for(ready)
+        yield Fleet(f"http://127.0.0.1:{port}", key, processes[0])
+    finally:
+        for process in processes:
+            process.terminate()
+            process.wait()
+
+
+class PeakMemory:
+    """Resident bytes, looked at 50 times a second."""
+
+    def __init__(self, process: psutil.Process) -> None:
+        self._process, self._stop = process, threading.Event()
+        self.first = self.peak = process.memory_info().rss
+
+    def _watch(self) -> None:
+        with suppress(psutil.Error):
+            while not self._stop.wait(0.02):
+                self.peak = max(self.peak, self._process.memory_info().rss)
+
+    def __enter__(self) -> "PeakMemory":
+        threading.Thread(target=self._watch).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
