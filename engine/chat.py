@@ -50,7 +50,11 @@ class Chat:
         written = self._probe(_normalized(_PROBE, short_ids=True), _PROBE_TOOLS.nested())
         found = [form for form, sign in _SIGNS.items() if re.search(sign, written) and "What the probe" in written]
         self.knows_tools, self.format = bool(found), found[0] if found else Format.HERMES
-        self._has_system = "Be brief" in self._probe([{"role": "system", "content": "Be brief."}, _PROBE[0]], None)
+        system = {"role": "system", "content": "Be brief."}
+        self._has_system = "Be brief" in self._probe([system, _PROBE[0]], None)
+        # Some of Mistral's write it only before a last message that is the user's.
+        after_call = _normalized([system, *_PROBE], short_ids=True)
+        self._drops_system = "Be brief" not in self._probe(after_call, _PROBE_TOOLS.nested())
 
     def render(self, request: GenerateRequest) -> str:
         if not self._tokenizer.chat_template:
@@ -67,6 +71,8 @@ class Chat:
             messages = self._with_instructions(_calls_as_text(messages), request.tools)
         elif self.format is Format.LLAMA:
             messages = [each for message in messages for each in _one_call_each(message)]
+        elif self._drops_system and messages[-1]["role"] != "user":
+            messages = _system_as_user(messages)
         if self._placeholder:
             messages = [each | {"content": _as_parts(each["content"])} for each in messages]
         try:
@@ -77,9 +83,9 @@ class Chat:
 
     def reader(self, request: GenerateRequest, thinking: Thinking) -> ReplyReader | None:
         """None when the answer can only be plain text."""
-        return (
-            ReplyReader(thinking, request.tools, self.format) if request.tools or thinking is not Thinking.NO else None
-        )
+        if not request.tools and thinking is Thinking.NO:
+            return None
+        return ReplyReader(thinking, request.tools, self.format, structured=request.schema is not None)
 
     def _apply(self, messages: Messages, tools: list[Any] | None, kwargs: dict[str, Any]) -> str:
         return str(
@@ -139,7 +145,9 @@ def _normalized(messages: Messages, *, short_ids: bool) -> Messages:
         function = call.get("function", call)
         arguments = function.get("arguments") or {}
         with suppress(ValueError, RecursionError):  # The model wrote it so, and sees it again as it was.
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+            json.dumps(parsed, ensure_ascii=False).encode()  # An escape may spell half a character.
+            arguments = parsed
         function = {"name": function["name"], "arguments": arguments}
         return {"id": id_of(call.get("id")), "type": "function", "function": function}
 
@@ -148,12 +156,19 @@ def _normalized(messages: Messages, *, short_ids: bool) -> Messages:
         message = dict(given)
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = [nested(call) for call in calls]
-        if "tool_call_id" in message:
-            message["tool_call_id"] = id_of(message["tool_call_id"])
+        if "tool_call_id" in message or (short_ids and message["role"] == "tool"):
+            message["tool_call_id"] = id_of(message.get("tool_call_id"))
         if "reasoning" in message:
             message.setdefault("reasoning_content", message["reasoning"])
         normalized.append(message)
     return normalized
+
+
+def _system_as_user(messages: Messages) -> Messages:
+    if [message["role"] for message in messages[:2]] != ["system", "user"]:
+        return messages
+    system, user, *rest = messages
+    return [user | {"content": _joined(system["content"], "\n\n", user["content"])}, *rest]
 
 
 def _one_call_each(message: dict[str, Any]) -> Messages:

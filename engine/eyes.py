@@ -1,7 +1,9 @@
 """The engine's side of vision: pictures to tiles, and tiles to embeddings."""
 
 import io
+import struct
 from collections.abc import Generator
+from contextlib import suppress
 from functools import partial
 
 import PIL.Image
@@ -55,7 +57,10 @@ def _open(picture: Picture) -> PIL.Image.Image:
     try:
         image: PIL.Image.Image = PIL.Image.open(io.BytesIO(picture.data))
         if image.format != "PNG":
-            image = PIL.ImageOps.exif_transpose(image)
+            with suppress(SyntaxError, struct.error):  # Damaged EXIF turns nothing.
+                image = PIL.ImageOps.exif_transpose(image)
+        if image.mode == "I;16":  # Pillow would clip its values, not scale them.
+            image = image.point(lambda value: value / 256).convert("L")
         if image.size != picture.size:
             raise ValueError
         if not image.has_transparency_data:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from slackwater.core.errors import Failure, RequestError
+from slackwater.core.errors import Failure, Kind, RequestError
 from slackwater.engine.sequence import Sequence
 
 _QUEUED_NICENESS = 10
@@ -37,6 +37,11 @@ class Preparation:
                 finished.append((sequence, None))
             except RequestError as error:
                 finished.append((sequence, error.failure))
+            except Exception as error:  # Such as MemoryError. It is one request's, and must not end the engine.
+                failure = Failure(
+                    Kind.INTERNAL, f"An image or a schema could not be prepared ({type(error).__name__})."
+                )
+                finished.append((sequence, failure))
         return finished
 
 

@@ -20,8 +20,9 @@ _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameter
 
 
 class ReplyReader:
-    def __init__(self, thinking: Thinking, tools: Tools | None, form: Format) -> None:
-        self._tools, self._form = tools, form
+    def __init__(self, thinking: Thinking, tools: Tools | None, form: Format, *, structured: bool = False) -> None:
+        """A `structured` answer is calls or JSON, and a marker inside that JSON is text."""
+        self._tools, self._form, self._structured = tools, form, structured
         self._buffer, self._ended = "", False
         self._text: list[str] = []
         self._reasoning: list[str] = []
@@ -48,12 +49,12 @@ class ReplyReader:
             yield from self._skip(_SPACE)
             yield from self._until(END_THINK, self._reasoning.append)
             yield from self._skip(_SPACE)
-        if self._tools is None:
-            yield from self._until(None, self._text.append)
-            return
-        if self._form is Format.LLAMA:
+        if self._tools and self._form is Format.LLAMA:
             yield from self._take(self._form.opener)
             yield from self._objects("")
+        if not self._tools or (self._structured and not self._calls and not (yield from self._sees(self._form.opener))):
+            yield from self._until(None, self._text.append)
+            return
         while self._wants_more() and (yield from self._until(self._form.opener, self._text.append)):
             if self._form is Format.MISTRAL_NAMED:
                 yield from self._named_call()
@@ -85,7 +86,10 @@ class ReplyReader:
             if self._buffer[0] == "{" and (head := _HEAD.fullmatch(seen)) and self._is_tool(head[1]):
                 self._begin(head[1])
                 yield from self._arguments()
-                yield from self._scan(scanner, lambda _: None)
+                if (yield from self._sees(",")) or (
+                    yield from self._sees("}")
+                ):  # Small models leave the last brace out.
+                    yield from self._scan(scanner, lambda _: None)
                 return None
             char, self._buffer = self._buffer[0], self._buffer[1:]
             seen += char
@@ -153,13 +157,16 @@ class ReplyReader:
                 return False
 
     def _take(self, marker: str) -> Reading[bool]:
-        """The marker, if it comes next after any white space."""
+        if found := (yield from self._sees(marker)):
+            self._buffer = self._buffer.lstrip(_SPACE)[len(marker) :]
+        return found
+
+    def _sees(self, marker: str) -> Reading[bool]:
+        """Whether it comes next, after any white space."""
         while len(ahead := self._buffer.lstrip(_SPACE)) < len(marker) and marker.startswith(ahead):
             if not (yield from self._more()):
                 return False
-        if found := ahead.startswith(marker):
-            self._buffer = ahead[len(marker) :]
-        return found
+        return ahead.startswith(marker)
 
     def _skip(self, chars: str) -> Reading[str]:
         while not self._buffer.lstrip(chars) and (yield from self._more()):

@@ -1,6 +1,7 @@
 """JSON schemas as llguidance's grammars. The gateway checks with the same words that the engine will compile."""
 
 import json
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +16,8 @@ _OPTIONS = {"whitespace_flexible": False, "item_separator": r",( |\n {0,16})?", 
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
 _YEAR = "([1-9]...|0[1-9]..|00[1-9].|000[1-9])"
 _REAL_DATE = f"^({_YEAR}-(0[^2]-|1.-|02-([01]|2[0-8]))|(..{_FOURS}|{_FOURS}00)-02-29)"
+_MOST_REFERENCE_DEPTH = 1200
+"""llguidance follows references by recursion, and a long enough chain of them overflows the stack."""
 
 
 def json_rule(schema: Any) -> str:
@@ -33,7 +36,17 @@ def _with_real_dates(schema: Any) -> Any:
 
 def schema_problem(schema: Any) -> str:
     """Why it cannot be enforced, or nothing."""
+    deepest = {target: depth for depth, target in sorted(_references(schema))}
+    if sum(deepest.values()) > _MOST_REFERENCE_DEPTH:  # No chain passes through one target twice.
+        return f"its {len(deepest):,} different `$ref`s could nest past the limit of {_MOST_REFERENCE_DEPTH:,} levels"
     return _problem(json_rule(schema))
+
+
+def _references(schema: Any, depth: int = 0) -> Iterator[tuple[int, str]]:
+    if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
+        yield depth, schema["$ref"]
+    for each in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        yield from _references(each, depth + 1)
 
 
 @lru_cache(maxsize=32)

@@ -11,8 +11,8 @@ from slackwater.protocol.generation import MAX_INT32
 from slackwater.protocol.reading import refusal
 from slackwater.protocol.schema import Body, optional, required, validate
 
-_NO_CONTROLS = r"^[^\p{Cc}]*$"
-_ACCOUNT = {"max_length": 100, "pattern": r"^[^\p{Cc}\s]([^\p{Cc}]*[^\p{Cc}\s])?$"}
+_NO_CONTROLS = r"^[^\x00-\x1f\x7f-\x9f]*$"
+_ACCOUNT = {"max_length": 100, "pattern": r"^[^\x00-\x1f\x7f-\x9f\s]([^\x00-\x1f\x7f-\x9f]*[^\x00-\x1f\x7f-\x9f\s])?$"}
 _MOST_TOKENS = 2**53
 _PRICE = "a number from 0 to 10,000; dollars per million tokens"
 

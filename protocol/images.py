@@ -3,7 +3,9 @@
 import base64
 import io
 import re
+import struct
 import warnings
+from contextlib import suppress
 
 import PIL.ExifTags
 import PIL.Image
@@ -13,6 +15,7 @@ from slackwater.protocol.reading import MB, Path, refusal
 MAX_IMAGES = 16
 MAX_IMAGE_BYTES = 20 * MB
 MAX_PIXELS = 50_000_000
+MAX_SIDE = 65_535
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
@@ -40,19 +43,22 @@ def data_of(url: str, at: Path) -> bytes:
 def size_of(data: bytes, at: Path) -> tuple[int, int]:
     """Width and height, once it is turned upright."""
     image = _opened(data, at)
-    # For a PNG, `getexif` would decode every pixel.
-    sideways = image.format != "PNG" and image.getexif().get(PIL.ExifTags.Base.Orientation) in _SIDEWAYS
-    return (image.height, image.width) if sideways else image.size
+    with suppress(SyntaxError, struct.error):  # Damaged EXIF turns nothing.
+        # For a PNG, `getexif` would decode every pixel.
+        if image.format != "PNG" and image.getexif().get(PIL.ExifTags.Base.Orientation) in _SIDEWAYS:
+            return image.height, image.width
+    return image.size
 
 
 def _opened(data: bytes, at: Path) -> PIL.Image.Image:
-    too_large = refusal(at, f"is past the limit of {MAX_PIXELS:,} pixels or {MAX_IMAGE_BYTES // MB} MB; scale it down")
+    limits = f"{MAX_PIXELS:,} pixels, {MAX_SIDE:,} on a side, or {MAX_IMAGE_BYTES // MB} MB"
+    too_large = refusal(at, f"is past the limit of {limits}; scale it down")
     try:
         image = PIL.Image.open(io.BytesIO(data), formats=FORMATS)
     except PIL.Image.DecompressionBombError:
         raise too_large from None
     except (OSError, ValueError):
         raise refusal(at, "is not an image that can be read; send a PNG, JPEG, WebP or GIF") from None
-    if image.width * image.height > MAX_PIXELS or len(data) > MAX_IMAGE_BYTES:
+    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE or len(data) > MAX_IMAGE_BYTES:
         raise too_large
     return image

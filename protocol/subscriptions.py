@@ -16,7 +16,9 @@ _Few = Field(max_length=100, fail_fast=True)
 
 class Source(Body):
     type: Literal["workersAi.model"] = required('"workersAi.model"')
-    model_name: str | None = optional("a model's name or alias; without it, every model", pattern=r"^[^\p{Cc}]{1,256}$")
+    model_name: str | None = optional(
+        "a model's name or alias; without it, every model", pattern=r"^[^\x00-\x1f\x7f-\x9f]{1,256}$"
+    )
 
 
 class Destination(Body):

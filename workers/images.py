@@ -2,14 +2,15 @@
 
 import asyncio
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import httpx
 
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.errors import RequestError
-from slackwater.core.requests import Image
+from slackwater.core.requests import Image, Tier
 from slackwater.core.settings import Settings
 from slackwater.protocol.images import MAX_IMAGE_BYTES, data_of, is_data_url
 from slackwater.protocol.reading import MB, refusal
@@ -24,21 +25,23 @@ class ImageFetcher:
     def __init__(self, settings: Settings, guard: AddressGuard | None = None) -> None:
         self._remote = settings.image_urls == "remote"
         self._guard = guard or AddressGuard(settings.webhook_allow)
+        # Apart, so that slow name lookups hold up neither a sync request nor the worker's heartbeat.
+        self._threads = {sync: ThreadPoolExecutor(8, "images") for sync in (True, False)}
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
         return httpx.create_ssl_context()
 
-    async def read(self, image: Image) -> bytes:
+    async def read(self, image: Image, tier: Tier) -> bytes:
         """Errors never quote the URL, which may carry a secret."""
-        at = ("messages", image.message, "content")
+        at, threads = ("messages", image.message, "content"), self._threads[tier is Tier.SYNC]
         if is_data_url(image.url):
-            return await asyncio.to_thread(data_of, image.url, at)
+            return await asyncio.get_running_loop().run_in_executor(threads, data_of, image.url, at)
         try:
             if not self._remote:
                 raise _Failed("this worker was started without --image-urls remote")
             async with asyncio.timeout(FETCH_S):
-                return await self._fetch(image.url)
+                return await self._fetch(image.url, threads)
         except _Failed as error:
             cause = str(error)
         except TimeoutError:
@@ -47,10 +50,11 @@ class ImageFetcher:
             cause = "its host did not answer"
         raise refusal(at, f"has an image_url that could not be fetched ({cause}); send a data URL")
 
-    async def _fetch(self, url: str) -> bytes:
+    async def _fetch(self, url: str, threads: ThreadPoolExecutor) -> bytes:
         for _ in range(1 + _REDIRECTS):
             try:
-                addresses = await asyncio.to_thread(self._guard.resolve, url, trusted=False, param="image_url")
+                resolve = partial(self._guard.resolve, url, trusted=False, param="image_url")
+                addresses = await asyncio.get_running_loop().run_in_executor(threads, resolve)
             except RequestError as error:
                 raise _Failed(str(error).removesuffix(".")) from None
             # A transport for each hop: a pooled connection would be reused for another name on the same address.

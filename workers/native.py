@@ -93,7 +93,7 @@ class NativeBackend(EngineBackend):
                 self._connection.abort(sequence_id)
 
     async def _prompt(self, request: GenerateRequest, tier: Tier) -> Prompt:
-        files = [await self._images.read(image) for image in request.images]
+        files = [await self._images.read(image, tier) for image in request.images]
 
         def prepare() -> Prompt:
             pictures = [

@@ -104,6 +104,7 @@ def test_an_image_keeps_its_place_and_needs_a_vision_model(site):
         (lambda: b"not a picture", "not an image"),
         (lambda: picture(format="BMP"), "PNG, JPEG"),
         (lambda: picture(size=(8000, 7000), format="JPEG"), "pixels"),
+        (lambda: picture(size=(70_000, 1)), "on a side"),
         (lambda: "data:image/png,raw", "base64"),
         (lambda: "http://127.0.0.1:1/a.png", "--image-urls"),
     ],

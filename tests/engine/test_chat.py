@@ -18,7 +18,7 @@ from slackwater.engine.calls import Format
 from slackwater.engine.checkpoint import fetch
 from slackwater.engine.guides import Guides
 from slackwater.engine.sampling import sample
-from slackwater.engine.schemas import json_rule
+from slackwater.engine.schemas import json_rule, schema_problem
 from slackwater.engine.text import Tokenizer
 from tests.engine.harness import Rig, sequence
 from tests.services import wait_for
@@ -133,3 +133,13 @@ def test_a_grammar_that_is_still_compiling_holds_up_nobody():
     assert list(rig.finished) == [1]
     compiled.set()
     wait_for(lambda: rig.turn() or 0 in rig.finished)
+
+
+@pytest.mark.parametrize("link", [lambda to: to, lambda to: {"type": "array", "items": to}, lambda to: {"anyOf": [to]}])
+def test_a_chain_of_references_is_refused_before_it_can_overflow_the_stack(link):
+    def chain(length):
+        links = {str(n): link({"$ref": f"#/$defs/{n + 1}"}) for n in range(length)}
+        return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+    problems = [schema_problem(chain(length)) for length in (100, 295, 395, 595, 5000)]
+    assert problems[0] == "" and "`$ref`" in problems[-1]

@@ -32,6 +32,7 @@ def read(text, form=Format.HERMES, thinking=Thinking.NO, tools=TOOLS, cuts=None,
     [
         (Format.HERMES, f"Sure.\n<tool_call>\n{A}\n</tool_call>\n<tool_call>\n{B}\n</tool_call>\n", "Sure.", BOTH),
         (Format.HERMES, f"<tool_call>{A}", "", BOTH[:1]),
+        (Format.HERMES, f"<tool_call>{A[:-1]}</tool_call><tool_call>{B}</tool_call>", "", BOTH),
         (Format.HERMES, "a < b, <tool_call> is a tag ", "a < b,<tool_call> is a tag ", []),
         (Format.HERMES, '<tool_call>{"name": "f", "arguments": "{}"}</tool_call>', "", [("f", {})]),
         (Format.LLAMA, f"<|python_tag|>{A}; {B}".replace("arguments", "parameters"), "", BOTH),
@@ -106,3 +107,9 @@ def test_where_an_answer_is_cut_into_tokens_changes_nothing(parts, form, thinkin
     assert (
         read(answer, form, thinking, cuts=cuts) == read(answer, form, thinking) == read(answer, form, thinking, cuts=[])
     )
+
+
+def test_a_marker_inside_a_structured_answer_is_text():
+    answer = '{"s": "<tool_call>"}'
+    delta = ReplyReader(Thinking.NO, TOOLS, Format.HERMES, structured=True).read(Delta(0, answer, finish_reason="stop"))
+    assert (delta.text, delta.calls) == (answer, ())

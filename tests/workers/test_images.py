@@ -8,7 +8,7 @@ import pytest
 
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.errors import RequestError
-from slackwater.core.requests import Image
+from slackwater.core.requests import Image, Tier
 from slackwater.core.settings import Settings
 from slackwater.workers import images
 
@@ -30,7 +30,7 @@ def fetch(monkeypatch):
     def fetch(path, host="allowed.test", image_urls="remote"):
         guard = AddressGuard(["allowed.test"], lambda _: ["127.0.0.1"])
         fetcher = images.ImageFetcher(Settings(image_urls=image_urls), guard)
-        return asyncio.run(fetcher.read(Image(f"http://{host}:{port}{path}", 0, 0)))
+        return asyncio.run(fetcher.read(Image(f"http://{host}:{port}{path}", 0, 0), Tier.SYNC))
 
     monkeypatch.setattr(images, "MAX_IMAGE_BYTES", 10)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
