@@ -32,6 +32,10 @@ class Admission:
                 return replace(request, pooling=request.pooling or model.alias_pooling.get(name))
         elif task == "generate":
             self._check_images(name, model, request, at)
+            if request.tools and not model.abilities.tools:
+                raise refusal(
+                    (*at, "tools"), f"would be dropped by the server of `{printable(name)}`; use another model"
+                )
             _check_schemas(request, at)
             return request
         raise refusal(at, f"does not suit `{printable(name)}`, which {_TAKES[task]}")

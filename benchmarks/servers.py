@@ -94,6 +94,11 @@ def slackwater(*flags: Any, ablation: str | None = None, model: str = FIRST_RUN_
     return _serve(ablation or "slackwater", command, f"/health/ready?model={model}", environment)
 
 
+def attached(upstream: Server) -> Running:
+    command = [Path(sys.executable).with_name("slackwater"), "serve", "--attach", f"{FIRST_RUN_MODEL}={upstream.url}"]
+    return _serve("attached", command, f"/health/ready?model={FIRST_RUN_MODEL}", {})
+
+
 def llama_cpp(*flags: Any) -> Running:
     command = [PEERS / "build/bin/llama-server", "-m", PEERS / "model-f16.gguf", "-t", CORES, *flags]
     return _serve("llama.cpp", command, "/health", {})

@@ -22,6 +22,8 @@ HELP = {
     "metrics_key": "A key that opens /metrics and nothing else.",
     "log_format": "text, or json, which also logs every request.",
     "model": "A Hugging Face model name or a folder. Repeat it to serve several.",
+    "attach": "NAME=URL: serve a model through a running vLLM, SGLang, llama.cpp or Ollama. Repeat it for replicas.",
+    "attach_key": "KEY, or NAME=KEY: what an attached server wants as its bearer key. Repeatable.",
     "alias": "NAME=MODEL: another name for a served model, with ?pooling=cls or mean if it embeds. Repeatable.",
     "stream_choices": "A pattern of model names whose ai/run streams carry text in `choices`. Repeatable.",
     "device": "auto, cpu, cuda or cuda:N.",
@@ -60,6 +62,8 @@ _FORMS = {
     "memory_share": (r".+=([0-9]*\.)?[0-9]+", "MODEL=SHARE, with a share such as 0.6"),
     "gpu_kernels": (r"graphs|triton|reference", "graphs, triton or reference"),
     "image_urls": (r"data|remote", "data or remote"),
+    "attach": (r"[^=]+=.+", "NAME=URL"),
+    "attach_key": (r"[!-~]+", "ASCII text without spaces"),
     "log_format": (r"text|json", "text or json"),
     "admin_key": (r"[!-~]+", "ASCII text without spaces"),
     "metrics_key": (r"[!-~]+", "ASCII text without spaces"),
@@ -103,7 +107,9 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> S
             values[name] = tuple(dict.fromkeys(_convert(name, entry, source) for entry in entries))
         else:
             values[name] = _convert(name, value, source)
-    if values.get("model") == ():
+    if values.get("attach"):
+        values.setdefault("model", ())
+    elif values.get("model") == ():
         raise StartupError(f"{given['model'][1]} must name at least one model.")
     return Settings(**values)
 

@@ -28,7 +28,8 @@ app.add_typer(admin.keys, name="keys")
 _SERVICE = [*STORE, "redis_url", "log_format"]
 _GATEWAY = """host port admin_key metrics_key stream_choices requests_per_minute tokens_per_minute drain_s max_body_mb
     max_request_mb max_batch_requests max_json_depth min_free_mb webhook_allow image_urls"""
-_WORKER = """model alias device devices memory_share threads kv_cache_mb context_length slots max_sync_requests
+_WORKER = """attach attach_key
+    model alias device devices memory_share threads kv_cache_mb context_length slots max_sync_requests
     worker_host worker_port advertise_host drain_s hang_s lease_s gpu_kernels image_urls webhook_allow"""
 _TASKS = "retention_days webhook_allow webhook_timeout_s"
 
@@ -110,6 +111,15 @@ def drain(
     from slackwater.cli.operate import drain
 
     drain(load_settings(flags, os.environ), names or [], wait=wait)
+
+
+@app.command()
+@with_flags([*_SERVICE, *_WORKER.split()])
+def doctor(**flags: Any) -> None:
+    """Check the store, Redis, the device, NVML and each attached server. Give it the flags that you serve with."""
+    from slackwater.cli.doctor import doctor
+
+    doctor(load_settings(flags, os.environ))
 
 
 class _Checked(StrEnum):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from slackwater.cli.roles import Replica
+from slackwater.core.attachments import attachments
 from slackwater.core.errors import StartupError
 from slackwater.core.settings import Settings
 
@@ -35,17 +36,23 @@ def seat(settings: Settings) -> Iterator[str]:
 
 
 def plan_replicas(settings: Settings, seat: str) -> list[Replica]:
-    """Every model on every device."""
+    """Every model on every device, and then each attached server."""
     if settings.devices and settings.device != "auto":
         raise StartupError("Give --device or --devices, not both.")
     devices = dict.fromkeys(f"cuda:{int(each.removeprefix('cuda:'))}" for each in settings.devices) or [settings.device]
     pairs = list(itertools.product(devices, _memory_shares(settings).items()))
-    if settings.worker_port + len(pairs) - 1 > 65535:
-        raise StartupError(f"--worker-port must leave room for {len(pairs)} ports in a row.")
+    attached = attachments(settings)
+    if settings.worker_port + (count := len(pairs) + len(attached)) - 1 > 65535:
+        raise StartupError(f"--worker-port must leave room for {count} ports in a row.")
     replicas = []
     for at, (device, (model, share)) in enumerate(pairs):
         name = f"{seat}/{model}" if device == "auto" else f"{seat}/{device}/{model}"
         replicas.append(Replica(name, model, device, settings.worker_port and settings.worker_port + at, share))
+    for at, each in enumerate(attached, len(pairs)):
+        name = f"{seat}/{each.root.partition('://')[2]}/{each.name}"
+        replicas.append(
+            Replica(name, each.name, settings.device, settings.worker_port and settings.worker_port + at, 1.0, each)
+        )
     return replicas
 
 

@@ -41,10 +41,16 @@ def serve(settings: Settings) -> None:
         gateway = Service("gateway", partial(Child, "gateway", settings, listener.fileno(), fds=[listener.fileno()]))
 
         def announce() -> bool:
-            if answering := all(_answers(settings, model) for model in settings.model):
+            if answering := all(_answers(settings, model) for model in settings.served):
                 assert prepared.admin_key is not None, "a whole installation has one"
                 print(
-                    banner(settings, settings.model, prepared.admin_key, prepared.tasks[settings.model[0]]), flush=True
+                    banner(
+                        settings,
+                        settings.served,
+                        prepared.admin_key,
+                        prepared.tasks.get(settings.served[0], "generate"),
+                    ),
+                    flush=True,
                 )
             return answering
 
@@ -103,7 +109,9 @@ def _workers(settings: Settings, replicas: Sequence[Replica], prepared: Prepared
     return [
         Service(
             f"worker {each.name}",
-            partial(Child, "worker", settings, each, prepared.checkpoints[each.model], os.getpid()),
+            partial(Child, "attached", settings, each, os.getpid())
+            if each.attachment
+            else partial(Child, "worker", settings, each, prepared.checkpoints[each.model], os.getpid()),
         )
         for each in replicas
     ]

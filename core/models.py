@@ -17,6 +17,7 @@ class Abilities:
     task: Literal["generate", "embed", "rerank"] = "generate"
     vision: bool = False
     reasoning: bool = False
+    tools: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +29,7 @@ class ModelInfo:
 
 @dataclass(frozen=True, slots=True)
 class Device:
-    kind: Literal["cpu", "cuda"]
+    kind: Literal["cpu", "cuda", "remote"]
     uuid: str | None = None
     """A GPU's UUID as NVML spells it (`GPU-…`), because NVML's order is not CUDA's."""
     label: str = field(default="the CPU", compare=False)

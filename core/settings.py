@@ -56,6 +56,13 @@ class Settings:
 
     gpu_kernels: str = "graphs"
     image_urls: str = "data"
+    attach: tuple[str, ...] = ()
+    """Each is NAME=URL."""
+    attach_key: tuple[str, ...] = field(default=(), repr=False)
+
+    @property
+    def served(self) -> list[str]:
+        return list(dict.fromkeys([*self.model, *(entry.partition("=")[0] for entry in self.attach)]))
 
     @property
     def store_url(self) -> str:

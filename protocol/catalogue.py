@@ -78,8 +78,10 @@ TASKS = {
 def capabilities(abilities: Abilities) -> list[str]:
     if abilities.task != "generate":
         return ["embeddings", "rerank"] if abilities.task == "embed" else ["rerank"]
-    optional = ["vision"] * abilities.vision + ["reasoning"] * abilities.reasoning
-    return ["text_generation", "function_calling", "structured_output", *optional]
+    optional = (
+        ["function_calling"] * abilities.tools + ["vision"] * abilities.vision + ["reasoning"] * abilities.reasoning
+    )
+    return ["text_generation", "structured_output", *optional]
 
 
 def search_entry(

@@ -28,7 +28,13 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 TOOLS = Path(__file__).resolve().parent.parent / ".tools"
-PACKAGES = {"initdb": "postgresql", "redis-server": "redis-server", "docker-compose": "docker-compose"}
+PACKAGES = {
+    "initdb": "postgresql",
+    "redis-server": "redis-server",
+    "docker-compose": "docker-compose",
+    "llama-server": "llama.cpp",
+}
+_BUILDS = {"llama.cpp": "llama.cpp * cpu*"}
 
 
 def wait_for(condition: Callable[[], T], timeout_s: float = 60.0) -> T:
@@ -63,6 +69,7 @@ def program(name: str) -> Path:
 
 def install(package: str, prefix: Path) -> None:
     print(f"Installing {package} from conda-forge into {prefix}")
+    package = _BUILDS.get(package, package)
     if micromamba := shutil.which("micromamba"):
         options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix", str(prefix)]
         subprocess.run([micromamba, "create", "--root-prefix", str(TOOLS / "mamba"), *options, package], check=True)

@@ -27,6 +27,8 @@ class BackendStatus:
     kv_in_use: int | None = None
     usage: Usage = field(default_factory=Usage)
     """Of every request that it has finished."""
+    unreachable: bool = False
+    """An attached server does not answer. Its work waits here, and nothing more is taken."""
 
 
 class Backend(Protocol):

@@ -4,11 +4,9 @@ import socket
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
-import numpy as np
-
-from slackwater.core.errors import Failure, Kind, RequestError
+from slackwater.core.errors import Failure, RequestError
 from slackwater.core.requests import EncodeRequest, Request, Tier
-from slackwater.core.results import Delta, Encoding, Usage
+from slackwater.core.results import Delta, Usage
 from slackwater.core.settings import Settings
 from slackwater.engine.encoder.checkpoint import EncoderCheckpoint
 from slackwater.engine.encoder.jobs import EncoderLoad, Job
@@ -16,6 +14,7 @@ from slackwater.engine.encoder.text import EncoderTokenizer
 from slackwater.engine.messages import Loaded
 from slackwater.engine.sampling import Floats
 from slackwater.workers.engine_link import WRONG_TASK, Connection, EngineBackend
+from slackwater.workers.vectors import encoding_of
 
 _ITEMS_PER_SLOT = 4  # Texts hold no cache, and the more of them wait, the closer in length a step's are.
 
@@ -55,23 +54,5 @@ class EncoderBackend(EngineBackend):
             raise RequestError.of(outputs)
         usage = Usage(sum(len(text.token_ids) for text in texts))
         self._usage += usage
-        if request.query is None:
-            vectors = tuple(vector.astype("<f4").tobytes() for vector in _cut(outputs, request.dimensions))
-            yield Delta(usage=usage, encoding=Encoding(usage, vectors, pooling=job.pooling, form=request.form))
-        else:
-            scores = outputs[:, 0] if self._checkpoint.scores else _unit(outputs[1:]) @ _unit(outputs[:1])[0]
-            yield Delta(usage=usage, encoding=Encoding(usage, scores=Encoding.ranked(scores.tolist(), request.top_k)))
-
-
-def _cut(vectors: Floats, dimensions: int | None) -> Floats:
-    width = vectors.shape[1]
-    if dimensions in (None, width):
-        return vectors
-    if dimensions and dimensions > width:
-        raise RequestError(Kind.INVALID_REQUEST, f"`dimensions` must be at most this model's {width}.", "dimensions")
-    return _unit(vectors[:, :dimensions])
-
-
-def _unit(vectors: Floats) -> Floats:
-    scaled: Floats = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
-    return scaled
+        scores = outputs[:, 0].tolist() if self._checkpoint.scores else None
+        yield Delta(usage=usage, encoding=encoding_of(request, usage, outputs, scores, job.pooling))

@@ -187,7 +187,8 @@ class Puller:
     def _may_start(self) -> bool:
         if self._stopping or self._worker.draining or self._steering.in_force.paused:
             return False
-        return self._backend.status().healthy and not self._running_alone()
+        status = self._backend.status()
+        return status.healthy and not status.unreachable and not self._running_alone()
 
     def _running_alone(self) -> bool:
         return len(self._running) == 1 and any(item.alone for item, _ in self._running.values())
@@ -252,7 +253,7 @@ class Puller:
             held = [*self._running, *self._waiting]
             # Starved by sync traffic, the oldest item stays: the engine can only give `min_share` to work that it has.
             controls = self._steering.in_force
-            starved = bool(self._running) and not controls.paused
+            starved = bool(self._running) and not controls.paused and not status.unreachable
             self._give_back(held[1:] if starved and controls.min_share > 0 else held)
             self._stalled, self._claim_at = starved, now + CLAIM_EVERY_S
 

@@ -65,7 +65,7 @@ class WorkerApp:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if not hmac.compare_digest(dict(scope["headers"]).get(b"authorization", b""), self._authorization):
             return await _refuse(send, 401)
-        if self._draining:
+        if self._draining or self._backend.status().unreachable:
             return await _refuse(send, internal.DRAINING)
         if scope["method"] != "POST" or scope["path"] not in (internal.GENERATE_PATH, internal.ENCODE_PATH):
             return await _refuse(send, 404)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from slackwater.core.attachments import Attachment
+
 DRAINED = "drained"
 """A worker's last report when it has been asked to leave, and so must not be started again."""
 
@@ -23,3 +25,4 @@ class Replica:
     device: str
     port: int
     memory_share: float
+    attachment: Attachment | None = None

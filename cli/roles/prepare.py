@@ -9,6 +9,7 @@ from slackwater.cli.keys import ensure_admin_key
 from slackwater.cli.roles import Prepared
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.errors import StartupError
+from slackwater.core.models import ModelInfo
 from slackwater.core.settings import Settings
 from slackwater.engine.checkpoint import fetch_any
 from slackwater.store import Store
@@ -28,11 +29,15 @@ def run(report: Report, settings: Settings, whole: bool) -> None:
             store.catalogue.register(
                 replace(checkpoint.info, context_length=min(longest, settings.context_length or longest))
             )
+        # A server that is down now must not stop submits. Its worker states the facts once it answers.
+        for name in set(settings.served) - {model.name for model in store.catalogue.models()}:
+            store.catalogue.register(ModelInfo(name, settings.context_length or 0))
         if whole or aliases:
-            store.catalogue.set_aliases(aliases, of=None if whole else settings.model, pooling=pooling)
+            store.catalogue.set_aliases(aliases, of=None if whole else settings.served, pooling=pooling)
         if admin_key := ensure_admin_key(settings) if whole else None:
             store.keys.set_admin(admin_key)
-    log.info("Loading %s. The first start also compiles kernels, which can take a minute.", ", ".join(checkpoints))
+    if checkpoints:
+        log.info("Loading %s. The first start also compiles kernels, which can take a minute.", ", ".join(checkpoints))
     pickled = {name: pickle.dumps(checkpoint) for name, checkpoint in checkpoints.items()}
     report(Prepared(admin_key, pickled, {name: each.info.abilities.task for name, each in checkpoints.items()}))
 
@@ -43,7 +48,7 @@ def _aliases(settings: Settings) -> tuple[dict[str, str], dict[str, str]]:
     pooling = {}
     for entry in settings.alias:
         alias, _, target = entry.partition("=")
-        if alias in aliases or alias in settings.model:
+        if alias in aliases or alias in settings.served:
             raise StartupError(f"The alias {alias} is already the name of a model or of another alias.")
         aliases[alias], has_pooling, pooling[alias] = target.partition("?pooling=")
         if has_pooling and pooling[alias] not in ("mean", "cls"):

@@ -8,7 +8,6 @@ import pickle
 import signal
 import socket
 from dataclasses import replace
-from urllib.parse import urlsplit
 
 import uvloop
 
@@ -23,15 +22,13 @@ from slackwater.workers.backend import Backend
 from slackwater.workers.encoder import EncoderBackend
 from slackwater.workers.engine_link import EngineBackend
 from slackwater.workers.gate.cpu import CpuProbe
-from slackwater.workers.gate.family import Family
+from slackwater.workers.gate.family import Family, service_names
 from slackwater.workers.gate.nvml import NvmlProbe
 from slackwater.workers.gate.policy import Probe
 from slackwater.workers.main import run_worker
 from slackwater.workers.native import NativeBackend
 
 log = logging.getLogger(__name__)
-
-_THIS_MACHINE = (None, "localhost", "127.0.0.1", "::1")
 
 
 def run(report: Report, settings: Settings, replica: Replica, checkpoint: bytes, supervisor_pid: int) -> None:
@@ -87,6 +84,4 @@ async def _work(
 def _probe(settings: Settings, backend: Backend, supervisor_pid: int) -> Probe:
     if backend.device.kind == "cuda":
         return NvmlProbe(backend.device.uuid, lambda: backend.status().busy_s, Family(supervisor_pid))
-    servers = [(settings.database_url, ["postgres"]), (settings.redis_url, ["redis-server", "valkey-server"])]
-    local = [name for url, names in servers if url and urlsplit(url).hostname in _THIS_MACHINE for name in names]
-    return CpuProbe(Family(supervisor_pid, ["slackwater", *local]))
+    return CpuProbe(Family(supervisor_pid, service_names(settings)))

@@ -2,15 +2,29 @@
 
 from collections.abc import Collection
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 import psutil
 
+from slackwater.core.settings import Settings
+
+THIS_MACHINE = (None, "localhost", "127.0.0.1", "::1")
+
+
+def service_names(settings: Settings) -> list[str]:
+    """Of our own commands, and of the store and Redis if they run here."""
+    servers = [(settings.database_url, ["postgres"]), (settings.redis_url, ["redis-server", "valkey-server"])]
+    return [
+        "slackwater",
+        *(name for url, names in servers if url and urlsplit(url).hostname in THIS_MACHINE for name in names),
+    ]
+
 
 class Family:
-    """The process `root_pid`, every process with one of `names`, and their descendants."""
+    """The processes `root_pid` and `server_pid`, every process with one of `names`, and their descendants."""
 
-    def __init__(self, root_pid: int, names: Collection[str] = ()) -> None:
-        self._root_pid = root_pid
+    def __init__(self, root_pid: int, names: Collection[str] = (), server_pid: int | None = None) -> None:
+        self._roots = root_pid, server_pid
         self._names = names
         self._judged: set[int] = set()
         self.members: dict[int, psutil.Process] = {}
@@ -29,4 +43,4 @@ class Family:
         self._judged = alive
 
     def _is_ours(self, process: psutil.Process) -> bool:
-        return any(each.pid == self._root_pid or each.name() in self._names for each in (process, *process.parents()))
+        return any(each.pid in self._roots or each.name() in self._names for each in (process, *process.parents()))

@@ -1,0 +1,111 @@
+"""What Slackwater adds to a server that it is attached to, and what it costs.
+
+python -m benchmarks.attach azure_conv.csv llama.cpp vllm
+"""
+
+import argparse
+import asyncio
+import json
+import secrets
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.servers import attached, llama_cpp, record, vllm
+from slackwater.cli.bench import figures
+from slackwater.cli.bench.backlog import Backlog, DirectBacklog, QueuedBacklog
+from slackwater.cli.bench.replay import Replay, beside, cut, fit_time_scale, replay, replay_beside
+from slackwater.cli.bench.run import Options
+from slackwater.cli.bench.target import Target, words
+
+# With the flags that `slackwater doctor` advises.
+UPSTREAMS = {
+    "llama.cpp": lambda: llama_cpp("-np", 8, "-c", 8192, "--metrics", "-b", 256),
+    "vllm": lambda: vllm("--dtype", "float32", "--enforce-eager", "--block-size", 32),
+}
+
+
+async def overhead(server: Target, ours: Target) -> dict[str, float]:
+    """The median difference within pairs of one-token requests, which take turns at going first."""
+    prompt, times = words(4, 0), {server: [], ours: []}
+    for turn in range(100):
+        for target in (server, ours)[:: 1 if turn % 2 else -1]:
+            times[target].append(1000 * (await target.stream(prompt, 1)).first_token_s)
+    added = statistics.median(through - straight for straight, through in zip(*times.values(), strict=True))
+    return {"straight_ms": statistics.median(times[server]), "added_ms": added}
+
+
+async def throughput(backlogs: dict[str, Callable[[], Backlog]], seconds: float) -> dict[str, float]:
+    """Tokens per second, with no live traffic."""
+
+    async def rate(backlog: Backlog) -> float:
+        first, began = await backlog.tokens(), time.monotonic()
+        await asyncio.sleep(seconds)
+        return (await backlog.tokens() - first) / (time.monotonic() - began)
+
+    rates: dict[str, list[float]] = {name: [] for name in backlogs}
+    for _ in range(2):
+        for name, new_backlog in backlogs.items():
+            rates[name].append(await beside(backlog := new_backlog(), lambda: rate(backlog)))
+    means = {name: statistics.mean(each) for name, each in rates.items()}
+    return means | {"ratio": means["queued"] / max(mean for name, mean in means.items() if name != "queued")}
+
+
+async def coserving(
+    ways: dict[str, tuple[Target, Callable[[], Backlog]]], server: Target, options: Options
+) -> dict[str, Any]:
+    """Every way is compared with the same replay, sent straight to the idle server."""
+    arrivals, salt = options.arrivals(), secrets.token_hex()
+    time_scale = await fit_time_scale(server, arrivals, options.rounds, options.busy)
+    empty, loaded = Replay(), {name: Replay() for name in ways}
+    for part in cut(arrivals, time_scale, options.rounds):
+        empty.extend(await replay(server, part, salt))
+        for name, (live, new_backlog) in ways.items():
+            loaded[name].extend(await replay_beside(live, part, f"{salt} {name}", new_backlog(), options.alone_s))
+    return {name: figures.summarize(empty, each, None) for name, each in loaded.items()}
+
+
+async def measure(name: str, options: Options, parts: list[str], seconds: float) -> None:
+    async with UPSTREAMS[name]() as upstream, attached(upstream) as service:
+        server, ours, result = upstream.target, service.target, {}
+
+        def straight(concurrency: int) -> Callable[[], Backlog]:
+            extra = {"priority": 100} if name == "vllm" else {}
+            return lambda: DirectBacklog(server, secrets.token_hex(), concurrency, extra)
+
+        def queued() -> Backlog:
+            return QueuedBacklog(ours, secrets.token_hex())
+
+        # Throughput goes first: for a minute after a live request, the queue holds back.
+        backlogs = {"straight 16": straight(16), "queued": queued, "straight 64": straight(64)}
+        ways = {
+            "backlog straight": (server, straight(16)),
+            "live through": (ours, queued),
+            "live direct": (server, queued),
+        }
+        steps = {
+            "throughput": lambda: throughput(backlogs, seconds),
+            "overhead": lambda: overhead(server, ours),
+            "coserving": lambda: coserving(ways, server, options),
+        }
+        for part in parts:
+            result[part] = await steps[part]()
+            print(name, part, json.dumps(result[part]), flush=True)
+    record(f"attach-{name}", result)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("servers", nargs="+", choices=UPSTREAMS)
+    parser.add_argument("--parts", nargs="+", default=["throughput", "overhead", "coserving"])
+    parser.add_argument("--requests", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=25, help="of each backlog, in each of two rounds")
+    args = parser.parse_args()
+    for each in args.servers:
+        asyncio.run(
+            measure(each, Options(args.trace, args.requests, rounds=args.rounds, alone_s=4), args.parts, args.seconds)
+        )

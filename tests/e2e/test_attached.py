@@ -1,0 +1,109 @@
+"""`slackwater serve --attach`, before a real llama-server."""
+
+import json
+import time
+
+import pytest
+from openai import OpenAI
+
+from tests.llama_cpp import LlamaServer
+from tests.services import free_port, wait_for
+from tests.serving import Serve, slackwater
+
+FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def llama():
+    with LlamaServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def server(llama, tmp_path_factory):
+    with Serve(tmp_path_factory.mktemp("serve"), "--attach", f"m={llama.url}", "--attach-key", llama.key) as server:
+        server.start()
+        yield server
+
+
+def progress(server, batch):
+    return server.request("GET", f"/client/v4/accounts/test/ai/batches/{batch}").json()["result"]
+
+
+def test_plain_streamed_and_queued_answers_agree_with_no_torch_loaded(server, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    ask = {"messages": FRANCE, "temperature": 0, "max_tokens": 10}
+    with OpenAI(base_url=f"{server.url}/v1", api_key=server.key) as client:
+        plain = client.chat.completions.create(model="m", **ask)
+        *chunks, last = client.chat.completions.create(
+            model="m", stream=True, stream_options={"include_usage": True}, **ask
+        )
+    shape = {
+        "type": "object",
+        "properties": {"city": {"enum": ["Paris"]}},
+        "required": ["city"],
+        "additionalProperties": False,
+    }
+    bound = ask | {"max_tokens": 40, "response_format": {"type": "json_schema", "json_schema": shape}}
+    queued, too_long, structured = server.responses(server.submit([ask, {"prompt": "word " * 600}, bound], "m"))
+
+    assert "Paris" in (text := plain.choices[0].message.content)
+    assert text == "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == queued["result"]["response"]
+    assert last.usage.total_tokens == plain.usage.total_tokens and last.usage.prompt_tokens_details.cached_tokens > 20
+    assert not too_long["success"] and "context length" in json.dumps(too_long)
+    assert structured["result"]["response"] == {"city": "Paris"}
+    assert not any("libtorch" in each.path for child in server.children().values() for each in child.memory_maps())
+
+
+def test_a_long_item_goes_on_from_its_tokens_between_live_requests(server):
+    story = {
+        "messages": [{"role": "user", "content": "Count to 100."}],
+        "temperature": 0,
+        "max_tokens": 40,
+        "ignore_eos": True,
+    }
+    alone, batch, interruptions = server.run(story, "m").json()["result"], server.submit([story], "m"), []
+
+    def interrupt():
+        interruptions.append(server.run({"messages": FRANCE, "max_tokens": 1}, "m").raise_for_status())
+        time.sleep(0.4)  # Far less than the item takes.
+        return not progress(server, batch)["progress"]["pending"]
+
+    wait_for(interrupt, 120)
+    result = server.responses(batch)[0]["result"]
+    assert len(interruptions) > 1 and result["response"] == alone["response"]
+    assert result["usage"]["total_tokens"] == alone["usage"]["total_tokens"]
+
+
+def test_killing_the_server_in_mid_batch_loses_nothing(server, llama):
+    items = [
+        {"prompt": f"{number} plus one is", "raw": True, "max_tokens": 6, "ignore_eos": True} for number in range(24)
+    ]
+    batch = server.submit(items, "m")
+    wait_for(lambda: progress(server, batch)["progress"]["succeeded"])
+    llama.process.kill()
+    wait_for(lambda: server.request("GET", "/health/ready?model=m").is_error)
+    assert progress(server, batch)["progress"]["pending"] and server.run({"prompt": "Hi"}, "m").is_error
+    late = server.submit(items[:1], "m")
+    llama.stop()
+    llama.start()
+    assert all(each["success"] for each in server.responses(batch) + server.responses(late))
+    assert progress(server, batch)["usage"]["completion_tokens"] == 6 * 24
+
+
+def test_doctor_names_each_server_its_promises_and_what_is_wrong(llama, tmp_path):
+    flags = ["--data-dir", tmp_path, "--attach", f"m={llama.url}", "--attach-key", f"m={llama.key}"]
+    well = slackwater("doctor", *flags)
+    assert well.returncode == 0 and all(words in well.stdout for words in ("llama.cpp with", "gauges", "--batch-size"))
+    nowhere = f"127.0.0.1:{free_port()}"
+    ill = slackwater(
+        "doctor",
+        *flags,
+        "--attach",
+        f"a={llama.url}",
+        "--attach",
+        f"b=http://{nowhere}",
+        "--redis-url",
+        f"redis://{nowhere}",
+    )
+    assert ill.returncode == 1 and all(words in ill.stdout for words in ("--attach-key", "start it", "--redis-url"))

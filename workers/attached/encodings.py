@@ -1,0 +1,39 @@
+"""Embeddings and scores from an attached server."""
+
+from collections.abc import Awaitable, Callable
+
+import numpy as np
+
+from slackwater.core.requests import EncodeRequest
+from slackwater.core.results import Delta, Usage
+from slackwater.workers.attached.discovery import Facts, Server
+from slackwater.workers.attached.upstream import Fault
+from slackwater.workers.attached.wire import Body, usage_of
+from slackwater.workers.vectors import encoding_of
+
+_QUEUED_TEXTS = 16
+"""In one call. A server does not stop in the middle of one, so this bounds what a live request waits for."""
+
+
+async def encode(
+    request: EncodeRequest, facts: Facts, ask: Callable[[str, Body], Awaitable[Body]], *, queued: bool
+) -> Delta:
+    scoring = facts.abilities.task == "rerank"
+    texts = request.texts if scoring or request.query is None else (request.query, *request.texts)
+    extra = {"truncate_prompt_tokens": -1} if request.truncate and facts.server is Server.VLLM else {}
+    rows, usage, step = [], Usage(), _QUEUED_TEXTS if queued else len(texts)
+    try:
+        for start in range(0, len(texts), step):
+            some = texts[start : start + step]
+            if scoring:
+                answer = await ask("/v1/rerank", {"query": request.query, "documents": some} | extra)
+                found = {each["index"]: each["relevance_score"] for each in answer["results"]}
+            else:
+                answer = await ask("/v1/embeddings", {"input": some} | extra)
+                found = {each["index"]: each["embedding"] for each in answer["data"]}
+            rows += [found[index] for index in range(len(some))]
+            usage += usage_of(answer) or Usage()
+        values = np.array(rows, np.float32)
+    except (LookupError, TypeError, ValueError):
+        raise Fault("an answer that is not in OpenAI's form") from None
+    return Delta(usage=usage, encoding=encoding_of(request, usage, values, rows if scoring else None, None))

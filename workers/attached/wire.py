@@ -1,0 +1,158 @@
+"""Requests as an attached server takes them, and its stream as deltas.
+
+A body is built from our own types, so nothing that a client sent beside them, such as `priority`, reaches the server.
+"""
+
+import json
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from slackwater.core.requests import GenerateRequest, Image, Sampling, Tools
+from slackwater.core.results import Delta, FinishReason, TokenLogprob, ToolCall, Usage
+from slackwater.workers.attached.discovery import Facts, Server
+from slackwater.workers.attached.upstream import Fault, Outage
+
+Body = dict[str, Any]
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+_UNSET = Sampling()
+
+
+def body_of(request: GenerateRequest, facts: Facts, images: Mapping[Image, str]) -> Body:
+    """For one choice. It always streams: a busy llama.cpp notices a closed connection only when it writes to it."""
+    sampling, llama_cpp = request.sampling, facts.server is Server.LLAMA_CPP
+    body: Body = {"stream": True, "stream_options": {"include_usage": True}}
+    body |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "max_tokens": sampling.max_tokens}
+    for name in ("top_k", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop", "ignore_eos"):
+        if (value := getattr(sampling, name)) != getattr(_UNSET, name):
+            body[name] = value
+    if sampling.repetition_penalty != 1:
+        body["repeat_penalty" if llama_cpp else "repetition_penalty"] = sampling.repetition_penalty
+    # Counts with every token, so that those of a stopped request are known.
+    if llama_cpp:
+        body["timings_per_token"] = True
+    elif facts.continues:
+        body["stream_options"]["continuous_usage_stats"] = True
+    if request.schema is not None:
+        body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
+    if request.messages is None:
+        body["prompt"] = request.token_ids or request.text
+        return body if sampling.logprobs is None else body | {"logprobs": sampling.logprobs}
+    body["messages"] = [_message(request, index, images) for index in range(len(request.messages))]
+    if sampling.logprobs is not None:
+        body |= {"logprobs": True, "top_logprobs": sampling.logprobs}
+    if request.template_kwargs:
+        body["chat_template_kwargs"] = request.template_kwargs
+    return body | _tools(request.tools, facts) if request.tools else body
+
+
+def _tools(tools: Tools, facts: Facts) -> Body:
+    choice: object = "required" if tools.required else "auto"
+    if tools.named and facts.server in (Server.LLAMA_CPP, Server.OLLAMA):  # They ignore a name.
+        tools = Tools(tools.allowed, parallel=False)
+    elif tools.named:
+        choice = {"type": "function", "function": {"name": tools.named}}
+    return {"tools": tools.nested(), "tool_choice": choice, "parallel_tool_calls": tools.parallel}
+
+
+def _message(request: GenerateRequest, index: int, images: Mapping[Image, str]) -> Body:
+    def part(each: str | Image) -> Body:
+        if isinstance(each, str):
+            return {"type": "text", "text": each}
+        return {
+            "type": "image_url",
+            "image_url": {"url": images[each]} | ({"detail": "low"} if each.low_detail else {}),
+        }
+
+    message = dict((request.messages or [])[index])
+    if any(image.message == index for image in request.images):
+        message["content"] = [part(each) for each in request.parts(index)]
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = [_nested(call, number) for number, call in enumerate(calls)]
+    return message
+
+
+def _nested(call: Body, number: int) -> Body:
+    """Workers AI's calls are flat, with parsed arguments."""
+    function = call.get("function", call)
+    arguments = function.get("arguments") or {}
+    function = {
+        "name": function["name"],
+        "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments),
+    }
+    return {"id": call.get("id") or f"call_{number}", "type": "function", "function": function}
+
+
+class StreamReader:
+    """One choice's stream. Its finish reason is held back, because the usage may follow it."""
+
+    def __init__(self, structured: bool) -> None:
+        self.usage = Usage()
+        """So far. Where the server counts only at the end, each event stands for a token until then."""
+        self._structured = structured
+        self._reason: str | None = None
+        self._calls: dict[object, int] = {}
+
+    def read(self, event: Body) -> Delta | None:
+        try:
+            delta = self._delta(event["choices"][0]) if event.get("choices") else None
+            self.usage = usage_of(event) or self.usage + Usage(completion_tokens=delta is not None)
+        except (LookupError, TypeError, AttributeError, ValueError):
+            raise Fault("an event that is not in OpenAI's form") from None
+        return delta
+
+    def last(self) -> Delta:
+        if self._reason in (None, "abort", "error"):
+            raise Outage("it broke off the answer")
+        reason: FinishReason = "length" if self._reason == "length" else "tool_calls" if self._calls else "stop"
+        return Delta(finish_reason=reason, usage=self.usage, structured=self._structured)
+
+    def _delta(self, choice: Body) -> Delta | None:
+        self._reason = choice.get("finish_reason") or self._reason
+        said = choice.get("delta") or {}
+        text = said.get("content") or choice.get("text") or ""
+        reasoning = said.get("reasoning_content") or said.get("reasoning") or ""
+        calls, logprobs = tuple(map(self._call, said.get("tool_calls") or ())), _logprobs(choice.get("logprobs") or {})
+        return (
+            Delta(0, text, logprobs, reasoning=reasoning, calls=calls)
+            if text or reasoning or calls or logprobs
+            else None
+        )
+
+    def _call(self, piece: Body) -> ToolCall:
+        function, theirs = piece.get("function") or {}, piece.get("index")
+        if theirs in self._calls:
+            return ToolCall(self._calls[theirs], arguments=function.get("arguments") or "")
+        self._calls[theirs] = index = len(self._calls)
+        call_id = piece.get("id") or f"call_{uuid.uuid4().hex[:24]}"
+        return ToolCall(index, call_id, function.get("name") or "", function.get("arguments") or "")
+
+
+def usage_of(event: Body) -> Usage | None:
+    if timings := event.get("timings"):  # llama.cpp's
+        cached = timings.get("cache_n", 0)
+        return Usage(cached + timings["prompt_n"], cached, timings["predicted_n"])
+    if usage := event.get("usage"):
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        return Usage(
+            usage.get("prompt_tokens", usage.get("total_tokens", 0)), cached, usage.get("completion_tokens") or 0
+        )
+    return None
+
+
+def _logprobs(said: Body) -> tuple[TokenLogprob, ...]:
+    if "content" in said:
+        return tuple(
+            TokenLogprob(
+                each["token"],
+                each["logprob"],
+                tuple((t["token"], t["logprob"]) for t in each.get("top_logprobs") or ()),
+            )
+            for each in said["content"] or ()
+        )
+    tokens = said.get("tokens") or []
+    rows: Any = zip(
+        tokens, said.get("token_logprobs") or [], said.get("top_logprobs") or [{}] * len(tokens), strict=True
+    )
+    return tuple(TokenLogprob(token, logprob, tuple((top or {}).items())) for token, logprob, top in rows)

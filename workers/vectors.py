@@ -1,0 +1,36 @@
+"""From a model's vectors or scores to the answer that was asked for."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slackwater.core.errors import Kind, RequestError
+from slackwater.core.requests import EncodeRequest
+from slackwater.core.results import Encoding, Usage
+
+Floats = NDArray[np.float32]
+
+
+def encoding_of(
+    request: EncodeRequest, usage: Usage, vectors: Floats, scores: list[float] | None, pooling: str | None
+) -> Encoding:
+    """With a query and no `scores`, the first vector is the query's, and a score is a cosine."""
+    if request.query is None:
+        packed = tuple(vector.astype("<f4").tobytes() for vector in _cut(vectors, request.dimensions))
+        return Encoding(usage, packed, pooling=pooling, form=request.form)
+    return Encoding(
+        usage, scores=Encoding.ranked(scores or (_unit(vectors[1:]) @ _unit(vectors[:1])[0]).tolist(), request.top_k)
+    )
+
+
+def _cut(vectors: Floats, dimensions: int | None) -> Floats:
+    width = vectors.shape[1]
+    if dimensions in (None, width):
+        return vectors
+    if dimensions and dimensions > width:
+        raise RequestError(Kind.INVALID_REQUEST, f"`dimensions` must be at most this model's {width}.", "dimensions")
+    return _unit(vectors[:, :dimensions])
+
+
+def _unit(vectors: Floats) -> Floats:
+    scaled: Floats = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+    return scaled
