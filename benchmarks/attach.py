@@ -64,7 +64,12 @@ async def coserving(
         empty.extend(await replay(server, part, salt))
         for name, (live, new_backlog) in ways.items():
             loaded[name].extend(await replay_beside(live, part, f"{salt} {name}", new_backlog(), options.alone_s))
-    return {name: figures.summarize(empty, each, None) for name, each in loaded.items()}
+    results = {name: figures.summarize(empty, each, None) for name, each in loaded.items()}
+    # Around live traffic the queue holds back, so its own rate alone would flatter its harvest.
+    best = max(result["queued_tokens_per_s"]["alone"] for result in results.values())
+    for result in results.values():
+        result["harvest"] = result["queued_tokens_per_s"]["beside_sync"] / (best * empty.idle_share)
+    return results
 
 
 async def measure(name: str, options: Options, parts: list[str], seconds: float) -> None:
@@ -85,12 +90,13 @@ async def measure(name: str, options: Options, parts: list[str], seconds: float)
             "live through": (ours, queued),
             "live direct": (server, queued),
         }
+        ways = {way: each for way, each in ways.items() if way.split()[-1] in parts}
         steps = {
             "throughput": lambda: throughput(backlogs, seconds),
             "overhead": lambda: overhead(server, ours),
             "coserving": lambda: coserving(ways, server, options),
         }
-        for part in parts:
+        for part in [part for part in steps if part in parts or (part == "coserving" and ways)]:
             result[part] = await steps[part]()
             print(name, part, json.dumps(result[part]), flush=True)
     record(f"attach-{name}", result)
@@ -100,8 +106,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
     parser.add_argument("servers", nargs="+", choices=UPSTREAMS)
-    parser.add_argument("--parts", nargs="+", default=["throughput", "overhead", "coserving"])
-    parser.add_argument("--requests", type=int, default=60)
+    parser.add_argument("--parts", nargs="+", default=["throughput", "overhead", "straight", "through", "direct"])
+    parser.add_argument("--requests", type=int, default=100)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=25, help="of each backlog, in each of two rounds")
     args = parser.parse_args()

@@ -18,9 +18,10 @@ from slackwater.core.settings import Settings
 from slackwater.protocol.errors import OR_QUEUE_IT
 from slackwater.protocol.images import data_url, is_data_url
 from slackwater.workers.attached.choices import merged
-from slackwater.workers.attached.discovery import Facts, check, discover, read_load, works
+from slackwater.workers.attached.discovery import Facts, Server, check, discover, read_load, works
 from slackwater.workers.attached.encodings import encode
 from slackwater.workers.attached.governor import Governor, Ticket
+from slackwater.workers.attached.slices import Slicer
 from slackwater.workers.attached.upstream import Fault, Outage, Silence, Upstream
 from slackwater.workers.attached.wire import CHAT, COMPLETIONS, Body, StreamReader, body_of
 from slackwater.workers.attached.work import Work
@@ -42,9 +43,12 @@ class AttachedBackend:
         self.facts = facts
         self.model = ModelInfo(attachment.name, facts.context_length or settings.context_length or 0, facts.abilities)
         self.device = Device("remote", attachment.root, attachment.root)
-        self.slots = min(facts.slots or settings.slots, settings.slots)
         self._upstream, self._attachment, self._hang_s = upstream, attachment, settings.hang_s
         self._governor = Governor(facts.slots or settings.slots, time.monotonic)
+        self.slots = min(self._governor.most_queued, settings.slots)
+        self._slicer = (
+            Slicer(upstream, facts, lambda: self._governor.wary) if facts.server is Server.LLAMA_CPP else None
+        )
         self._images = ImageFetcher(settings)
         self._tokens: Counter[Tier] = Counter()
         self._usage = Usage()
@@ -170,7 +174,7 @@ class AttachedBackend:
 
     async def _queued(self, request: GenerateRequest, body: Body, tier: Tier) -> AsyncGenerator[Delta, None]:
         """Nothing is passed on before the end, because a run may have to start again."""
-        work = Work(self._upstream, self.facts, request, body)
+        work = Work(self._upstream, self.facts, request, body, self._slicer)
         ticket = Ticket(tier)
 
         def heard(tokens: int) -> None:

@@ -13,8 +13,7 @@ from slackwater.workers.attached.direct import DirectTraffic
 from slackwater.workers.attached.discovery import Load
 from slackwater.workers.attached.pace import Pace
 
-WARY_S = 60.0
-"""For this long after live traffic, more is expected."""
+_WARY_S = 60.0
 _WARY_PREFILL_S, _QUIET_PREFILL_S = 0.1, 3.0
 """How long our prompts may take together. A live request that arrives waits for the step that is reading them."""
 _KV_FULL = 0.9
@@ -42,6 +41,8 @@ class Governor:
     def __init__(self, slots: int, clock: Callable[[], float]) -> None:
         self.controls = Controls()
         self.reachable = True
+        self.most_queued = slots + slots // 4
+        """A few wait in the server, so that a slot is refilled without missing a step."""
         self.busy_s = self.sync_s = self.queued_s = 0.0
         self._slots, self._clock = slots, clock
         self._tickets: list[Ticket] = []
@@ -61,6 +62,11 @@ class Governor:
     def has_queued(self) -> bool:
         return any(ticket.tier is not Tier.SYNC for ticket in self._tickets)
 
+    @property
+    def wary(self) -> bool:
+        """Live traffic has come lately, so more is expected."""
+        return self._clock() - self._live_at <= _WARY_S
+
     def enter(self, ticket: Ticket) -> None:
         ticket.progress_at, ticket.running = self._clock(), ticket.tier is Tier.SYNC
         self._tickets.append(ticket)
@@ -79,7 +85,7 @@ class Governor:
         if before is None:
             self._prefill_at = now
             if ticket.tier is not Tier.SYNC:
-                self._prefilled(now - ticket.started_at, now)
+                self._prefilled(now - ticket.started_at)
             self.decide()
         elif tokens > 0 and not self._prefilling and before >= self._prefill_at:
             self._pace.record(max(self._answered + self._direct.requests, 1), now - before, tokens)
@@ -107,14 +113,14 @@ class Governor:
         )
         own_live = len(self._tickets) - len(queued)
         if live := own_live + self._direct.requests:
-            if now - self._live_at > WARY_S:
+            if not self.wary:
                 self._prefills = 1.0
             self._live_at = now
         if self.controls.paused or not self.reachable:
             for ticket in queued:
                 self._stop(ticket)
         else:
-            most = self._most(live, now)
+            most = self._most(live)
             self._guard(queued, now)
             self._make_way(queued, most, arrived=live > self._live)
             if now >= self._held_until:
@@ -125,13 +131,14 @@ class Governor:
         self._prefilling = self._answered < len(running)
         self._direct.note_ours(now, len(running), self._answered)
 
-    def _most(self, live: int, now: float) -> int:
-        """With live traffic about, a slot is left free, so that the next request need not wait for one of ours."""
-        spare = now - self._live_at <= WARY_S and self._slots > 2
-        room = max(self._slots - live - spare, 0)
+    def _most(self, live: int) -> int:
+        """With live traffic about, a slot stays free and steps stay short, for the next request that comes."""
+        if not self.wary:
+            return self.most_queued
+        room = max(self._slots - live - (self._slots > 2), 0)
         if live:
             return 0 if self._kv_full else min(room, self._pace.riders(live, self.controls.slack))
-        return room
+        return min(room, self._pace.most_with_short_steps())
 
     def _make_way(self, queued: list[Ticket], most: int, *, arrived: bool) -> None:
         """The youngest go first. A prompt that is being read would slow a new live request most, so it always goes."""
@@ -177,9 +184,11 @@ class Governor:
             if ticket.running and self.controls.min_share:
                 self._guard_at = now + (now - ticket.started_at) * (1 / self.controls.min_share - 1)
 
-    def _prefilled(self, took_s: float, now: float) -> None:
-        allowed_s = _WARY_PREFILL_S if now - self._live_at <= WARY_S else _QUIET_PREFILL_S
-        self._prefills = min(self._prefills + 1, self._slots) if took_s <= allowed_s else max(self._prefills / 2, 1)
+    def _prefilled(self, took_s: float) -> None:
+        allowed_s = _WARY_PREFILL_S if self.wary else _QUIET_PREFILL_S
+        self._prefills = (
+            min(self._prefills + 1, self.most_queued) if took_s <= allowed_s else max(self._prefills / 2, 1)
+        )
         if self._live:
             self._credit_s -= took_s
 

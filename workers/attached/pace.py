@@ -7,6 +7,8 @@ import numpy as np
 
 _REMEMBERED_S, _RECENT_S = 10.0, 0.4
 _ENOUGH_STEPS = 8
+_SHORT_STEP, _SHORT_STEP_S = 1.25, 0.02
+"""Times the shortest step; and what is short whatever that is."""
 _NOISE = 0.3
 """By how much a server's pace strays with nobody else there."""
 
@@ -47,6 +49,16 @@ class Pace:
         more = np.arange(live, round(requests[-1]) + 1)
         expected = np.interp(more, requests, gaps)
         return int((expected[1:] <= expected[:1] * (1 + slack)).sum())
+
+    def most_with_short_steps(self) -> int:
+        """How many requests keep a step nearly as short as it can be. Past what it has seen, it tries twice as many."""
+        requests, gaps = self._curve()
+        if not requests:
+            return 1
+        longest_s = max(gaps[0] * _SHORT_STEP, _SHORT_STEP_S)
+        if gaps[-1] <= longest_s:
+            return 2 * round(requests[-1])
+        return int((np.interp(np.arange(1, requests[-1] + 1), requests, gaps) <= longest_s).sum())
 
     def take_slowdown(self, slack: float) -> bool:
         """Whether tokens have just come later than our own requests explain."""

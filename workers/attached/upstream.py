@@ -57,7 +57,7 @@ class Upstream:
 
     async def events(self, path: str, body: object, silent_s: float) -> AsyncGenerator[dict[str, Any], None]:
         """Closing this closes the connection, which is how every one of these servers is told to stop."""
-        async with self._answer(path, body, silent_s) as response:
+        async with self._answer(path, body, silent_s, self.keeps_connections) as response:
             async for line in response.content:
                 field, _, data = line.partition(b":")
                 if field in (b"data", b"error") and data.strip() != b"[DONE]":
@@ -68,11 +68,12 @@ class Upstream:
                     yield event
 
     @asynccontextmanager
-    async def _answer(self, path: str, body: object, silent_s: float) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _answer(
+        self, path: str, body: object, silent_s: float, keep: bool = True
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         options: dict[str, Any] = {
             "data": None if body is None else msgspec.json.encode(body),
-            "headers": {"content-type": "application/json"}
-            | ({} if self.keeps_connections else {"connection": "close"}),
+            "headers": {"content-type": "application/json"} | ({} if keep else {"connection": "close"}),
             "timeout": aiohttp.ClientTimeout(sock_connect=_CONNECT_S, sock_read=silent_s),
             "allow_redirects": False,
         }

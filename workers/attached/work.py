@@ -8,12 +8,16 @@ from slackwater.core.errors import Kind, RequestError
 from slackwater.core.requests import GenerateRequest
 from slackwater.core.results import Delta, Usage
 from slackwater.workers.attached.discovery import Facts, Server
+from slackwater.workers.attached.slices import Fed, Slicer
 from slackwater.workers.attached.upstream import Upstream
 from slackwater.workers.attached.wire import CHAT, COMPLETIONS, Body, StreamReader
 
 
 class Work:
-    def __init__(self, upstream: Upstream, facts: Facts, request: GenerateRequest, body: Body) -> None:
+    def __init__(
+        self, upstream: Upstream, facts: Facts, request: GenerateRequest, body: Body, slicer: Slicer | None
+    ) -> None:
+        self._slicer, self._fed = None if request.images else slicer, Fed()
         self._upstream, self._facts, self._body = upstream, facts, body
         self._structured = request.schema is not None
         self.resumable = _is_resumable(request, facts)
@@ -31,6 +35,8 @@ class Work:
                     return self._whole(Delta(finish_reason="length", usage=self._made[-1][1]))
                 self.resumable = False  # The chat template cannot leave a message open.
                 self._rewind()
+        if self._slicer:
+            await self._slicer.feed(self._body, self._fed, silent_s)
         return await self._stream(CHAT if "messages" in self._body else COMPLETIONS, self._body, silent_s, heard)
 
     def _rewind(self) -> None:
@@ -70,7 +76,9 @@ class Work:
         return self._whole(replace(reader.last(), usage=_joined(before, reader.usage)))
 
     def _whole(self, last: Delta) -> list[Delta]:
-        return [*(delta for delta, _ in self._made), last]
+        usage = last.usage or Usage()
+        usage = replace(usage, cached_tokens=max(usage.cached_tokens - self._fed.computed, 0))
+        return [*(delta for delta, _ in self._made), replace(last, usage=usage)]
 
 
 def _is_resumable(request: GenerateRequest, facts: Facts) -> bool:

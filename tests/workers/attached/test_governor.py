@@ -44,18 +44,18 @@ class Rig:
     def learn(self):
         for count in (1, 1, 2, 4, 8):
             self.add(count=count)
-            self.run(3)
+            self.run(5)
 
 
 def test_queued_work_rides_along_only_as_far_as_it_is_measured_to_be_free():
-    for gap_s, riders in ((lambda n: 0.01 * n, 0), (lambda n: 0.01 * max(n / 8, 1), 7)):
+    for gap_s, riders in ((lambda n: 0.03 * n, 0), (lambda n: 0.03 * max(n / 8, 1), 7)):
         (rig := Rig(gap_s)).learn()
         assert len(rig.running()) == 16
         live = rig.add(Tier.SYNC)
         assert len(rig.running(Tier.BATCH)) == riders
         rig.end(live)
         rig.run(1)
-        assert len(rig.running()) == 15  # one slot stays free
+        assert riders + 1 <= len(rig.running()) <= riders + 3  # Steps stay short for a minute.
         rig.run(60)
         assert len(rig.running()) == 16
 
@@ -119,9 +119,9 @@ def test_strict_priority_holds_and_the_server_never_stays_idle(events):
             rig.end(rig.tickets[number % len(rig.tickets)])
         elif queued := rig.running(Tier.BATCH):
             rig.governor.turned_away(queued[0])
-        assert len(rig.running(Tier.BATCH, Tier.FLEX)) <= (0 if rig.running(Tier.SYNC) else 4)
+        assert len(rig.running(Tier.BATCH, Tier.FLEX)) <= (0 if rig.running(Tier.SYNC) else 5)
     for live in rig.running(Tier.SYNC):
         rig.end(live)
     rig.direct = 0
     rig.run(3)
-    assert len(rig.running()) >= min(len(rig.tickets), 3)
+    assert len(rig.running()) >= min(len(rig.tickets), 1)
