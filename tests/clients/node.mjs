@@ -18,7 +18,7 @@ assert.match(await (await client.ai.run(name, { account_id, ...question, stream:
 
 const onLoopback = (address, options) => fetch(url + new URL(address).pathname + new URL(address).search, options);
 const workers = createWorkersAI({ accountId: account_id, apiKey: key, fetch: onLoopback });
-const model = workers(name, { sessionAffinity: "s" });
+const model = workers("@cf/chat", { sessionAffinity: "s" });
 for (const run of [generateText, streamText]) {
   const asked = [];
   const capital = tool({
@@ -35,4 +35,4 @@ assert.ok(["Paris", "Rome"].includes(output.city));
 
 const values = ["A pear.", "Paris is in France."];
 assert.equal((await embedMany({ model: workers.textEmbedding(embedder), values })).embeddings[1].length, 384);
-assert.equal((await rerank({ model: workers.reranking(embedder), query: "a city", documents: values })).rerankedDocuments[0], values[1]);
+assert.equal((await rerank({ model: workers.reranking(embedder), query: question.prompt, documents: values })).rerankedDocuments[0], values[1]);

@@ -29,7 +29,9 @@ const config :Workerd.Config = (services = [
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Serve(tmp_path_factory.mktemp("serve"), "--model", MODEL, "--model", EMBEDDER) as server:
+    with Serve(
+        tmp_path_factory.mktemp("serve"), "--model", MODEL, "--model", EMBEDDER, "--alias", f"@cf/chat={MODEL}"
+    ) as server:
         server.start()
         yield server
 
@@ -60,7 +62,8 @@ def test_the_binding_and_its_stand_in_in_workerd(server, tmp_path):
 )
 def test_a_batching_client_gets_its_answers_from_the_queue(server, tmp_path, client, mode):
     before = server.request("GET", "/admin/batches").json()
-    run(INSTALLED / "venv/bin/python", HERE / "python.py", client, mode, cwd=tmp_path, **about(server))
+    venv = INSTALLED / (client if client == "autobatcher" else "venv")
+    run(venv / "bin/python", HERE / "python.py", client, mode, cwd=tmp_path, **about(server))
     assert len(server.request("GET", "/admin/batches").json()) > len(before)
 
 
