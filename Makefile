@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-PACKAGES := app cli core engine kernels migrations protocol store workers
+PACKAGES := app cli client core engine kernels migrations protocol store workers
 LINT := .tools/lint
 CLIENTS := .tools/clients
 
@@ -15,7 +15,7 @@ test: .venv/.dev
 	$(MAKE) --no-print-directory lint
 	"$(BIN)/pytest" --numprocesses 2 --dist loadfile $(ARGS)
 
-# Other people's clients, which need Node.js.
+# Other people's clients, which need Node.js. autobatcher and inspect_ai need different releases of `openai`.
 test-clients: .venv/.dev $(CLIENTS)/.installed
 	"$(BIN)/python" -m tests.services
 	"$(BIN)/pytest" tests/clients $(ARGS)
@@ -23,6 +23,7 @@ test-clients: .venv/.dev $(CLIENTS)/.installed
 $(CLIENTS)/.installed: tests/clients/package.json tests/clients/requirements.txt
 	mkdir -p $(CLIENTS) && cp tests/clients/package.json $(CLIENTS) && npm install --prefix $(CLIENTS)
 	$(PYTHON) -m venv $(CLIENTS)/venv && $(CLIENTS)/venv/bin/pip install --no-compile -r tests/clients/requirements.txt
+	$(PYTHON) -m venv $(CLIENTS)/autobatcher && $(CLIENTS)/autobatcher/bin/pip install --no-compile autobatcher
 	@touch $@
 
 # mypy and import-linter cannot follow an editable install, so they read a folder of links laid out as the wheel is.

@@ -23,20 +23,21 @@ class Fleet(NamedTuple):
 
 
 @contextmanager
-def idle_fleet(folder: Path) -> Iterator[Fleet]:
+def idle_fleet(folder: Path, encoder: bool = False) -> Iterator[Fleet]:
     port, key = free_port(), secrets.token_hex()
     variables = environment(SLACKWATER_DATA_DIR=folder / "data", SLACKWATER_ADMIN_KEY=key, SLACKWATER_PORT=port)
-    variables |= {"SLACKWATER_MODEL": "m", "SLACKWATER_SLOTS": "512"}
-    commands = [SLACKWATER, "gateway"], [sys.executable, "-m", "benchmarks.no_work"]
-    processes = [subprocess.Popen(command, env=variables) for command in commands]
+    models, processes = ["m", "encoder"][: 1 + encoder], [subprocess.Popen([SLACKWATER, "gateway"], env=variables)]
+    for model in models:
+        own = {"SLACKWATER_MODEL": model, "SLACKWATER_SLOTS": "512"}
+        processes.append(subprocess.Popen([sys.executable, "-m", "benchmarks.no_work"], env=variables | own))
 
-    def ready() -> bool:
+    def ready(model: str) -> bool:
         with suppress(httpx.TransportError):
-            return httpx.get(f"http://127.0.0.1:{port}/health/ready?model=m", trust_env=False).is_success
+            return httpx.get(f"http://127.0.0.1:{port}/health/ready?model={model}", trust_env=False).is_success
         return False
 
     try:
-        wait_for(ready)
+        wait_for(lambda: all(map(ready, models)))
         yield Fleet(f"http://127.0.0.1:{port}", key, processes[0])
     finally:
         for process in processes:

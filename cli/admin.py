@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any
 from urllib.parse import quote, urlencode
@@ -12,21 +12,13 @@ import typer
 from typer import Argument, Option
 
 from slackwater.cli.config import load_settings
-from slackwater.cli.flags import STORE, Command, with_flags
+from slackwater.cli.flags import STORE, Json, calls_server, with_flags
+from slackwater.cli.text import table
 from slackwater.core.errors import SlackwaterError
 
 keys = typer.Typer(help="Manage API keys.", no_args_is_help=True)
 
-_Json = Annotated[bool, Option("--json", help="Print the server's JSON.")]
 _Models = Annotated[list[str] | None, Argument(help="Models' names or aliases.  [default: all]")]
-_WHICH_SERVER = (
-    "It calls SLACKWATER_URL with SLACKWATER_API_KEY; without them, this machine's server with its admin key."
-)
-
-
-def _client(command: Command) -> Command:
-    command.__doc__ = f"{command.__doc__}\n\n{_WHICH_SERVER}"
-    return with_flags(["data_dir"])(command)
 
 
 def _call(flags: Mapping[str, Any], method: str, path: str, body: Mapping[str, object] | None = None) -> Any:
@@ -35,7 +27,7 @@ def _call(flags: Mapping[str, Any], method: str, path: str, body: Mapping[str, o
     return call(load_settings(flags, os.environ), method, path, body)
 
 
-@_client
+@calls_server
 def controls(
     model: Annotated[str, typer.Argument(help="A model's name or alias.")],
     paused: Annotated[bool | None, typer.Option("--pause/--resume", help="Hold or release queued work.")] = None,
@@ -67,13 +59,13 @@ def controls(
     print(json.dumps(_call(flags, "PATCH" if changes else "GET", path, changes or None), indent=2))
 
 
-@_client
+@calls_server
 def pause(models: _Models = None, **flags: Any) -> None:
     """Hold queued work. Live requests go on, and submits are still accepted."""
     _set_paused(flags, models, True)
 
 
-@_client
+@calls_server
 def resume(models: _Models = None, **flags: Any) -> None:
     """Let queued work run again."""
     _set_paused(flags, models, False)
@@ -124,12 +116,12 @@ def create_key(
 
 
 @keys.command("list")
-@_client
-def list_keys(as_json: _Json = False, **flags: Any) -> None:
+@calls_server
+def list_keys(as_json: Json = False, **flags: Any) -> None:
     """List every key, with its account, state and use."""
     listed = _call(flags, "GET", "keys")
     rows = ((key["id"], key["account"], key["name"], _state(key), key["tokens_used"]) for key in listed)
-    print(json.dumps(listed, indent=2) if as_json else _table(["id", "account", "name", "state", "tokens"], rows))
+    print(json.dumps(listed, indent=2) if as_json else table(["id", "account", "name", "state", "tokens"], rows))
 
 
 def _state(key: Mapping[str, Any]) -> str:
@@ -143,7 +135,7 @@ def _state(key: Mapping[str, Any]) -> str:
 
 
 @keys.command("revoke")
-@_client
+@calls_server
 def revoke_key(key_id: Annotated[str, Argument(help="As `keys list` shows it.")], **flags: Any) -> None:
     """Stop a key for good. Its batches still run."""
     if not key_id.startswith("key_"):  # A secret given by mistake must not end up in a URL.
@@ -152,13 +144,13 @@ def revoke_key(key_id: Annotated[str, Argument(help="As `keys list` shows it.")]
     print(f"Revoked {key['id']} of {key['account']}.")
 
 
-@_client
+@calls_server
 def usage(
     by: Annotated[str, Option(help="Any of day, account, key, model and tier.")] = "account,model,tier",
     first: Annotated[str | None, Option("--from", help="The first day in UTC, such as 2026-12-01.")] = None,
     last: Annotated[str | None, Option("--to", help="The last day, which is included.")] = None,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
-    as_json: _Json = False,
+    as_json: Json = False,
     **flags: Any,
 ) -> None:
     """Show tokens used and their cost."""
@@ -176,16 +168,10 @@ def usage(
         names = [
             name for name, value in lines[0].items() if value is not None and name not in ("cost", "unpriced_requests")
         ]
-        print(_table([*names, "cost"], ([*(line[name] for name in names), _cost(line)] for line in lines)))
+        print(table([*names, "cost"], ([*(line[name] for name in names), _cost(line)] for line in lines)))
 
 
 def _cost(line: Mapping[str, Any]) -> str:
     if line["cost"] is None:
         return "unknown"
     return f"${line['cost']:,.6f}" + (" and some unpriced" if line["unpriced_requests"] else "")
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -12,6 +12,10 @@ from slackwater.core.settings import Settings
 Command = Callable[..., None]
 
 STORE = ["data_dir", "database_url"]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_WHICH_SERVER = (
+    "It calls SLACKWATER_URL with SLACKWATER_API_KEY; without them, this machine's server with its admin key."
+)
 
 
 def with_flags(names: Iterable[str]) -> Callable[[Command], Command]:
@@ -38,3 +42,8 @@ def with_flags(names: Iterable[str]) -> Callable[[Command], Command]:
         return command
 
     return decorate
+
+
+def calls_server(command: Command) -> Command:
+    command.__doc__ = f"{command.__doc__}\n\n{_WHICH_SERVER}"
+    return with_flags(["data_dir"])(command)

@@ -8,10 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-from slackwater.cli import admin
+from slackwater.cli import admin, batches
 from slackwater.cli.bench.command import bench
+from slackwater.cli.bulk.command import run
 from slackwater.cli.config import load_settings
 from slackwater.cli.flags import STORE, with_flags
+from slackwater.cli.status import status
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import Settings
 
@@ -23,6 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(admin.keys, name="keys")
+app.add_typer(batches.commands, name="batches")
 
 
 _SERVICE = [*STORE, "redis_url", "log_format"]
@@ -136,7 +139,7 @@ def health(role: _Checked, **flags: Any) -> None:
     check_health(load_settings(flags, os.environ), role)
 
 
-for command in (admin.controls, admin.pause, admin.resume, admin.usage, bench):
+for command in (run, status, admin.controls, admin.pause, admin.resume, admin.usage, bench):
     app.command()(command)
 
 

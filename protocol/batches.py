@@ -88,6 +88,8 @@ class BatchInfo(Struct):
     created_at: datetime
     started_at: datetime | None
     ended_at: datetime | None
+    cost: float | None = None
+    """In dollars, at the model's prices now. Null if it has none."""
 
 
 class Deleted(Struct):

@@ -89,7 +89,7 @@ class Items:
         self._encoded: list[bytes] = []
 
     def add(self, value: Any, at: Path) -> None:
-        body, request = _read(value, at)
+        body, request = read_request(value, at)
         either = (None, request) if isinstance(request, EncodeRequest) else (request, None)
         self._encoded.append(msgspec.msgpack.encode((*either, body.external_reference)))
 
@@ -143,7 +143,7 @@ def parse_run(
         for name in ("requests", "webhook_url", "webhook_secret"):
             if fields.get(name) is not None:
                 raise refusal((name,), "is only for queued work; add ?queueRequest=true to the URL")
-        body, request = _read(fields, ())
+        body, request = read_request(fields, ())
         return Sync(request, body.manner)
 
     if fields.get("requests") is None:
@@ -167,7 +167,7 @@ def query_flag(query: Mapping[str, str], name: str) -> bool:
     return value.lower() in ("true", "1")
 
 
-def _read(value: Any, at: Path) -> tuple[RunInput | EncodeInput, Request]:
+def read_request(value: Any, at: Path) -> tuple[RunInput | EncodeInput, Request]:
     if asks_to_encode(value):
         to_encode = validate(EncodeInput, value, at)
         return to_encode, to_encode.request(at)

@@ -14,6 +14,7 @@ from fastapi.responses import StreamingResponse
 from slackwater.app.exchange import Caller, json_response
 from slackwater.app.gateway import Gateway
 from slackwater.app.openapi import described
+from slackwater.core.requests import Tier
 from slackwater.protocol.answers import Stamp, TokenUsage
 from slackwater.protocol.batches import (
     BatchInfo,
@@ -95,20 +96,20 @@ async def list_batches(
     batches = await asyncio.to_thread(
         caller.gateway.store.batches.list, caller.key.account, limit=limit + 1, after=after, model=model
     )
-    return json_response(Envelope(BatchPage([_info(batch) for batch in batches[:limit]], len(batches) > limit)))
+    return json_response(Envelope(BatchPage([_info(caller, batch) for batch in batches[:limit]], len(batches) > limit)))
 
 
 @router.get("/{request_id}", openapi_extra=described(Envelope[BatchInfo], ErrorEnvelope))
 def get_batch(request_id: str, request: Request) -> Response:
     caller = Caller.of(request)
-    return json_response(Envelope(_info(caller.gateway.store.batches.get(caller.key.account, request_id))))
+    return json_response(Envelope(_info(caller, caller.gateway.store.batches.get(caller.key.account, request_id))))
 
 
 @router.post("/{request_id}/cancel", openapi_extra=described(Envelope[BatchInfo], ErrorEnvelope))
 def cancel_batch(request_id: str, request: Request) -> Response:
     """Finished items keep their results. A batch that has already ended stays as it is."""
     caller = Caller.of(request)
-    return json_response(Envelope(_info(caller.gateway.store.batches.cancel(caller.key.account, request_id))))
+    return json_response(Envelope(_info(caller, caller.gateway.store.batches.cancel(caller.key.account, request_id))))
 
 
 @router.delete("/{request_id}", openapi_extra=described(Envelope[Deleted], ErrorEnvelope))
@@ -152,10 +153,11 @@ def state_of(batch: Batch) -> BatchState:
     return "succeeded" if batch.succeeded else "failed"
 
 
-def _info(batch: Batch) -> BatchInfo:
+def _info(caller: Caller, batch: Batch) -> BatchInfo:
     def moment(seconds: float | None) -> datetime | None:
         return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
 
+    model = caller.gateway.directory.models.get(batch.model)
     return BatchInfo(
         request_id=batch.id,
         model=batch.requested_model,
@@ -165,4 +167,5 @@ def _info(batch: Batch) -> BatchInfo:
         created_at=datetime.fromtimestamp(batch.created_at, UTC),
         started_at=moment(batch.started_at),
         ended_at=moment(batch.ended_at),
+        cost=model.prices.nanodollars(batch.usage, Tier.BATCH) / 1e9 if model and model.prices else None,
     )

@@ -1,0 +1,44 @@
+"""Finds the columns that a user named, and the row that names them."""
+
+import difflib
+import re
+from collections.abc import Sequence
+
+from slackwater.cli.text import one_line
+from slackwater.core.errors import SlackwaterError
+
+_LISTED = 30
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def position(wanted: str, columns: Sequence[str]) -> int:
+    """Letter case, spaces, dashes and underscores matter only where they tell two columns apart."""
+    exact = [at for at, name in enumerate(columns) if name == wanted]
+    found = exact or [at for at, name in enumerate(columns) if _folded(name) == _folded(wanted)]
+    if len(found) > 1:
+        raise SlackwaterError(f"Columns {found[0] + 1} and {found[1] + 1} are both named {wanted!r}; rename one.")
+    if found:
+        return found[0]
+    by_fold = {_folded(name): name for name in columns}
+    near = [repr(by_fold[name]) for name in difflib.get_close_matches(_folded(wanted), by_fold, 3, 0.6)]
+    listed = ", ".join(one_line(name, 40) for name in columns[:_LISTED]) + ", …" * (len(columns) > _LISTED)
+    hint = (
+        f"did you mean {' or '.join(near)}? The columns are {listed}."
+        if near
+        else f"the columns are {listed}. If those are not the header, give --header-row or --separator."
+    )
+    raise SlackwaterError(f"No column is named {wanted!r}; {hint}")
+
+
+def header_rank(number: int, row: Sequence[str], wanted: Sequence[str]) -> tuple[bool, bool, int, int]:
+    """The header is the first row with every wanted name. A title stands alone in its row, and may be such a name.
+
+    Failing that, the widest row is taken, so that the error can list its names.
+    """
+    names = [_folded(cell) for cell in row if cell.strip()]
+    if all(_folded(name) in names for name in wanted):
+        return True, len(names) > 1, -number, len(names)
+    return False, False, len(names), -number

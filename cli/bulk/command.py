@@ -1,0 +1,50 @@
+"""The flags of `slackwater run`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from slackwater.cli.config import load_settings
+from slackwater.cli.flags import with_flags
+
+
+@with_flags(["data_dir", "attach", "attach_key", "device"])
+def run(
+    file: Annotated[Path, Argument(help="A .csv, .tsv, .xlsx, .parquet or .jsonl file.")],
+    out: Annotated[Path | None, Option("--out", "-o", help="A file of any of those kinds.")] = None,
+    prompt: Annotated[str | None, Option(help="With columns in braces: 'Classify: {subject} {body}'.")] = None,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    schema: Annotated[Path | None, Option(help="A JSON schema's file. Its fields become columns.")] = None,
+    embed: Annotated[str | None, Option(metavar="COLUMN", help="Make a vector of this column.")] = None,
+    model: Annotated[str | None, Option(help="[default: the server's only one that suits]")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="Of each answer.  [default: 1024]")] = None,
+    temperature: Annotated[float | None, Option(min=0, max=5, help="[default: 0]")] = None,
+    truncate: Annotated[bool, Option("--truncate", help="Cut a text that is too long to embed.")] = False,
+    sample: Annotated[int | None, Option(min=1, max=1000, help="First show so many answers, and an estimate.")] = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Go on after the sample without asking.")] = False,
+    retry_failed: Annotated[bool, Option("--retry-failed", help="Run the rows that failed again.")] = False,
+    encoding: Annotated[str, Option(help="Of a text file, such as cp1252 or utf-16.")] = "utf-8",
+    separator: Annotated[str | None, Option(help="Between cells.  [default: found from the header]")] = None,
+    header_row: Annotated[int | None, Option(min=1, help="[default: the first with the columns]")] = None,
+    sheet: Annotated[str | None, Option(help="Of a workbook.  [default: the one with the columns]")] = None,
+    batch_rows: Annotated[int, Option(min=1, help="The most rows in one submit.")] = 20_000,
+    **flags: Any,
+) -> None:
+    """Run every row of a file, and write the rows with their answers.
+
+    With no --prompt or --embed, each line of a .jsonl file is an OpenAI batch line or a Workers AI request.
+
+    It uses the running server, or starts one for the job. The same command again goes on where it stopped.
+    It exits with 0 if every row has an answer, and with 3 if some have none.
+    """
+    from slackwater.cli.bulk.run import Options, run_file
+    from slackwater.cli.bulk.tables import Layout
+    from slackwater.cli.bulk.tasks import Ask
+
+    ask = Ask(prompt, system, schema, embed, max_tokens, temperature, truncate)
+    options = Options(
+        file, out, ask, Layout(encoding, separator, header_row, sheet), model, sample, yes, retry_failed, batch_rows
+    )
+    raise Exit(run_file(load_settings(flags, os.environ), options))

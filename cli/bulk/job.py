@@ -1,0 +1,315 @@
+"""A job's folder: a copy of its input, and a SQLite file with every row's request and outcome.
+
+A row is in one state: unsent, in a part, or ended. A part is one batch. It is written here before it is submitted,
+and its key makes the submit safe to repeat. Results and the cursor past them are written in one transaction.
+"""
+
+import fcntl
+import json
+import random
+import secrets
+import shutil
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slackwater.client import ApiError, Batch, Client
+from slackwater.core.errors import SlackwaterError
+from slackwater.core.settings import Settings
+
+OWN = "own"
+"""In place of a URL: the server that is started for this job alone."""
+
+_VERSION = 1
+_TABLES = f"""
+CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE rows (number INTEGER PRIMARY KEY, request TEXT, part INTEGER);
+CREATE INDEX rows_by_part ON rows (part);
+CREATE TABLE outcomes (
+    arrival INTEGER PRIMARY KEY AUTOINCREMENT, number INTEGER NOT NULL UNIQUE, error TEXT, cut INTEGER NOT NULL, answer
+);
+CREATE INDEX failures ON outcomes (error) WHERE error IS NOT NULL;
+CREATE TABLE parts (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT NOT NULL, shared TEXT NOT NULL, batch TEXT,
+    cursor INTEGER NOT NULL DEFAULT 0, open INTEGER NOT NULL DEFAULT 1,
+    prompt_tokens INTEGER, cached_tokens INTEGER, completion_tokens INTEGER, cost REAL
+);
+PRAGMA user_version = {_VERSION};
+"""
+_UNSENT = "part IS NULL AND number NOT IN (SELECT number FROM outcomes)"
+_PART_BYTES = 16 << 20
+
+
+class Outcome(NamedTuple):
+    row: int
+    values: list[Any] | None = None
+    error: str | None = None
+    cut: bool = False
+
+    @property
+    def shown(self) -> Any:
+        if self.values and isinstance(self.values[0], np.ndarray):
+            return f"a vector of {len(self.values[0])}"
+        return self.values[0] if self.values and len(self.values) == 1 else self.values
+
+
+class Part(NamedTuple):
+    id: int
+    key: str
+    shared: str
+    batch: str | None
+    cursor: int
+
+
+class Spent(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    cost: float | None
+
+
+class Job:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.id = folder, folder.name
+        self._db = sqlite3.connect(folder / "job.db", timeout=60)
+        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+        if (version := self._one("PRAGMA user_version")) > _VERSION:
+            raise SlackwaterError(f"{self.id} was made by a later Slackwater; upgrade.")
+        if not version:
+            self._db.executescript(f"BEGIN; {_TABLES} COMMIT;")
+
+    @classmethod
+    def all(cls, settings: Settings) -> list["Job"]:
+        return [
+            cls(folder)
+            for folder in sorted(jobs_folder(settings).glob("job-*"), key=lambda each: -each.stat().st_mtime)
+        ]
+
+    @classmethod
+    def named(cls, settings: Settings, name: str) -> "Job":
+        if name not in [folder.name for folder in jobs_folder(settings).glob("job-*")]:
+            raise SlackwaterError(f"There is no {name} here; `slackwater batches jobs` lists them.")
+        return cls(jobs_folder(settings) / name)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def __getitem__(self, name: str) -> Any:
+        return json.loads(self._one("SELECT coalesce((SELECT value FROM facts WHERE name = ?), 'null')", name))
+
+    def note(self, **facts: object) -> None:
+        with self._db:
+            self._db.executemany(
+                "REPLACE INTO facts VALUES (?, ?)", [(name, json.dumps(value)) for name, value in facts.items()]
+            )
+
+    @contextmanager
+    def sole_use(self) -> Iterator[None]:
+        with (self.folder / "lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SlackwaterError(
+                    f"`slackwater run` is following {self.id} in another terminal; stop it there."
+                ) from None
+            yield
+
+    def is_running(self) -> bool:
+        with suppress(SlackwaterError), self.sole_use():
+            return False
+        return True
+
+    def fill(self, requests: Iterable[dict[str, Any] | str]) -> int:
+        """Each row's request, or why it has none. Returns how many rows there are."""
+        number = -1
+        with self._db:
+            for number, each in enumerate(requests):
+                request = None if isinstance(each, str) else json.dumps(each, ensure_ascii=False)
+                self._db.execute("INSERT INTO rows VALUES (?, ?, NULL)", (number, request))
+                if isinstance(each, str):
+                    self._db.execute("INSERT INTO outcomes VALUES (NULL, ?, ?, 0, NULL)", (number, each))
+        return number + 1
+
+    def sample(self, count: int) -> list[int]:
+        """From all through the file, and the same each time, so that two prompts can be compared."""
+        usable = [number for (number,) in self._db.execute("SELECT number FROM rows WHERE request IS NOT NULL")]
+        return sorted(random.Random(0).sample(usable, min(count, len(usable))))
+
+    def request_of(self, row: int) -> Any:
+        return json.loads(self._one("SELECT request FROM rows WHERE number = ?", row))
+
+    def new_part(self, shared: dict[str, Any], most_rows: int, among: list[int] | None) -> Part | None:
+        text, size = json.dumps(shared), 0
+        rows: list[int] = []
+        wanted = f"{_UNSENT} AND {_among(among)}"
+        query = f"SELECT number, length(CAST(request AS BLOB)) FROM rows WHERE {wanted} ORDER BY number LIMIT ?"
+        for number, length in self._db.execute(query, (most_rows,)).fetchall():
+            if (size := size + length + len(text)) > _PART_BYTES and rows:
+                break
+            rows.append(number)
+        if not rows:
+            return None
+        with self._db:
+            made = "INSERT INTO parts (key, shared) VALUES (?, ?)"
+            part_id = self._db.execute(made, (key := secrets.token_hex(), text)).lastrowid or 0
+            self._db.executemany("UPDATE rows SET part = ? WHERE number = ?", [(part_id, number) for number in rows])
+        return Part(part_id, key, text, None, 0)
+
+    def open_parts(self) -> list[Part]:
+        return [
+            Part(*row)
+            for row in self._db.execute("SELECT id, key, shared, batch, cursor FROM parts WHERE open ORDER BY id")
+        ]
+
+    def has_open(self, among: list[int] | None) -> bool:
+        """Whether a part is open: any, or one with some of these rows."""
+        only = "" if among is None else f"AND id IN (SELECT part FROM rows WHERE {_among(among)})"
+        return bool(self._one(f"SELECT count(*) FROM parts WHERE open {only}"))
+
+    def requests(self, part: Part) -> Iterator[tuple[int, Any]]:
+        for number, request in self._db.execute(
+            "SELECT number, request FROM rows WHERE part = ? ORDER BY number", (part.id,)
+        ):
+            yield number, json.loads(request)
+
+    def submitted(self, part: Part, batch_id: str) -> None:
+        with self._db:
+            self._db.execute("UPDATE parts SET batch = ? WHERE id = ?", (batch_id, part.id))
+
+    def record(self, part: Part, cursor: int, outcomes: Iterable[Outcome]) -> None:
+        rows = [(each.row, each.error, each.cut, _packed(each.values)) for each in outcomes]
+        with self._db:
+            self._db.executemany("INSERT INTO outcomes VALUES (NULL, ?, ?, ?, ?)", rows)
+            self._db.execute("UPDATE parts SET cursor = ? WHERE id = ?", (cursor, part.id))
+
+    def close_part(self, part: Part, batch: Batch | None) -> None:
+        """Its rows that have no outcome are unsent again."""
+        usage = batch.usage if batch else None
+        spent = (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens) if usage else (0, 0, 0)
+        change = "open = 0, prompt_tokens = ?, cached_tokens = ?, completion_tokens = ?, cost = ?"
+        with self._db:
+            self._db.execute(
+                f"UPDATE parts SET {change} WHERE id = ?", (*spent, batch.cost if batch else None, part.id)
+            )
+            self._db.execute(
+                "UPDATE rows SET part = NULL WHERE part = ? AND number NOT IN (SELECT number FROM outcomes)", (part.id,)
+            )
+
+    def forget_failures(self) -> None:
+        """But not those of rows that have no request."""
+        failed = "number IN (SELECT number FROM outcomes WHERE error IS NOT NULL)"
+        with self._db:
+            self._db.execute(f"UPDATE rows SET part = NULL WHERE {failed}")
+            self._db.execute(
+                f"DELETE FROM outcomes WHERE number IN (SELECT number FROM rows WHERE {failed} AND request NOTNULL)"
+            )
+
+    def counts(self, among: list[int] | None = None) -> tuple[int, int]:
+        """Rows that have ended, and those of them that failed."""
+        count = f"SELECT count(*) FROM outcomes WHERE {_among(among)}"
+        return self._one(count), self._one(f"{count} AND error IS NOT NULL")
+
+    def rows_spent(self) -> int:
+        """The rows that `spent` is for."""
+        return int(self._one("SELECT count(*) FROM rows WHERE part IN (SELECT id FROM parts WHERE NOT open)"))
+
+    def cut_answers(self) -> int:
+        return int(self._one("SELECT count(*) FROM outcomes WHERE cut"))
+
+    def commonest_errors(self) -> list[tuple[str, int]]:
+        query = "SELECT error, count(*) FROM outcomes WHERE error IS NOT NULL GROUP BY error ORDER BY 2 DESC LIMIT 3"
+        return self._db.execute(query).fetchall()
+
+    def spent(self) -> Spent:
+        *tokens, cost = self._db.execute(
+            "SELECT total(prompt_tokens), total(cached_tokens), total(completion_tokens), sum(cost) FROM parts"
+        ).fetchone()
+        return Spent(int(tokens[0]), int(tokens[1]), int(tokens[2]), cost)
+
+    def outcomes(self, among: list[int] | None = None) -> Iterator[Outcome]:
+        """In the rows' order."""
+        for row, arrival, answer, error in self._db.execute(
+            "SELECT number, arrival, answer, error FROM rows LEFT JOIN outcomes USING (number) "
+            f"WHERE {_among(among)} ORDER BY number"
+        ):
+            yield Outcome(row, _unpacked(answer), error if arrival else "It was cancelled before it ran.")
+
+    def last_arrival(self) -> int:
+        return int(self._one("SELECT coalesce(max(arrival), 0) FROM outcomes"))
+
+    def arrivals(self, after: int) -> Iterator[tuple[int, Outcome]]:
+        for arrival, row, answer, error in self._db.execute(
+            "SELECT arrival, number, answer, error FROM outcomes WHERE arrival > ?", (after,)
+        ):
+            yield arrival, Outcome(row, _unpacked(answer), error)
+
+    def describe(self) -> dict[str, Any]:
+        (ended, failed), spent = self.counts(), self.spent()
+        left = "stopped" if self["server"] == OWN or not self.open_parts() else "left on the server"
+        state = "running" if self.is_running() else "done" if ended == self["rows"] else left
+        facts = {name: self[name] for name in ("input", "model", "rows")}
+        counts = {
+            "succeeded": ended - failed,
+            "failed": failed,
+            "tokens": spent.prompt_tokens + spent.completion_tokens,
+        }
+        return {"id": self.id, "state": state, **facts, **counts, "cost": spent.cost, "batches": self._batches()}
+
+    def cancel(self, connect: Callable[[], Client]) -> list[Batch]:
+        """Its own server runs only while `slackwater run` does, so there is nothing to cancel there."""
+        if self["server"] == OWN:
+            with self.sole_use():
+                return []
+        cancelled = []
+        for part in self.open_parts():
+            with _unless_gone():
+                cancelled += [connect().cancel(part.batch)] if part.batch else []
+        return cancelled
+
+    def delete(self, connect: Callable[[], Client]) -> None:
+        with self.sole_use():
+            for batch_id in self._batches() if self["server"] != OWN else ():
+                with _unless_gone():
+                    connect().delete(batch_id)
+            self.close()
+            shutil.rmtree(self.folder)
+
+    def _batches(self) -> list[str]:
+        return [batch for (batch,) in self._db.execute("SELECT batch FROM parts WHERE batch IS NOT NULL")]
+
+    def _one(self, query: str, *parameters: object) -> Any:
+        return self._db.execute(query, parameters).fetchone()[0]
+
+
+def jobs_folder(settings: Settings) -> Path:
+    return settings.data_dir / "jobs"
+
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.status != 404:
+            raise
+
+
+def _among(rows: list[int] | None) -> str:
+    return "true" if rows is None else f"number IN ({','.join(map(str, rows))})"
+
+
+def _packed(values: list[Any] | None) -> bytes | str | None:
+    """A vector is little-endian float32, and anything else is JSON."""
+    if values and isinstance(values[0], np.ndarray):
+        return values[0].tobytes()
+    return None if values is None else json.dumps(values)
+
+
+def _unpacked(stored: bytes | str | None) -> list[Any] | None:
+    return (
+        [np.frombuffer(stored, "<f4")] if isinstance(stored, bytes) else None if stored is None else json.loads(stored)
+    )

@@ -1,0 +1,112 @@
+"""What `slackwater run` tells its user."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from slackwater.cli.bulk.cells import text_of
+from slackwater.cli.bulk.job import OWN, Job, Spent
+from slackwater.cli.bulk.tasks import Task
+from slackwater.cli.text import dollars, duration, one_line, table
+
+_RATE_OVER_S, _LINE_EVERY_S = 60.0, 15.0
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(job: Job, sample: list[int] | None) -> Iterator[Callable[[str], None]]:
+    """A bar in a terminal, and elsewhere a line now and then."""
+    console, total = Console(stderr=True), job["rows"] if sample is None else len(sample)
+    marks: deque[tuple[float, int]] = deque()
+    said_at = time.monotonic()
+
+    def tell(waiting: str) -> None:
+        nonlocal said_at
+        now = time.monotonic()
+        if marks and now - marks[-1][0] < 0.25:
+            return
+        ended, failed = job.counts(sample)
+        marks.append((now, ended))
+        while len(marks) > 2 and now - marks[1][0] > _RATE_OVER_S:
+            marks.popleft()
+        rate = (ended - marks[0][1]) / (now - marks[0][0] or 1)
+        pace = f"{rate:,.1f} a second, {duration((total - ended) / rate)} left" if rate > 0 else "waiting for results"
+        line = f"{ended:,} of {total:,} rows, {failed:,} failed, {waiting or pace}"
+        bar.update(bar_id, completed=ended, description=line)
+        if not console.is_terminal and now - said_at >= _LINE_EVERY_S:
+            said_at = now
+            say(line)
+
+    columns = BarColumn(), TextColumn("{task.description}")
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        bar_id = bar.add_task("", total=total)
+        yield tell
+
+
+def show_sample(job: Job, task: Task, rows: list[int], seconds: float | None) -> None:
+    def asked(request: Any) -> str:
+        return text_of(
+            request["messages"][-1]["content"]
+            if "messages" in request
+            else request.get("text") or request.get("prompt") or request
+        )
+
+    lines = []
+    for outcome in job.outcomes(rows):
+        values = outcome.values if len(task.added) > 1 else [outcome.shown]
+        cells = [one_line(text_of(value), 60) for value in values or [None] * len(task.added)]
+        lines.append([outcome.row + 1, one_line(asked(job.request_of(outcome.row)), 60), *cells, outcome.error or ""])
+    print(table(["row", "request", *(column.name for column in task.added), "error"], lines), flush=True)
+    spent, ran = job.spent(), job.rows_spent()
+    if ran:
+        times = job["rows"] / ran
+        prompt, cached, completion = (round(tokens * times) for tokens in spent[:3])
+        whole = Spent(prompt, cached, completion, None if spent.cost is None else spent.cost * times)
+        pace = (
+            f" At the sample's pace that is {duration(seconds * job['rows'] / len(rows))}; full batches run faster."
+            if seconds
+            else ""
+        )
+        say(f"\nEstimate for all {job['rows']:,} rows: {_spending(whole)}{pace}")
+
+
+def show_end(job: Job, written: str) -> None:
+    (ended, failed), total = job.counts(), job["rows"]
+    say(f"Wrote {total:,} rows to {written}: {ended - failed:,} answered, {failed:,} failed.")
+    say(f"Used {_spending(job.spent())}")
+    if cut := job.cut_answers():
+        say(f"{cut:,} answers were cut short by the limit on tokens.")
+    for error, count in job.commonest_errors():
+        say(f"  {count:,} failed: {one_line(error, 300)}")
+    if failed:
+        say("Add --retry-failed to run only those again.")
+    if ended < total:
+        say(f"{total - ended:,} rows were cancelled before they ran. The same command runs them.")
+
+
+def show_stop(job: Job) -> None:
+    say(f"\nStopped with {job.counts()[0]:,} of {job['rows']:,} rows done, which are kept.")
+    if job["server"] == OWN or not job.open_parts():
+        say(f"Nothing is running now. To resume, give the same command. To drop it: slackwater batches delete {job.id}")
+    else:
+        say(f"The server goes on. To resume, give the same command. To cancel: slackwater batches cancel {job.id}")
+
+
+def _spending(spent: Spent) -> str:
+    cached = spent.cached_tokens / (spent.prompt_tokens or 1)
+    cost = (
+        "The model has no prices, so the cost is unknown"
+        if spent.cost is None
+        else f"The cost is {dollars(spent.cost)}"
+    )
+    prompts = f"{spent.prompt_tokens:,} prompt tokens ({cached:.0%} cached)"
+    return f"{prompts} and {spent.completion_tokens:,} answer tokens. {cost}."

@@ -1,0 +1,104 @@
+"""The server for a job: the one that is running, or one of the job's own."""
+
+import os
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import quote
+
+from slackwater.cli.child import Child
+from slackwater.cli.client import connect
+from slackwater.cli.network import ANY_ADDRESS
+from slackwater.client import ApiError, Client, Unreachable
+from slackwater.core.errors import SlackwaterError
+from slackwater.core.settings import FIRST_RUN_MODEL, Settings
+
+FIRST_RUN_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_ATTACH_S = 60.0
+
+
+def running_server(settings: Settings) -> Client | None:
+    """One that SLACKWATER_URL names must be there: the rows were meant for it."""
+    if not os.environ.get("SLACKWATER_URL"):
+        try:
+            socket.create_connection((ANY_ADDRESS.get(settings.host, settings.host), settings.port), 5).close()
+        except OSError:
+            return None
+    return connect(settings)
+
+
+def choose_model(client: Client | None, settings: Settings, asked: str | None, capability: str | None) -> str:
+    if client is None:
+        if asked is None and len(settings.served) > 1:
+            raise SlackwaterError(f"Choose a --model: {', '.join(settings.served)}.")
+        encodes = capability != "text_generation" and settings.served == [FIRST_RUN_MODEL]
+        return asked or (FIRST_RUN_ENCODER if encodes else settings.served[0])
+    suited = [model.name for model in client.models() if capability in model.capabilities]
+    if asked in suited or (asked is None and len(suited) == 1):
+        return asked or suited[0]
+    need = str(capability).replace("_", " ")
+    if not suited:
+        raise SlackwaterError(f"The server at {client.url} has no model for {need}; serve one there.")
+    problem = f"The server has no model {asked!r} for {need}" if asked else f"The server has several names for {need}"
+    raise SlackwaterError(f"{problem}; give --model one of {', '.join(suited[:20])}.")
+
+
+class OwnServer:
+    """It has a data folder of its own, so it runs this job alone, and it ends with this process however that ends."""
+
+    def __init__(self, settings: Settings, model: str, folder: Path) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        attach = tuple(entry for entry in settings.attach if entry.partition("=")[0] == model)
+        keys = [key for key in settings.attach_key if key.partition("=")[0] not in set(settings.served) - {model}]
+        alone = replace(
+            settings, database_url=None, redis_url=None, alias=(), memory_share=(), data_dir=folder / "server"
+        )
+        alone = replace(alone, model=() if attach else (model,), attach=attach, attach_key=tuple(keys), drain_s=1)
+        alone = replace(
+            alone,
+            host="127.0.0.1",
+            port=port,
+            admin_key=secrets.token_hex(),
+            worker_host=None,
+            advertise_host=None,
+            worker_port=0,
+        )
+        self._model, self._attached, self._log = model, bool(attach), folder / "server.log"
+        self._child = Child("serve", alone, self._log)
+        self.client = Client(f"http://127.0.0.1:{port}", alone.admin_key, retry_s=0)
+
+    def check(self) -> None:
+        if self._child.pipe.poll():
+            raise SlackwaterError(f"{self._child.receive() or 'The server stopped.'} Its log is {self._log}.")
+
+    def wait_until_ready(self) -> None:
+        model, began = quote(self._model, safe=""), time.monotonic()
+        while True:
+            self.check()
+            with suppress(Unreachable, ApiError):
+                self.client.call("GET", f"/health/ready?model={model}")
+                # Its user is waiting for this job, so it does not stand back for their other programs.
+                self.client.call("PATCH", f"/admin/models/{model}/controls", {"gate_close": 1})
+                return
+            if self._attached and time.monotonic() - began > _ATTACH_S:
+                raise SlackwaterError("The attached server does not answer; `slackwater doctor` says why.")
+            time.sleep(0.2)
+
+    def stop(self) -> None:
+        self._child.process.terminate()
+        self._child.reap(wait_s=20)
+
+
+@contextmanager
+def own_server(settings: Settings, model: str, folder: Path) -> Iterator[OwnServer]:
+    server = OwnServer(settings, model, folder)
+    try:
+        server.wait_until_ready()
+        yield server
+    finally:
+        server.stop()

@@ -1,0 +1,72 @@
+"""From a file to its job. Every row is read and checked before anything is queued."""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+from slackwater.cli import data_dir
+from slackwater.cli.bulk.job import Job, jobs_folder
+from slackwater.cli.bulk.tables import Layout, Table, open_table
+from slackwater.cli.bulk.tasks import Fields, RowFailed, Task
+from slackwater.cli.bulk.writers import check_row
+from slackwater.core.errors import SlackwaterError
+from slackwater.core.settings import Settings
+
+
+def stage(
+    settings: Settings, file: Path, out: Path | None, task: Task, layout: Layout, choose_model: Callable[[], str]
+) -> Job:
+    """The job that this command made before, or a new one.
+
+    It works from a copy of the file, so that editing that meanwhile cannot put answers beside the wrong rows.
+    """
+    data_dir.create(settings)
+    jobs_folder(settings).mkdir(mode=0o700, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="new-", dir=jobs_folder(settings)) as temporary:
+        (folder := Path(temporary) / "job" / "input").mkdir(parents=True)
+        try:
+            copy = Path(shutil.copyfile(file, folder / file.name))
+        except OSError as error:
+            raise SlackwaterError(f"Cannot read {file}: {error.strerror or 'it is not a plain file'}.") from None
+        table = open_table(copy, task.wanted, layout)
+        task.bind(table.columns)
+        with copy.open("rb") as opened:
+            digest = hashlib.file_digest(opened, "sha256")
+        with closing(Job(folder.parent)) as job:
+            rows = job.fill(_requests(table, task, out, settings.max_request_mb << 20, digest.update))
+            if not rows:
+                raise SlackwaterError(f"{file.name} has no rows under its header.")
+            model = choose_model()
+            job.note(rows=rows, model=model, copy=file.name)
+        digest.update(json.dumps([model, task.identity]).encode())
+        final = jobs_folder(settings) / f"job-{digest.hexdigest()[:12]}"
+        if not final.exists():
+            with suppress(FileExistsError):
+                folder.parent.rename(final)
+    return Job(final)
+
+
+def table_of(job: Job, task: Task, layout: Layout) -> Table:
+    return open_table(job.folder / "input" / job["copy"], task.wanted, layout)
+
+
+def _requests(
+    table: Table, task: Task, out: Path | None, most_bytes: int, hash_too: Callable[[bytes], None]
+) -> Iterator[Fields | str]:
+    """The requests are hashed too, because the same file read another way is another job."""
+    for count, (number, cells) in enumerate(table.rows()):
+        if out:
+            check_row(out, count, number, cells)
+        try:
+            request = task.request(number, cells)
+            hash_too(encoded := json.dumps(request, ensure_ascii=False).encode())
+            if len(encoded) > most_bytes:
+                raise RowFailed(f"The row is past the limit of {most_bytes >> 20} MB for one request.")
+            yield request
+        except RowFailed as failure:
+            hash_too(b"failed")
+            yield str(failure)

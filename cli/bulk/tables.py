@@ -1,0 +1,229 @@
+"""Reads a file of rows, a few at a time, as people save them."""
+
+import csv
+import json
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from slackwater.cli.bulk.cells import Formatted, text_of
+from slackwater.cli.bulk.columns import header_rank
+from slackwater.core.errors import SlackwaterError
+
+Rows = Iterator[tuple[int, list[Any]]]
+"""Each with its line or row in the file, from 1."""
+
+KINDS = {
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".txt": "csv",
+    ".xlsx": "xlsx",
+    ".xlsm": "xlsx",
+    ".parquet": "parquet",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+}
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 100
+_MOST_CELL_CHARACTERS = 64 << 20
+_MOST_COLUMNS = 16_384
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    encoding: str = "utf-8"
+    separator: str | None = None
+    header_row: int | None = None
+    sheet: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    kind: str
+    columns: list[str]
+    rows: Callable[[], Rows]
+    """Blank ones are left out."""
+    arrow_schema: Any = None
+
+
+def kind_of(path: Path) -> str:
+    if (kind := KINDS.get(path.suffix.lower())) is None:
+        raise SlackwaterError(f"{path.name} must be a .csv, .tsv, .xlsx, .parquet or .jsonl file; save it as one.")
+    return kind
+
+
+def open_table(path: Path, wanted: Sequence[str], layout: Layout) -> Table:
+    """`wanted` are the columns that the user named, by which the header, the separator and the sheet are found."""
+    return {"csv": _csv, "xlsx": _xlsx, "parquet": _parquet, "jsonl": _jsonl}[kind_of(path)](path, wanted, layout)
+
+
+@contextmanager
+def _text(path: Path, layout: Layout) -> Iterator[IO[str]]:
+    encoding = "utf-8-sig" if layout.encoding.lower() in ("utf-8", "utf8") else layout.encoding
+    try:
+        file = path.open(encoding=encoding)
+    except LookupError:
+        raise SlackwaterError(f"--encoding {layout.encoding} is unknown; try cp1252 or utf-16.") from None
+    try:
+        with file:
+            yield file
+    except UnicodeError:
+        fix = "give its --encoding: Excel on Windows saves cp1252, and utf-16 for Unicode text"
+        raise SlackwaterError(f"{path.name} is not {layout.encoding} text; {fix}.") from None
+
+
+def _csv(path: Path, wanted: Sequence[str], layout: Layout) -> Table:
+    def records(separator: str, **options: Any) -> Rows:
+        with _text(path, layout) as file:
+            reader, line = csv.reader(file, delimiter=separator, **options), 1
+            try:
+                for record in reader:
+                    yield line, record
+                    line = reader.line_num + 1
+            except csv.Error as error:
+                fix = "close its quote, double any quote inside it, or give --separator"
+                raise SlackwaterError(
+                    f"The row at line {line:,} of {path.name} cannot be read ({error}); {fix}."
+                ) from None
+
+    def rank(separator: str) -> tuple[Any, ...]:
+        """Of separators that find the same header, the best leaves no row wider than it."""
+        head = list(islice(records(separator, skipinitialspace=True), _HEADER_WITHIN + (layout.header_row or 0)))
+        best, number, header = _header(head, wanted, layout, path.name)
+        return (
+            best,
+            all(len(row) <= len(header) for at, row in head if at > number),
+            -_SEPARATORS.find(separator),
+            number,
+        )
+
+    given = {"tab": "\t", "\\t": "\t"}.get(layout.separator or "", layout.separator)
+    if given is not None and (len(given) != 1 or given in '"\r\n'):
+        raise SlackwaterError("--separator must be one character, or the word tab.")
+    csv.field_size_limit(_MOST_CELL_CHARACTERS)
+    (*_, number), separator = max((rank(each), each) for each in given or _SEPARATORS)
+    header = next(record for line, record in records(separator) if line == number)
+    if "\0" in "".join(header):
+        raise SlackwaterError(f"{path.name} has NUL characters in its header; try --encoding utf-16-le.")
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    return _under_header("csv", path.name, number, lambda: records(separator, strict=True, skipinitialspace=spaced))
+
+
+def _xlsx(path: Path, wanted: Sequence[str], layout: Layout) -> Table:
+    import openpyxl
+
+    warnings.filterwarnings("ignore", module="openpyxl")  # of features that only matter to a writer
+    with _damaged(path):
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+
+    def records(sheet: Any) -> Rows:
+        sheet.reset_dimensions()  # Some programs write wrong ones, and rows past them would be lost.
+        with _damaged(path):
+            for number, row in enumerate(sheet.iter_rows(), 1):
+                yield number, [_cell(each) for each in row]
+
+    sheets = [each for each in book.worksheets if (layout.sheet or each.title).casefold() == each.title.casefold()]
+    if not sheets:
+        raise SlackwaterError(
+            f"{path.name} has no sheet {layout.sheet!r}; give --sheet one of {', '.join(book.sheetnames)}."
+        )
+    heads = [(list(islice(records(sheet), _HEADER_WITHIN + (layout.header_row or 0))), sheet) for sheet in sheets]
+    heads = [(head, sheet) for head, sheet in heads if any(_filled(row) for _, row in head)] or heads
+    found = [(*_header(head, wanted, layout, path.name), sheet) for head, sheet in heads]
+    if len(fitting := [sheet.title for best, _, _, sheet in found if best[0]]) > 1:
+        raise SlackwaterError(f"The sheets {', '.join(fitting)} all have those columns; choose one with --sheet.")
+    _, number, _, sheet = max(found, key=lambda each: each[0])
+    return _under_header("xlsx", path.name, number, lambda: records(sheet))
+
+
+def _cell(cell: Any) -> Any:
+    if cell.value is None or isinstance(cell.value, str | bool) or cell.number_format == "General":
+        return cell.value
+    return Formatted(cell.value, cell.number_format)
+
+
+def _parquet(path: Path, wanted: Sequence[str], layout: Layout) -> Table:
+    from pyarrow import parquet
+
+    def rows() -> Rows:
+        with _damaged(path), closing(parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)) as file:
+            batches = (
+                zip(*(each.to_pylist() for each in batch.columns), strict=True) for batch in file.iter_batches(1000)
+            )
+            yield from enumerate((list(row) for batch in batches for row in batch), 1)
+
+    with _damaged(path):
+        schema = parquet.read_schema(path)
+    return Table("parquet", schema.names, rows, schema)
+
+
+def _jsonl(path: Path, wanted: Sequence[str], layout: Layout) -> Table:
+    def objects() -> Iterator[tuple[int, dict[str, Any]]]:
+        with _text(path, layout) as file:
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    try:
+                        value = json.loads(line)
+                        json.dumps(value, ensure_ascii=False).encode()  # An escape may spell half a character.
+                    except (ValueError, RecursionError):
+                        value = None
+                    if not isinstance(value, dict):
+                        raise SlackwaterError(f"Line {number:,} of {path.name} is not one whole JSON object; mend it.")
+                    yield number, value
+
+    columns = list({name: None for _, value in objects() for name in value})
+    if not 0 < len(columns) <= _MOST_COLUMNS:
+        raise SlackwaterError(
+            f"{path.name} must have from 1 to {_MOST_COLUMNS:,} different keys, not {len(columns):,}."
+        )
+    return Table("jsonl", columns, lambda: ((at, [value.get(name) for name in columns]) for at, value in objects()))
+
+
+def _header(
+    head: Iterable[tuple[int, list[Any]]], wanted: Sequence[str], layout: Layout, name: str
+) -> tuple[Any, int, list[Any]]:
+    """Its rank, its number and its cells."""
+    rows = [(at, row) for at, row in head if _filled(row) and layout.header_row in (None, at)]
+    if not rows:
+        raise SlackwaterError(
+            f"Row {layout.header_row} of {name} is empty; check --header-row."
+            if layout.header_row
+            else f"{name} is empty."
+        )
+    return max((header_rank(at, list(map(text_of, row)), wanted), at, row) for at, row in rows)
+
+
+def _under_header(kind: str, name: str, header_at: int, records: Callable[[], Rows]) -> Table:
+    columns = [text_of(cell).strip() for cell in next(row for at, row in records() if at == header_at)]
+    while not columns[-1]:
+        columns.pop()
+
+    def rows() -> Rows:
+        for at, row in records():
+            if at > header_at and _filled(row):
+                if _filled(row[len(columns) :]):
+                    fix = "name that column" + ", or put quotes around a cell that holds the separator" * (
+                        kind == "csv"
+                    )
+                    raise SlackwaterError(f"Row {at:,} of {name} has a cell past the header's {len(columns)}; {fix}.")
+                yield at, row[: len(columns)] + [None] * (len(columns) - len(row))
+
+    return Table(kind, columns, rows)
+
+
+def _filled(cells: Sequence[Any]) -> bool:
+    return any(text_of(cell).strip() for cell in cells)
+
+
+@contextmanager
+def _damaged(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # These libraries raise errors of many kinds.
+        raise SlackwaterError(
+            f"{path.name} cannot be read as {path.suffix} ({str(error)[:200]}); save it again."
+        ) from None

@@ -1,0 +1,23 @@
+"""A client for a running Slackwater. It imports neither torch nor the server."""
+
+from slackwater.client.api import Client
+from slackwater.client.transport import ApiError, Unreachable
+from slackwater.client.types import Answer, Batch, Model, Page, Progress, Result, Usage
+from slackwater.client.webhooks import BadSignature, verify_webhook
+from slackwater.core.errors import SlackwaterError
+
+__all__ = [
+    "Answer",
+    "ApiError",
+    "BadSignature",
+    "Batch",
+    "Client",
+    "Model",
+    "Page",
+    "Progress",
+    "Result",
+    "SlackwaterError",
+    "Unreachable",
+    "Usage",
+    "verify_webhook",
+]

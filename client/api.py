@@ -1,0 +1,222 @@
+"""The calls."""
+
+import os
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+from urllib.parse import quote
+
+import httpx
+import msgspec
+
+from slackwater.client.transport import ApiError, not_slackwater, send, unreachable
+from slackwater.client.types import Answer, Batch, Model, Page, Result
+from slackwater.core.errors import SlackwaterError
+from slackwater.core.settings import Settings
+
+T = TypeVar("T")
+Request = Mapping[str, Any] | str
+"""A Workers AI request, or just its prompt."""
+
+PAGE_RESULTS = 1000
+_AI = "/client/v4/accounts/any/ai"
+_POLL_S = 0.5
+
+
+class _Envelope(msgspec.Struct, Generic[T]):
+    result: T
+
+
+class _Queued(msgspec.Struct):
+    request_id: str
+
+
+class _Batches(msgspec.Struct):
+    batches: list[Batch]
+    has_more: bool
+
+
+class _Models(msgspec.Struct):
+    data: list[Model]
+
+
+class Client:
+    def __init__(
+        self, url: str | None = None, key: str | None = None, *, timeout_s: float = 600, retry_s: float = 60
+    ) -> None:
+        """The defaults are SLACKWATER_URL and SLACKWATER_API_KEY, or else this machine's server and its admin key.
+
+        A call that is safe to repeat is repeated, with up to `retry_s` of pauses in all.
+        """
+        url, key = url or os.environ.get("SLACKWATER_URL"), key or os.environ.get("SLACKWATER_API_KEY")
+        if not url:  # The saved key is never sent elsewhere.
+            url, key = f"http://{Settings().host}:{Settings().port}", key or _saved_key()
+        if not key:
+            raise SlackwaterError("There is no key; pass one, or set SLACKWATER_API_KEY.")
+        headers = {b"authorization": f"Bearer {key}".encode(), b"content-type": b"application/json"}
+        try:
+            proxied = httpx.URL(url).host not in ("localhost", "127.0.0.1", "::1")
+            self._http = httpx.Client(
+                base_url=url, headers=headers, timeout=httpx.Timeout(timeout_s, connect=10), trust_env=proxied
+            )
+        except httpx.InvalidURL as error:
+            raise SlackwaterError(f"The server's URL is not valid ({error}); check SLACKWATER_URL.") from None
+        self.url, self.retry_s = url.rstrip("/"), retry_s
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self, model: str, request: Request, *, affinity: str | None = None) -> Answer:
+        """A live request. Those with equal `affinity` reach the same replica, and its cache."""
+        response = self._send("POST", _run_path(model), _live(request, affinity, stream=False), repeatable=False)
+        return self._decode(response, _Envelope[Answer]).result
+
+    def stream(self, model: str, request: Request, *, affinity: str | None = None) -> Iterator[str]:
+        """A live request's text, as it comes. Closing the iterator stops the generation."""
+        body = _live(request, affinity, stream=True)
+        with closing(self._send("POST", _run_path(model), body, repeatable=False, stream=True)) as response:
+            for event in self._events(response):
+                if error := event.get("error"):
+                    raise ApiError(error["message"], 500)
+                first: Any = next((choice for choice in event.get("choices", ()) if choice["index"] == 0), {})
+                if text := event.get("response") or first.get("delta", {}).get("content"):
+                    yield text
+
+    def submit(
+        self,
+        model: str,
+        requests: Iterable[Request],
+        *,
+        idempotency_key: str | None = None,
+        webhook_url: str | None = None,
+        webhook_secret: str | None = None,
+    ) -> str:
+        """Queue a batch, and return its id. Give a key of your own to make it safe to run your program again too."""
+        if isinstance(requests, str | Mapping):
+            requests = [requests]
+        body = {"requests": list(map(_fields, requests)), "webhook_url": webhook_url, "webhook_secret": webhook_secret}
+        headers = {"idempotency-key": idempotency_key or str(uuid.uuid4())}
+        response = self._send("POST", f"{_run_path(model)}?queueRequest=true", body, headers)
+        return self._decode(response, _Envelope[_Queued]).result.request_id
+
+    def batch(self, batch_id: str) -> Batch:
+        return self._decode(self._send("GET", _batch_path(batch_id)), _Envelope[Batch]).result
+
+    def batches(self) -> Iterator[Batch]:
+        """The account's, newest first."""
+        after = ""
+        while True:
+            page = self._decode(self._send("GET", f"{_AI}/batches?limit=100{after}"), _Envelope[_Batches]).result
+            yield from page.batches
+            if not page.has_more:
+                return
+            after = f"&after={page.batches[-1].id}"
+
+    def wait(self, batch_id: str, timeout_s: float | None = None) -> Batch:
+        """Until it ends. Raises `TimeoutError`, and leaves it running."""
+        began = time.monotonic()
+        while (batch := self.batch(batch_id)).ended_at is None:
+            if timeout_s is not None and time.monotonic() - began >= timeout_s:
+                raise TimeoutError(f"The batch {batch_id} still has {batch.progress.pending:,} items to run.")
+            time.sleep(_POLL_S)
+        return batch
+
+    def results(self, batch_id: str, *, follow: bool = True) -> Iterator[Result]:
+        """Each once, in the order in which they finish. Without `follow`, only those that there are now."""
+        cursor = 0
+        while True:
+            page = self.page(batch_id, cursor)
+            yield from page.results
+            if page.done or not (page.results or follow):
+                return
+            cursor = page.cursor
+            time.sleep(0 if page.results else _POLL_S)
+
+    def page(self, batch_id: str, cursor: int = 0) -> Page:
+        """Up to 1,000 results. Keep its cursor to go on later."""
+        response = self._send("GET", f"{_batch_path(batch_id)}/results?limit={PAGE_RESULTS}&after={cursor}")
+        return self._decode(response, _Envelope[Page]).result
+
+    def cancel(self, batch_id: str) -> Batch:
+        """Finished items keep their results."""
+        return self._decode(self._send("POST", f"{_batch_path(batch_id)}/cancel"), _Envelope[Batch]).result
+
+    def delete(self, batch_id: str) -> None:
+        """Cancel it, and remove its prompts and results."""
+        self._send("DELETE", _batch_path(batch_id), repeatable=False)
+
+    def models(self) -> list[Model]:
+        return self._decode(self._send("GET", "/v1/models"), _Models).data
+
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        """Any other route: its JSON, or its text if it is CSV."""
+        response = self._send(method, path, body, repeatable=method == "GET")
+        is_csv = response.headers.get("content-type", "").startswith("text/csv")
+        return response.text if is_csv else self._decode(response, object)
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        headers: Mapping[str, str] | None = None,
+        *,
+        repeatable: bool = True,
+        stream: bool = False,
+    ) -> httpx.Response:
+        request = self._http.build_request(
+            method, path, content=None if body is None else msgspec.json.encode(body), headers=headers
+        )
+        return send(self._http, request, self.retry_s, repeatable=repeatable, stream=stream)
+
+    def _decode(self, response: httpx.Response, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(response.content, type=kind)
+        except msgspec.DecodeError:
+            raise not_slackwater(self._http, response.status_code) from None
+
+    def _events(self, response: httpx.Response) -> Iterator[Any]:
+        """Not by `iter_lines`, which also splits at characters that may stand in the text."""
+        rest = b""
+        try:
+            for data in response.iter_bytes():
+                *lines, rest = (rest + data).split(b"\n")
+                for line in lines:
+                    if line == b"data: [DONE]":
+                        return
+                    if line.startswith(b"data: "):
+                        yield msgspec.json.decode(line[6:])
+        except httpx.HTTPError as error:
+            raise unreachable(self._http, error) from None
+        raise ApiError("The answer was not a whole stream of text.", response.status_code)
+
+
+def _saved_key() -> str | None:
+    with suppress(OSError):
+        return (Path(os.environ.get("SLACKWATER_DATA_DIR") or Settings().data_dir) / "admin.key").read_text().strip()
+    return None
+
+
+def _fields(request: Request) -> dict[str, Any]:
+    return {"prompt": request} if isinstance(request, str) else dict(request)
+
+
+def _live(request: Request, affinity: str | None, *, stream: bool) -> dict[str, Any]:
+    return _fields(request) | {"stream": stream} | ({"prompt_cache_key": affinity} if affinity else {})
+
+
+def _run_path(model: str) -> str:
+    return f"{_AI}/run/{quote(model, safe='')}"
+
+
+def _batch_path(batch_id: str) -> str:
+    return f"{_AI}/batches/{quote(batch_id, safe='')}"
