@@ -3,7 +3,6 @@
 python -m benchmarks.bulk 300000
 """
 
-import csv
 import json
 import random
 import subprocess
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import psutil
 from pyarrow import parquet
+from xlsxwriter import Workbook
 
 from benchmarks.idle_fleet import PeakMemory, idle_fleet
 from benchmarks.no_work import WIDTH
@@ -23,18 +23,19 @@ from tests.serving import SLACKWATER, environment
 
 SCHEMA = {"properties": {"topic": {"enum": ["billing", "login"]}, "urgent": {"type": "boolean"}}}
 STEPS = {
-    "classify": ["in.csv", "-o", "topics.xlsx", "--prompt", "Classify: {subject} {body}", "--schema", "schema.json"],
-    "embed": ["topics.xlsx", "-o", "vectors.parquet", "--embed", "body"],
+    "classify": ["in.xlsx", "-o", "topics.csv", "--prompt", "Classify: {subject} {body}", "--schema", "schema.json"],
+    "embed": ["topics.csv", "-o", "vectors.parquet", "--embed", "body"],
 }
 
 
 def measure(rows: int, folder: Path) -> dict[str, dict[str, float]]:
     (folder / "schema.json").write_text(json.dumps(SCHEMA))
-    with (folder / "in.csv").open("w", newline="") as file:
-        writer, dice = csv.writer(file), random.Random(0)
-        writer.writerow(["id", "opened", "subject", "body"])
-        writer.writerows([f"{n:07}", "01/02/2026", words(6, n), words(dice.randint(20, 140), -n)] for n in range(rows))
-    figures = {"input": {"mb": (folder / "in.csv").stat().st_size / 1e6}}
+    with Workbook(folder / "in.xlsx") as book:  # with its text in one shared table, as Excel saves it
+        sheet, dice = book.add_worksheet(), random.Random(0)
+        sheet.write_row(0, 0, ["id", "opened", "subject", "body"])
+        for n in range(rows):
+            sheet.write_row(n + 1, 0, [f"{n:07}", "01/02/2026", words(6, n), words(dice.randint(20, 140), -n)])
+    figures = {}
     with idle_fleet(folder, encoder=True) as fleet:
         variables = environment(
             SLACKWATER_URL=fleet.url, SLACKWATER_API_KEY=fleet.key, SLACKWATER_DATA_DIR=folder / "client"

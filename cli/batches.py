@@ -103,10 +103,12 @@ def tail(
 @calls_server
 def cancel(names: _Ids, as_json: Json = False, **flags: Any) -> None:
     """Stop what has not run. Finished results are kept."""
+    from slackwater.cli.bulk import ending
+
     batches = []
     for name in names:
         if job := _job(flags, name):
-            batches += job.cancel(lambda: _connect(flags))
+            batches += ending.cancel(job, lambda: _connect(flags))
         else:
             batches.append(_connect(flags).cancel(name))
     _print_json(batches) if as_json else print(_batch_table(batches) if batches else "Nothing was running.")
@@ -116,9 +118,11 @@ def cancel(names: _Ids, as_json: Json = False, **flags: Any) -> None:
 @calls_server
 def delete(names: _Ids, as_json: Json = False, **flags: Any) -> None:
     """Cancel them, and remove their prompts and results."""
+    from slackwater.cli.bulk import ending
+
     for name in names:
         if job := _job(flags, name):
-            job.delete(lambda: _connect(flags))
+            ending.delete(job, lambda: _connect(flags))
         else:
             _connect(flags).delete(name)
         _print_json({"id": name, "deleted": True}) if as_json else print(f"Deleted {name}.")

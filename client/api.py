@@ -180,7 +180,7 @@ class Client:
 
     def _decode(self, response: httpx.Response, kind: type[T]) -> T:
         try:
-            return msgspec.json.decode(response.content, type=kind)
+            return msgspec.json.Decoder(kind, float_hook=float).decode(response.content)  # A model may write 1e999.
         except msgspec.DecodeError:
             raise not_slackwater(self._http, response.status_code) from None
 

@@ -19,12 +19,8 @@ def text_of(cell: Any) -> str:
             return cell
         case None:
             return ""
-        case Formatted(int() as number, shown) if re.fullmatch("0+", shown):
-            return str(number).zfill(len(shown))
-        case Formatted(int() | float() as number, shown) if found := re.fullmatch(r"0(?:\.(0+))?(%?)", shown):
-            places = len(found[1] or "")
-            loses_digits = round(number, places + 2 * len(found[2])) != number
-            return str(number) if loses_digits else f"{number:.{places}{found[2] or 'f'}}"
+        case Formatted(int() | float() as number, shown):
+            return _number_text(number, shown)
         case Formatted(datetime() as moment, _) if moment.time() == time():
             return moment.date().isoformat()
         case Formatted(value, _):
@@ -34,6 +30,20 @@ def text_of(cell: Any) -> str:
         case bytes():
             return cell.hex()
     return str(cell)
+
+
+def _number_text(number: float, shown: str) -> str:
+    """Masks of digits, fixed decimals and percentages are followed, but no digit is rounded away."""
+    if found := re.fullmatch(r"(?:#,##)?0(?:\.(0+))?(%?)", shown):
+        number = round(number * 100, 12) if found[2] else number
+        fixed = f"{number:.{len(found[1] or '')}f}"
+        return (fixed if float(fixed) == number else str(number)) + found[2]
+    parts = re.findall(r'"[^"]*"|\\.|.', shown)
+    if isinstance(number, float) or number < 0 or "0" not in parts or any(part in "#?.,;%[_*E" for part in parts):
+        return str(number)
+    digits = str(number).zfill(places := parts.count("0"))
+    fills = iter([digits[: len(digits) - places + 1], *digits[len(digits) - places + 1 :]])
+    return "".join(next(fills) if part == "0" else part.strip('"').removeprefix("\\") for part in parts)
 
 
 def unique(names: list[str], taken: list[str] | None = None) -> list[str]:

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from slackwater.cli.text import one_line
 from slackwater.core.errors import SlackwaterError
@@ -33,12 +33,20 @@ def position(wanted: str, columns: Sequence[str]) -> int:
     raise SlackwaterError(f"No column is named {wanted!r}; {hint}")
 
 
-def header_rank(number: int, row: Sequence[str], wanted: Sequence[str]) -> tuple[bool, bool, int, int]:
-    """The header is the first row with every wanted name. A title stands alone in its row, and may be such a name.
+def header_ranks(
+    rows: Iterable[tuple[int, Sequence[str]]], wanted: Sequence[str]
+) -> Iterator[tuple[bool, bool, int, int]]:
+    """The header is the first row with every wanted name that is wider than all above it.
 
-    Failing that, the widest row is taken, so that the error can list its names.
+    Data may spell those names too, but lies under a row as wide. A title stands alone, and may be such a name.
+    Failing all that, the widest row is taken, so that the error can list its names.
     """
-    names = [_folded(cell) for cell in row if cell.strip()]
-    if all(_folded(name) in names for name in wanted):
-        return True, len(names) > 1, -number, len(names)
-    return False, False, len(names), -number
+    widest, only_titles = 0, True
+    for number, row in rows:
+        names = [_folded(cell) for cell in row if cell.strip()]
+        if all(_folded(name) in names for name in wanted) and (len(names) > widest or only_titles):
+            yield True, len(names) > 1, -number, len(names)
+        else:
+            yield False, False, len(names), -number
+        widest = max(widest, len(names))
+        only_titles &= len(names) == 1 and not re.search("[,;\t|]", "".join(row))

@@ -27,6 +27,7 @@ def run(
     retry_failed: Annotated[bool, Option("--retry-failed", help="Run the rows that failed again.")] = False,
     encoding: Annotated[str, Option(help="Of a text file, such as cp1252 or utf-16.")] = "utf-8",
     separator: Annotated[str | None, Option(help="Between cells.  [default: found from the header]")] = None,
+    quotes: Annotated[bool, Option(help="Whether a quotation mark can enclose a cell.")] = True,
     header_row: Annotated[int | None, Option(min=1, help="[default: the first with the columns]")] = None,
     sheet: Annotated[str | None, Option(help="Of a workbook.  [default: the one with the columns]")] = None,
     batch_rows: Annotated[int, Option(min=1, help="The most rows in one submit.")] = 20_000,
@@ -44,7 +45,6 @@ def run(
     from slackwater.cli.bulk.tasks import Ask
 
     ask = Ask(prompt, system, schema, embed, max_tokens, temperature, truncate)
-    options = Options(
-        file, out, ask, Layout(encoding, separator, header_row, sheet), model, sample, yes, retry_failed, batch_rows
-    )
+    layout = Layout(encoding, separator, header_row, sheet, quotes)
+    options = Options(file, out, ask, layout, model, sample, yes, retry_failed, batch_rows, bool(flags["attach"]))
     raise Exit(run_file(load_settings(flags, os.environ), options))

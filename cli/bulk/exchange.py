@@ -16,12 +16,11 @@ _OVER_QUOTA = 429
 class Exchange:
     def __init__(self, job: Job, task: Task, client: Client, batch_rows: int) -> None:
         self._job, self._task, self._client, self._batch_rows = job, task, client, batch_rows
-        self._cancelled = False
 
     def run(self, among: list[int] | None, retry_failed: bool, tell: Callable[[str], None]) -> None:
         """Until those rows, or all, have ended, or are cancelled. `tell` gets what it is waiting for, often."""
         self._patiently(lambda: self._catch_up(tell), tell)
-        self._cancelled = False  # What was cancelled before is asked for again now.
+        self._job.note(cancelled=False)  # What was cancelled before is asked for again now.
         if retry_failed:
             self._job.forget_failures()
         while self._patiently(lambda: self._turn(among, tell), tell):
@@ -43,16 +42,12 @@ class Exchange:
     def _submit_next(self, among: list[int] | None) -> bool:
         parts = self._job.open_parts()
         part = next((each for each in parts if each.batch is None), None)
-        if part is None and not self._cancelled:
+        if part is None and not self._job["cancelled"]:
             part = self._job.new_part(self._task.shared, self._batch_rows, among)
         if part is None:
             return False
-        shared = json.loads(part.shared)
-        requests = (
-            whole_request(shared, own) | {"external_reference": str(row)} for row, own in self._job.requests(part)
-        )
         try:
-            self._job.submitted(part, self._client.submit(self._job["model"], requests, idempotency_key=part.key))
+            submit(self._job, part, self._client)
         except ApiError as error:
             if error.temporary or error.status in (401, 500):  # An earlier try may have been stored.
                 raise
@@ -81,12 +76,13 @@ class Exchange:
                 )
             if page.done:
                 self._job.close_part(part, batch := self._client.batch(batch_id))
-                self._cancelled |= batch.status == "cancelled"
+                if batch.status == "cancelled":
+                    self._job.note(cancelled=True)
         except ApiError as error:
             if error.status != 404 or error.code is None:
                 raise
             self._job.close_part(part, None)  # deleted, or past retention
-            self._cancelled = True
+            self._job.note(cancelled=True)
             return 0
         return len(page.results)
 
@@ -109,3 +105,10 @@ class Exchange:
                     raise
                 tell("waiting for the server")
                 time.sleep(2 * _POLL_S)
+
+
+def submit(job: Job, part: Part, client: Client) -> str:
+    shared = json.loads(part.shared)
+    requests = (whole_request(shared, own) | {"external_reference": str(row)} for row, own in job.requests(part))
+    job.submitted(part, batch_id := client.submit(job["model"], requests, idempotency_key=part.key))
+    return batch_id

@@ -8,16 +8,15 @@ import fcntl
 import json
 import random
 import secrets
-import shutil
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from slackwater.client import ApiError, Batch, Client
+from slackwater.client import Batch
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import Settings
 
@@ -257,28 +256,9 @@ class Job:
             "failed": failed,
             "tokens": spent.prompt_tokens + spent.completion_tokens,
         }
-        return {"id": self.id, "state": state, **facts, **counts, "cost": spent.cost, "batches": self._batches()}
+        return {"id": self.id, "state": state, **facts, **counts, "cost": spent.cost, "batches": self.batch_ids()}
 
-    def cancel(self, connect: Callable[[], Client]) -> list[Batch]:
-        """Its own server runs only while `slackwater run` does, so there is nothing to cancel there."""
-        if self["server"] == OWN:
-            with self.sole_use():
-                return []
-        cancelled = []
-        for part in self.open_parts():
-            with _unless_gone():
-                cancelled += [connect().cancel(part.batch)] if part.batch else []
-        return cancelled
-
-    def delete(self, connect: Callable[[], Client]) -> None:
-        with self.sole_use():
-            for batch_id in self._batches() if self["server"] != OWN else ():
-                with _unless_gone():
-                    connect().delete(batch_id)
-            self.close()
-            shutil.rmtree(self.folder)
-
-    def _batches(self) -> list[str]:
+    def batch_ids(self) -> list[str]:
         return [batch for (batch,) in self._db.execute("SELECT batch FROM parts WHERE batch IS NOT NULL")]
 
     def _one(self, query: str, *parameters: object) -> Any:
@@ -287,15 +267,6 @@ class Job:
 
 def jobs_folder(settings: Settings) -> Path:
     return settings.data_dir / "jobs"
-
-
-@contextmanager
-def _unless_gone() -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        if error.status != 404:
-            raise
 
 
 def _among(rows: list[int] | None) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from slackwater.cli.bulk.tasks import Fields, Task
+from slackwater.cli.bulk.tasks import CUT_SHORT, Fields, RowFailed, Task
 from slackwater.cli.bulk.writers import Column
 from slackwater.client import Answer
 from slackwater.core.errors import RequestError, SlackwaterError
@@ -51,7 +51,9 @@ class Lines(Task):
         return fields
 
     def values(self, answer: Answer) -> list[Any]:
-        return [answer.response, msgspec.to_builtins(answer)]
+        if answer.finish_reason == "length" and answer.response is None:
+            raise RowFailed(CUT_SHORT)
+        return [answer.data or answer.response, msgspec.to_builtins(msgspec.structs.replace(answer, data=[]))]
 
 
 def _from_openai(line: Fields) -> Fields:

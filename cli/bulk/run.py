@@ -40,11 +40,15 @@ class Options:
     yes: bool
     retry_failed: bool
     batch_rows: int
+    attaches: bool
+    """By a flag. A server that is attached in the settings may well be the running server's."""
 
 
 def run_file(settings: Settings, options: Options) -> int:
     """Returns the exit status."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for each in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(each) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(each, signal.default_int_handler)
     task, job = _task(options), None
     if not options.file.is_file():
         raise SlackwaterError(f"There is no file {options.file}.")
@@ -53,15 +57,12 @@ def run_file(settings: Settings, options: Options) -> int:
     elif not options.sample or options.yes:
         raise SlackwaterError("Name the file to write with -o, such as -o answers.csv.")
     try:
-        client = None if settings.attach else running_server(settings)
-        job = stage(
-            settings,
-            options.file,
-            options.out,
-            task,
-            options.layout,
-            lambda: choose_model(client, settings, options.model or task.model, task.capability),
-        )
+        client = None if options.attaches else running_server(settings)
+
+        def choose(earlier: str | None) -> str:
+            return choose_model(client, settings, options.model or task.model, task.capability, earlier)
+
+        job = stage(settings, options.file, options.out, task, options.layout, choose)
         with job.sole_use():
             return _run(settings, options, task, job, client)
     except (KeyboardInterrupt, typer.Abort):
@@ -79,11 +80,8 @@ def _task(options: Options) -> Task:
     if ask.embed is not None:
         task, takes, what = Embedding(ask.embed, ask), {"embed", "truncate"}, "--embed"
     elif ask.prompt is not None:
-        task, takes, what = (
-            Prompting(ask.prompt, ask),
-            {"prompt", "system", "schema", "max_tokens", "temperature"},
-            "--prompt",
-        )
+        task, what = Prompting(ask.prompt, ask), "--prompt"
+        takes = {"prompt", "system", "schema", "max_tokens", "temperature"}
     elif kind_of(options.file) == "jsonl":
         from slackwater.cli.bulk.lines import Lines
 
@@ -98,6 +96,10 @@ def _task(options: Options) -> Task:
 
 
 def _run(settings: Settings, options: Options, task: Task, job: Job, client: Client | None) -> int:
+    if options.retry_failed and not job["server"]:
+        shutil.rmtree(job.folder)
+        changed = "A changed file, prompt, schema or model is a new job"
+        raise SlackwaterError(f"This job has not run, so it has no failed rows. {changed}; leave --retry-failed out.")
     job.note(input=str(options.file.resolve()), output=str(options.out.resolve()) if options.out else None)
     _tell_of_others(settings, job, client)
     (ended, failed), total = job.counts(), job["rows"]

@@ -31,13 +31,18 @@ def running_server(settings: Settings) -> Client | None:
     return connect(settings)
 
 
-def choose_model(client: Client | None, settings: Settings, asked: str | None, capability: str | None) -> str:
+def choose_model(
+    client: Client | None, settings: Settings, asked: str | None, capability: str | None, earlier: str | None
+) -> str:
+    """`earlier` is the model on which this very command ran before. A server that is down must not change it."""
     if client is None:
-        if asked is None and len(settings.served) > 1:
+        if not (asked or earlier) and len(settings.served) > 1:
             raise SlackwaterError(f"Choose a --model: {', '.join(settings.served)}.")
-        encodes = capability != "text_generation" and settings.served == [FIRST_RUN_MODEL]
-        return asked or (FIRST_RUN_ENCODER if encodes else settings.served[0])
+        if settings.served != [FIRST_RUN_MODEL]:
+            return asked or (earlier if earlier in settings.served else None) or settings.served[0]
+        return asked or earlier or (FIRST_RUN_MODEL if capability == "text_generation" else FIRST_RUN_ENCODER)
     suited = [model.name for model in client.models() if capability in model.capabilities]
+    asked = asked or (earlier if earlier in suited else None)
     if asked in suited or (asked is None and len(suited) == 1):
         return asked or suited[0]
     need = str(capability).replace("_", " ")
@@ -54,11 +59,10 @@ class OwnServer:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         attach = tuple(entry for entry in settings.attach if entry.partition("=")[0] == model)
-        keys = [key for key in settings.attach_key if key.partition("=")[0] not in set(settings.served) - {model}]
         alone = replace(
             settings, database_url=None, redis_url=None, alias=(), memory_share=(), data_dir=folder / "server"
         )
-        alone = replace(alone, model=() if attach else (model,), attach=attach, attach_key=tuple(keys), drain_s=1)
+        alone = replace(alone, model=() if attach else (model,), attach=attach, drain_s=1)
         alone = replace(
             alone,
             host="127.0.0.1",

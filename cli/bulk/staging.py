@@ -1,15 +1,20 @@
 """From a file to its job. Every row is read and checked before anything is queued."""
 
+import gc
 import hashlib
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
+import psutil
+
 from slackwater.cli import data_dir
 from slackwater.cli.bulk.job import Job, jobs_folder
+from slackwater.cli.bulk.report import say
 from slackwater.cli.bulk.tables import Layout, Table, open_table
 from slackwater.cli.bulk.tasks import Fields, RowFailed, Task
 from slackwater.cli.bulk.writers import check_row
@@ -18,7 +23,12 @@ from slackwater.core.settings import Settings
 
 
 def stage(
-    settings: Settings, file: Path, out: Path | None, task: Task, layout: Layout, choose_model: Callable[[], str]
+    settings: Settings,
+    file: Path,
+    out: Path | None,
+    task: Task,
+    layout: Layout,
+    choose_model: Callable[[str | None], str],
 ) -> Job:
     """The job that this command made before, or a new one.
 
@@ -26,7 +36,10 @@ def stage(
     """
     data_dir.create(settings)
     jobs_folder(settings).mkdir(mode=0o700, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="new-", dir=jobs_folder(settings)) as temporary:
+    for left in jobs_folder(settings).glob("new-*-*"):  # by a command that was killed
+        if not psutil.pid_exists(int(left.name.split("-")[1])):
+            shutil.rmtree(left, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=f"new-{os.getpid()}-", dir=jobs_folder(settings)) as temporary:
         (folder := Path(temporary) / "job" / "input").mkdir(parents=True)
         try:
             copy = Path(shutil.copyfile(file, folder / file.name))
@@ -40,9 +53,13 @@ def stage(
             rows = job.fill(_requests(table, task, out, settings.max_request_mb << 20, digest.update))
             if not rows:
                 raise SlackwaterError(f"{file.name} has no rows under its header.")
-            model = choose_model()
-            job.note(rows=rows, model=model, copy=file.name)
-        digest.update(json.dumps([model, task.identity]).encode())
+            for remark in table.remarks.values():
+                say(remark)
+            digest.update(json.dumps(task.identity).encode())
+            alike = (each for each in Job.all(settings) if each["digest"] == digest.hexdigest())
+            model = choose_model(next((each["model"] for each in alike), None))
+            job.note(rows=rows, model=model, copy=file.name, digest=digest.hexdigest())
+        digest.update(model.encode())
         final = jobs_folder(settings) / f"job-{digest.hexdigest()[:12]}"
         if not final.exists():
             with suppress(FileExistsError):
@@ -51,6 +68,7 @@ def stage(
 
 
 def table_of(job: Job, task: Task, layout: Layout) -> Table:
+    gc.collect()  # A workbook that was read for staging holds all its text, in cycles.
     return open_table(job.folder / "input" / job["copy"], task.wanted, layout)
 
 

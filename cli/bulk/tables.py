@@ -2,16 +2,17 @@
 
 import csv
 import json
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from slackwater.cli.bulk.cells import Formatted, text_of
-from slackwater.cli.bulk.columns import header_rank
+from slackwater.cli.bulk.columns import header_ranks
 from slackwater.core.errors import SlackwaterError
 
 Rows = Iterator[tuple[int, list[Any]]]
@@ -28,6 +29,7 @@ KINDS = {
     ".ndjson": "jsonl",
 }
 _SEPARATORS = ",;\t|"
+_ESCAPED = re.compile("_x(00[01][0-9A-Fa-f])_")
 _HEADER_WITHIN = 100
 _MOST_CELL_CHARACTERS = 64 << 20
 _MOST_COLUMNS = 16_384
@@ -39,6 +41,7 @@ class Layout:
     separator: str | None = None
     header_row: int | None = None
     sheet: str | None = None
+    quotes: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +51,8 @@ class Table:
     rows: Callable[[], Rows]
     """Blank ones are left out."""
     arrow_schema: Any = None
+    remarks: dict[str, str] = field(default_factory=dict)
+    """What the user should know of how it was read. Reading the rows may add to them."""
 
 
 def kind_of(path: Path) -> str:
@@ -79,13 +84,14 @@ def _text(path: Path, layout: Layout) -> Iterator[IO[str]]:
 def _csv(path: Path, wanted: Sequence[str], layout: Layout) -> Table:
     def records(separator: str, **options: Any) -> Rows:
         with _text(path, layout) as file:
+            options["quoting"] = csv.QUOTE_MINIMAL if layout.quotes else csv.QUOTE_NONE
             reader, line = csv.reader(file, delimiter=separator, **options), 1
             try:
                 for record in reader:
                     yield line, record
                     line = reader.line_num + 1
             except csv.Error as error:
-                fix = "close its quote, double any quote inside it, or give --separator"
+                fix = "close its quote, double any quote inside it, or give --separator or --no-quotes"
                 raise SlackwaterError(
                     f"The row at line {line:,} of {path.name} cannot be read ({error}); {fix}."
                 ) from None
@@ -141,7 +147,9 @@ def _xlsx(path: Path, wanted: Sequence[str], layout: Layout) -> Table:
 
 
 def _cell(cell: Any) -> Any:
-    if cell.value is None or isinstance(cell.value, str | bool) or cell.number_format == "General":
+    if isinstance(cell.value, str):  # openpyxl leaves control characters as the file spells them.
+        return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), cell.value).replace("\r\n", "\n")
+    if cell.value is None or isinstance(cell.value, bool) or cell.number_format == "General":
         return cell.value
     return Formatted(cell.value, cell.number_format)
 
@@ -194,13 +202,15 @@ def _header(
             if layout.header_row
             else f"{name} is empty."
         )
-    return max((header_rank(at, list(map(text_of, row)), wanted), at, row) for at, row in rows)
+    ranks = header_ranks(((at, list(map(text_of, row))) for at, row in rows), wanted)
+    return max((rank, at, row) for rank, (at, row) in zip(ranks, rows, strict=True))
 
 
 def _under_header(kind: str, name: str, header_at: int, records: Callable[[], Rows]) -> Table:
     columns = [text_of(cell).strip() for cell in next(row for at, row in records() if at == header_at)]
     while not columns[-1]:
         columns.pop()
+    remarks = {"header": f"The header is row {header_at}. What is above it is left out."} if header_at > 1 else {}
 
     def rows() -> Rows:
         for at, row in records():
@@ -210,9 +220,12 @@ def _under_header(kind: str, name: str, header_at: int, records: Callable[[], Ro
                         kind == "csv"
                     )
                     raise SlackwaterError(f"Row {at:,} of {name} has a cell past the header's {len(columns)}; {fix}.")
+                if kind == "csv" and len(row) < len(columns):
+                    cause = "If a line break split a row there, put quotes around that cell."
+                    remarks.setdefault("short", f"Row {at:,} is the first with fewer cells than the header. {cause}")
                 yield at, row[: len(columns)] + [None] * (len(columns) - len(row))
 
-    return Table(kind, columns, rows)
+    return Table(kind, columns, rows, remarks=remarks)
 
 
 def _filled(cells: Sequence[Any]) -> bool:

@@ -1,6 +1,7 @@
 """What is asked of each row, and the columns that its answer fills."""
 
 import json
+import math
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -19,10 +20,11 @@ from slackwater.engine.schemas import schema_problem
 
 Fields = dict[str, Any]
 
-_PLACEHOLDER = re.compile(r"""\{\{([^{}"'\n]+)\}\}|\{([^{}"'\n]*[^{}"'\s][^{}"'\n]*)\}""")
+_PLACEHOLDER = re.compile(r"""\{\{([^{}"\n]+)\}\}|\{ *([^{}"'\s][^{}"\n]*)\}""")
 """Braces around anything else, such as an example in JSON, are text. Doubled ones stand for single ones."""
 _TYPES: dict[str, Any] = {"string": str, "integer": int, "number": int | float, "boolean": bool}
 _DEFAULT_MAX_TOKENS = 1024
+CUT_SHORT = "The answer was cut short; allow more tokens (--max-tokens), or give the schema's strings a maxLength."
 
 
 class RowFailed(Exception):
@@ -99,7 +101,7 @@ class Prompting(Task):
         if self._schema is None:
             return [answer.text]
         if answer.finish_reason == "length":
-            raise RowFailed("The answer was cut short; raise --max-tokens, or give the schema's strings a maxLength.")
+            raise RowFailed(CUT_SHORT)
         if not self._by_field:
             return [answer.response]
         if isinstance(answer.response, dict):
@@ -162,7 +164,7 @@ def _type_of(schema: Any) -> str:
 def _fits(value: Any, kind: str) -> bool:
     if value is None or kind == "json":
         return True
-    most = 1 << 63 if kind == "integer" else 1 << 53
-    if isinstance(value, bool) != (kind == "boolean") or (isinstance(value, int) and abs(value) >= most):
+    most = math.inf if isinstance(value, float) else 1 << (63 if kind == "integer" else 53)
+    if isinstance(value, bool) != (kind == "boolean") or (isinstance(value, int | float) and abs(value) >= most):
         return False
     return isinstance(value, _TYPES[kind])

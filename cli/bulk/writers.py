@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, time
 from itertools import islice
@@ -14,6 +15,9 @@ from slackwater.cli.bulk.tables import Table, kind_of
 from slackwater.core.errors import SlackwaterError
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_INNER_FORMULA = re.compile(
+    "(?<=[;\t\n])(?==)"
+)  # A cell begins there, for a spreadsheet that expects another separator.
 _SHEET_ROWS, _CELL_CHARACTERS = 1_048_575, 32_767
 _GROUP_ROWS = 2000
 
@@ -61,7 +65,7 @@ def _csv(path: Path, table: Table, added: Sequence[Column], rows: Iterator[list[
 
     def safe(cell: Any) -> str:
         runs = isinstance(cell, str) and (cell.startswith(_FORMULA_STARTS) or cell.lstrip().startswith("="))
-        return "'" * runs + text_of(cell)
+        return "'" * runs + _INNER_FORMULA.sub("'", text_of(cell))
 
     kept = len(table.columns) if table.kind == "csv" else 0
     with path.open("w", encoding="utf-8", newline="") as file:

@@ -10,7 +10,7 @@ from slackwater.core.settings import Settings
 
 
 def run(report: Report, settings: Settings, log: Path) -> None:
-    os.setsid()  # Ctrl-C is for the command, which first takes the last results.
+    os.setsid()  # Ctrl-C is for the command, which then stops this in good order.
     with log.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())

@@ -10,9 +10,10 @@ import pytest
 from pyarrow import parquet
 from typer.testing import CliRunner
 
+from slackwater.cli.bulk.job import Job
 from slackwater.cli.main import app
 from slackwater.core.errors import SlackwaterError
-from tests.services import wait_for
+from tests.services import free_port, wait_for
 from tests.serving import SLACKWATER, environment
 
 JOB = ["run", "in.csv", "-o", "out.csv", "--prompt", "{body}", "--model", "m"]
@@ -26,15 +27,14 @@ def cli(site, tmp_path, monkeypatch):
         "SLACKWATER_DATA_DIR": str(tmp_path / "mine"),
     }
     monkeypatch.chdir(tmp_path)
-    handler = signal.getsignal(signal.SIGTERM)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
 
     def invoke(*arguments, status=0):
         done = CliRunner().invoke(app, list(map(str, arguments)), env=site.variables, catch_exceptions=False)
         assert done.exit_code == status, done.output
         return done.output
 
-    yield invoke
-    signal.signal(signal.SIGTERM, handler)
+    return invoke
 
 
 def tickets(*bodies):
@@ -125,6 +125,8 @@ def test_a_sample_gives_an_estimate_and_is_not_run_twice(site, cli):
         (["--schema", "bad.json"], "cannot be enforced"),
         (["--schema", "in.csv"], "JSON"),
         (["--embed", "body"], "--prompt does not go"),
+        (["--prompt", "{id} {Customer's body}"], "No column"),
+        (["--retry-failed"], "has not run"),
         (["--model", "n"], "one of"),
         (["-o", "in.csv"], "is the input"),
         (["-o", "nowhere/out.csv"], "folder"),
@@ -176,3 +178,22 @@ def test_ctrl_c_a_changed_prompt_a_cancel_and_a_resume_repeat_no_finished_row(si
     assert "m: 0 queued" in cli("status") and batch["request_id"] in cli("status")
     cli("batches", "delete", job)
     assert batch["request_id"] not in cli("batches", "list") and job not in cli("batches", "jobs")
+
+
+def test_a_submit_whose_answer_was_lost_is_found_by_a_cancel_and_keeps_its_model_while_the_server_is_down(
+    site, cli, monkeypatch
+):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    tickets("one")
+    site.store.catalogue.set_aliases({})
+    wait_for(lambda: len(site.http.get("/v1/models").json()["data"]) == 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "submitted", interrupted)
+        job = cli(*JOB[:-2], status=130).split()[-1]
+    with monkeypatch.context() as patch, pytest.raises(SlackwaterError, match=f"{job} has unfinished work"):
+        patch.setattr(site, "variables", site.variables | {"SLACKWATER_URL": None, "SLACKWATER_PORT": str(free_port())})
+        cli(*JOB[:-2])
+    cli("batches", "cancel", job)
+    assert [batch["status"] for batch in json.loads(cli("batches", "--json"))] == ["cancelled"]

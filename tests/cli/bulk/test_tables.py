@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from slackwater.cli.bulk.cells import text_of
+from slackwater.cli.bulk.cells import Formatted, text_of
 from slackwater.cli.bulk.columns import position
 from slackwater.cli.bulk.tables import Layout, open_table
 from slackwater.cli.bulk.writers import Column, write
@@ -63,6 +63,7 @@ def test_one_column_may_hold_bare_commas(tmp_path):
         ("t.csv", saved(header=("body", "subject", "body")), "both named"),
         ("t.csv", 'subject,body\na,"b\nc,d\n', "line 2"),
         ("t.csv", "subject,body\na,b,c\n", "Row 2"),
+        ("t.csv", "subject,type,body text\nHi,a,b\nsubject,Body,c\n", "did you mean 'body text'"),
         ("t.csv", "\n", "empty"),
         ("t.xlsx", saved(), "cannot be read"),
         ("t.parquet", saved(), "cannot be read"),
@@ -83,6 +84,22 @@ def test_what_cannot_be_read_names_its_cause(tmp_path, name, content, words):
 def test_any_cells_survive_any_separator(tmp_path_factory, rows, separator):
     path = tmp_path_factory.getbasetemp() / "any.csv"
     assert read(path, saved(rows=rows, delimiter=separator)) == [row for row in rows if "".join(row).strip()]
+
+
+@pytest.mark.parametrize(
+    ("value", "shown", "text"),
+    [
+        (12345, "00000\\-0000", "00001-2345"),
+        (7, '"T-"000', "T-007"),
+        (12345, "000", "12345"),
+        (12.5, "#,##0.00", "12.50"),
+        (0.1234, "0%", "12.34%"),
+        (1.239, "0.0", "1.239"),
+        (-3, "$#,##0", "-3"),
+    ],
+)
+def test_a_workbooks_number_reads_as_it_was_shown_but_loses_no_digit(value, shown, text):
+    assert text_of(Formatted(value, shown)) == text
 
 
 @pytest.fixture
