@@ -19,6 +19,7 @@ from slackwater.cli.bench.backlog import Backlog, DirectBacklog, QueuedBacklog
 from slackwater.cli.bench.replay import Replay, beside, cut, fit_time_scale, replay, replay_beside
 from slackwater.cli.bench.run import Options
 from slackwater.cli.bench.target import Target, words
+from slackwater.workers.attached.governor import WARY_S
 
 # With the flags that `slackwater doctor` advises.
 UPSTREAMS = {
@@ -37,20 +38,24 @@ async def overhead(server: Target, ours: Target) -> dict[str, float]:
     return {"straight_ms": statistics.median(times[server]), "added_ms": added}
 
 
-async def throughput(backlogs: dict[str, Callable[[], Backlog]], seconds: float) -> dict[str, float]:
-    """Tokens per second, with no live traffic."""
+async def throughput(
+    queued: Callable[[], Backlog], straight: Callable[[int], Backlog], seconds: float
+) -> dict[str, Any]:
+    """Tokens per second, with no live traffic. The queue goes first and last, so that drift favours neither."""
 
     async def rate(backlog: Backlog) -> float:
-        first, began = await backlog.tokens(), time.monotonic()
-        await asyncio.sleep(seconds)
-        return (await backlog.tokens() - first) / (time.monotonic() - began)
+        async def count() -> float:
+            first, began = await backlog.tokens(), time.monotonic()
+            await asyncio.sleep(seconds)
+            return (await backlog.tokens() - first) / (time.monotonic() - began)
 
-    rates: dict[str, list[float]] = {name: [] for name in backlogs}
-    for _ in range(2):
-        for name, new_backlog in backlogs.items():
-            rates[name].append(await beside(backlog := new_backlog(), lambda: rate(backlog)))
-    means = {name: statistics.mean(each) for name, each in rates.items()}
-    return means | {"ratio": means["queued"] / max(mean for name, mean in means.items() if name != "queued")}
+        return await beside(backlog, count)
+
+    ours = [await rate(queued())]
+    theirs = {concurrency: await rate(straight(concurrency)) for concurrency in (16, 64)}
+    await asyncio.sleep(WARY_S)  # To the queue, those were live traffic.
+    ours.append(await rate(queued()))
+    return {"queued": ours, "straight": theirs, "ratio": statistics.mean(ours) / max(theirs.values())}
 
 
 async def coserving(
@@ -83,8 +88,6 @@ async def measure(name: str, options: Options, parts: list[str], seconds: float)
         def queued() -> Backlog:
             return QueuedBacklog(ours, secrets.token_hex())
 
-        # Throughput goes first: for a minute after a live request, the queue holds back.
-        backlogs = {"straight 16": straight(16), "queued": queued, "straight 64": straight(64)}
         ways = {
             "backlog straight": (server, straight(16)),
             "live through": (ours, queued),
@@ -92,7 +95,7 @@ async def measure(name: str, options: Options, parts: list[str], seconds: float)
         }
         ways = {way: each for way, each in ways.items() if way.split()[-1] in parts}
         steps = {
-            "throughput": lambda: throughput(backlogs, seconds),
+            "throughput": lambda: throughput(queued, lambda concurrency: straight(concurrency)(), seconds),
             "overhead": lambda: overhead(server, ours),
             "coserving": lambda: coserving(ways, server, options),
         }
@@ -109,7 +112,7 @@ if __name__ == "__main__":
     parser.add_argument("--parts", nargs="+", default=["throughput", "overhead", "straight", "through", "direct"])
     parser.add_argument("--requests", type=int, default=100)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=25, help="of each backlog, in each of two rounds")
+    parser.add_argument("--seconds", type=float, default=40, help="of each backlog")
     args = parser.parse_args()
     for each in args.servers:
         asyncio.run(

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import pynvml
 import redis
 
+from slackwater.cli.replicas import devices_of
 from slackwater.core.attachments import Attachment, attachments
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import Settings
@@ -85,12 +86,14 @@ def _devices(settings: Settings) -> Iterator[Finding]:
     if not settings.model:
         yield Finding("ok", "Every model is attached, so none is needed here.")
         return
-    for name in [f"cuda:{each.removeprefix('cuda:')}" for each in settings.devices] or [settings.device]:
+    for name in devices_of(settings):
         done = subprocess.run([sys.executable, "-c", _OPEN_DEVICE, name], capture_output=True, text=True)
         if done.returncode:
             yield Finding("FAIL", done.stderr.strip().rpartition("\n")[2].rpartition("StartupError: ")[2])
         else:
-            yield Finding("ok", f"Models will run on {done.stdout.strip()}. All three promises hold.")
+            yield Finding(
+                "ok", f"Models will run on {done.stdout.strip()}, where a live request waits for one operation."
+            )
 
 
 def _nvml() -> Iterator[Finding]:
@@ -112,7 +115,7 @@ def _attached(attachment: Attachment, settings: Settings) -> Iterator[Finding]:
     context = f", {facts.context_length:,} tokens of context" if facts.context_length else ""
     yield Finding("ok", f"{facts.server} with {facts.model}{context}: {', '.join(capabilities(facts.abilities))}.")
     yield Finding("ok", "Nothing accepted is lost, and no device idles while work waits.")
-    yield Finding("ok", "Live traffic through Slackwater stops queued work at once, and waits for one step at most.")
+    yield Finding("ok", "Live traffic through Slackwater aborts queued work, and waits for the step under way.")
     if facts.has_metrics:
         yield Finding("ok", "Live traffic that goes straight to it is seen in its gauges, a moment late.")
     else:

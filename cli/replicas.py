@@ -37,10 +37,7 @@ def seat(settings: Settings) -> Iterator[str]:
 
 def plan_replicas(settings: Settings, seat: str) -> list[Replica]:
     """Every model on every device, and then each attached server."""
-    if settings.devices and settings.device != "auto":
-        raise StartupError("Give --device or --devices, not both.")
-    devices = dict.fromkeys(f"cuda:{int(each.removeprefix('cuda:'))}" for each in settings.devices) or [settings.device]
-    pairs = list(itertools.product(devices, _memory_shares(settings).items()))
+    pairs = list(itertools.product(devices_of(settings), _memory_shares(settings).items()))
     attached = attachments(settings)
     if settings.worker_port + (count := len(pairs) + len(attached)) - 1 > 65535:
         raise StartupError(f"--worker-port must leave room for {count} ports in a row.")
@@ -54,6 +51,14 @@ def plan_replicas(settings: Settings, seat: str) -> list[Replica]:
             Replica(name, each.name, settings.device, settings.worker_port and settings.worker_port + at, 1.0, each)
         )
     return replicas
+
+
+def devices_of(settings: Settings) -> list[str]:
+    if settings.devices and settings.device != "auto":
+        raise StartupError("Give --device or --devices, not both.")
+    return list(dict.fromkeys(f"cuda:{int(each.removeprefix('cuda:'))}" for each in settings.devices)) or [
+        settings.device
+    ]
 
 
 def _memory_shares(settings: Settings) -> dict[str, float]:

@@ -25,6 +25,7 @@ class Snapshot:
     """Of the device's time, since the snapshot before."""
     stuck: bool = False
     sm_activity: float | None = None
+    unreachable: bool = False
 
 
 class Activity(NamedTuple):

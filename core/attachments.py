@@ -21,7 +21,8 @@ class Attachment:
 def attachments(settings: Settings) -> list[Attachment]:
     names = {entry.partition("=")[0] for entry in settings.attach}
     named = {name: key for name, _, key in (entry.partition("=") for entry in settings.attach_key) if name in names}
-    shared = [entry for entry in settings.attach_key if entry.partition("=")[0] not in names]
+    # One for a name that is not attached here is sent nowhere.
+    shared = [entry for entry in settings.attach_key if "=" not in entry.rstrip("=")]
     if len(shared) > 1:
         raise StartupError("--attach-key takes one KEY for all attached servers, and NAME=KEY for each that differs.")
     found = []
@@ -31,7 +32,7 @@ def attachments(settings: Settings) -> list[Attachment]:
             parse_url(url, "--attach")
         except RequestError as error:
             raise StartupError(f"The URL of {error}") from None
-        if (parts := urlsplit(url)).username:
+        if "@" in (parts := urlsplit(url)).netloc:
             raise StartupError("The URL of `--attach` must hold no password; give the key with --attach-key.")
         if name in settings.model:
             raise StartupError(f"{name} is both a --model and an --attach; give one of them another name.")

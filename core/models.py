@@ -18,6 +18,8 @@ class Abilities:
     vision: bool = False
     reasoning: bool = False
     tools: bool = True
+    known: bool = True
+    """False until an attached server has first answered. Its requests are taken on trust till then."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,6 +29,8 @@ class BackendStatus:
     """Of every request that it has finished."""
     unreachable: bool = False
     """An attached server does not answer. Its work waits here, and nothing more is taken."""
+    refusing: bool = False
+    """It answers, but turns queued work away."""
 
 
 class Backend(Protocol):

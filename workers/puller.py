@@ -253,7 +253,7 @@ class Puller:
             held = [*self._running, *self._waiting]
             # Starved by sync traffic, the oldest item stays: the engine can only give `min_share` to work that it has.
             controls = self._steering.in_force
-            starved = bool(self._running) and not controls.paused and not status.unreachable
+            starved = bool(self._running) and not controls.paused and not (status.unreachable or status.refusing)
             self._give_back(held[1:] if starved and controls.min_share > 0 else held)
             self._stalled, self._claim_at = starved, now + CLAIM_EVERY_S
 

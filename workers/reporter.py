@@ -56,7 +56,8 @@ async def report(
             sync_requests=app.requests[Tier.SYNC],
             flex_requests=app.requests[Tier.FLEX],
             sync_share=activity.sync_s / activity.seconds,
-            stuck=status.stuck or status.unreachable,
+            stuck=status.stuck,
+            unreachable=status.unreachable,
             sm_activity=gate.reading.sm_activity if gate.reading else None,
         )
         timings = list(app.timings)

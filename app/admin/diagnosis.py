@@ -30,6 +30,8 @@ def describe(worker: Worker, controls: Controls, backlog: int, leased: int) -> t
     live = f" beside {_count(now.sync_requests, 'live request')}" if now.sync_requests else ""
     if not worker.live:
         return "broken", "Silent: its lease ran out, so its items go to other replicas"
+    if now.unreachable:
+        return "broken", "Waiting: its attached server does not answer"
     if now.stuck:
         return "broken", "Stalled: the engine has work and is making no progress"
     if worker.draining:
@@ -61,6 +63,8 @@ def concerns(
             yield Concern(
                 True, f"The worker {worker.name} has {'stalled' if worker.live else 'gone silent'}.", "workers"
             )
+        elif worker.snapshot and worker.snapshot.unreachable:
+            yield Concern(True, f"The server that {worker.name} is attached to does not answer.", "workers")
     for model, items in backlogs.items():
         if not any(worker.model == model and worker.live and not worker.draining for worker in workers):
             yield Concern(True, f"No worker serves {model}, which has {_count(items, 'item')} queued.", "workers")

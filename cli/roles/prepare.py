@@ -9,7 +9,7 @@ from slackwater.cli.keys import ensure_admin_key
 from slackwater.cli.roles import Prepared
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.errors import StartupError
-from slackwater.core.models import ModelInfo
+from slackwater.core.models import Abilities, ModelInfo
 from slackwater.core.settings import Settings
 from slackwater.engine.checkpoint import fetch_any
 from slackwater.store import Store
@@ -31,7 +31,7 @@ def run(report: Report, settings: Settings, whole: bool) -> None:
             )
         # A server that is down now must not stop submits. Its worker states the facts once it answers.
         for name in set(settings.served) - {model.name for model in store.catalogue.models()}:
-            store.catalogue.register(ModelInfo(name, settings.context_length or 0))
+            store.catalogue.register(ModelInfo(name, settings.context_length or 0, Abilities(vision=True, known=False)))
         if whole or aliases:
             store.catalogue.set_aliases(aliases, of=None if whole else settings.served, pooling=pooling)
         if admin_key := ensure_admin_key(settings) if whole else None:

@@ -55,6 +55,23 @@ def test_plain_streamed_and_queued_answers_agree_with_no_torch_loaded(server, mo
     assert not any("libtorch" in each.path for child in server.children().values() for each in child.memory_maps())
 
 
+def test_a_prompt_that_is_fed_in_slices_gets_the_same_answer_and_is_not_billed_as_cached(server):
+    ask = {
+        "prompt": "Tides rise and fall. " * 12 + "The capital of France is",
+        "raw": True,
+        "temperature": 0,
+        "max_tokens": 3,
+    }
+    server.run({"messages": FRANCE, "max_tokens": 1}, "m")  # Slices are for when live traffic is about.
+    (queued,) = server.responses(server.submit([ask | {"logprobs": True}], "m"))
+    result = queued["result"]
+    assert (
+        result["response"] == server.run(ask, "m").json()["result"]["response"]
+        and result["choices"][0]["logprobs"]["content"]
+    )
+    assert result["usage"]["prompt_tokens"] > 60 and result["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+
+
 def test_a_long_item_goes_on_from_its_tokens_between_live_requests(server):
     story = {
         "messages": [{"role": "user", "content": "Count to 100."}],

@@ -18,11 +18,11 @@ from slackwater.core.settings import Settings
 from slackwater.protocol.errors import OR_QUEUE_IT
 from slackwater.protocol.images import data_url, is_data_url
 from slackwater.workers.attached.choices import merged
-from slackwater.workers.attached.discovery import Facts, Server, check, discover, read_load, works
+from slackwater.workers.attached.discovery import Facts, Server, check, discover, read_load, room_after, works
 from slackwater.workers.attached.encodings import encode
 from slackwater.workers.attached.governor import Governor, Ticket
 from slackwater.workers.attached.slices import Slicer
-from slackwater.workers.attached.upstream import Fault, Outage, Silence, Upstream
+from slackwater.workers.attached.upstream import Crowded, Fault, Outage, Silence, Upstream
 from slackwater.workers.attached.wire import CHAT, COMPLETIONS, Body, StreamReader, body_of
 from slackwater.workers.attached.work import Work
 from slackwater.workers.backend import BackendStatus
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_BUSY_POLL_S, _IDLE_POLL_S = 0.15, 1.0
+_BUSY_POLL_S, _QUIET_POLL_S, _IDLE_POLL_S = 0.15, 0.3, 1.0
 _MOST_FAULTS = 3
 _LIVE_PATIENCE = 5
 """In units of `hang_s`. A live request has no second try, and a long prompt is silent for long."""
@@ -44,7 +44,7 @@ class AttachedBackend:
         self.model = ModelInfo(attachment.name, facts.context_length or settings.context_length or 0, facts.abilities)
         self.device = Device("remote", attachment.root, attachment.root)
         self._upstream, self._attachment, self._hang_s = upstream, attachment, settings.hang_s
-        self._governor = Governor(facts.slots or settings.slots, time.monotonic)
+        self._governor = Governor(facts.slots or settings.slots, time.monotonic, facts.gauge_lag_s)
         self.slots = min(self._governor.most_queued, settings.slots)
         self._slicer = (
             Slicer(upstream, facts, lambda: self._governor.wary) if facts.server is Server.LLAMA_CPP else None
@@ -109,6 +109,7 @@ class AttachedBackend:
             queued_s=governor.queued_s,
             usage=self._usage,
             unreachable=not governor.reachable,
+            refusing=governor.refusing,
         )
 
     async def died(self) -> None:
@@ -122,7 +123,7 @@ class AttachedBackend:
             try:
                 if self.facts.has_metrics:
                     load = await read_load(self._upstream, self.facts, self._hang_s)
-                if not governor.reachable or not (load or governor.has_queued):
+                if not governor.reachable or governor.refusing or not (load or governor.has_queued):
                     await check(self._upstream, self.facts, self._hang_s)
             except Outage as outage:
                 if governor.reachable and outage.status != 429:
@@ -134,7 +135,7 @@ class AttachedBackend:
                     log.info("%s is back.", root)
                 governor.reachable = True
                 governor.observe(asked_at, load)
-            await asyncio.sleep(_BUSY_POLL_S)
+            await asyncio.sleep(_BUSY_POLL_S if governor.wary else _QUIET_POLL_S)
             if not governor.has_queued:
                 self._has_work.clear()
                 with suppress(TimeoutError):
@@ -156,13 +157,19 @@ class AttachedBackend:
             for image in request.images
         }
         body = self._envelope(tier, account) | body_of(request, self.facts, images)
+        if (
+            request.messages is None
+            and body["max_tokens"] is None
+            and self.facts.server in (Server.VLLM, Server.SGLANG)
+        ):
+            body["max_tokens"] = await room_after(self._upstream, self.facts, request)
         bodies = [body | {"seed": body["seed"] + n} if n and "seed" in body else body for n in range(request.choices)]
         return [
             self._live(request, each) if tier is Tier.SYNC else self._queued(request, each, tier) for each in bodies
         ]
 
     async def _live(self, request: GenerateRequest, body: Body) -> AsyncGenerator[Delta, None]:
-        reader, path = StreamReader(request.schema is not None), CHAT if request.messages else COMPLETIONS
+        reader, path = StreamReader(request), CHAT if request.messages else COMPLETIONS
         with self._place(Ticket(Tier.SYNC)) as ticket:
             async with aclosing(self._upstream.events(path, body, _LIVE_PATIENCE * self._hang_s)) as events:
                 async for event in events:
@@ -216,7 +223,7 @@ class AttachedBackend:
                     return await _while_running(ticket, changed, lambda: run(silent_s))  # noqa: B023
                 except Outage as outage:
                     silent_s *= 2 if isinstance(outage, Silence) else 1  # Its prompt may really take that long.
-                    self._governor.turned_away(ticket)
+                    self._governor.turned_away(ticket, crowded=isinstance(outage, Crowded))
                 except Fault:
                     self._governor.turned_away(ticket)
                     faults += await works(self._upstream, self.facts)

@@ -2,13 +2,13 @@
 
 from collections import deque
 
-_LAG_S = 1.0
-"""How far the server's gauges may trail our own requests."""
 _LEAST_WAIT_S, _MOST_WAIT_S = 2.0, 16.0
 
 
 class DirectTraffic:
-    def __init__(self) -> None:
+    def __init__(self, lag_s: float) -> None:
+        """`lag_s` is how far the server's gauges may trail our own requests."""
+        self._lag_s = lag_s
         self.requests = 0
         self._ours = deque([(0.0, 0, 0)])
         """Since when how many of our requests were open, and how many of those had been answered."""
@@ -35,5 +35,5 @@ class DirectTraffic:
         self.requests = int(now < self._suspected_until)
 
     def _forget(self, now: float) -> None:
-        while len(self._ours) > 1 and self._ours[1][0] <= now - _LAG_S:
+        while len(self._ours) > 1 and self._ours[1][0] <= now - self._lag_s:
             self._ours.popleft()

@@ -11,8 +11,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from slackwater.core.attachments import Attachment
 from slackwater.core.errors import RequestError, StartupError
 from slackwater.core.models import Abilities
+from slackwater.core.requests import GenerateRequest
 from slackwater.workers.attached.upstream import Fault, Outage, Upstream
 
+_SPARE_TOKENS = 8  # A continued text may be tokenized a little longer.
 _PRIORITY_GAP = 100  # SGLang evicts for a waiting request only across a gap of over 10
 _WHITE_SQUARE = (
     "data:image/png;base64,"
@@ -66,6 +68,10 @@ class Facts:
         return self.server in _GAUGES
 
     @property
+    def gauge_lag_s(self) -> float:
+        return 3.0 if self.server is Server.SGLANG else 1.0
+
+    @property
     def takes_salt(self) -> bool:
         return self.server in (Server.VLLM, Server.SGLANG)
 
@@ -82,6 +88,9 @@ async def discover(upstream: Upstream, attachment: Attachment) -> Facts:
         server, _by_trying
     )
     facts = await ask(upstream, facts)
+    # A trial that failed by chance would give it the wrong task. Ollama says its own, and would load the model.
+    if server is not Server.OLLAMA and not await works(upstream, facts):
+        raise Outage("it lists the model, but fails a trial request")
     if server in _GAUGES:
         facts = replace(facts, has_metrics=await read_load(upstream, facts) is not None)
         flag = {Server.VLLM: "Leave out --disable-log-stats", Server.SGLANG: "Add --enable-metrics"}.get(
@@ -104,10 +113,28 @@ async def check(upstream: Upstream, facts: Facts, silent_s: float) -> None:
 
 async def works(upstream: Upstream, facts: Facts) -> bool:
     """Whether it answers the least of requests. If not, a failure says nothing about the request that met it."""
-    path, body = _LEAST[facts.abilities.task]
-    with suppress(Outage):
-        return bool(await _optional(upstream, path, {"model": facts.model} | body))
-    return False
+    tries = [_LEAST[facts.abilities.task]]
+    if facts.abilities.task == "generate":  # A base model has no chat template.
+        tries.append(("/v1/completions", {"prompt": "Hi", "max_tokens": 1}))
+    for path, body in tries:
+        try:
+            return bool(await upstream.json(path, {"model": facts.model} | body, 120))
+        except (Outage, Fault):
+            return False
+        except RequestError:
+            continue
+    return True
+
+
+async def room_after(upstream: Upstream, facts: Facts, request: GenerateRequest) -> int:
+    """For a raw prompt with no limit of its own, which vLLM and SGLang would give 16 tokens."""
+    count = len(request.token_ids or (request.text or "").encode())
+    if request.text:
+        with suppress(Outage):
+            count = (await _optional(upstream, "/tokenize", {"model": facts.model, "prompt": request.text})).get(
+                "count", count
+            )
+    return max(facts.context_length - count - _SPARE_TOKENS, 1)
 
 
 async def read_load(upstream: Upstream, facts: Facts, silent_s: float = 30.0) -> Load | None:
@@ -127,10 +154,7 @@ async def read_load(upstream: Upstream, facts: Facts, silent_s: float = 30.0) ->
         [
             s.value
             for s in samples
-            if s.name == name
-            and not s.labels.get("priority")
-            and s.labels.get("tp_rank", "0") == "0"
-            and s.labels.get("model_name", facts.model) == facts.model
+            if s.name == name and not s.labels.get("priority") and s.labels.get("tp_rank", "0") == "0"
         ]
         for name in names
     )

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 
 import numpy as np
 
+from slackwater.core.errors import Kind, RequestError
 from slackwater.core.requests import EncodeRequest
 from slackwater.core.results import Delta, Usage
 from slackwater.workers.attached.discovery import Facts, Server
@@ -18,6 +19,8 @@ _QUEUED_TEXTS = 16
 async def encode(
     request: EncodeRequest, facts: Facts, ask: Callable[[str, Body], Awaitable[Body]], *, queued: bool
 ) -> Delta:
+    if request.pooling:
+        raise RequestError(Kind.INVALID_REQUEST, "An attached server sets its own `pooling`; leave it out.", "pooling")
     scoring = facts.abilities.task == "rerank"
     texts = request.texts if scoring or request.query is None else (request.query, *request.texts)
     extra = {"truncate_prompt_tokens": -1} if request.truncate and facts.server is Server.VLLM else {}

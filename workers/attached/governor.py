@@ -13,7 +13,7 @@ from slackwater.workers.attached.direct import DirectTraffic
 from slackwater.workers.attached.discovery import Load
 from slackwater.workers.attached.pace import Pace
 
-_WARY_S = 60.0
+WARY_S = 60.0
 _WARY_PREFILL_S, _QUIET_PREFILL_S = 0.1, 3.0
 """How long our prompts may take together. A live request that arrives waits for the step that is reading them."""
 _KV_FULL = 0.9
@@ -38,16 +38,20 @@ class Ticket:
 
 
 class Governor:
-    def __init__(self, slots: int, clock: Callable[[], float]) -> None:
+    def __init__(self, slots: int, clock: Callable[[], float], gauge_lag_s: float = 1.0) -> None:
         self.controls = Controls()
         self.reachable = True
+        self.refusing = False
+        """The last that was heard of queued work is that the server turned it away."""
         self.most_queued = slots + slots // 4
         """A few wait in the server, so that a slot is refilled without missing a step."""
         self.busy_s = self.sync_s = self.queued_s = 0.0
         self._slots, self._clock = slots, clock
         self._tickets: list[Ticket] = []
-        self._pace, self._direct = Pace(), DirectTraffic()
+        self._pace, self._direct = Pace(), DirectTraffic(gauge_lag_s)
         self._kv_full = False
+        self._room = float(self.most_queued)
+        """How many fit in a KV cache that has no gauge. It halves when that overflows, and grows back slowly."""
         self._prefills = 1.0
         """How many of ours may be without a first token. It grows by one and shrinks by half."""
         self._credit_s = 0.0
@@ -65,7 +69,7 @@ class Governor:
     @property
     def wary(self) -> bool:
         """Live traffic has come lately, so more is expected."""
-        return self._clock() - self._live_at <= _WARY_S
+        return self._clock() - self._live_at <= WARY_S
 
     def enter(self, ticket: Ticket) -> None:
         ticket.progress_at, ticket.running = self._clock(), ticket.tier is Tier.SYNC
@@ -75,6 +79,7 @@ class Governor:
     def leave(self, ticket: Ticket) -> None:
         self._tickets.remove(ticket)
         self._end_guard(ticket)
+        self._room = min(self._room + 0.25 / self._room, self.most_queued)
         self.decide()
 
     def heard(self, ticket: Ticket, tokens: int) -> None:
@@ -85,13 +90,20 @@ class Governor:
         if before is None:
             self._prefill_at = now
             if ticket.tier is not Tier.SYNC:
+                self.refusing = False
                 self._prefilled(now - ticket.started_at)
             self.decide()
         elif tokens > 0 and not self._prefilling and before >= self._prefill_at:
             self._pace.record(max(self._answered + self._direct.requests, 1), now - before, tokens)
 
-    def turned_away(self, ticket: Ticket) -> None:
-        """The server did not take it, or dropped it. Nothing more is sent for a moment."""
+    def turned_away(self, ticket: Ticket, *, crowded: bool = False) -> None:
+        """Nothing more is sent for a moment. It goes to the back, in case the server will never take it."""
+        if crowded and self._clock() >= self._held_until:
+            self._room = max(self._queued / 2, 1)
+        self._tickets.remove(ticket)
+        self._tickets.append(ticket)
+        self._end_guard(ticket)
+        self.refusing = True
         self._prefills, self._held_until = 1.0, self._clock() + _BACK_OFF_S
         self._stop(ticket)
         self.decide()
@@ -120,7 +132,7 @@ class Governor:
             for ticket in queued:
                 self._stop(ticket)
         else:
-            most = self._most(live)
+            most = min(self._most(live), int(self._room))
             self._guard(queued, now)
             self._make_way(queued, most, arrived=live > self._live)
             if now >= self._held_until:
@@ -138,7 +150,7 @@ class Governor:
         room = max(self._slots - live - (self._slots > 2), 0)
         if live:
             return 0 if self._kv_full else min(room, self._pace.riders(live, self.controls.slack))
-        return min(room, self._pace.most_with_short_steps())
+        return min(room, max(self._pace.most_with_short_steps(), 2))  # One decodes in the steps of another's prompt.
 
     def _make_way(self, queued: list[Ticket], most: int, *, arrived: bool) -> None:
         """The youngest go first. A prompt that is being read would slow a new live request most, so it always goes."""

@@ -11,7 +11,7 @@ from slackwater.workers.attached.discovery import Facts
 from slackwater.workers.attached.upstream import Upstream
 from slackwater.workers.attached.wire import Body
 
-_SLICE_S, _LEAST_TOKENS = 0.04, 12
+_SLICE_S, _LEAST_TOKENS = 0.06, 16
 
 
 @dataclass(slots=True)

@@ -30,6 +30,10 @@ class Silence(Outage):
     pass
 
 
+class Crowded(Outage):
+    """Its requests together overran a cache that they share."""
+
+
 class Fault(Exception):
     """The server failed in a way that may be its own fault or the request's."""
 
@@ -109,6 +113,8 @@ def _sorted(status: int, said: Any) -> Exception:
     while isinstance(said, dict) and (inner := said.get("error") or said.get("message") or said.get("detail")):
         said = inner
     text = str(said)[:500].removesuffix(".")
+    if status == 500 and "Context size has been exceeded" in text:  # llama.cpp then fails every one of them.
+        return Crowded("its KV cache is full", status)
     if _TOO_LONG.search(text):
         return RequestError(
             Kind.CONTEXT_LENGTH_EXCEEDED, f"The prompt is past the model's maximum context length: {text}."

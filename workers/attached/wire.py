@@ -6,6 +6,7 @@ A body is built from our own types, so nothing that a client sent beside them, s
 import json
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from slackwater.core.requests import GenerateRequest, Image, Sampling, Tools
@@ -27,8 +28,12 @@ def body_of(request: GenerateRequest, facts: Facts, images: Mapping[Image, str])
     for name in ("top_k", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop", "ignore_eos"):
         if (value := getattr(sampling, name)) != getattr(_UNSET, name):
             body[name] = value
-    if sampling.repetition_penalty != 1:
-        body["repeat_penalty" if llama_cpp else "repetition_penalty"] = sampling.repetition_penalty
+    # Left out, these would get the server's own defaults.
+    if llama_cpp:
+        body |= {"top_k": sampling.top_k or 0, "min_p": 0, "repeat_penalty": sampling.repetition_penalty}
+    elif facts.continues or sampling.repetition_penalty != 1:
+        body |= {"top_k": sampling.top_k or -1, "repetition_penalty": sampling.repetition_penalty}
+    likeliest = max(sampling.logprobs or 0, int(llama_cpp))  # It reports nothing for 0.
     # Counts with every token, so that those of a stopped request are known.
     if llama_cpp:
         body["timings_per_token"] = True
@@ -38,10 +43,12 @@ def body_of(request: GenerateRequest, facts: Facts, images: Mapping[Image, str])
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
     if request.messages is None:
         body["prompt"] = request.token_ids or request.text
-        return body if sampling.logprobs is None else body | {"logprobs": sampling.logprobs}
+        if llama_cpp and request.schema is not None:
+            body["json_schema"] = request.schema
+        return body if sampling.logprobs is None else body | {"logprobs": likeliest}
     body["messages"] = [_message(request, index, images) for index in range(len(request.messages))]
     if sampling.logprobs is not None:
-        body |= {"logprobs": True, "top_logprobs": sampling.logprobs}
+        body |= {"logprobs": True, "top_logprobs": likeliest}
     if request.template_kwargs:
         body["chat_template_kwargs"] = request.template_kwargs
     return body | _tools(request.tools, facts) if request.tools else body
@@ -87,10 +94,10 @@ def _nested(call: Body, number: int) -> Body:
 class StreamReader:
     """One choice's stream. Its finish reason is held back, because the usage may follow it."""
 
-    def __init__(self, structured: bool) -> None:
+    def __init__(self, request: GenerateRequest) -> None:
         self.usage = Usage()
         """So far. Where the server counts only at the end, each event stands for a token until then."""
-        self._structured = structured
+        self._structured, self._likeliest = request.schema is not None, request.sampling.logprobs
         self._reason: str | None = None
         self._calls: dict[object, int] = {}
 
@@ -114,6 +121,7 @@ class StreamReader:
         text = said.get("content") or choice.get("text") or ""
         reasoning = said.get("reasoning_content") or said.get("reasoning") or ""
         calls, logprobs = tuple(map(self._call, said.get("tool_calls") or ())), _logprobs(choice.get("logprobs") or {})
+        logprobs = tuple(replace(each, top=each.top[: self._likeliest]) for each in logprobs)
         return (
             Delta(0, text, logprobs, reasoning=reasoning, calls=calls)
             if text or reasoning or calls or logprobs

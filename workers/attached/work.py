@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
 
-from slackwater.core.errors import Kind, RequestError
+from slackwater.core.errors import RequestError
 from slackwater.core.requests import GenerateRequest
 from slackwater.core.results import Delta, Usage
 from slackwater.workers.attached.discovery import Facts, Server
@@ -19,7 +19,7 @@ class Work:
     ) -> None:
         self._slicer, self._fed = None if request.images else slicer, Fed()
         self._upstream, self._facts, self._body = upstream, facts, body
-        self._structured = request.schema is not None
+        self._request = request
         self.resumable = _is_resumable(request, facts)
         self._made: list[tuple[Delta, Usage]] = []
         """Each with the usage up to it, as if there had been one run."""
@@ -30,10 +30,8 @@ class Work:
         if self._made:
             try:
                 return await self._stream(*await self._continuation(), silent_s, heard)
-            except RequestError as error:
-                if error.failure.kind is Kind.CONTEXT_LENGTH_EXCEEDED:
-                    return self._whole(Delta(finish_reason="length", usage=self._made[-1][1]))
-                self.resumable = False  # The chat template cannot leave a message open.
+            except RequestError:
+                self.resumable = False  # The template cannot leave a message open, or the text no longer fits.
                 self._rewind()
         if self._slicer:
             await self._slicer.feed(self._body, self._fed, silent_s)
@@ -64,7 +62,7 @@ class Work:
         return CHAT, body | {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
 
     async def _stream(self, path: str, body: Body, silent_s: float, heard: Callable[[int], None]) -> list[Delta]:
-        reader, before = StreamReader(self._structured), self._made[-1][1] if self._made else None
+        reader, before = StreamReader(self._request), self._made[-1][1] if self._made else None
         async with aclosing(self._upstream.events(path, body, silent_s)) as events:
             async for event in events:
                 counted = reader.usage.completion_tokens
@@ -89,7 +87,8 @@ def _is_resumable(request: GenerateRequest, facts: Facts) -> bool:
     )
     if stateful or request.tools or request.schema is not None or request.token_ids or not facts.continues:
         return False
-    if request.images and facts.server is Server.LLAMA_CPP:
+    # llama.cpp continues a prompt's text alone. The others count tokens that they hold back for a stop string.
+    if request.images if facts.server is Server.LLAMA_CPP else sampling.stop:
         return False
     return not request.messages or request.messages[-1]["role"] != "assistant"
 

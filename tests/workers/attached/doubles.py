@@ -18,6 +18,7 @@ class Double:
         self.bodies, self.running, self.direct, self.made = [], [], 0, 0
         self.status = lambda body: 200
         self.token_s, self.script = 0.002, None
+        self.reason = "not this one"
         self.moving = asyncio.Event()
         self.moving.set()
 
@@ -33,7 +34,7 @@ class Double:
         if not request.path.endswith("completions"):
             return web.Response(status=404)
         if (status := self.status(body)) != 200:
-            return web.json_response({"error": {"message": "not this one", "code": status}}, status=status)
+            return web.json_response({"error": {"message": self.reason, "code": status}}, status=status)
         if not body.get("stream"):
             return web.json_response({"choices": [{}], "usage": {}})
         self.bodies.append(body)

@@ -185,4 +185,30 @@ async def test_queued_texts_are_embedded_a_few_at_a_time_and_keep_their_order():
     async with attached(server := Embedder()) as backend:
         answer = await ask(backend, EncodeRequest(tuple("a" * length for length in range(40))))
     assert [vector[0] for vector in answer.floats()] == list(range(40)) and answer.usage.prompt_tokens == 40
-    assert [len(body["input"]) for body in server.bodies[1:]] == [16, 16, 8]
+    assert [len(body["input"]) for body in server.bodies[-3:]] == [16, 16, 8]
+
+
+@in_loop
+async def test_an_item_that_is_always_turned_away_holds_up_no_other():
+    async with attached(server := Vllm(), slots=1) as backend:
+        server.status = lambda body: 403 if body["max_tokens"] == 13 else 200
+        stuck = ask(backend, counting(13))
+        assert (await ask(backend, counting(3))).choices[0].text == counted(3) and stuck.cancel()
+
+
+@in_loop
+async def test_a_shared_cache_that_overflows_fails_no_item():
+    async with attached(server := Vllm()) as backend:
+        server.reason, server.status = (
+            "Context size has been exceeded.",
+            lambda _: 500 if len(server.running) > 1 else 200,
+        )
+        answers = await asyncio.gather(*(ask(backend, counting(30)) for _ in range(6)))
+    assert [answer.choices[0].text for answer in answers] == [counted(30)] * 6
+
+
+@in_loop
+async def test_a_raw_prompt_with_no_limit_may_fill_the_context():
+    async with attached(server := Vllm()) as backend:
+        server.token_s = 0
+        assert (await ask(backend, counting(None, messages=None, text="Count"))).usage.completion_tokens > 490
