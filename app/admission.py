@@ -28,7 +28,7 @@ class Admission:
         """The request as it will run. `name` is the model or an alias. Checking a schema blocks."""
         task = model.abilities.task
         if isinstance(request, EncodeRequest):
-            if task == "embed" or (task == "rerank" and request.query is not None):
+            if task == "embed" or not model.abilities.known or (task == "rerank" and request.query is not None):
                 return replace(request, pooling=request.pooling or model.alias_pooling.get(name))
         elif task == "generate":
             self._check_images(name, model, request, at)
@@ -40,7 +40,7 @@ class Admission:
             return request
         raise refusal(at, f"does not suit `{printable(name)}`, which {_TAKES[task]}")
 
-    async def admit_live(self, name: str, model: Model, request: Request) -> Request:
+    async def admit_async(self, name: str, model: Model, request: Request) -> Request:
         if isinstance(request, GenerateRequest) and (request.schema is not None or request.tools):
             return await to_thread.run_sync(self.admit, name, model, request, limiter=self.threads)
         return self.admit(name, model, request)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from slackwater.core.errors import Kind, RequestError
 from slackwater.protocol.reading import printable
 from slackwater.store import Store, StoreUnavailable
+from slackwater.store.catalogue import by_name
 from slackwater.store.types import Key, Model, Worker
 
 _NAMES_IN_ERROR = 5
@@ -33,8 +34,7 @@ class Directory:
             self._read_at = time.monotonic()
             with suppress(StoreUnavailable):
                 models, self.workers = await asyncio.to_thread(self._read)
-                aliases = {alias: model for model in models for alias in model.aliases}
-                self.models = {model.name: model for model in models} | aliases
+                self.models = by_name(models)
 
     def _read(self) -> tuple[list[Model], list[Worker]]:
         return self._store.catalogue.models(), self._store.workers.known()

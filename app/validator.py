@@ -19,6 +19,8 @@ from slackwater.protocol.batch_lines import InvalidFile, read_lines, request_of
 from slackwater.protocol.batch_objects import Details, LineError, LineErrors
 from slackwater.protocol.reading import MB
 from slackwater.store import Store, StoreUnavailable
+from slackwater.store.catalogue import by_name
+from slackwater.store.database import StoreFull
 from slackwater.store.types import Batch, NewItem
 from slackwater.store.validation import Target
 
@@ -35,13 +37,17 @@ class Validator:
     def __init__(self, settings: Settings, store: Store, admission: Admission, pacer: Pacer) -> None:
         self._settings, self._store, self._admission, self._pacer = settings, store, admission, pacer
         self._threads = ThreadPoolExecutor(_THREADS, "validate")
-        self._started: set[str] = set()
+        self._lines: dict[str, dict[str, Batch]] = {}
+        self._lock = threading.Lock()
         self._stopping = threading.Event()
 
     def start(self, batch: Batch) -> None:
-        if batch.id not in self._started:
-            self._started.add(batch.id)
-            self._threads.submit(self._run, batch)
+        """An account's files are read one at a time, so that it cannot take every thread."""
+        with self._lock:
+            line = self._lines.setdefault(batch.account, {})
+            if not line:
+                self._threads.submit(self._run, batch)
+            line[batch.id] = batch
 
     async def take_over(self) -> None:
         for batch in await asyncio.to_thread(self._store.validation.take_over_silent):
@@ -55,16 +61,22 @@ class Validator:
         """Whatever stops it leaves the batch validating, to be taken up again."""
         try:
             self._settle(batch)
+            self._store.validation.drop_unpublished(batch)
         except (_Stopping, StoreUnavailable):
             pass
         except Exception:
             log.exception("The input of batch %s could not be read, and will be tried again.", batch.id)
         finally:
-            self._started.discard(batch.id)
+            with self._lock:
+                del (line := self._lines[batch.account])[batch.id]
+                if line and not self._stopping.is_set():
+                    self._threads.submit(self._run, next(iter(line.values())))
 
     def _settle(self, batch: Batch) -> None:
         try:
             return self._fill(batch)
+        except StoreFull as full:  # Left half written, it would keep the disk full for everybody.
+            errors = [LineError(full.kind, full.message, None, None)]
         except StoreUnavailable:
             raise
         except RequestError as error:
@@ -81,9 +93,7 @@ class Validator:
             raise InvalidFile(
                 LineError("invalid_request", "No uploaded file has this id; upload it first.", "file_id", None)
             )
-        keys = (key for key in store.keys.by_digest().values() if key.id == batch.key_id)
-        if (key := next(keys, None)) is None:
-            raise RequestError(Kind.UNAUTHORIZED, "The key was revoked before the file was read.")
+        key = store.keys.get(batch.key_id)
         rest = self._pacer.start(math.inf)
 
         def pause() -> None:
@@ -94,11 +104,7 @@ class Validator:
         lines = read_lines(store.files.chunks(file), endpoint, self._settings, pause)
         first = next(lines)
         try:
-            model = choose_model(
-                {name: each for each in store.catalogue.models() for name in (each.name, *each.aliases)},
-                first.model,
-                key,
-            )
+            model = choose_model(by_name(store.catalogue.models()), first.model, key)
         except RequestError as error:
             raise InvalidFile(LineError("model_not_found", error.failure.message, "body.model", first.number)) from None
 

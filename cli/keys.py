@@ -45,15 +45,16 @@ def create(settings: Settings, body: Mapping[str, object]) -> str:
     from slackwater.protocol.admin import NewKey
     from slackwater.protocol.schema import validate
     from slackwater.store import Store
+    from slackwater.store.catalogue import by_name
 
     rules = validate(NewKey, body).model_dump(exclude_unset=True)
     account = rules.pop("account")
     with Store.open(settings) as store:
         if "models" in rules:
-            names = {name: model.name for model in store.catalogue.models() for name in (model.name, *model.aliases)}
+            names = by_name(store.catalogue.models())
             if unknown := set(rules["models"]) - names.keys():
                 raise SlackwaterError(f"No model is named {unknown.pop()}; serve it first.")
-            rules["models"] = sorted({names[name] for name in rules["models"]})
+            rules["models"] = sorted({names[name].name for name in rules["models"]})
         key, secret = store.keys.create(account, **rules)
         store.audit.record("the command line", f"Created the key {key.id} for {account}: {json.dumps(rules)}")
     return secret

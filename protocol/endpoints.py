@@ -6,6 +6,7 @@ from msgspec import UNSET, Struct, UnsetType
 from pydantic import Field
 
 from slackwater.core.events import ENDPOINT_EVENTS
+from slackwater.protocol.ids import Page
 from slackwater.protocol.schema import Body, optional, required
 
 _TYPES = f"a list of one or more of {', '.join(ENDPOINT_EVENTS)}"
@@ -62,3 +63,6 @@ class DeletedEndpoint(Struct, tag_field="object", tag="webhook_endpoint.deleted"
 
 class WebhookSecret(Struct, tag_field="object", tag="webhook_secret"):
     signing_secret: str
+
+
+EndpointList = Page[WebhookEndpoint]

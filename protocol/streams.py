@@ -31,7 +31,10 @@ _encode = msgspec.json.Encoder().encode
 
 
 def json_line(value: object) -> bytes:
-    data = _encode(value)
+    return escape_line_breaks(_encode(value))
+
+
+def escape_line_breaks(data: bytes) -> bytes:
     if not data.isascii():
         for raw, escaped in _LINE_BREAKS:
             data = data.replace(raw, escaped)

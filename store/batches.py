@@ -89,6 +89,13 @@ class Batches:
         done = batch.state == BatchStatus.ENDED and len(rows) <= limit
         return ResultPage(tuple(_to_result(row, batch) for row in page), page[-1].sequence if page else after, done)
 
+    def cursor_past(self, account: str, batch_id: str, count: int, *, failures: bool) -> int:
+        """The cursor of `results` after so many of the stored failures, or successes."""
+        with self._database.read() as connection:
+            own = results.c.batch == find_batch(connection, account, batch_id).id
+            query = sa.select(results.c.sequence).where(own, results.c.failed.is_not(None) == failures)
+            return connection.scalar(query.order_by(results.c.sequence).offset(count - 1).limit(1)) or 0
+
     def results_in_order(self, account: str, batch_id: str) -> Iterator[Result]:
         """Every result so far, by index. It reads a page at a time and holds no connection in between."""
         with self._database.read() as connection:

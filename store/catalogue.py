@@ -85,6 +85,11 @@ class Catalogue:
                 raise _unknown(model)
 
 
+def by_name(served: Collection[Model]) -> dict[str, Model]:
+    """And by alias."""
+    return {model.name: model for model in served} | {alias: model for model in served for alias in model.aliases}
+
+
 def register_model(connection: sa.Connection, model: ModelInfo) -> None:
     # Controls start empty, so a model that no operator has steered follows the defaults of each release.
     facts = {"context_length": model.context_length, "abilities": msgspec.json.encode(model.abilities)}

@@ -138,6 +138,10 @@ class Database:
             unused = int(connection.exec_driver_sql(query).scalar_one())
         return shutil.disk_usage(str(self.engine.url.database)).free + unused
 
+    def require_free(self, reserve_bytes: int) -> None:
+        if (free_bytes := self.free_bytes()) is not None and free_bytes < reserve_bytes:
+            raise StoreFull
+
     def migrate(self) -> None:
         # Alembic takes long to import, and a process that only uses the store does not need it.
         from slackwater.migrations import upgrade

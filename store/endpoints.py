@@ -82,7 +82,7 @@ class Endpoints:
             found = _find(connection, key.account, endpoint_id)
             connection.execute(endpoints.update().where(endpoints.c.id == found.id).values(updated_at=Now(), **changes))
             if target:
-                connection.execute(deliveries.update().where(_owed_to(found.id)).values(target))
+                connection.execute(deliveries.update().where(owed_to(found.id)).values(target))
             return _find(connection, key.account, endpoint_id)
 
     def rotate_secret(self, account: str | None, endpoint_id: str, *, keep_old: bool) -> Endpoint:
@@ -118,10 +118,10 @@ def require_room(connection: sa.Connection, account: str) -> None:
 def remove(connection: sa.Connection, endpoint_id: str) -> None:
     connection.execute(endpoints.delete().where(endpoints.c.id == endpoint_id))
     given_up = {"state": DeliveryState.FAILED.value, "due_at": None, "last_outcome": "endpoint deleted"}
-    connection.execute(deliveries.update().where(_owed_to(endpoint_id)).values(given_up))
+    connection.execute(deliveries.update().where(owed_to(endpoint_id)).values(given_up))
 
 
-def _owed_to(endpoint_id: str) -> sa.ColumnElement[bool]:
+def owed_to(endpoint_id: str) -> sa.ColumnElement[bool]:
     return deliveries.c.due_at.is_not(None) & (deliveries.c.subscription == endpoint_id)
 
 

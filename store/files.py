@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from slackwater.core.errors import Kind, RequestError
 from slackwater.store.codec import decode_text, encode_text
-from slackwater.store.database import Database, Now, StoreFull
+from slackwater.store.database import Database, Now
 from slackwater.store.tables import IS_OPEN, batches, file_chunks, files
 from slackwater.store.types import BatchStatus, File
 
@@ -48,8 +48,7 @@ class Files:
             return int(connection.execute(new.values(expires_at=Now() + _SILENT_S).returning(files.c.id)).scalar_one())
 
     def append(self, file: int, number: int, data: bytes, reserve_bytes: int) -> None:
-        if (free_bytes := self._database.free_bytes()) is not None and free_bytes < reserve_bytes:
-            raise StoreFull
+        self._database.require_free(reserve_bytes)
         with self._database.write() as connection:
             _keep(connection, file, expires_at=Now() + _SILENT_S)
             connection.execute(file_chunks.insert(), {"file": file, "number": number, "data": data})

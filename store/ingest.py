@@ -15,7 +15,7 @@ from slackwater.core.events import EventType
 from slackwater.store import tables
 from slackwater.store.batches import to_batch
 from slackwater.store.codec import encode_request, encode_text
-from slackwater.store.database import Database, Now, StoreFull, StoreUnavailable, insert_columns, serialize, upsert
+from slackwater.store.database import Database, Now, StoreUnavailable, insert_columns, serialize, upsert
 from slackwater.store.doorbell import Doorbell
 from slackwater.store.endpoints import check_webhook_secret
 from slackwater.store.keys import require_budget
@@ -83,8 +83,7 @@ class Ingest:
         unwritten: list[Chunk] = []
         try:
             for chunk in chunks_of(items, order):
-                if (free_bytes := self._database.free_bytes()) is not None and free_bytes < reserve_bytes:
-                    raise StoreFull
+                self._database.require_free(reserve_bytes)
                 unwritten.append(chunk)
                 if chunk.full:
                     with self._database.write() as connection:

@@ -47,6 +47,12 @@ class Keys:
             row = connection.execute(_USABLE.where(api_keys.c.digest == key_digest(secret))).first()
         return _to_key(row) if row else None
 
+    def get(self, key_id: str) -> Key:
+        """Even if it is revoked, since the work that it had accepted still runs."""
+        query = sa.select(api_keys, BUDGET_SPENT.label("budget_spent")).where(api_keys.c.id == key_id)
+        with self._database.read() as connection:
+            return _to_key(connection.execute(query).one())
+
     def by_digest(self) -> dict[bytes, Key]:
         """Every key that is not revoked, under the `key_digest` of its secret."""
         with self._database.read() as connection:

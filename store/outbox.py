@@ -85,23 +85,30 @@ def write_event(
         {"batch": batch.id, "type": kind.value, "failure": encode_outcome(failure)[1] if failure else None},
     ).scalar_one()
     for subscription, url, secret, trusted in targets:
-        if url.startswith(PULLED):
-            place, timing = url, {"offered_at": Now()}
-        else:
-            place, timing = "{0.host} {0.port}".format(parse_url(url)), {"due_at": Now()}
         connection.execute(
-            deliveries.insert().values(state=DeliveryState.WAITING.value, **timing),
+            deliveries.insert().values(route_to(batch.account, url)),
             {
                 "webhook_id": "msg_" + uuid.uuid4().hex,
                 "event": event,
                 "subscription": subscription,
-                # With the account in it, one account's slow path on a shared host holds up no other account.
-                "receiver": f"{batch.account} {place}",
-                "url": url,
                 "secret": secret,
                 "trusted": trusted,
             },
         )
+
+
+def route_to(account: str, url: str) -> dict[str, Any]:
+    """The columns of a delivery that is to be sent there, or pulled from there, now."""
+    pulled = url.startswith(PULLED)
+    place = url if pulled else "{0.host} {0.port}".format(parse_url(url))
+    return {
+        "state": DeliveryState.WAITING.value,
+        "url": url,
+        # With the account in it, one account's slow path on a shared host holds up no other account.
+        "receiver": f"{account} {place}",
+        "offered_at" if pulled else "due_at": Now(),
+        "due_at" if pulled else "offered_at": None,
+    }
 
 
 class Outbox:

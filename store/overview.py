@@ -57,7 +57,7 @@ class Overview:
     def backlogs(self) -> dict[str, Backlog]:
         query = sa.select(batches.c.model, sa.func.sum(PENDING), Now() - sa.func.min(batches.c.created_at))
         with self._database.read() as connection:
-            rows = connection.execute(query.where(IS_OPEN).group_by(batches.c.model))
+            rows = connection.execute(query.where(IS_OPEN, batches.c.total > 0).group_by(batches.c.model))
             return {model: Backlog(int(count), age_s) for model, count, age_s in rows}
 
     def leased(self) -> dict[str, int]:

@@ -53,13 +53,13 @@ class Retention:
                 return False
         with self._database.write() as connection:
             batch = connection.scalar(due.with_for_update(skip_locked=True))
-            if batch is not None and _delete_contents(connection, batch):
+            if batch is not None and delete_contents(connection, batch):
                 _delete_when_announced(connection, batch)
         self._database.let_others_write()
         return batch is not None
 
 
-def _delete_contents(connection: sa.Connection, batch: int) -> bool:
+def delete_contents(connection: sa.Connection, batch: int) -> bool:
     """True once none are left."""
     for column in _CONTENTS:
         table = column.table

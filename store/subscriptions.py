@@ -11,8 +11,8 @@ from slackwater.core.errors import Kind, RequestError
 from slackwater.core.events import Event, EventType
 from slackwater.store.codec import decode_text, encode_text
 from slackwater.store.database import Database, Now, serialize
-from slackwater.store.endpoints import remove, require_room
-from slackwater.store.outbox import EVENT, pulled_url, to_event
+from slackwater.store.endpoints import owed_to, remove, require_room
+from slackwater.store.outbox import EVENT, pulled_url, route_to, to_event
 from slackwater.store.tables import batches, deliveries, endpoints, events
 from slackwater.store.types import DeliveryState, Key, Subscription
 
@@ -47,6 +47,11 @@ class Subscriptions:
         own_id = wanted.id or uuid.uuid4().hex
         with self._database.write() as connection:
             if wanted.id:
+                serialize(connection, "deliveries")
+                if _find(connection, key.account, own_id).url != wanted.url:  # The new token is not for the old host.
+                    moved = route_to(key.account, wanted.url or pulled_url(wanted.queue))
+                    moved |= {"trusted": key.admin, "token": deliveries.c.token + 1}
+                    connection.execute(deliveries.update().where(owed_to(own_id)).values(moved))
                 connection.execute(endpoints.update().where(endpoints.c.id == own_id, _of(key.account)).values(values))
             else:
                 require_room(connection, key.account)

@@ -176,7 +176,7 @@ batches = sa.Table(
     _required("key_id", sa.Text),
     _required("model", sa.Text),
     _required("requested_model", sa.Text),
-    _required("task", sa.Text),
+    _required("task", sa.Text),  # The model's. For a test webhook, the type of event that it imitates.
     _required("state", sa.Text),
     sa.Column("idempotency_key", sa.LargeBinary),
     sa.Column("body_digest", sa.LargeBinary),

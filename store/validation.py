@@ -5,18 +5,20 @@ any process can take over from one that died, and two at once do no harm.
 """
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from slackwater.core.errors import Failure
+from slackwater.store import tables
 from slackwater.store.batches import end_early, find_batch, to_batch
-from slackwater.store.database import Database, Now, StoreFull, insert_columns, serialize
+from slackwater.store.database import Database, Now, insert_columns, serialize
 from slackwater.store.doorbell import Doorbell
 from slackwater.store.files import add_result_files, find_upload
 from slackwater.store.ingest import Chunk, check_cap, chunks_of, earlier_batch, idempotency_columns, new_header, publish
 from slackwater.store.keys import require_budget
 from slackwater.store.prefixes import PrefixOrder
+from slackwater.store.retention import delete_contents
 from slackwater.store.tables import IS_OPEN, batches, payloads
 from slackwater.store.types import Batch, BatchStatus, Ending, Idempotency, Key, NewItem, Origin
 
@@ -79,17 +81,21 @@ class Validation:
 
     def fill(self, batch: Batch, key: Key, items: Iterable[NewItem], target: Target, reserve_bytes: int) -> None:
         """Store the items and queue the batch. `items` may raise."""
-        order = PrefixOrder()
+        order, shared_items = PrefixOrder(), False
         try:
             for chunk in chunks_of(items, order):
-                if (free_bytes := self._database.free_bytes()) is not None and free_bytes < reserve_bytes:
-                    raise StoreFull
+                self._database.require_free(reserve_bytes)
                 with self._database.write() as connection:
-                    _add_missing(connection, _touch(connection, batch).id, chunk)
+                    check_cap(connection, key, len(order))
+                    found_some = _add_missing(connection, _touch(connection, batch, target), chunk)
+                shared_items |= found_some and chunk.table is not payloads
                 self._database.let_others_write()
             with self._database.write() as connection:
                 check_cap(connection, key, len(order))
-                publish(connection, _touch(connection, batch).id, len(order), target._asdict())
+                row_id = _touch(connection, batch, target)
+                if shared_items and _drop_if_spliced(connection, row_id, len(order)):
+                    return
+                publish(connection, row_id, len(order), {})
         except _Overtaken:
             return
         self._doorbell.ring(target.model)
@@ -100,19 +106,41 @@ class Validation:
             if connection.execute(rejected).rowcount:
                 end_early(connection, find_batch(connection, None, batch.id), Ending.INVALID, failure)
 
+    def drop_unpublished(self, batch: Batch) -> None:
+        """The rows that were written for it, if it has ended without being queued."""
+        unpublished = (batches.c.public_id == batch.id, batches.c.ended_at.is_not(None), batches.c.total == 0)
+        with self._database.read() as connection:
+            row_id = connection.scalar(sa.select(batches.c.id).where(*unpublished))
+        while row_id is not None:
+            with self._database.write() as connection:
+                if delete_contents(connection, row_id):
+                    return
+            self._database.let_others_write()
 
-def _touch(connection: sa.Connection, batch: Batch) -> sa.Row[Any]:
+
+def _touch(connection: sa.Connection, batch: Batch, target: Target) -> int:
     """This also locks it."""
-    touch = batches.update().where(batches.c.public_id == batch.id, _IS_VALIDATING).values(validated_at=Now())
-    if (row := connection.execute(touch.returning(batches.c.id)).first()) is None:
+    touch = batches.update().where(batches.c.public_id == batch.id, _IS_VALIDATING)
+    row_id = connection.scalar(touch.values(validated_at=Now(), **target._asdict()).returning(batches.c.id))
+    if row_id is None:
         raise _Overtaken
-    return row
+    return int(row_id)
 
 
-def _add_missing(connection: sa.Connection, batch: int, chunk: Chunk) -> None:
+def _add_missing(connection: sa.Connection, batch: int, chunk: Chunk) -> bool:
+    """Whether some were there already."""
     counter = "number" if chunk.table is payloads else "position"
     last = connection.scalar(sa.select(sa.func.max(chunk.table.c[counter])).where(chunk.table.c.batch == batch))
     skipped = 0 if last is None else max(last + 1 - chunk.columns[counter][0], 0)
     columns = {name: values[skipped:] for name, values in chunk.columns.items()}
     if count := len(columns[counter]):
         insert_columns(connection, chunk.table, {"batch": [batch] * count, **columns})
+    return skipped > 0
+
+
+def _drop_if_spliced(connection: sa.Connection, batch: int, total: int) -> bool:
+    """Gateways with other settings may order the items otherwise. The next to take over then writes them all."""
+    own = tables.items.c.batch == batch
+    if spliced := connection.scalar(sa.select(sa.func.count(tables.items.c.number.distinct())).where(own)) != total:
+        connection.execute(tables.items.delete().where(own))
+    return bool(spliced)

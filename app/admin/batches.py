@@ -13,13 +13,14 @@ from msgspec import Struct
 from slackwater.app.admin.estimates import estimates
 from slackwater.app.admin.support import Limit, Text, answers, logged, store_of
 from slackwater.app.exchange import Caller, json_response
-from slackwater.app.routes.batches import encoded_results, progress_of, state_of
+from slackwater.app.results import encoded_results, progress_of, state_of
 from slackwater.core.errors import Failure, Kind
 from slackwater.core.requests import EncodeRequest, GenerateRequest
 from slackwater.core.results import Answer, Encoding, Usage
 from slackwater.protocol.batch_objects import LineErrors
 from slackwater.protocol.batches import BatchState, ItemResponse, Progress
 from slackwater.protocol.reading import MB
+from slackwater.protocol.streams import escape_line_breaks
 from slackwater.store import Store
 from slackwater.store.inspection import Filter, Item
 from slackwater.store.types import Batch
@@ -113,10 +114,7 @@ async def download_results(request_id: str, request: Request) -> Response:
     async def lines() -> AsyncIterator[bytes]:
         piece = b""
         async for piece in encoded_results(gateway, batch, b"\n"):
-            # Some readers take these for ends of lines.
-            for raw in "\x85\u2028\u2029":
-                piece = piece.replace(raw.encode(), b"\\u%04x" % ord(raw))
-            yield piece
+            yield escape_line_breaks(piece)
         yield b"\n" if piece else b""
 
     headers = {"content-disposition": f'attachment; filename="{batch.id}.jsonl"'}

@@ -1,41 +1,31 @@
 """Reading, cancelling and deleting batches: Workers AI's poll, and the routes that we add to it."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
-import msgspec
-from anyio import to_thread
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from slackwater.app.exchange import Caller, json_response
-from slackwater.app.gateway import Gateway
 from slackwater.app.openapi import described
+from slackwater.app.results import encoded_results, progress_of, response_of, state_of
 from slackwater.core.requests import Tier
-from slackwater.protocol.answers import Stamp, TokenUsage
+from slackwater.protocol.answers import TokenUsage
 from slackwater.protocol.batches import (
     BatchInfo,
     BatchPage,
-    BatchState,
     Deleted,
-    ItemResponse,
     Pending,
-    Progress,
     ResponsePage,
     around_responses,
-    item_response,
 )
 from slackwater.protocol.errors import ErrorEnvelope
 from slackwater.protocol.workers_ai import Envelope
-from slackwater.store.types import Batch, BatchStatus, Ending, Result
+from slackwater.store.types import Batch, BatchStatus
 
 router = APIRouter(prefix="/batches", tags=["Batches"])
-
-_PIECE_BYTES = 256 << 10
-_BULK_ITEMS = 1000
 
 
 Wrap = Callable[[Any], object]
@@ -57,30 +47,6 @@ async def _finished(caller: Caller, batch: Batch, wrap: Wrap) -> AsyncIterator[b
     async for piece in encoded_results(caller.gateway, batch, b","):
         yield piece
     yield after
-
-
-def encoded_results(gateway: Gateway, batch: Batch, separator: bytes) -> AsyncIterator[bytes]:
-    results = gateway.store.batches.results_in_order(batch.account, batch.id)
-    lines = (separator * bool(count) + msgspec.json.encode(_item(batch, each)) for count, each in enumerate(results))
-    return in_pieces(gateway, batch, lines)
-
-
-async def in_pieces(gateway: Gateway, batch: Batch, lines: Iterator[bytes]) -> AsyncIterator[bytes]:
-    """A piece at a time and in a thread, so that memory does not grow with the batch and sync requests go on."""
-
-    def next_piece() -> bytes:
-        pause = gateway.pacer.start(time.monotonic())
-        piece = bytearray()
-        for line in lines:
-            piece += line
-            pause()
-            if len(piece) >= _PIECE_BYTES:
-                break
-        return bytes(piece)
-
-    limiter = gateway.bulk_threads if batch.total > _BULK_ITEMS else None
-    while piece := await to_thread.run_sync(next_piece, limiter=limiter):
-        yield piece
 
 
 @router.get("", openapi_extra=described(Envelope[BatchPage], ErrorEnvelope))
@@ -132,25 +98,8 @@ def read_results(
     batches = caller.gateway.store.batches
     batch = batches.get(caller.key.account, request_id)
     page = batches.results(caller.key.account, request_id, after=after, limit=limit)
-    responses = [_item(batch, result) for result in page.results]
+    responses = [response_of(batch, result) for result in page.results]
     return json_response(Envelope(ResponsePage(responses, page.cursor, page.done)))
-
-
-def _item(batch: Batch, result: Result) -> ItemResponse:
-    stamp = Stamp(batch.id, int(batch.created_at), batch.requested_model)
-    return item_response(stamp, result.index, result.external_reference, result.outcome)
-
-
-def progress_of(batch: Batch) -> Progress:
-    return Progress(batch.total, batch.succeeded, batch.failed, batch.cancelled, batch.pending)
-
-
-def state_of(batch: Batch) -> BatchState:
-    if batch.status is not BatchStatus.ENDED:
-        return "running" if batch.status is BatchStatus.RUNNING else "queued"
-    if batch.ending in (Ending.CANCELLED, Ending.EXPIRED):
-        return "cancelled"
-    return "succeeded" if batch.succeeded else "failed"
 
 
 def _info(caller: Caller, batch: Batch) -> BatchInfo:

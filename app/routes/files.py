@@ -10,21 +10,20 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from slackwater.app.exchange import Caller, json_response
+from slackwater.app.gateway import Gateway
 from slackwater.app.openapi import described
-from slackwater.app.routes.batches import in_pieces
+from slackwater.app.results import in_pieces, stamp_of
 from slackwater.app.uploads import store_upload
 from slackwater.core.errors import Failure
-from slackwater.protocol.answers import Stamp
 from slackwater.protocol.batch_lines import result_line
 from slackwater.protocol.batch_objects import MAX_LINES, DeletedFile, Details, FileObject
 from slackwater.protocol.errors import OpenAIErrorBody
 from slackwater.protocol.ids import Page, page_of
-from slackwater.store import Store
 from slackwater.store.types import Batch, File, Result
 
 router = APIRouter(prefix="/v1/files", tags=["OpenAI"])
 
-_PAGE_ROWS = 200
+_PAGE_ROWS, _PAGE_BYTES = 200, 4 << 20
 _TYPE = "application/octet-stream"
 _FIELDS = {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": ["batch"]}}
 _FORM = {"multipart/form-data": {"schema": {"type": "object", "properties": _FIELDS, "required": list(_FIELDS)}}}
@@ -86,25 +85,32 @@ def read_file(
         )
     batch = store.batches.get(caller.key.account, file.batch)
     headers = {"x-incomplete": str(batch.ended_at is None).lower(), "x-last-line": str(_count(batch, file))}
-    return StreamingResponse(in_pieces(caller.gateway, batch, _lines(store, batch, file, offset)), 200, headers, _TYPE)
+    return StreamingResponse(
+        in_pieces(caller.gateway, batch, _lines(caller.gateway, batch, file, offset)), 200, headers, _TYPE
+    )
 
 
 def _count(batch: Batch, file: File) -> int:
     return batch.failed + batch.cancelled if file.of_failures else batch.succeeded
 
 
-def _lines(store: Store, batch: Batch, file: File, offset: int = 0) -> Iterator[bytes]:
+def _lines(gateway: Gateway, batch: Batch, file: File, offset: int = 0) -> Iterator[bytes]:
     """Those that the batch had when it was read, in the order in which they finished."""
+    batches, pause = gateway.store.batches, gateway.pacer.start(time.monotonic())
 
     def results(cursor: int) -> Iterator[Result]:
-        while (page := store.batches.results(batch.account, batch.id, after=cursor, limit=_PAGE_ROWS)).results:
+        rows = 8
+        while (page := batches.results(batch.account, batch.id, after=cursor, limit=rows)).results:
             yield from (result for result in page.results if isinstance(result.outcome, Failure) == file.of_failures)
-            cursor = page.cursor
+            size = sum(len(vector) for each in page.results for vector in getattr(each.outcome, "vectors", ()))
+            cursor, rows = page.cursor, min(_PAGE_BYTES * len(page.results) // (size + 1) + 1, _PAGE_ROWS)
+            pause()
 
-    skipped = 0 if file.of_failures or batch.failed else min(offset, batch.succeeded)  # A line is then a cursor too.
-    endpoint = msgspec.json.decode(batch.details or b"", type=Details).endpoint
-    stamp = Stamp(batch.id, int(batch.created_at), batch.requested_model)
-    for result in islice(results(skipped), offset - skipped, _count(batch, file) - skipped):
+    cursor = skipped = min(offset, batch.failed if file.of_failures else batch.succeeded)
+    if skipped and batch.failed and batch.succeeded:  # With results of one kind alone, a line is a cursor too.
+        cursor = batches.cursor_past(batch.account, batch.id, skipped, failures=file.of_failures)
+    endpoint, stamp = msgspec.json.decode(batch.details or b"", type=Details).endpoint, stamp_of(batch)
+    for result in islice(results(cursor), offset - skipped, _count(batch, file) - skipped):
         yield result_line(endpoint, stamp, result.index, result.external_reference, result.outcome)
 
 
@@ -112,10 +118,7 @@ def _shown(caller: Caller, file: File) -> FileObject:
     """A result file is measured the first time that it is asked about after its batch has ended."""
     store, size = caller.gateway.store, file.size
     if size is None and file.batch and (batch := store.batches.get(caller.key.account, file.batch)).ended_at:
-        pause, size = caller.gateway.pacer.start(time.monotonic()), 0
-        for line in _lines(store, batch, file):
-            size += len(line)
-            pause()
+        size = sum(map(len, _lines(caller.gateway, batch, file)))
         store.files.note_size(file.number, size)
     expires_at = int(file.expires_at) if file.expires_at else None
     return FileObject(

@@ -78,7 +78,7 @@ async def _answer(
     caller = Caller.of(request)
     manner, model = manner_of(request, completion.manner), await caller.model(completion.model)
     requests = [
-        await caller.gateway.admission.admit_live(completion.model, model, each) for each in completion.requests
+        await caller.gateway.admission.admit_async(completion.model, model, each) for each in completion.requests
     ]
     answer = caller.gateway.sync.generate(caller.key, model.name, requests, manner)
     stamp = caller.stamp(completion.model, manner.tier)

@@ -33,7 +33,8 @@ async def create_batch(request: Request) -> Response:
     """The batch is stored at once. Its file is read afterwards, while it is `validating`."""
     caller, new = Caller.of(request), await read_json(request, lambda value: validate(NewBatch, value))
     details = msgspec.json.encode(Details(new.input_file_id, new.endpoint, new.completion_window, new.metadata))
-    keep_s = new.output_expires_after.seconds if new.output_expires_after else None
+    asked_s = new.output_expires_after.seconds if new.output_expires_after else None
+    keep_s = min(filter(None, (asked_s, caller.gateway.settings.retention_days * 86400)), default=None)
     arguments = new.input_file_id, Origin("batch", details, new.window_s), keep_s, idempotency_of(request, [details])
     batch = await asyncio.to_thread(caller.gateway.store.validation.open, caller.key, *arguments)
     if batch.status is BatchStatus.VALIDATING:

@@ -33,7 +33,7 @@ router = APIRouter(prefix="/v1/responses", tags=["OpenAI"])
 async def create_response(request: Request) -> Response:
     caller, asked = Caller.of(request), await read_json(request, parse_response)
     gateway, manner, model = caller.gateway, manner_of(request, asked.manner), await caller.model(asked.model)
-    admitted = await gateway.admission.admit_live(asked.model, model, asked.request)
+    admitted = await gateway.admission.admit_async(asked.model, model, asked.request)
     if asked.background:
 
         def submit() -> ResponseObject:

@@ -100,7 +100,7 @@ async def _run(request: Request, name: str, wrap: Wrap, within: str | None = Non
 
 async def _answer(caller: Caller, name: str, sync: Sync, manner: Manner, wrap: Wrap) -> Response:
     gateway, model, stamp = caller.gateway, await caller.model(name), caller.stamp(name)
-    request = await gateway.admission.admit_live(name, model, sync.request)
+    request = await gateway.admission.admit_async(name, model, sync.request)
     answer = gateway.sync.generate(caller.key, model.name, [request], manner)
     if not manner.stream or isinstance(request, EncodeRequest):
         return Answer.whole(answer, lambda whole: wrap(run_output(stamp, whole)))

@@ -12,6 +12,7 @@ from slackwater.core.errors import Kind, RequestError
 from slackwater.core.events import BATCH_EVENTS, ENDPOINT_EVENTS
 from slackwater.protocol.endpoints import (
     DeletedEndpoint,
+    EndpointList,
     EndpointPatch,
     EndpointTest,
     EventTypes,
@@ -22,7 +23,7 @@ from slackwater.protocol.endpoints import (
     WebhookSecret,
 )
 from slackwater.protocol.errors import OpenAIErrorBody
-from slackwater.protocol.ids import Page, page_of
+from slackwater.protocol.ids import page_of
 from slackwater.protocol.reading import refusal
 from slackwater.protocol.schema import validate
 from slackwater.store.types import Endpoint
@@ -52,7 +53,7 @@ async def create_endpoint(request: Request) -> Response:
     return _with_secret(endpoint)
 
 
-@router.get("/webhook_endpoints", openapi_extra=described(Page[WebhookEndpoint], OpenAIErrorBody))
+@router.get("/webhook_endpoints", openapi_extra=described(EndpointList, OpenAIErrorBody))
 def list_endpoints(
     request: Request, limit: Annotated[int, Query(ge=1, le=100)] = 20, after: str | None = None
 ) -> Response:

@@ -289,3 +289,33 @@ def test_a_batch_near_its_deadline_goes_first_in_its_account(site):
     worker = s.new_worker(site.store)
     claimed = [item.request.messages[0]["content"] for _ in range(3) for item in site.store.queue.claim(worker, 2)]
     assert claimed == ["urgent"] * 4 + ["plain"] * 2
+
+
+def test_a_file_past_the_keys_cap_leaves_no_rows_and_a_revoked_keys_file_still_runs(site, monkeypatch):
+    monkeypatch.setattr(ingest, "CHUNK_ROWS", 2)
+    jobs, (key, site.secret) = Jobs(site), site.store.keys.create("alice", max_queued_items=5)
+    capped = Jobs(site)
+    assert (
+        "5 items queued"
+        in jobs.ended(capped.create([line(str(number)) for number in range(9)]))[0].errors.data[0].message
+    )
+    with site.store.database.read() as connection:
+        wait_for(lambda: not connection.exec_driver_sql("SELECT count(*) FROM payloads").scalar())
+
+    read = validation.Validation.input_of
+    monkeypatch.setattr(
+        validation.Validation,
+        "input_of",
+        lambda *given: site.admin.post(f"/admin/keys/{key.id}/revoke").raise_for_status() and read(*given),
+    )
+    site.worker()
+    assert len(jobs.ended(capped.create([line("a")]))[1]) == 1
+
+
+def test_an_offset_counts_the_lines_of_its_own_file(site_on_each_database):
+    site_on_each_database.worker()
+    jobs = Jobs(site_on_each_database)
+    batch, *files = jobs.run([line(str(number), "!fail" if number % 3 else "fine") for number in range(30)])
+    for file_id, lines in zip((batch.output_file_id, batch.error_file_id), files, strict=True):
+        rest = jobs.client.files.content(file_id, extra_query={"offset": 4}).text.splitlines()
+        assert [json.loads(each)["custom_id"] for each in rest] == list(lines)[4:]

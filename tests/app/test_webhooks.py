@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from slackwater.workers.tasks import run_tasks
-from tests.services import wait_for
+from tests.services import Reply, wait_for
 
 SUCCEEDED = "cf.workersAi.model.batch.succeeded"
 SECRET = "whsec_MDEyMzQ1Njc4OWFiY2RlZjAxMjM0NTY3"
@@ -136,3 +136,20 @@ def test_a_subscription_can_push_to_a_cloudflare_queue(site, receiver):
     wait_for(lambda: receiver.posts)
     (post,) = receiver.posts
     assert (post.headers["authorization"], post.event["body"]["payload"]) == ("Bearer t0ken", {"requestId": batch})
+
+
+def test_an_event_that_is_being_tried_follows_its_subscription_and_the_new_token_stays_off_the_old_host(site, receiver):
+    def place(url, token):
+        return {"type": "queues.queue", "queue_id": "q", "url": url, "token": token}
+
+    receiver.respond = lambda post: Reply(500 if post.path == "/hook" else 200)
+    made = subscribe(site, destination=place(receiver.url, "old"))
+    site.worker()
+    site.submit("a")
+    wait_for(lambda: receiver.posts)
+    site.cloudflare().queues.subscriptions.update(made.id, account_id="a", destination=place(f"{receiver.url}2", "new"))
+    wait_for(lambda: receiver.posts[-1].path == "/hook2")
+    assert {(post.path, post.headers["authorization"]) for post in receiver.posts} == {
+        ("/hook", "Bearer old"),
+        ("/hook2", "Bearer new"),
+    }
