@@ -4,20 +4,23 @@ PACKAGES := app cli client core engine kernels migrations protocol store workers
 LINT := .tools/lint
 CLIENTS := .tools/clients
 
-.PHONY: serve test test-clients lint lock
+.PHONY: serve test pytest services browser test-clients lint lock
 
 serve: .venv/.serve
 	@exec "$(BIN)/slackwater" serve $(ARGS)
 
+# The static checks run beside the tests, in the time that those spend waiting.
 test: .venv/.dev
-	"$(BIN)/python" -m tests.services
-	"$(BIN)/python" -m tests.browser
-	$(MAKE) --no-print-directory lint
-	"$(BIN)/pytest" --numprocesses 2 --dist loadfile $(ARGS)
+	@$(MAKE) --no-print-directory --jobs 3 lint pytest
+
+pytest: services browser
+	"$(BIN)/pytest" --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+services browser: .venv/.dev
+	"$(BIN)/python" -m tests.$@
 
 # Other people's clients, which need Node.js. autobatcher and inspect_ai need different releases of `openai`.
-test-clients: .venv/.dev $(CLIENTS)/.installed
-	"$(BIN)/python" -m tests.services
+test-clients: services $(CLIENTS)/.installed
 	"$(BIN)/pytest" tests/clients $(ARGS)
 
 $(CLIENTS)/.installed: tests/clients/package.json tests/clients/requirements.txt
@@ -31,7 +34,7 @@ lint: .venv/.dev
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	@mkdir -p $(LINT)/slackwater && for name in $(PACKAGES); do ln -sfn ../../../$$name $(LINT)/slackwater/$$name; done
-	cd $(LINT) && "$(BIN)/mypy" --config-file ../../pyproject.toml --explicit-package-bases $(PACKAGES:%=-p slackwater.%)
+	cd $(LINT) && nice "$(BIN)/mypy" --config-file ../../pyproject.toml --explicit-package-bases $(PACKAGES:%=-p slackwater.%)
 	cd $(LINT) && "$(BIN)/lint-imports" ../../pyproject.toml --no-cache --no-logo
 
 # Pins what is installed now. A local suffix (+cpu) would tie the pin to one build, and torch pins its own triton.

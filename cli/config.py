@@ -33,7 +33,7 @@ HELP = {
     "threads": "CPU threads for each engine.",
     "kv_cache_mb": "The size of each model's KV cache.",
     "context_length": "A limit below the model's own, in tokens.",
-    "slots": "Sequences that one engine runs at once.",
+    "slots": "Sequences of each tier that one engine runs at once.",
     "max_sync_requests": "Sync requests, running or waiting, past which a model answers 429.",
     "requests_per_minute": "A limit on the sync requests of each key that has none of its own.",
     "tokens_per_minute": "The same for sync tokens, prompt and answer together.",

@@ -6,7 +6,10 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from pydantic import Field, StringConstraints
 
 from slackwater.core.requests import GenerateRequest, Sampling, Tier
+from slackwater.protocol.messages import MESSAGES as MESSAGES
 from slackwater.protocol.messages import Message, read_messages
+from slackwater.protocol.messages import Messages as Messages
+from slackwater.protocol.messages import Part as Part
 from slackwater.protocol.reading import Path, printable, refusal
 from slackwater.protocol.schema import Body, optional, validate
 from slackwater.protocol.tools import (
@@ -215,6 +218,11 @@ def refuse_unsupported(fields: dict[str, Any], at: Path) -> None:
     for name, asked in fields.items():
         if name in _UNSUPPORTED and asked is not None and asked not in _UNSUPPORTED[name]:
             raise refusal((*at, name), "is not supported; leave it out")
+
+
+def template_messages(messages: list[Message], at: Path) -> list[dict[str, Any]]:
+    """`read_messages`, for a caller that takes no images."""
+    return read_messages(messages, at)[0]
 
 
 def _biases(biases: dict[str, Any], at: Path) -> dict[int, float]:

@@ -223,15 +223,19 @@ class RunOutput(ChatCompletion, tag="chat.completion", kw_only=True):
     tool_calls: list[FlatCall] | UnsetType = UNSET
 
 
-def run_output(stamp: Stamp, answer: Answer) -> RunOutput | EncodeOutput:
-    if isinstance(answer, Encoding):
-        return encode_output(answer)
-    head, first = (f"chatcmpl-{stamp.id}", stamp.created, stamp.model), answer.choices[0]
+def run_output(stamp: Stamp, generation: Answer) -> RunOutput | EncodeOutput:
+    if isinstance(generation, Encoding):
+        return encode_output(generation)
+    head, first = (f"chatcmpl-{stamp.id}", stamp.created, stamp.model), generation.choices[0]
     response: Any = first.text
     if first.structured and not first.calls:
         response = _verbatim(first.text) if first.finish_reason == "stop" else None
     return RunOutput(
-        *head, chat_choices(answer), TokenUsage.of(answer.usage), response=response, tool_calls=_flat_calls(first)
+        *head,
+        chat_choices(generation),
+        TokenUsage.of(generation.usage),
+        response=response,
+        tool_calls=_flat_calls(first),
     )
 
 
