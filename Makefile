@@ -4,6 +4,9 @@ PACKAGES := app cli client core engine kernels migrations protocol store workers
 LINT := .tools/lint
 CLIENTS := .tools/clients
 
+# Modules are compiled as they are first imported, and the tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test pytest services browser test-clients lint lock
 
 serve: .venv/.serve

@@ -97,11 +97,13 @@ def _too_large(limit_mb: int) -> RequestError:
     return RequestError(Kind.TOO_LARGE, f"The body is past the limit of {limit_mb} MB; send it as smaller requests.")
 
 
-async def read_json(request: Request, parser: Callable[[dict[str, Any]], T]) -> T:
-    """The body of any route but `ai/run`. None at all is an empty object."""
+async def read_json(request: Request, parser: Callable[[dict[str, Any]], T], *, optional: bool = False) -> T:
+    """The body of any route but `ai/run`. An `optional` one that is left out is an empty object."""
     settings = Caller.of(request).gateway.settings
     upload = await Upload.read(request, min(settings.max_request_mb, settings.max_body_mb))
-    return await upload.parse(lambda _: parser(read_object(upload.chunks, settings) if upload.size else {}))
+    return await upload.parse(
+        lambda _: parser(read_object(upload.chunks, settings) if upload.size or not optional else {})
+    )
 
 
 def idempotency_of(request: Request, parts: Iterable[bytes]) -> Idempotency | None:

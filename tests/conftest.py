@@ -7,6 +7,7 @@ import pytest
 
 from tests.services import Postgres, Receiver, Redis
 
+os.environ.setdefault("GOMP_SPINCOUNT", "4000")  # Threads that spin at a barrier take the cores of other tests.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as it loads.
 

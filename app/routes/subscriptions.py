@@ -106,7 +106,7 @@ def delete_subscription(subscription_id: str, request: Request) -> Response:
 @router.post("/queues/{queue_id}/messages/pull", openapi_extra=described(Envelope[Pulled], ErrorEnvelope, body=Pull))
 async def pull_messages(queue_id: _Queue, request: Request) -> Response:
     """It answers at once. A message that is not acknowledged in time comes again."""
-    caller, asked = Caller.of(request), await read_json(request, lambda value: validate(Pull, value))
+    caller, asked = Caller.of(request), await read_json(request, lambda value: validate(Pull, value), optional=True)
     limits = int(asked.batch_size or 5), (asked.visibility_timeout_ms or asked.visibility_timeout or 30_000) / 1000
     pulled, backlog = await asyncio.to_thread(
         caller.gateway.store.subscriptions.pull, caller.key.account, queue_id, *limits

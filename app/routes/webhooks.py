@@ -89,7 +89,10 @@ async def update_endpoint(endpoint_id: str, request: Request) -> Response:
     openapi_extra=described(WebhookEndpoint, OpenAIErrorBody, body=SecretRotation),
 )
 async def rotate_endpoint_secret(endpoint_id: str, request: Request) -> Response:
-    caller, rotation = Caller.of(request), await read_json(request, lambda value: validate(SecretRotation, value))
+    caller, rotation = (
+        Caller.of(request),
+        await read_json(request, lambda value: validate(SecretRotation, value), optional=True),
+    )
     rotate, keep_old = caller.gateway.store.endpoints.rotate_secret, bool(rotation.keep_old_secret_active_for_24_hours)
     return _with_secret(await asyncio.to_thread(rotate, caller.key.account, endpoint_id, keep_old=keep_old))
 

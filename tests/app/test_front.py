@@ -107,4 +107,5 @@ def test_openapi_describes_the_real_bodies(shared):
     assert {"account_id", "model", "queueRequest"} <= {parameter["name"] for parameter in run["parameters"]}
     examples = run["requestBody"]["content"]["application/json"]["examples"]
     assert shared.run(examples["submit"]["value"]).status_code == 202
-    assert shared.run(examples["sync"]["value"]).json()["result"].keys() == schemas["RunOutput"]["properties"].keys()
+    always = schemas["RunOutput"]["properties"].keys() - {"tool_calls", "service_tier"}
+    assert shared.run(examples["sync"]["value"]).json()["result"].keys() == always

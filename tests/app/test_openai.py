@@ -58,14 +58,14 @@ def test_failure_in_mid_stream_raises(client):
         next(stream)
 
 
-def test_text_parts_reach_the_prompt_in_order_and_an_image_is_refused(client):
+def test_text_parts_reach_the_prompt_in_order_and_a_damaged_image_is_refused(client):
     parts = [{"type": "text", "text": "Say a colour."}, {"type": "text", "text": "One word."}]
     answer = client.chat.completions.create(model="m", messages=[{"role": "user", "content": parts}])
     assert answer.choices[0].message.content == "Say a colour.\nOne word."
     parts.append({"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}})
     with pytest.raises(openai.BadRequestError, match="image_url") as refused:
         client.chat.completions.create(model="m", messages=[{"role": "user", "content": parts}])
-    assert refused.value.param == "messages[0].content[2]"
+    assert refused.value.param == "messages[0].content[2].image_url"
 
 
 @pytest.mark.parametrize(
@@ -110,5 +110,5 @@ def test_completions_have_the_legacy_logprobs_and_take_ignore_eos(client):
 
 
 def test_unknown_route_has_openais_error_body(client):
-    with pytest.raises(openai.NotFoundError, match="No route for GET /v1/batches"):
-        client.batches.list()
+    with pytest.raises(openai.NotFoundError, match="No route for GET /v1/vector_stores"):
+        client.vector_stores.list()

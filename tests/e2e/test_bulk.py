@@ -27,6 +27,7 @@ def test_one_command_does_the_job_across_a_ctrl_c_and_leaves_no_process(tmp_path
     options = {"cwd": tmp_path, "env": environment(**variables), "stderr": subprocess.PIPE, "text": True}
 
     with subprocess.Popen(command, **options) as process:
+        assert "The header is row 2" in process.stderr.readline()
         job = process.stderr.readline().partition(":")[0]
         with subprocess.Popen(
             [SLACKWATER, "batches", "tail", job], env=options["env"], stdout=subprocess.PIPE, text=True

@@ -32,6 +32,8 @@ def test_one_command_moves_a_whole_installation_and_its_work_goes_on(tmp_path, p
         old.audit.record("a test", "Did something")
         old.history.record(worker, "device", Snapshot("the CPU"), Activity(2.0), [Timing(True, 0.1, None)])
         old.outbox.begin(old.outbox.hand_out(in_flight=1, per_receiver=1, valid_s=1)[0], lease_s=1)
+        old.files.append(upload := old.files.begin(key.account), 0, b"{}", 0)
+        old.files.finish(upload, "in.jsonl", 2, None)
         before = contents(old)
     assert all(rows for name, rows in before.items() if name not in ("task_loops", "sessions"))
 
