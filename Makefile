@@ -3,11 +3,12 @@ BIN := $(CURDIR)/.venv/bin
 PACKAGES := app cli client core engine kernels migrations protocol store workers
 LINT := .tools/lint
 CLIENTS := .tools/clients
+MARKS := not slow
 
 # Modules are compiled as they are first imported, and the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test pytest services browser test-clients lint lock
+.PHONY: serve test test-all pytest services browser test-clients lint lock
 
 serve: .venv/.serve
 	@exec "$(BIN)/slackwater" serve $(ARGS)
@@ -16,8 +17,11 @@ serve: .venv/.serve
 test: .venv/.dev
 	@$(MAKE) --no-print-directory --jobs 3 lint pytest
 
+test-all:
+	@$(MAKE) --no-print-directory test MARKS=
+
 pytest: services browser
-	"$(BIN)/pytest" --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	"$(BIN)/pytest" --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
 
 services browser: .venv/.dev
 	"$(BIN)/python" -m tests.$@

@@ -26,9 +26,10 @@ class Fleet(NamedTuple):
 def idle_fleet(folder: Path, encoder: bool = False) -> Iterator[Fleet]:
     port, key = free_port(), secrets.token_hex()
     variables = environment(SLACKWATER_DATA_DIR=folder / "data", SLACKWATER_ADMIN_KEY=key, SLACKWATER_PORT=port)
+    variables["SLACKWATER_DATABASE_URL"] = f"sqlite:///{folder / 'data' / 'slackwater.db'}"
     models, processes = ["m", "encoder"][: 1 + encoder], [subprocess.Popen([SLACKWATER, "gateway"], env=variables)]
     for model in models:
-        own = {"SLACKWATER_MODEL": model, "SLACKWATER_SLOTS": "512"}
+        own = {"SLACKWATER_MODEL": model, "SLACKWATER_SLOTS": "512", "SLACKWATER_DATA_DIR": str(folder / model)}
         processes.append(subprocess.Popen([sys.executable, "-m", "benchmarks.no_work"], env=variables | own))
 
     def ready(model: str) -> bool:

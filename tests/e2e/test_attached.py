@@ -72,6 +72,7 @@ def test_a_prompt_that_is_fed_in_slices_gets_the_same_answer_and_is_not_billed_a
     assert result["usage"]["prompt_tokens"] > 60 and result["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
 
+@pytest.mark.slow
 def test_a_long_item_goes_on_from_its_tokens_between_live_requests(server):
     story = {
         "messages": [{"role": "user", "content": "Count to 100."}],

@@ -36,6 +36,13 @@ def installed(tmp_path_factory):
     subprocess.run([*pip, "--python", folder / "venv", "install", *alone, *folder.glob("*.whl")], check=True)
     (packages,) = folder.glob("venv/lib/*/site-packages")
     (packages / "libraries.pth").write_text("\n".join(site.getsitepackages()))
+    # Numba's cache holds for a source file of the same size and time, which saves compiling every kernel again.
+    ours, theirs = Path(__file__).parents[2] / "kernels/cpu", packages / "slackwater/kernels/cpu"
+    for file in theirs.glob("*.py"):
+        shutil.copystat(ours / file.name, file)
+    (theirs / "__pycache__").mkdir(exist_ok=True)
+    for file in ours.glob("__pycache__/*.nb[ic]"):
+        shutil.copy(file, theirs / "__pycache__")
     return folder / "venv/bin/slackwater"
 
 
@@ -96,7 +103,11 @@ def test_a_crashed_gateway_and_tasks_process_are_restarted(server, receiver):
 
 @pytest.mark.parametrize(
     ("role", "fault"),
-    [("engine", signal.SIGKILL), ("worker", signal.SIGKILL), ("engine", signal.SIGSTOP)],
+    [
+        ("engine", signal.SIGKILL),
+        pytest.param("worker", signal.SIGKILL, marks=pytest.mark.slow),
+        pytest.param("engine", signal.SIGSTOP, marks=pytest.mark.slow),
+    ],
     ids=["engine dies", "worker dies", "engine hangs"],
 )
 def test_after_a_fault_a_worker_and_its_engine_are_replaced_and_the_item_finishes(server, role, fault):
@@ -107,7 +118,11 @@ def test_after_a_fault_a_worker_and_its_engine_are_replaced_and_the_item_finishe
     assert server.children().keys() == ROLES
 
 
-@pytest.mark.parametrize("stop_signal", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "service manager"])
+@pytest.mark.parametrize(
+    "stop_signal",
+    [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)],
+    ids=["ctrl-c", "service manager"],
+)
 def test_a_signal_to_the_whole_group_stops_everything_and_gives_items_back(server, stop_signal):
     request_id, children = start_long_item(server), server.children().values()
     heard = len(server.output)
@@ -122,6 +137,7 @@ def test_a_signal_to_the_whole_group_stops_everything_and_gives_items_back(serve
         assert store.batches.cancel(account, request_id).cancelled == 1
 
 
+@pytest.mark.slow
 def test_a_supervisor_killed_while_the_engine_loads_leaves_no_orphan(tmp_path):
     with Serve(tmp_path) as server:
         server.launch()

@@ -56,6 +56,7 @@ def test_logs_are_json_and_follow_a_request_by_its_id_without_its_text_or_key(fl
     assert tasks.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_gateways_that_are_given_no_admin_key_agree_on_one(fleet, tmp_path):
     gateways = [fleet.gateway(admin_key="") for _ in range(2)]
     fleet.wait()

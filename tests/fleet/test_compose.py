@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import psycopg
+import pytest
 import redis
 
 from tests.fleet.processes import ADMIN_KEY, AI, Fleet
@@ -39,6 +40,7 @@ def test_the_gpu_profile_adds_a_worker_that_reserves_the_gpus():
     assert [name for name, service in with_gpu.items() if "healthcheck" not in service] == ["migrate"]
 
 
+@pytest.mark.slow
 def test_the_files_commands_and_environment_make_a_working_fleet(tmp_path, redis_server, receiver):
     services = json.loads(compose_config(**SECRETS, SLACKWATER_ALIAS=f"chat={MODEL}").stdout)["services"]
     assert re.search(r'^ENTRYPOINT \["slackwater"\]$', (ROOT / "Dockerfile").read_text(), re.MULTILINE)
