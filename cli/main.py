@@ -1,5 +1,6 @@
 """The `slackwater` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import os
 import sys
 from dataclasses import fields
@@ -144,6 +145,8 @@ for command in (run, status, admin.controls, admin.pause, admin.resume, admin.us
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Answers may hold what the terminal cannot show.
     try:
         app(prog_name="slackwater")
     except SlackwaterError as error:
