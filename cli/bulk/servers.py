@@ -60,11 +60,15 @@ class OwnServer:
             port = probe.getsockname()[1]
         attach = tuple(entry for entry in settings.attach if entry.partition("=")[0] == model)
         alone = replace(
-            settings, database_url=None, redis_url=None, alias=(), memory_share=(), data_dir=folder / "server"
-        )
-        alone = replace(alone, model=() if attach else (model,), attach=attach, drain_s=1)
-        alone = replace(
-            alone,
+            settings,
+            data_dir=folder / "server",
+            database_url=None,
+            redis_url=None,
+            model=() if attach else (model,),
+            attach=attach,
+            alias=(),
+            memory_share=(),
+            drain_s=1,
             host="127.0.0.1",
             port=port,
             admin_key=secrets.token_hex(),

@@ -71,12 +71,9 @@ class Work:
                     self._made.append((delta, _joined(before, reader.usage)))
                 if delta or reader.usage.completion_tokens > counted:
                     heard(reader.usage.completion_tokens - counted)
-        return self._whole(replace(reader.last(), usage=_joined(before, reader.usage)))
-
-    def _whole(self, last: Delta) -> list[Delta]:
-        usage = last.usage or Usage()
+        usage = _joined(before, reader.usage)
         usage = replace(usage, cached_tokens=max(usage.cached_tokens - self._fed.computed, 0))
-        return [*(delta for delta, _ in self._made), replace(last, usage=usage)]
+        return [*(delta for delta, _ in self._made), replace(reader.last(), usage=usage)]
 
 
 def _is_resumable(request: GenerateRequest, facts: Facts) -> bool:
