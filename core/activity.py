@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """A replica, now. It is stored as JSON, so a new field needs a default."""
+    """A replica, now."""
 
     device_label: str
     device_product: str | None = None

@@ -12,8 +12,6 @@ BLOCK_TOKENS = 32
 
 @dataclass(frozen=True, slots=True)
 class Abilities:
-    """It is stored as JSON, so a new field needs a default."""
-
     task: Literal["generate", "embed", "rerank"] = "generate"
     vision: bool = False
     reasoning: bool = False

@@ -1,6 +1,7 @@
 """What a client asks of a model, whichever dialect it spoke."""
 
-from dataclasses import asdict, dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -55,7 +56,11 @@ class Tools:
 
     def nested(self) -> list[dict[str, Any]]:
         """As chat templates and OpenAI-compatible servers take them."""
-        return [{"type": "function", "function": asdict(tool)} for tool in self.offered]
+        functions = (
+            {"name": tool.name, "description": tool.description, "parameters": deepcopy(tool.parameters)}
+            for tool in self.offered
+        )
+        return [{"type": "function", "function": function} for function in functions]
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,7 +37,7 @@ class NewBatch(Body):
 
 
 class Details(Struct):
-    """What is stored of `NewBatch`."""
+    """What is stored of `NewBatch`. The field names are both the stored format and OpenAI's."""
 
     input_file_id: str
     endpoint: Endpoint
@@ -46,6 +46,8 @@ class Details(Struct):
 
 
 class LineError(Struct):
+    """Stored as it is shown: the field names are both the stored format and OpenAI's."""
+
     code: str
     message: str
     param: str | None

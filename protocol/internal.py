@@ -7,6 +7,8 @@ ends early, means the worker is broken. Closing the connection cancels the call.
 
 A frame is a 4-byte length and that many bytes of MessagePack, which unlike JSON carries a log probability of -inf.
 While it has nothing to say the worker sends empty frames, so silence means that it is frozen or its host is gone.
+
+During a rolling upgrade the two ends are different releases, so the fields are spelled out here and in `core.records`.
 """
 
 import struct
@@ -15,7 +17,14 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from slackwater.core.errors import Failure
-from slackwater.core.requests import EncodeRequest, GenerateRequest, Request, Tier
+from slackwater.core.records import (
+    DeltaRecord,
+    EncodeRequestRecord,
+    FailureRecord,
+    GenerateRequestRecord,
+    request_record,
+)
+from slackwater.core.requests import EncodeRequest, Request, Tier
 from slackwater.core.results import Delta
 
 GENERATE_PATH, ENCODE_PATH = "/generate", "/encode"
@@ -28,6 +37,7 @@ KEEP_ALIVE_S = 2.0
 
 
 R = TypeVar("R", bound=Request)
+T = TypeVar("T")
 
 
 class Call(msgspec.Struct, Generic[R], frozen=True):
@@ -47,32 +57,54 @@ class Call(msgspec.Struct, Generic[R], frozen=True):
         return ENCODE_PATH if isinstance(self.request, EncodeRequest) else GENERATE_PATH
 
 
+class _CallRecord(msgspec.Struct, Generic[T]):
+    request: T
+    tier: Tier
+    account: str
+    reject_if_busy: bool = False
+    stream: bool = True
+    model: str | None = None
+    request_id: str | None = None
+
+
 class _Frame(msgspec.Struct, array_like=True, gc=False):
-    delta: Delta | None
-    failure: Failure | None
+    delta: DeltaRecord | None
+    failure: FailureRecord | None
 
 
 _LENGTH = struct.Struct(">I")
 _encode = msgspec.msgpack.Encoder().encode
 _calls: dict[str, msgspec.msgpack.Decoder[Any]] = {
-    GENERATE_PATH: msgspec.msgpack.Decoder(Call[GenerateRequest]),
-    ENCODE_PATH: msgspec.msgpack.Decoder(Call[EncodeRequest]),
+    GENERATE_PATH: msgspec.msgpack.Decoder(_CallRecord[GenerateRequestRecord]),
+    ENCODE_PATH: msgspec.msgpack.Decoder(_CallRecord[EncodeRequestRecord]),
 }
 _decode_frame = msgspec.msgpack.Decoder(_Frame).decode
 
 
 def encode_call(call: Call[Request]) -> bytes:
-    return _encode(call)
+    request = request_record(call.request)
+    return _encode(
+        _CallRecord(request, call.tier, call.account, call.reject_if_busy, call.stream, call.model, call.request_id)
+    )
 
 
 def decode_call(body: bytes, path: str = GENERATE_PATH) -> Call[Request]:
     """Raises `msgspec.DecodeError` for anything that `encode_call` did not write."""
-    call: Call[Request] = _calls[path].decode(body)
-    return call
+    sent: _CallRecord[GenerateRequestRecord | EncodeRequestRecord] = _calls[path].decode(body)
+    return Call(
+        request=sent.request.load(),
+        tier=sent.tier,
+        account=sent.account,
+        reject_if_busy=sent.reject_if_busy,
+        stream=sent.stream,
+        model=sent.model,
+        request_id=sent.request_id,
+    )
 
 
 def encode_frame(event: Delta | Failure) -> bytes:
-    body = _encode(_Frame(event, None) if isinstance(event, Delta) else _Frame(None, event))
+    frame = _Frame(DeltaRecord.of(event), None) if isinstance(event, Delta) else _Frame(None, FailureRecord.of(event))
+    body = _encode(frame)
     return _LENGTH.pack(len(body)) + body
 
 
@@ -96,7 +128,7 @@ class FrameReader:
                 frame = _decode_frame(buffer[start:end])
                 event = frame.delta or frame.failure
                 assert event is not None, "a frame holds a delta or a failure"
-                events.append(event)
+                events.append(event.load())
             offset = end
         del buffer[:offset]
         return events

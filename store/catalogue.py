@@ -2,11 +2,18 @@
 
 from collections.abc import Callable, Collection, Mapping
 
-import msgspec
 import sqlalchemy as sa
 
 from slackwater.core.errors import Kind, RequestError, StartupError
-from slackwater.core.models import Abilities, Controls, ModelInfo, Prices
+from slackwater.core.models import Controls, ModelInfo, Prices
+from slackwater.store.codec import (
+    decode_abilities,
+    decode_controls,
+    decode_prices,
+    encode_abilities,
+    encode_controls,
+    encode_prices,
+)
 from slackwater.store.database import Database, Now, serialize, upsert
 from slackwater.store.tables import aliases, models
 from slackwater.store.types import Model
@@ -47,7 +54,7 @@ class Catalogue:
                 controls=decode_controls(row.controls),
                 created_at=row.created_at,
                 prices=decode_prices(row.prices),
-                abilities=msgspec.json.decode(row.abilities or b"{}", type=Abilities),
+                abilities=decode_abilities(row.abilities),
                 alias_pooling={
                     alias.name: alias.pooling for alias in names if alias.model == row.name and alias.pooling
                 },
@@ -72,15 +79,13 @@ class Catalogue:
             if (stored := connection.scalar(row)) is None:
                 raise _unknown(model)
             changed = change(decode_controls(stored))
-            connection.execute(
-                models.update().where(models.c.name == model), {"controls": msgspec.json.encode(changed)}
-            )
+            connection.execute(models.update().where(models.c.name == model), {"controls": encode_controls(changed)})
         return changed
 
     def set_prices(self, model: str, prices: Prices | None) -> None:
         """Cost is worked out when usage is counted, so what was used before keeps its cost."""
         with self._database.write() as connection:
-            update = models.update().where(models.c.name == model).values(prices=prices and msgspec.json.encode(prices))
+            update = models.update().where(models.c.name == model).values(prices=encode_prices(prices))
             if not connection.execute(update).rowcount:
                 raise _unknown(model)
 
@@ -92,20 +97,12 @@ def by_name(served: Collection[Model]) -> dict[str, Model]:
 
 def register_model(connection: sa.Connection, model: ModelInfo) -> None:
     # Controls start empty, so a model that no operator has steered follows the defaults of each release.
-    facts = {"context_length": model.context_length, "abilities": msgspec.json.encode(model.abilities)}
+    facts = {"context_length": model.context_length, "abilities": encode_abilities(model.abilities)}
     connection.execute(
         upsert(connection, models)
         .values(name=model.name, controls=b"{}", created_at=Now(), **facts)
         .on_conflict_do_update(index_elements=["name"], set_=facts)
     )
-
-
-def decode_controls(stored: bytes) -> Controls:
-    return msgspec.json.decode(stored, type=Controls)
-
-
-def decode_prices(stored: bytes | None) -> Prices | None:
-    return msgspec.json.decode(stored, type=Prices) if stored else None
 
 
 def _unknown(model: str) -> RequestError:

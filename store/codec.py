@@ -1,25 +1,32 @@
-"""Payloads and results as bytes. The first byte names the format, so that a later one can live beside it."""
+"""Everything that the store keeps as bytes. `core.records` spells out the fields.
+
+The first byte of a payload or a result names its format, so that a later one can live beside it.
+"""
 
 from typing import Any
 
 import msgspec
 
+from slackwater.core import records
+from slackwater.core.activity import Snapshot
 from slackwater.core.errors import Failure, Kind
-from slackwater.core.requests import EncodeRequest, GenerateRequest, Request
+from slackwater.core.models import Abilities, Controls, Prices
+from slackwater.core.requests import EncodeRequest, Request
 from slackwater.core.results import Encoding, Generation
 from slackwater.store.types import Outcome
 
-# Requests are JSON, which carries a client's integers at any size. Results are MessagePack, which carries -inf.
-_FAILURE = b"\x03"
-_TAGS = {GenerateRequest: b"\x01", Generation: b"\x02", Failure: _FAILURE, EncodeRequest: b"\x04", Encoding: b"\x05"}
+_GENERATE_REQUEST, _GENERATION, _FAILURE, _ENCODE_REQUEST, _ENCODING = b"\x01", b"\x02", b"\x03", b"\x04", b"\x05"
 
+# Requests are JSON, which carries a client's integers at any size. Results are MessagePack, which carries -inf.
 _requests: dict[bytes, msgspec.json.Decoder[Any]] = {
-    _TAGS[kind]: msgspec.json.Decoder(kind) for kind in (GenerateRequest, EncodeRequest)
+    _GENERATE_REQUEST: msgspec.json.Decoder(records.GenerateRequestRecord),
+    _ENCODE_REQUEST: msgspec.json.Decoder(records.EncodeRequestRecord),
 }
 _answers: dict[bytes, msgspec.msgpack.Decoder[Any]] = {
-    _TAGS[kind]: msgspec.msgpack.Decoder(kind) for kind in (Generation, Encoding)
+    _GENERATION: msgspec.msgpack.Decoder(records.GenerationRecord),
+    _ENCODING: msgspec.msgpack.Decoder(records.EncodingRecord),
 }
-_failure = msgspec.msgpack.Decoder(Failure)
+_failure = msgspec.msgpack.Decoder(records.FailureRecord)
 _UNREADABLE = Failure(Kind.INTERNAL, "This version of Slackwater cannot read the stored request; submit it again.")
 
 
@@ -27,7 +34,8 @@ def encode_request(request: Request | Failure) -> bytes:
     """The prompt comes first, so requests that share a prefix share their first bytes."""
     if isinstance(request, Failure):
         return encode_outcome(request)[1]
-    return _TAGS[type(request)] + msgspec.json.encode(request)
+    tag = _ENCODE_REQUEST if isinstance(request, EncodeRequest) else _GENERATE_REQUEST
+    return tag + msgspec.json.encode(records.request_record(request))
 
 
 def decode_request(body: bytes) -> Request | Failure:
@@ -35,7 +43,7 @@ def decode_request(body: bytes) -> Request | Failure:
     if body[:1] == _FAILURE:
         return decode_failure(body)
     try:
-        request: Request = _requests[body[:1]].decode(body[1:])
+        request: Request = _requests[body[:1]].decode(body[1:]).load()
     except (KeyError, msgspec.DecodeError, UnicodeDecodeError):
         return _UNREADABLE
     return request
@@ -44,18 +52,56 @@ def decode_request(body: bytes) -> Request | Failure:
 def encode_outcome(outcome: Outcome) -> tuple[Outcome, bytes]:
     """The outcome as it will be read back, and its bytes. One that cannot be kept must not fail a whole flush."""
     try:
-        return outcome, _TAGS[type(outcome)] + msgspec.msgpack.encode(outcome)
+        match outcome:
+            case Generation():
+                return outcome, _GENERATION + msgspec.msgpack.encode(records.GenerationRecord.of(outcome))
+            case Encoding():
+                return outcome, _ENCODING + msgspec.msgpack.encode(records.EncodingRecord.of(outcome))
+            case Failure():
+                return outcome, _FAILURE + msgspec.msgpack.encode(records.FailureRecord.of(outcome))
     except UnicodeEncodeError:
         return encode_outcome(Failure(Kind.INTERNAL, "The result was not valid Unicode and could not be stored."))
 
 
 def decode_outcome(body: bytes) -> Outcome:
-    return decoder.decode(body[1:]) if (decoder := _answers.get(body[:1])) else decode_failure(body)
+    return decoder.decode(body[1:]).load() if (decoder := _answers.get(body[:1])) else decode_failure(body)
 
 
 def decode_failure(body: bytes) -> Failure:
     assert body[:1] == _FAILURE, "the schema's version rules out formats that this code does not know"
-    return _failure.decode(body[1:])
+    return _failure.decode(body[1:]).load()
+
+
+def encode_abilities(abilities: Abilities) -> bytes:
+    return msgspec.json.encode(records.AbilitiesRecord.of(abilities))
+
+
+def decode_abilities(stored: bytes | None) -> Abilities:
+    return msgspec.json.decode(stored or b"{}", type=records.AbilitiesRecord).load()
+
+
+def encode_controls(controls: Controls) -> bytes:
+    return msgspec.json.encode(records.ControlsRecord.of(controls))
+
+
+def decode_controls(stored: bytes) -> Controls:
+    return msgspec.json.decode(stored, type=records.ControlsRecord).load()
+
+
+def encode_prices(prices: Prices | None) -> bytes | None:
+    return msgspec.json.encode(records.PricesRecord.of(prices)) if prices else None
+
+
+def decode_prices(stored: bytes | None) -> Prices | None:
+    return msgspec.json.decode(stored, type=records.PricesRecord).load() if stored else None
+
+
+def encode_snapshot(snapshot: Snapshot) -> bytes:
+    return msgspec.json.encode(records.SnapshotRecord.of(snapshot))
+
+
+def decode_snapshot(stored: bytes | None) -> Snapshot | None:
+    return msgspec.json.decode(stored, type=records.SnapshotRecord).load() if stored else None
 
 
 def encode_text(text: str) -> bytes:

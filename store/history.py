@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 
-import msgspec
 import sqlalchemy as sa
 
 from slackwater.core.activity import Activity, Snapshot, Timing
+from slackwater.store.codec import encode_snapshot
 from slackwater.store.database import Database, Now, upsert
-from slackwater.store.tables import activity, latencies, workers
+from slackwater.store.tables import ACTIVITY_SUMS, activity, latencies, workers
 from slackwater.store.types import Worker
 
 SLOT_S = 10
@@ -50,12 +50,12 @@ class History:
             for measure, seconds in zip(MEASURES, (timing.first_token_s, timing.per_token_s), strict=True)
             if seconds is not None
         )
-        told = workers.update().where(workers.c.id == worker.id).values(snapshot=msgspec.json.encode(snapshot))
+        told = workers.update().where(workers.c.id == worker.id).values(snapshot=encode_snapshot(snapshot))
         with self._database.write() as connection:
             if (now := connection.scalar(told.returning(Now()))) is None:
                 return
             slot = {"device": device, "at": _floor(now, SLOT_S), "worker": worker.name, "model": worker.model}
-            _add(connection, activity, Activity._fields, [slot | done._asdict()])
+            _add(connection, activity, ACTIVITY_SUMS, [slot | dict(zip(ACTIVITY_SUMS, done, strict=True))])
             slot = {"at": _floor(now, LATENCY_SLOT_S), "model": worker.model}
             # In one order, or two replicas of a model would deadlock.
             rows = [
@@ -80,7 +80,7 @@ class History:
         """By the start of each step that has any. `start` and `step_s` are multiples of `SLOT_S`."""
         step = (activity.c.at // sa.literal_column(str(step_s), sa.Integer)).label("step")
         query = (
-            sa.select(step, *(sa.func.sum(activity.c[name]) for name in Activity._fields))
+            sa.select(step, *(sa.func.sum(activity.c[name]) for name in ACTIVITY_SUMS))
             .where(activity.c.device == device, activity.c.at >= start)
             .group_by(step, activity.c.worker)
         )
@@ -88,7 +88,7 @@ class History:
         with self._database.read() as connection:
             for number, *sums in connection.execute(query):
                 by_step[number * step_s].append(sums)
-        ways = [max if name in _OF_THE_DEVICE else sum for name in Activity._fields]
+        ways = [max if name in _OF_THE_DEVICE else sum for name in ACTIVITY_SUMS]
         return {
             at: Activity(*(way(column) for way, column in zip(ways, zip(*parts, strict=True), strict=True)))
             for at, parts in sorted(by_step.items())

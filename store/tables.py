@@ -7,7 +7,6 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from slackwater.core.activity import Activity
 from slackwater.store.database import Now
 
 metadata = sa.MetaData(
@@ -130,7 +129,10 @@ workers = sa.Table(
 
 IS_LIVE = workers.c.expires_at > Now()
 
-# `at` is the start of a slot of time. Each other number is a field of `Activity`, summed over that slot.
+ACTIVITY_SUMS = ("seconds", "sync_s", "queued_s", "probed_s", "others_s", "utilized_s", "items", "queued_tokens")
+"""The columns for the fields of `Activity`, in the same order."""
+
+# `at` is the start of a slot of time, and each other number is a sum over that slot.
 activity = sa.Table(
     "activity",
     metadata,
@@ -138,7 +140,7 @@ activity = sa.Table(
     _required("at", sa.BigInteger, primary_key=True, index=True),
     _required("worker", sa.Text, primary_key=True),
     _required("model", sa.Text),
-    *(_required(name, sa.Double) for name in Activity._fields),
+    *(_required(name, sa.Double) for name in ACTIVITY_SUMS),
     sqlite_with_rowid=False,
 )
 

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from slackwater.core.requests import Tier
 from slackwater.core.results import Usage
-from slackwater.store.catalogue import decode_prices
+from slackwater.store.codec import decode_prices
 from slackwater.store.database import Database, upsert
 from slackwater.store.tables import accounts, api_keys, models, usage
 from slackwater.store.types import Key, UsageRecord

@@ -54,7 +54,9 @@ class Validation:
             create = batches.insert().values(
                 **new_header(key, origin),
                 **idempotency_columns(idempotency),
-                **dict.fromkeys(Target._fields, ""),
+                model="",
+                requested_model="",
+                task="",
                 state=BatchStatus.VALIDATING.value,
                 input_file=find_upload(connection, key.account, file_id),
                 created_at=Now(),
@@ -121,7 +123,8 @@ class Validation:
 def _touch(connection: sa.Connection, batch: Batch, target: Target) -> int:
     """This also locks it."""
     touch = batches.update().where(batches.c.public_id == batch.id, _IS_VALIDATING)
-    row_id = connection.scalar(touch.values(validated_at=Now(), **target._asdict()).returning(batches.c.id))
+    touch = touch.values(model=target.model, requested_model=target.requested_model, task=target.task)
+    row_id = connection.scalar(touch.values(validated_at=Now()).returning(batches.c.id))
     if row_id is None:
         raise _Overtaken
     return int(row_id)

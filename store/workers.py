@@ -3,12 +3,11 @@
 import uuid
 from collections.abc import Collection
 
-import msgspec
 import sqlalchemy as sa
 
-from slackwater.core.activity import Snapshot
 from slackwater.core.models import Device, ModelInfo
-from slackwater.store.catalogue import decode_controls, register_model
+from slackwater.store.catalogue import register_model
+from slackwater.store.codec import decode_controls, decode_snapshot
 from slackwater.store.database import Database, Now, upsert
 from slackwater.store.queue import Queue
 from slackwater.store.tables import IS_LIVE, IS_OPEN, PENDING, batches, items, models, workers
@@ -106,7 +105,7 @@ class Workers:
                     draining=row.draining,
                     gate_closed=row.gate_closed,
                     live=row.left_s > 0,
-                    snapshot=row.snapshot and msgspec.json.decode(row.snapshot, type=Snapshot),
+                    snapshot=decode_snapshot(row.snapshot),
                 )
                 for row in rows
             ]

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request, Response
 from slackwater.app.exchange import Answer, Caller, idempotency_of, json_response, manner_of, read_json
 from slackwater.app.openapi import described
 from slackwater.core.errors import Kind, RequestError
+from slackwater.core.records import request_record
 from slackwater.core.results import Encoding
 from slackwater.protocol.answers import Stamp
 from slackwater.protocol.errors import OpenAIErrorBody
@@ -38,12 +39,14 @@ async def create_response(request: Request) -> Response:
 
         def submit() -> ResponseObject:
             details = msgspec.json.encode(asked.echo)
+            # Their digest is stored, and a repeat that reaches a later release must give the same one.
+            parts = map(msgspec.json.encode, (model.name, request_record(admitted), asked.echo))
             batch = gateway.store.ingest.submit(
                 caller.key,
                 model.name,
                 [NewItem(admitted)],
                 requested_model=asked.model,
-                idempotency=idempotency_of(request, map(msgspec.json.encode, (model.name, admitted, asked.echo))),
+                idempotency=idempotency_of(request, parts),
                 reserve_bytes=gateway.settings.min_free_mb * MB,
                 origin=Origin("response", details, asked.window_s),
             )

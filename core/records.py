@@ -1,0 +1,474 @@
+"""The serialized form of `core`'s types: in the store, and between a gateway and a worker, which may be two releases.
+
+A record's field names and their order are the format. Never rename, reorder or remove one, and give a new one a
+default, so that older bytes can still be read. The types that the records copy are free to change.
+
+They are plain dataclasses, which msgspec reads and writes, because `core` imports only the standard library.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from slackwater.core.activity import Snapshot
+from slackwater.core.errors import Failure, Kind
+from slackwater.core.models import Abilities, Controls, Prices
+from slackwater.core.requests import EncodeRequest, GenerateRequest, Image, Request, Sampling, Tool, Tools
+from slackwater.core.results import Choice, Delta, Encoding, Generation, TokenLogprob, ToolCall, Usage
+
+_FinishReason = Literal["stop", "length", "tool_calls"]
+_CONTROLS = Controls()
+
+
+@dataclass(slots=True)
+class SamplingRecord:
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    n: int = 1
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+
+    @classmethod
+    def of(cls, value: Sampling) -> Self:
+        return cls(
+            value.temperature,
+            value.top_p,
+            value.top_k,
+            value.presence_penalty,
+            value.frequency_penalty,
+            value.repetition_penalty,
+            value.logit_bias,
+            value.seed,
+            value.n,
+            value.max_tokens,
+            value.stop,
+            value.ignore_eos,
+            value.logprobs,
+        )
+
+    def load(self) -> Sampling:
+        return Sampling(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self.logit_bias,
+            seed=self.seed,
+            n=self.n,
+            max_tokens=self.max_tokens,
+            stop=self.stop,
+            ignore_eos=self.ignore_eos,
+            logprobs=self.logprobs,
+        )
+
+
+@dataclass(slots=True)
+class ToolRecord:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+    @classmethod
+    def of(cls, value: Tool) -> Self:
+        return cls(value.name, value.description, value.parameters)
+
+    def load(self) -> Tool:
+        return Tool(name=self.name, description=self.description, parameters=self.parameters)
+
+
+@dataclass(slots=True)
+class ToolsRecord:
+    offered: tuple[ToolRecord, ...]
+    required: bool = False
+    named: str | None = None
+    parallel: bool = True
+
+    @classmethod
+    def of(cls, value: Tools) -> Self:
+        return cls(tuple(map(ToolRecord.of, value.offered)), value.required, value.named, value.parallel)
+
+    def load(self) -> Tools:
+        return Tools(
+            offered=tuple(map(ToolRecord.load, self.offered)),
+            required=self.required,
+            named=self.named,
+            parallel=self.parallel,
+        )
+
+
+@dataclass(slots=True)
+class ImageRecord:
+    url: str
+    message: int
+    offset: int
+    low_detail: bool = False
+
+    @classmethod
+    def of(cls, value: Image) -> Self:
+        return cls(value.url, value.message, value.offset, value.low_detail)
+
+    def load(self) -> Image:
+        return Image(url=self.url, message=self.message, offset=self.offset, low_detail=self.low_detail)
+
+
+@dataclass(slots=True)
+class GenerateRequestRecord:
+    messages: list[dict[str, Any]] | None = None
+    text: str | None = None
+    token_ids: list[int] | None = None
+    sampling: SamplingRecord = field(default_factory=SamplingRecord)
+    tools: ToolsRecord | None = None
+    schema: dict[str, Any] | None = None
+    images: tuple[ImageRecord, ...] = ()
+    template_kwargs: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, value: GenerateRequest) -> Self:
+        return cls(
+            value.messages,
+            value.text,
+            value.token_ids,
+            SamplingRecord.of(value.sampling),
+            ToolsRecord.of(value.tools) if value.tools else None,
+            value.schema,
+            tuple(map(ImageRecord.of, value.images)),
+            value.template_kwargs,
+        )
+
+    def load(self) -> GenerateRequest:
+        return GenerateRequest(
+            messages=self.messages,
+            text=self.text,
+            token_ids=self.token_ids,
+            sampling=self.sampling.load(),
+            tools=self.tools.load() if self.tools else None,
+            schema=self.schema,
+            images=tuple(map(ImageRecord.load, self.images)),
+            template_kwargs=self.template_kwargs,
+        )
+
+
+@dataclass(slots=True)
+class EncodeRequestRecord:
+    texts: tuple[str, ...]
+    query: str | None = None
+    pooling: Literal["mean", "cls"] | None = None
+    truncate: bool = False
+    top_k: int | None = None
+    dimensions: int | None = None
+    form: str = ""
+
+    @classmethod
+    def of(cls, value: EncodeRequest) -> Self:
+        return cls(value.texts, value.query, value.pooling, value.truncate, value.top_k, value.dimensions, value.form)
+
+    def load(self) -> EncodeRequest:
+        return EncodeRequest(
+            texts=self.texts,
+            query=self.query,
+            pooling=self.pooling,
+            truncate=self.truncate,
+            top_k=self.top_k,
+            dimensions=self.dimensions,
+            form=self.form,
+        )
+
+
+def request_record(request: Request) -> GenerateRequestRecord | EncodeRequestRecord:
+    return EncodeRequestRecord.of(request) if isinstance(request, EncodeRequest) else GenerateRequestRecord.of(request)
+
+
+@dataclass(slots=True)
+class FailureRecord:
+    kind: Kind
+    message: str
+    param: str | None = None
+
+    @classmethod
+    def of(cls, value: Failure) -> Self:
+        return cls(value.kind, value.message, value.param)
+
+    def load(self) -> Failure:
+        return Failure(kind=self.kind, message=self.message, param=self.param)
+
+
+@dataclass(slots=True)
+class TokenUsageRecord:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+    @classmethod
+    def of(cls, value: Usage) -> Self:
+        return cls(value.prompt_tokens, value.cached_tokens, value.completion_tokens)
+
+    def load(self) -> Usage:
+        return Usage(
+            prompt_tokens=self.prompt_tokens, cached_tokens=self.cached_tokens, completion_tokens=self.completion_tokens
+        )
+
+
+@dataclass(slots=True)
+class TokenLogprobRecord:
+    token: str
+    logprob: float
+    top: tuple[tuple[str, float], ...] = ()
+
+    @classmethod
+    def of(cls, value: TokenLogprob) -> Self:
+        return cls(value.token, value.logprob, value.top)
+
+    def load(self) -> TokenLogprob:
+        return TokenLogprob(token=self.token, logprob=self.logprob, top=self.top)
+
+
+@dataclass(slots=True)
+class ToolCallRecord:
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+    @classmethod
+    def of(cls, value: ToolCall) -> Self:
+        return cls(value.index, value.id, value.name, value.arguments)
+
+    def load(self) -> ToolCall:
+        return ToolCall(index=self.index, id=self.id, name=self.name, arguments=self.arguments)
+
+
+@dataclass(slots=True)
+class ChoiceRecord:
+    text: str
+    finish_reason: _FinishReason
+    logprobs: tuple[TokenLogprobRecord, ...] = ()
+    reasoning: str = ""
+    calls: tuple[ToolCallRecord, ...] = ()
+    structured: bool = False
+
+    @classmethod
+    def of(cls, value: Choice) -> Self:
+        return cls(
+            value.text,
+            value.finish_reason,
+            tuple(map(TokenLogprobRecord.of, value.logprobs)),
+            value.reasoning,
+            tuple(map(ToolCallRecord.of, value.calls)),
+            value.structured,
+        )
+
+    def load(self) -> Choice:
+        return Choice(
+            text=self.text,
+            finish_reason=self.finish_reason,
+            logprobs=tuple(map(TokenLogprobRecord.load, self.logprobs)),
+            reasoning=self.reasoning,
+            calls=tuple(map(ToolCallRecord.load, self.calls)),
+            structured=self.structured,
+        )
+
+
+@dataclass(slots=True)
+class GenerationRecord:
+    choices: tuple[ChoiceRecord, ...]
+    usage: TokenUsageRecord
+
+    @classmethod
+    def of(cls, value: Generation) -> Self:
+        return cls(tuple(map(ChoiceRecord.of, value.choices)), TokenUsageRecord.of(value.usage))
+
+    def load(self) -> Generation:
+        return Generation(choices=tuple(map(ChoiceRecord.load, self.choices)), usage=self.usage.load())
+
+
+@dataclass(slots=True)
+class EncodingRecord:
+    usage: TokenUsageRecord
+    vectors: tuple[bytes, ...] = ()
+    scores: tuple[tuple[int, float], ...] = ()
+    pooling: str | None = None
+    form: str = ""
+
+    @classmethod
+    def of(cls, value: Encoding) -> Self:
+        return cls(TokenUsageRecord.of(value.usage), value.vectors, value.scores, value.pooling, value.form)
+
+    def load(self) -> Encoding:
+        return Encoding(
+            usage=self.usage.load(), vectors=self.vectors, scores=self.scores, pooling=self.pooling, form=self.form
+        )
+
+
+@dataclass(slots=True)
+class DeltaRecord:
+    index: int = 0
+    text: str = ""
+    logprobs: tuple[TokenLogprobRecord, ...] = ()
+    finish_reason: _FinishReason | None = None
+    usage: TokenUsageRecord | None = None
+    reasoning: str = ""
+    calls: tuple[ToolCallRecord, ...] = ()
+    structured: bool = False
+    encoding: EncodingRecord | None = None
+
+    @classmethod
+    def of(cls, value: Delta) -> Self:
+        return cls(
+            value.index,
+            value.text,
+            tuple(map(TokenLogprobRecord.of, value.logprobs)),
+            value.finish_reason,
+            TokenUsageRecord.of(value.usage) if value.usage else None,
+            value.reasoning,
+            tuple(map(ToolCallRecord.of, value.calls)),
+            value.structured,
+            EncodingRecord.of(value.encoding) if value.encoding else None,
+        )
+
+    def load(self) -> Delta:
+        return Delta(
+            index=self.index,
+            text=self.text,
+            logprobs=tuple(map(TokenLogprobRecord.load, self.logprobs)),
+            finish_reason=self.finish_reason,
+            usage=self.usage.load() if self.usage else None,
+            reasoning=self.reasoning,
+            calls=tuple(map(ToolCallRecord.load, self.calls)),
+            structured=self.structured,
+            encoding=self.encoding.load() if self.encoding else None,
+        )
+
+
+@dataclass(slots=True)
+class AbilitiesRecord:
+    task: Literal["generate", "embed", "rerank"] = "generate"
+    vision: bool = False
+    reasoning: bool = False
+    tools: bool = True
+    known: bool = True
+
+    @classmethod
+    def of(cls, value: Abilities) -> Self:
+        return cls(value.task, value.vision, value.reasoning, value.tools, value.known)
+
+    def load(self) -> Abilities:
+        return Abilities(
+            task=self.task, vision=self.vision, reasoning=self.reasoning, tools=self.tools, known=self.known
+        )
+
+
+@dataclass(slots=True)
+class ControlsRecord:
+    """A model that no operator has steered is stored as `{}`, and follows the defaults of each release."""
+
+    paused: bool = _CONTROLS.paused
+    slack: float = _CONTROLS.slack
+    min_share: float = _CONTROLS.min_share
+    max_wait_s: float = _CONTROLS.max_wait_s
+    max_queued: int | None = _CONTROLS.max_queued
+    gate_close: float = _CONTROLS.gate_close
+    gate_open: float = _CONTROLS.gate_open
+
+    @classmethod
+    def of(cls, value: Controls) -> Self:
+        return cls(
+            value.paused,
+            value.slack,
+            value.min_share,
+            value.max_wait_s,
+            value.max_queued,
+            value.gate_close,
+            value.gate_open,
+        )
+
+    def load(self) -> Controls:
+        return Controls(
+            paused=self.paused,
+            slack=self.slack,
+            min_share=self.min_share,
+            max_wait_s=self.max_wait_s,
+            max_queued=self.max_queued,
+            gate_close=self.gate_close,
+            gate_open=self.gate_open,
+        )
+
+
+@dataclass(slots=True)
+class PricesRecord:
+    input: float
+    cached_input: float
+    output: float
+    queued_discount: float = 0.5
+
+    @classmethod
+    def of(cls, value: Prices) -> Self:
+        return cls(value.input, value.cached_input, value.output, value.queued_discount)
+
+    def load(self) -> Prices:
+        return Prices(
+            input=self.input, cached_input=self.cached_input, output=self.output, queued_discount=self.queued_discount
+        )
+
+
+@dataclass(slots=True)
+class SnapshotRecord:
+    device_label: str
+    device_product: str | None = None
+    memory_used: int | None = None
+    memory_total: int | None = None
+    kv_tokens: int | None = None
+    kv_in_use: int | None = None
+    cache_hit_rate: float | None = None
+    others: float | None = None
+    sync_requests: int = 0
+    flex_requests: int = 0
+    sync_share: float = 0.0
+    stuck: bool = False
+    sm_activity: float | None = None
+    unreachable: bool = False
+
+    @classmethod
+    def of(cls, value: Snapshot) -> Self:
+        return cls(
+            value.device_label,
+            value.device_product,
+            value.memory_used,
+            value.memory_total,
+            value.kv_tokens,
+            value.kv_in_use,
+            value.cache_hit_rate,
+            value.others,
+            value.sync_requests,
+            value.flex_requests,
+            value.sync_share,
+            value.stuck,
+            value.sm_activity,
+            value.unreachable,
+        )
+
+    def load(self) -> Snapshot:
+        return Snapshot(
+            device_label=self.device_label,
+            device_product=self.device_product,
+            memory_used=self.memory_used,
+            memory_total=self.memory_total,
+            kv_tokens=self.kv_tokens,
+            kv_in_use=self.kv_in_use,
+            cache_hit_rate=self.cache_hit_rate,
+            others=self.others,
+            sync_requests=self.sync_requests,
+            flex_requests=self.flex_requests,
+            sync_share=self.sync_share,
+            stuck=self.stuck,
+            sm_activity=self.sm_activity,
+            unreachable=self.unreachable,
+        )
