@@ -24,7 +24,7 @@ pytest: services browser
 	"$(BIN)/pytest" --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
 
 services browser: .venv/.dev
-	"$(BIN)/python" -m tests.$@
+	"$(BIN)/python" -m tests.support.$@
 
 # Other people's clients, which need Node.js. autobatcher and inspect_ai need different releases of `openai`.
 test-clients: services $(CLIENTS)/.installed

@@ -1,4 +1,4 @@
-"""The gateway's copy of the catalogue and of who serves what."""
+"""The gateway's cache of the models and of the workers that serve them."""
 
 import asyncio
 import time
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from slackwater.core.errors import Kind, RequestError
-from slackwater.protocol.reading import printable
+from slackwater.protocol.common.field_errors import printable
 from slackwater.store import Store, StoreUnavailable
 from slackwater.store.catalogue import by_name
 from slackwater.store.types import Key, Model, Worker
@@ -15,7 +15,7 @@ _NAMES_IN_ERROR = 5
 
 
 class Directory:
-    """While the store is down it keeps what it last read, so sync requests go on."""
+    """While the store is down, the cache keeps what it last read, so that sync requests go on."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -26,7 +26,7 @@ class Directory:
         self.workers: list[Worker] = []
 
     async def refresh(self) -> None:
-        """Callers that arrive together share one read, which began after they asked."""
+        """Concurrent callers share one read of the store, provided that it began after their call."""
         asked_at = time.monotonic()
         async with self._reading:
             if self._read_at > asked_at:

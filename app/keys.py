@@ -1,11 +1,14 @@
-"""Bearer keys. The gateway holds them all, so a request with a valid one neither waits for the store nor needs it."""
+"""Bearer keys. The gateway caches them all, so a request with a valid key does not depend on the store."""
 
 import asyncio
+import json
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from slackwater.core.errors import Kind, RequestError
 from slackwater.store import Store
-from slackwater.store.keys import key_digest
+from slackwater.store.accounts.keys import key_digest
 from slackwater.store.types import Key
 
 
@@ -30,6 +33,15 @@ class KeyCache:
 
     async def refresh(self) -> None:
         self._keys = await asyncio.to_thread(self._store.keys.by_digest)
+
+
+def issue_key(store: Store, fields: Mapping[str, Any], source: str) -> tuple[Key, str]:
+    """Create a key from the fields of a `NewKey`, record that in the audit log, and return the key with its secret."""
+    rules = dict(fields)
+    account = rules.pop("account")
+    key, secret = store.keys.create(account, **rules)
+    store.audit.record(source, f"Created the key {key.id} for {account}: {json.dumps(rules)}")
+    return key, secret
 
 
 def require_admin(key: Key) -> None:

@@ -10,8 +10,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from slackwater.app import admin
-from slackwater.app.front import Front, bad_parameter, no_route
 from slackwater.app.gateway import Gateway, running
+from slackwater.app.middleware import Middleware, bad_parameter, no_route
 from slackwater.app.openapi import document
 from slackwater.app.routes import (
     ACCOUNT,
@@ -52,7 +52,7 @@ def create_app(settings: Settings, store: Store) -> FastAPI:
         redirect_slashes=False,
         exception_handlers={HTTPException: no_route, RequestValidationError: bad_parameter},
     )
-    app.add_middleware(Front)
+    app.add_middleware(Middleware)
     # Routes are tried in order, so those on the sync path come first.
     app.include_router(run.router, prefix=ACCOUNT)
     app.include_router(run.binding)

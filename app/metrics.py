@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from slackwater.core.requests import Tier
 from slackwater.core.results import Usage
 from slackwater.store import Store, StoreUnavailable
-from slackwater.store.overview import Backlog
+from slackwater.store.reporting.overview import Backlog
 from slackwater.store.types import DeliveryState
 
 _SECONDS = (0.002, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
@@ -21,7 +21,7 @@ Sample = tuple[Sequence[str], float]
 class Metrics:
     def __init__(self, store: Store) -> None:
         self._registry = registry = CollectorRegistry()
-        registry.register(_Fleet(store))
+        registry.register(_StoreCollector(store))
 
         def seconds(name: str, text: str) -> Histogram:
             return Histogram(f"slackwater_sync_{name}_seconds", text, ["model"], registry=registry, buckets=_SECONDS)
@@ -45,12 +45,12 @@ class Metrics:
                 self._per_token.labels(model).observe((now - first_token_at) / later_tokens)
 
     def render(self) -> bytes:
-        """It reads the store, so call it in a thread."""
+        """This reads the store, so call it in a thread."""
         return generate_latest(self._registry)
 
 
 @dataclass(frozen=True, eq=False)
-class _Fleet:
+class _StoreCollector:
     store: Store
 
     def collect(self) -> list[Metric]:
@@ -61,7 +61,7 @@ class _Fleet:
         return [*families, _gauge("store_up", "1 if the store answered this scrape.", [], [((), bool(families))])]
 
     def _read(self) -> Iterator[Metric]:
-        figures, models, live = self.store.overview.figures(), self.store.catalogue.models(), self.store.workers.live()
+        figures, models, live = self.store.overview.metrics(), self.store.catalogue.models(), self.store.workers.live()
         backlogs = {model.name: figures.backlogs.get(model.name, Backlog(0, 0.0)) for model in models}
         for name, text, values in (
             ("backlog_items", "Items without a result. Scale on this.", (each.items for each in backlogs.values())),

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
 
-from slackwater.app.front import PUBLIC_PATHS
+from slackwater.app.middleware import PUBLIC_PATHS
 
 _REF = "#/components/schemas/"
 _ACCOUNT_ID = {
@@ -20,7 +20,7 @@ _ACCOUNT_ID = {
 }
 
 
-def described(
+def route_spec(
     answer: Any,
     error: Any,
     *,

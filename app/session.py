@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from slackwater.core.errors import Kind, RequestError
 from slackwater.store import Store
-from slackwater.store.sessions import SESSION_S
+from slackwater.store.accounts.sessions import SESSION_S
 from slackwater.store.types import Key
 
 COOKIE = "slackwater_session"
@@ -32,7 +32,7 @@ async def session_key(request: Request, store: Store) -> Login | None:
 
 
 def set_cookie(request: Request, response: Response, token: str | None) -> None:
-    """None takes it away."""
+    """Set the session cookie, or clear it if `token` is None."""
     secure = "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
     max_age = SESSION_S if token else 0
     response.set_cookie(COOKIE, token or "", max_age, secure=secure, httponly=True, samesite="strict")

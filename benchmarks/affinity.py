@@ -17,17 +17,17 @@ from pathlib import Path
 
 from benchmarks.long_context import save_tiny
 from benchmarks.servers import record
-from slackwater.app.routing import Preference, choose
+from slackwater.app.sync.routing import RoutingKey, choose_replica
 from slackwater.cli.bench import trace
 from slackwater.cli.bench.replay import prompt_for
 from slackwater.cli.bench.target import Target
 from slackwater.cli.bench.trace import Arrival
 from slackwater.core.requests import GenerateRequest
 from slackwater.core.settings import FIRST_RUN_MODEL
-from slackwater.engine.checkpoint import fetch
+from slackwater.engine.models.checkpoint import fetch
 from slackwater.store import Store
 from tests.fleet.processes import ADMIN_KEY, Fleet
-from tests.services import Postgres
+from tests.support.services import Postgres
 
 IN_FLIGHT = 8
 Routing = Callable[[Store], Callable[[Arrival], str | None]]
@@ -45,8 +45,8 @@ def without_header(_: Store) -> Callable[[Arrival], str | None]:
 def round_robin(store: Store) -> Callable[[Arrival], str | None]:
     """The gateway has no such mode, so this takes turns with one header value that leads to each replica."""
     workers, account = store.workers.live(), store.keys.authenticate(ADMIN_KEY).account
-    preferences = {str(value): Preference.of(account, str(value), GenerateRequest()) for value in range(64)}
-    values = {choose(workers, Counter(), preference).id: value for value, preference in preferences.items()}
+    preferences = {str(value): RoutingKey.of(account, str(value), GenerateRequest()) for value in range(64)}
+    values = {choose_replica(workers, Counter(), preference).id: value for value, preference in preferences.items()}
     turns = itertools.cycle(values.values())
     return lambda _: next(turns)
 

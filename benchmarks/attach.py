@@ -16,10 +16,10 @@ from typing import Any
 from benchmarks.servers import attached, llama_cpp, record, vllm
 from slackwater.cli.bench import figures
 from slackwater.cli.bench.backlog import Backlog, DirectBacklog, QueuedBacklog
-from slackwater.cli.bench.replay import Replay, beside, cut, fit_time_scale, replay, replay_beside
-from slackwater.cli.bench.run import Options
+from slackwater.cli.bench.replay import Replay, fit_time_scale, replay, replay_with_backlog, split_trace, with_backlog
+from slackwater.cli.bench.run import BenchOptions
 from slackwater.cli.bench.target import Target, words
-from slackwater.workers.attached.governor import WARY_S
+from slackwater.workers.backends.attached.admission import EXPECT_LIVE_S
 
 # With the flags that `slackwater doctor` advises.
 UPSTREAMS = {
@@ -49,26 +49,26 @@ async def throughput(
             await asyncio.sleep(seconds)
             return (await backlog.tokens() - first) / (time.monotonic() - began)
 
-        return await beside(backlog, count)
+        return await with_backlog(backlog, count)
 
     ours = [await rate(queued())]
     theirs = {concurrency: await rate(straight(concurrency)) for concurrency in (16, 64)}
-    await asyncio.sleep(WARY_S)  # To the queue, those were live traffic.
+    await asyncio.sleep(EXPECT_LIVE_S)  # To the queue, those were live traffic.
     ours.append(await rate(queued()))
     return {"queued": ours, "straight": theirs, "ratio": statistics.mean(ours) / max(theirs.values())}
 
 
 async def coserving(
-    ways: dict[str, tuple[Target, Callable[[], Backlog]]], server: Target, options: Options
+    ways: dict[str, tuple[Target, Callable[[], Backlog]]], server: Target, options: BenchOptions
 ) -> dict[str, Any]:
     """Every way is compared with the same replay, sent straight to the idle server."""
     arrivals, salt = options.arrivals(), secrets.token_hex()
     time_scale = await fit_time_scale(server, arrivals, options.rounds, options.busy)
     empty, loaded = Replay(), {name: Replay() for name in ways}
-    for part in cut(arrivals, time_scale, options.rounds):
+    for part in split_trace(arrivals, time_scale, options.rounds):
         empty.extend(await replay(server, part, salt))
         for name, (live, new_backlog) in ways.items():
-            loaded[name].extend(await replay_beside(live, part, f"{salt} {name}", new_backlog(), options.alone_s))
+            loaded[name].extend(await replay_with_backlog(live, part, f"{salt} {name}", new_backlog(), options.alone_s))
     results = {name: figures.summarize(empty, each, None) for name, each in loaded.items()}
     # Around live traffic the queue holds back, so its own rate alone would flatter its harvest.
     best = max(result["queued_tokens_per_s"]["alone"] for result in results.values())
@@ -77,7 +77,7 @@ async def coserving(
     return results
 
 
-async def measure(name: str, options: Options, parts: list[str], seconds: float) -> None:
+async def measure(name: str, options: BenchOptions, parts: list[str], seconds: float) -> None:
     async with UPSTREAMS[name]() as upstream, attached(upstream) as service:
         server, ours, result = upstream.target, service.target, {}
 
@@ -116,5 +116,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     for each in args.servers:
         asyncio.run(
-            measure(each, Options(args.trace, args.requests, rounds=args.rounds, alone_s=4), args.parts, args.seconds)
+            measure(
+                each, BenchOptions(args.trace, args.requests, rounds=args.rounds, alone_s=4), args.parts, args.seconds
+            )
         )

@@ -19,7 +19,7 @@ from benchmarks.idle_fleet import PeakMemory, idle_fleet
 from benchmarks.no_work import WIDTH
 from benchmarks.servers import record
 from slackwater.cli.bench.target import words
-from tests.serving import SLACKWATER, environment
+from tests.support.serving import SLACKWATER, environment
 
 SCHEMA = {"properties": {"topic": {"enum": ["billing", "login"]}, "urgent": {"type": "boolean"}}}
 STEPS = {

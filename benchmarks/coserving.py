@@ -8,7 +8,7 @@ import asyncio
 from pathlib import Path
 
 from benchmarks.servers import OUT, SERVERS
-from slackwater.cli.bench.run import Options, measure
+from slackwater.cli.bench.run import BenchOptions, measure
 
 
 async def main() -> None:
@@ -21,7 +21,7 @@ async def main() -> None:
     parser.add_argument("--rounds", type=int, default=10)
     args = parser.parse_args()
     for name in args.servers:
-        options = Options(
+        options = BenchOptions(
             args.trace,
             args.requests,
             prompt_scale=args.prompt_scale,

@@ -23,16 +23,16 @@ from benchmarks.operation import fresh, medians_ms
 from benchmarks.queueing import DurablePostgres
 from benchmarks.servers import record, slackwater
 from slackwater.cli.bench import backlog
-from slackwater.cli.bench.replay import beside
+from slackwater.cli.bench.replay import with_backlog
 from slackwater.core.activity import Activity
 from slackwater.core.errors import Failure, Kind
 from slackwater.core.settings import Settings
 from slackwater.store import Store, tables
-from slackwater.store.history import LATENCY_SLOT_S, MEASURES, SLOT_S
+from slackwater.store.reporting.history import LATENCY_SLOT_S, MEASURES, SLOT_S
 from slackwater.store.types import Webhook
-from tests.browser import chromium
 from tests.fleet.processes import ADMIN_KEY, Fleet
 from tests.store import support
+from tests.support.browser import chromium
 
 LOADS, ROUNDS, TURN_S = 3, 10, 6
 PAGES = ["", "?minutes=1440", "batches", "batches?q=nothing", "batches?status=failed", "batches/{big}"]
@@ -148,7 +148,7 @@ async def tax(operator: Callable[[str, str, float], None]) -> dict[str, Any]:
                     await asyncio.sleep(answer.ended - answer.due)
                 watching.result()
 
-        await beside(backlog.QueuedBacklog(server.target, "dashboard"), ask)
+        await with_backlog(backlog.QueuedBacklog(server.target, "dashboard"), ask)
     opened, closed = medians_ms(answers["open"]), medians_ms(answers["closed"])
     ratios = {"first_token": opened[0] / closed[0], "per_token": opened[1] / closed[1]}
     return {"open_over_closed": ratios, "closed_ms": closed, "requests": len(answers["open"])}

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import httpx
 import psutil
 
-from tests.services import free_port, wait_for
-from tests.serving import SLACKWATER, environment
+from tests.support.services import free_port, wait_for
+from tests.support.serving import SLACKWATER, environment
 
 
 class Fleet(NamedTuple):

@@ -50,9 +50,9 @@ def transformers_stream(batch: list[tuple[str, int]]) -> tuple[float, float]:
 
 @functools.cache
 def _model() -> Any:
-    from slackwater.engine.checkpoint import fetch
+    from slackwater.engine.execution.model_runner import load_runner
     from slackwater.engine.messages import Load
-    from slackwater.engine.runner import load_runner
+    from slackwater.engine.models.checkpoint import fetch
 
     return load_runner(Load(fetch(FIRST_RUN_MODEL), Path(), device="cpu", kv_cache_mb=8)).model
 

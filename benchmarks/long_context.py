@@ -19,13 +19,13 @@ import transformers
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.core.requests import Sampling, Tier
 from slackwater.core.settings import FIRST_RUN_MODEL
-from slackwater.engine import calibration
-from slackwater.engine.checkpoint import fetch
-from slackwater.engine.kv_cache import KVCache
+from slackwater.engine.execution import calibration
+from slackwater.engine.execution.model_runner import load_runner
 from slackwater.engine.messages import Load
-from slackwater.engine.runner import load_runner
-from slackwater.engine.scheduler import Scheduler
-from slackwater.engine.sequence import Sequence
+from slackwater.engine.models.checkpoint import fetch
+from slackwater.engine.scheduling.block_manager import BlockManager
+from slackwater.engine.scheduling.scheduler import Scheduler
+from slackwater.engine.scheduling.sequence import Sequence
 
 DECODES = 24
 
@@ -33,7 +33,7 @@ DECODES = 24
 def grow(name: str, lengths: list[int], kv_cache_mb: int) -> dict[int, Any]:
     """One prompt, longer each time; what was prefilled before comes from the cache."""
     runner = load_runner(Load(fetch(name), Path(), device="cpu", kv_cache_mb=kv_cache_mb))
-    scheduler = Scheduler(KVCache(runner.blocks), calibration.measure(runner, 1), 1)
+    scheduler = Scheduler(BlockManager(runner.blocks), calibration.measure(runner, 1), 1)
     tokens = np.random.default_rng(0).integers(0, runner.model.config.vocab_size, max(lengths)).tolist()
     token_bytes = runner.model.config.kv_values_per_token * runner.model.kernels.kv_itemsize
     process, results = psutil.Process(), {}

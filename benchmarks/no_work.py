@@ -6,9 +6,9 @@ import numpy as np
 import uvloop
 
 from slackwater.core.requests import EncodeRequest, Request, Tier
-from slackwater.core.results import Delta, Encoding, Usage
+from slackwater.core.results import Delta, PoolingOutput, Usage
 from slackwater.core.settings import Settings
-from tests.scripted import ScriptedBackend, prompt_of, work_as_a_process
+from tests.support.scripted import ScriptedBackend, prompt_of, work_as_a_process
 
 WIDTH = 384
 
@@ -22,7 +22,10 @@ class NoWork(ScriptedBackend):
 
     async def generate(self, request: Request, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
         if isinstance(request, EncodeRequest):
-            yield Delta(usage=Usage(1), encoding=Encoding(Usage(1), (self._dice.random(WIDTH, np.float32).tobytes(),)))
+            yield Delta(
+                usage=Usage(1),
+                pooling_output=PoolingOutput(Usage(1), (self._dice.random(WIDTH, np.float32).tobytes(),)),
+            )
         else:
             text = '{"topic": "login", "urgent": false}' if request.schema else prompt_of(request)
             yield Delta(0, text, finish_reason="stop", usage=Usage(1, 0, 1), structured=bool(request.schema))

@@ -18,10 +18,10 @@ from rich import print
 
 from benchmarks.servers import CORES, Server, record, slackwater
 from slackwater.cli.bench import backlog
-from slackwater.cli.bench.replay import beside
-from slackwater.cli.bench.target import Answer, words
+from slackwater.cli.bench.replay import with_backlog
+from slackwater.cli.bench.target import RequestTiming, words
 from slackwater.core.settings import FIRST_RUN_MODEL
-from slackwater.engine.checkpoint import fetch
+from slackwater.engine.models.checkpoint import fetch
 
 KV_CACHE_MB = 512
 
@@ -30,7 +30,7 @@ def fresh(count: int) -> str:
     return words(count, secrets.token_hex())
 
 
-def medians_ms(answers: list[Answer]) -> tuple[float, float]:
+def medians_ms(answers: list[RequestTiming]) -> tuple[float, float]:
     assert not any(answer.error for answer in answers)
     first_s, per_token_s = zip(*((answer.first_token_s, answer.per_token_s) for answer in answers), strict=True)
     return 1000 * statistics.median(first_s), 1000 * statistics.median(per_token_s)
@@ -72,7 +72,7 @@ async def ingest(server: Server) -> dict[str, Any]:
     target = server.target
     body = await backlog.submit_body(itertools.islice(backlog.items(0), 100_000))
 
-    async def live_until(done: asyncio.Future[Any]) -> list[Answer]:
+    async def live_until(done: asyncio.Future[Any]) -> list[RequestTiming]:
         answers = []
         while not done.done():
             answers.append(answer := await target.stream(fresh(64), 12))
@@ -121,7 +121,7 @@ async def neighbour(server: Server) -> dict[str, Any]:
             resumes.append(await changes(8, working=False))
         return {"changes_after_start_s": pauses, "changes_after_end_s": resumes}
 
-    return await beside(backlog.QueuedBacklog(server.target, secrets.token_hex()), rounds)
+    return await with_backlog(backlog.QueuedBacklog(server.target, secrets.token_hex()), rounds)
 
 
 async def memory(server: Server) -> dict[str, Any]:

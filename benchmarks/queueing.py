@@ -26,8 +26,8 @@ from slackwater.cli.bench.target import words
 from slackwater.core.settings import Settings
 from slackwater.store import Store
 from tests.fleet.processes import ADMIN_KEY, AI, Fleet, Member
-from tests.services import Postgres, Redis
 from tests.store import support
+from tests.support.services import Postgres, Redis
 
 PAYLOAD_BYTES, ROUNDS, ITEMS = 1000, 3, 50_000
 SLOTS, BATCH = 512, 5000

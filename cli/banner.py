@@ -24,7 +24,7 @@ _EXAMPLES: dict[str, list[dict[str, object]]] = {
 
 
 def banner(settings: Settings, models: Sequence[str], admin_key: str, task: str = "generate") -> str:
-    """`task` is the first model's."""
+    """`task` is the task of the first model, which the example commands call."""
     question, *batch = _EXAMPLES[task]
     url = local_url(settings)
     run_url = f"{url}/client/v4/accounts/local/ai/run/{quote(models[0], safe='/@')}"

@@ -1,8 +1,8 @@
-"""A child process, seen from both sides.
+"""Starts a child process, and is that process's entry point.
 
-A child's standard input is a two-way pipe to its parent. Its arguments arrive there, which keeps secrets out of
-process listings, and it reports back on it. The child ends when the pipe closes, so no death of a parent leaves an
-orphan, and the parent learns of the child's end the same way.
+A child's standard input is a two-way pipe to its parent. Its arguments arrive there, which keeps secrets out of process
+listings, and it reports back on it. The child exits when the pipe closes, so no death of a parent leaves an orphan, and
+the parent learns of the child's exit the same way.
 """
 
 import importlib
@@ -19,7 +19,8 @@ from slackwater.core.errors import SlackwaterError
 from slackwater.core.logs import start_logging
 from slackwater.core.settings import Settings
 
-Report = Callable[[object], None]
+SendToParent = Callable[[object], None]
+"""Sends a message from a child, which its parent reads with `Child.receive`."""
 
 
 class Child:
@@ -38,11 +39,11 @@ class Child:
             # -P keeps files in the working folder from shadowing packages.
             command = [sys.executable, "-P", "-m", "slackwater.cli.child", role]
             self.process = subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=fds, env=environment)
-        with suppress(OSError):  # It has died already, which `receive` will show.
+        with suppress(OSError):  # The child has died already, which `receive` will show.
             self.pipe.send((settings, arguments))
 
     def receive(self) -> object | None:
-        """The next thing that it reported, a `SlackwaterError` that ended it, or None once it has gone."""
+        """The child's next message, the `SlackwaterError` that ended it, or None once it has exited."""
         try:
             message: object = self.pipe.recv()
         except (EOFError, OSError):
@@ -50,7 +51,7 @@ class Child:
         return message
 
     def reap(self, wait_s: float = 0.0) -> str:
-        """Kill it unless it ends in time, and say how it ended."""
+        """Kill the child unless it exits within `wait_s`, and describe how it ended."""
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(wait_s)
         self.process.kill()
@@ -59,7 +60,7 @@ class Child:
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
 
-def _end_with(parent: Connection) -> None:
+def _exit_with_parent(parent: Connection) -> None:
     parent.poll(None)
     os._exit(1)
 
@@ -72,7 +73,7 @@ def _main(role: str) -> None:
         settings, arguments = parent.recv()
     except EOFError:
         return
-    threading.Thread(target=_end_with, args=(parent,), name="lifeline", daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), name="parent-watcher", daemon=True).start()
     start_logging(settings.log_format, role)
     try:
         importlib.import_module(f"slackwater.cli.roles.{role}").run(parent.send, settings, *arguments)

@@ -16,7 +16,7 @@ def server_url(settings: Settings) -> str:
 
 
 def connect(settings: Settings) -> Client:
-    """Somebody is waiting, so it does not try again."""
+    """A client that does not retry, because a user is waiting for the command."""
     key = os.environ.get("SLACKWATER_API_KEY") or read_admin_key(settings)
     if key is None:
         raise SlackwaterError(

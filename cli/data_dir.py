@@ -3,6 +3,7 @@
 import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import IO
 
 from slackwater.core.errors import StartupError
 from slackwater.core.settings import Settings
@@ -18,12 +19,20 @@ def create(settings: Settings) -> None:
 
 
 @contextmanager
-def sole_use(settings: Settings) -> Iterator[None]:
+def lock(settings: Settings) -> Iterator[None]:
     create(settings)
-    with (settings.data_dir / "serve.lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            message = f"Another Slackwater is using {settings.data_dir}; stop it, or choose another --data-dir."
-            raise StartupError(message) from None
+    with (settings.data_dir / "serve.lock").open("a") as file:
+        if not try_lock(file):
+            raise StartupError(
+                f"Another Slackwater is using {settings.data_dir}; stop it, or choose another --data-dir."
+            )
         yield
+
+
+def try_lock(file: IO[str]) -> bool:
+    """Take an exclusive lock that lasts until `file` is closed. False if somebody else holds it."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

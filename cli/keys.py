@@ -1,6 +1,5 @@
 """The admin key that is saved in the data folder, and new keys for accounts."""
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,7 +26,7 @@ def read_admin_key(settings: Settings) -> str | None:
 
 
 def ensure_admin_key(settings: Settings) -> str:
-    from slackwater.store.keys import new_key_secret
+    from slackwater.store.accounts.keys import new_key_secret
 
     if key := read_admin_key(settings):
         return key
@@ -40,21 +39,19 @@ def save_admin_key(settings: Settings, key: str) -> None:
         file.write(key + "\n")
 
 
-def create(settings: Settings, body: Mapping[str, object]) -> str:
+def create_key_offline(settings: Settings, body: Mapping[str, object]) -> str:
     """What `POST /admin/keys` does, for when no server is running."""
+    from slackwater.app.keys import issue_key
     from slackwater.protocol.admin import NewKey
-    from slackwater.protocol.schema import validate
+    from slackwater.protocol.common.body import validated_fields
     from slackwater.store import Store
     from slackwater.store.catalogue import by_name
 
-    rules = validate(NewKey, body).model_dump(exclude_unset=True)
-    account = rules.pop("account")
+    rules = validated_fields(NewKey, body)
     with Store.open(settings) as store:
         if "models" in rules:
             names = by_name(store.catalogue.models())
             if unknown := set(rules["models"]) - names.keys():
                 raise SlackwaterError(f"No model is named {unknown.pop()}; serve it first.")
             rules["models"] = sorted({names[name].name for name in rules["models"]})
-        key, secret = store.keys.create(account, **rules)
-        store.audit.record("the command line", f"Created the key {key.id} for {account}: {json.dumps(rules)}")
-    return secret
+        return issue_key(store, rules, "the command line")[1]

@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
-from slackwater.cli import admin, batches
 from slackwater.cli.bench.command import bench
 from slackwater.cli.bulk.command import run
+from slackwater.cli.commands import admin, batches
+from slackwater.cli.commands.status import status
 from slackwater.cli.config import load_settings
 from slackwater.cli.flags import STORE, with_flags
-from slackwater.cli.status import status
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import Settings
 
@@ -45,7 +45,7 @@ def serve(**flags: Any) -> None:
 
     Every flag is also a variable, such as SLACKWATER_PORT, and a key in the --config file.
     """
-    from slackwater.cli.serve import serve
+    from slackwater.cli.commands.serve import serve
 
     serve(load_settings(flags, os.environ))
 
@@ -54,7 +54,7 @@ def serve(**flags: Any) -> None:
 @with_flags([*_SERVICE, *_GATEWAY.split()])
 def gateway(**flags: Any) -> None:
     """Run one gateway of a fleet: the HTTP API."""
-    from slackwater.cli.fleet import gateway
+    from slackwater.cli.commands.fleet import gateway
 
     gateway(load_settings(flags, os.environ))
 
@@ -63,7 +63,7 @@ def gateway(**flags: Any) -> None:
 @with_flags([*_SERVICE, *_WORKER.split()])
 def worker(**flags: Any) -> None:
     """Run this machine's part of a fleet: a replica of each model on each device."""
-    from slackwater.cli.serve import worker
+    from slackwater.cli.commands.serve import worker
 
     worker(load_settings(flags, os.environ))
 
@@ -72,7 +72,7 @@ def worker(**flags: Any) -> None:
 @with_flags([*_SERVICE, *_TASKS.split()])
 def tasks(**flags: Any) -> None:
     """Run a fleet's webhook deliveries, recovery of dead leases, and retention."""
-    from slackwater.cli.fleet import tasks
+    from slackwater.cli.commands.fleet import tasks
 
     tasks(load_settings(flags, os.environ))
 
@@ -81,7 +81,7 @@ def tasks(**flags: Any) -> None:
 @with_flags(STORE)
 def migrate(**flags: Any) -> None:
     """Create the database's tables, or bring them up to this release."""
-    from slackwater.cli.fleet import migrate
+    from slackwater.cli.commands.fleet import migrate
 
     migrate(load_settings(flags, os.environ))
 
@@ -90,7 +90,7 @@ def migrate(**flags: Any) -> None:
 @with_flags(STORE)
 def copy_database(**flags: Any) -> None:
     """Copy the SQLite installation in --data-dir into the empty PostgreSQL database at --database-url."""
-    from slackwater.cli.fleet import copy
+    from slackwater.cli.commands.fleet import copy
 
     copy(load_settings(flags, os.environ))
 
@@ -99,7 +99,7 @@ def copy_database(**flags: Any) -> None:
 @with_flags(STORE)
 def workers(**flags: Any) -> None:
     """List the workers."""
-    from slackwater.cli.operate import list_workers
+    from slackwater.cli.commands.operate import list_workers
 
     list_workers(load_settings(flags, os.environ))
 
@@ -112,7 +112,7 @@ def drain(
     **flags: Any,
 ) -> None:
     """Make workers give back their queued items, finish their live requests, and exit."""
-    from slackwater.cli.operate import drain
+    from slackwater.cli.commands.operate import drain
 
     drain(load_settings(flags, os.environ), names or [], wait=wait)
 
@@ -121,21 +121,21 @@ def drain(
 @with_flags([*_SERVICE, *_WORKER.split()])
 def doctor(**flags: Any) -> None:
     """Check the store, Redis, the device, NVML and each attached server. Give it the flags that you serve with."""
-    from slackwater.cli.doctor import doctor
+    from slackwater.cli.commands.doctor import doctor
 
     doctor(load_settings(flags, os.environ))
 
 
-class _Checked(StrEnum):
+class _Role(StrEnum):
     WORKER = "worker"
     TASKS = "tasks"
 
 
 @app.command()
 @with_flags(STORE)
-def health(role: _Checked, **flags: Any) -> None:
+def health(role: _Role, **flags: Any) -> None:
     """Exit with 0 if a process of this role on this machine is making progress. A gateway has /health/ready."""
-    from slackwater.cli.operate import check_health
+    from slackwater.cli.commands.operate import check_health
 
     check_health(load_settings(flags, os.environ), role)
 

@@ -11,7 +11,7 @@ from slackwater.core.errors import StartupError
 from slackwater.core.settings import Settings
 
 ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-"""Each with its loopback address."""
+"""The wildcard addresses, each with its loopback address."""
 _BACKLOG = 2048
 
 
@@ -33,7 +33,7 @@ def address_towards_store(settings: Settings) -> str:
 
 def bind(settings: Settings) -> socket.socket:
     """Take the port without listening yet, so that clients are refused, not left hanging, while models download."""
-    with _explained(settings):
+    with _explain_errors(settings):
         listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -42,12 +42,12 @@ def bind(settings: Settings) -> socket.socket:
 
 
 def listen(listener: socket.socket, settings: Settings) -> None:
-    with _explained(settings):
+    with _explain_errors(settings):
         listener.listen(_BACKLOG)
 
 
 @contextmanager
-def _explained(settings: Settings) -> Iterator[None]:
+def _explain_errors(settings: Settings) -> Iterator[None]:
     try:
         yield
     except OSError as error:

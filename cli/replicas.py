@@ -1,12 +1,12 @@
 """The replicas that one command runs: their names, devices, ports and shares of memory."""
 
-import fcntl
 import itertools
 import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from slackwater.cli.data_dir import try_lock
 from slackwater.cli.roles import Replica
 from slackwater.core.attachments import attachments
 from slackwater.core.errors import StartupError
@@ -14,18 +14,17 @@ from slackwater.core.settings import Settings
 
 
 @contextmanager
-def seat(settings: Settings) -> Iterator[str]:
-    """A name that no other running command has, and that this one has again after a restart.
+def instance_name(settings: Settings) -> Iterator[str]:
+    """A name that no other running command has, and that this command gets again after a restart.
 
-    It is the host's name and a few random digits, kept in the first file of a row that nobody holds a lock on.
+    It is the host's name and a few random digits. The digits are kept in numbered files, and each command locks the
+    first file that is free.
     """
     folder = settings.data_dir / "seats"
     folder.mkdir(exist_ok=True)
     for number in itertools.count():
         with (folder / str(number)).open("a+") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not try_lock(file):
                 continue
             file.seek(0)
             if not (digits := file.read()):
@@ -35,7 +34,7 @@ def seat(settings: Settings) -> Iterator[str]:
             return
 
 
-def plan_replicas(settings: Settings, seat: str) -> list[Replica]:
+def plan_replicas(settings: Settings, instance_name: str) -> list[Replica]:
     """Every model on every device, and then each attached server."""
     pairs = list(itertools.product(devices_of(settings), _memory_shares(settings).items()))
     attached = attachments(settings)
@@ -43,10 +42,10 @@ def plan_replicas(settings: Settings, seat: str) -> list[Replica]:
         raise StartupError(f"--worker-port must leave room for {count} ports in a row.")
     replicas = []
     for at, (device, (model, share)) in enumerate(pairs):
-        name = f"{seat}/{model}" if device == "auto" else f"{seat}/{device}/{model}"
+        name = f"{instance_name}/{model}" if device == "auto" else f"{instance_name}/{device}/{model}"
         replicas.append(Replica(name, model, device, settings.worker_port and settings.worker_port + at, share))
     for at, each in enumerate(attached, len(pairs)):
-        name = f"{seat}/{each.root.partition('://')[2]}/{each.name}"
+        name = f"{instance_name}/{each.root.partition('://')[2]}/{each.name}"
         replicas.append(
             Replica(name, each.name, settings.device, settings.worker_port and settings.worker_port + at, 1.0, each)
         )

@@ -15,13 +15,13 @@ log = logging.getLogger(__name__)
 FIRST_DELAY_S = 0.25
 LONGEST_DELAY_S = 30.0
 STEADY_AFTER_S = 30.0
-"""A child that was ready for this long starts its next run of failures with the first delay."""
+"""After a child has been ready for this long, its restart backoff goes back to `FIRST_DELAY_S`."""
 FIRST_START_TRIES = 3
 
 
 @dataclass
 class Service:
-    """One job, and the child that is doing it now. A child's first report means that it is ready."""
+    """A supervised service, and the child that runs it now. A child's first message means that it is ready."""
 
     name: str
     spawn: Callable[[], Child]
@@ -35,14 +35,14 @@ class Service:
 class Supervisor:
     def __init__(self, services: Sequence[Service]) -> None:
         self.services = list(services)
-        """Those that have not drained."""
+        """The services that have not drained."""
 
     @property
     def ready(self) -> bool:
         return all(service.ready_at is not None for service in self.services)
 
     def watch(self, timeout_s: float | None = None) -> None:
-        """Start what is due, then wait for a child's news and act on it.
+        """Start the services that are due, then wait for a message from a child and handle it.
 
         Raises `StartupError` for a service that cannot start for the first time. One that has run is retried for ever.
         """
@@ -53,12 +53,12 @@ class Supervisor:
             elif service.child is None:
                 service.child = service.spawn()
         running = [(service, service.child) for service in self.services if service.child]
-        with_news = wait([child.pipe for _, child in running], min(waits_s, default=None))
+        readable = wait([child.pipe for _, child in running], min(waits_s, default=None))
         for service, child in running:
-            if child.pipe in with_news:
-                self._hear(service, child)
+            if child.pipe in readable:
+                self._handle_message(service, child)
 
-    def _hear(self, service: Service, child: Child) -> None:
+    def _handle_message(self, service: Service, child: Child) -> None:
         message = child.receive()
         if message == DRAINED:
             child.reap(wait_s=5)
@@ -70,15 +70,15 @@ class Supervisor:
                 log.info("The %s is running again.", service.name)
             service.ready_at, service.has_run = time.monotonic(), True
             return
-        ending = child.reap(wait_s=1)
+        exit_text = child.reap(wait_s=1)
         steady = service.ready_at is not None and time.monotonic() - service.ready_at > STEADY_AFTER_S
         service.child, service.ready_at, service.failures = None, None, 1 if steady else service.failures + 1
         if not service.has_run and (message is not None or service.failures >= FIRST_START_TRIES):
-            raise StartupError(message or f"The {service.name} cannot start: it {ending}.")
+            raise StartupError(message or f"The {service.name} cannot start: it {exit_text}.")
         delay_s = min(FIRST_DELAY_S * 2 ** min(service.failures - 1, 16), LONGEST_DELAY_S)
         service.start_at = time.monotonic() + delay_s
         log.warning(
-            "The %s %s and starts again in %g s.%s", service.name, ending, delay_s, f" {message}" * bool(message)
+            "The %s %s and starts again in %g s.%s", service.name, exit_text, delay_s, f" {message}" * bool(message)
         )
 
     def stop(self, wait_s: float) -> None:

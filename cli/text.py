@@ -9,10 +9,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def one_line(text: str, most: int = 200) -> str:
-    """A model's text or a user's cell must not be able to command the terminal."""
-    shown = "".join(char if char.isprintable() else " " for char in text[: most + 1])
-    return shown if len(shown) <= most else shown[: most - 1] + "…"
+def one_line(text: str, limit: int = 200) -> str:
+    """Shorten the text and blank its control characters, so that it cannot send escape codes to the terminal."""
+    shown = "".join(char if char.isprintable() else " " for char in text[: limit + 1])
+    return shown if len(shown) <= limit else shown[: limit - 1] + "…"
 
 
 def duration(seconds: float) -> str:

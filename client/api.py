@@ -1,4 +1,4 @@
-"""The calls."""
+"""The `Client` class."""
 
 import os
 import time
@@ -76,13 +76,13 @@ class Client:
         self.close()
 
     def run(self, model: str, request: Request, *, affinity: str | None = None) -> Answer:
-        """A live request. Those with equal `affinity` reach the same replica, and its cache."""
-        response = self._send("POST", _run_path(model), _live(request, affinity, stream=False), repeatable=False)
+        """Run a sync request. Requests with equal `affinity` reach the same replica, and so its prefix cache."""
+        response = self._send("POST", _run_path(model), _sync_body(request, affinity, stream=False), repeatable=False)
         return self._decode(response, _Envelope[Answer]).result
 
     def stream(self, model: str, request: Request, *, affinity: str | None = None) -> Iterator[str]:
-        """A live request's text, as it comes. Closing the iterator stops the generation."""
-        body = _live(request, affinity, stream=True)
+        """Run a sync request, and yield its text as it is generated. Closing the iterator stops the generation."""
+        body = _sync_body(request, affinity, stream=True)
         with closing(self._send("POST", _run_path(model), body, repeatable=False, stream=True)) as response:
             for event in self._events(response):
                 if error := event.get("error"):
@@ -100,7 +100,10 @@ class Client:
         webhook_url: str | None = None,
         webhook_secret: str | None = None,
     ) -> str:
-        """Queue a batch, and return its id. Give a key of your own to make it safe to run your program again too."""
+        """Queue a batch, and return its id.
+
+        Pass your own `idempotency_key` so that rerunning your program does not queue the batch twice.
+        """
         if isinstance(requests, str | Mapping):
             requests = [requests]
         body = {"requests": list(map(_fields, requests)), "webhook_url": webhook_url, "webhook_secret": webhook_secret}
@@ -112,7 +115,7 @@ class Client:
         return self._decode(self._send("GET", _batch_path(batch_id)), _Envelope[Batch]).result
 
     def batches(self) -> Iterator[Batch]:
-        """The account's, newest first."""
+        """The account's batches, newest first."""
         after = ""
         while True:
             page = self._decode(self._send("GET", f"{_AI}/batches?limit=100{after}"), _Envelope[_Batches]).result
@@ -122,7 +125,7 @@ class Client:
             after = f"&after={page.batches[-1].id}"
 
     def wait(self, batch_id: str, timeout_s: float | None = None) -> Batch:
-        """Until it ends. Raises `TimeoutError`, and leaves it running."""
+        """Wait until the batch ends. After `timeout_s`, raise `TimeoutError` and leave the batch running."""
         began = time.monotonic()
         while (batch := self.batch(batch_id)).ended_at is None:
             if timeout_s is not None and time.monotonic() - began >= timeout_s:
@@ -131,7 +134,7 @@ class Client:
         return batch
 
     def results(self, batch_id: str, *, follow: bool = True) -> Iterator[Result]:
-        """Each once, in the order in which they finish. Without `follow`, only those that there are now."""
+        """Yield each result once, in the order in which they finish. Without `follow`, stop at those that are ready."""
         cursor = 0
         while True:
             page = self.page(batch_id, cursor)
@@ -142,23 +145,23 @@ class Client:
             time.sleep(0 if page.results else _POLL_S)
 
     def page(self, batch_id: str, cursor: int = 0) -> Page:
-        """Up to 1,000 results. Keep its cursor to go on later."""
+        """Fetch up to 1,000 results. Pass the page's `cursor` to get the next ones."""
         response = self._send("GET", f"{_batch_path(batch_id)}/results?limit={PAGE_RESULTS}&after={cursor}")
         return self._decode(response, _Envelope[Page]).result
 
     def cancel(self, batch_id: str) -> Batch:
-        """Finished items keep their results."""
+        """Cancel the batch. Finished items keep their results."""
         return self._decode(self._send("POST", f"{_batch_path(batch_id)}/cancel"), _Envelope[Batch]).result
 
     def delete(self, batch_id: str) -> None:
-        """Cancel it, and remove its prompts and results."""
+        """Cancel the batch, and remove its prompts and results."""
         self._send("DELETE", _batch_path(batch_id), repeatable=False)
 
     def models(self) -> list[Model]:
         return self._decode(self._send("GET", "/v1/models"), _Models).data
 
     def call(self, method: str, path: str, body: object = None) -> Any:
-        """Any other route: its JSON, or its text if it is CSV."""
+        """Call any other route, and return its JSON, or its text if that is CSV."""
         response = self._send(method, path, body, repeatable=method == "GET")
         is_csv = response.headers.get("content-type", "").startswith("text/csv")
         return response.text if is_csv else self._decode(response, object)
@@ -185,7 +188,7 @@ class Client:
             raise not_slackwater(self._http, response.status_code) from None
 
     def _events(self, response: httpx.Response) -> Iterator[Any]:
-        """Not by `iter_lines`, which also splits at characters that may stand in the text."""
+        """Parse server-sent events. httpx's `iter_lines` would also split at Unicode line breaks in the text."""
         rest = b""
         try:
             for data in response.iter_bytes():
@@ -210,7 +213,7 @@ def _fields(request: Request) -> dict[str, Any]:
     return {"prompt": request} if isinstance(request, str) else dict(request)
 
 
-def _live(request: Request, affinity: str | None, *, stream: bool) -> dict[str, Any]:
+def _sync_body(request: Request, affinity: str | None, *, stream: bool) -> dict[str, Any]:
     return _fields(request) | {"stream": stream} | ({"prompt_cache_key": affinity} if affinity else {})
 
 

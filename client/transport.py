@@ -31,9 +31,9 @@ def send(
     http: httpx.Client, request: httpx.Request, retry_s: float, *, repeatable: bool, stream: bool = False
 ) -> httpx.Response:
     """A call that is not `repeatable` is sent again only if the server is known not to have begun on it."""
-    waited_s, pause_s = 0.0, 0.25  # Not by the clock, which one long timeout would use up.
+    waited_s, pause_s = 0.0, 0.25  # Only pauses count towards `retry_s`, or one long timeout would use it up.
     while True:
-        asked_s, failure = 0.0, SlackwaterError()
+        retry_after_s, failure = 0.0, SlackwaterError()
         try:
             response = http.send(request, stream=stream)
             if response.is_success:
@@ -45,27 +45,29 @@ def send(
             raise SlackwaterError("The URL must start with http:// or https://; check SLACKWATER_URL.") from None
         except httpx.HTTPError as error:
             failure = unreachable(http, error)
-            again = repeatable or isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+            may_retry = repeatable or isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
         else:
-            failure = refusal = _refusal(http, response)
-            again = refusal.temporary and (repeatable or refusal.code is not None)
-            asked_s = int(after) if (after := response.headers.get("retry-after", "")).isdecimal() else 0
-        wait_s = max(asked_s, pause_s * random.uniform(0.5, 1))
-        if not again or (waited_s := waited_s + wait_s) > retry_s:
+            failure = api_error = _api_error(http, response)
+            may_retry = api_error.temporary and (repeatable or api_error.code is not None)
+            retry_after_s = int(after) if (after := response.headers.get("retry-after", "")).isdecimal() else 0
+        wait_s = max(retry_after_s, pause_s * random.uniform(0.5, 1))
+        if not may_retry or (waited_s := waited_s + wait_s) > retry_s:
             raise failure
         time.sleep(wait_s)
         pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
 
 def unreachable(http: httpx.Client, error: httpx.HTTPError) -> Unreachable:
-    return Unreachable(f"Cannot reach Slackwater at {_shown(http)} ({error}); start it, or set SLACKWATER_URL.")
+    return Unreachable(f"Cannot reach Slackwater at {_redacted_url(http)} ({error}); start it, or set SLACKWATER_URL.")
 
 
 def not_slackwater(http: httpx.Client, status: int) -> ApiError:
-    return ApiError(f"{_shown(http)} did not answer as Slackwater does (HTTP {status}); check SLACKWATER_URL.", status)
+    return ApiError(
+        f"{_redacted_url(http)} did not answer as Slackwater does (HTTP {status}); check SLACKWATER_URL.", status
+    )
 
 
-def _refusal(http: httpx.Client, response: httpx.Response) -> ApiError:
+def _api_error(http: httpx.Client, response: httpx.Response) -> ApiError:
     try:
         error = response.json()["errors"][0]
         return ApiError(error["message"], response.status_code, error["code"])
@@ -77,5 +79,5 @@ def _refusal(http: httpx.Client, response: httpx.Response) -> ApiError:
         return not_slackwater(http, response.status_code)
 
 
-def _shown(http: httpx.Client) -> str:
+def _redacted_url(http: httpx.Client) -> str:
     return str(http.base_url.copy_with(userinfo=b"")).rstrip("/")

@@ -45,10 +45,10 @@ class Failure(Struct):
 
 
 class Result(Struct):
-    """One item's."""
+    """The result of one item of a batch."""
 
     index: int = field(name="id")
-    """Its place in the submit."""
+    """The item's position in the submit."""
     answer: Answer = field(name="result")
     success: bool
     external_reference: str | None = None
@@ -84,7 +84,7 @@ class Batch(Struct):
     started_at: datetime | None = None
     ended_at: datetime | None = None
     cost: float | None = None
-    """In dollars, at the model's prices now. None if it has none."""
+    """In dollars, at the model's current prices. None if the model has no prices."""
 
 
 class Model(Struct):

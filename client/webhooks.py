@@ -14,7 +14,10 @@ class BadSignature(SlackwaterError):
 
 
 def verify_webhook(body: bytes | str, headers: Mapping[str, str], secret: str) -> dict[str, Any]:
-    """The event. Give the body exactly as it came. One that is over five minutes old is refused as a replay."""
+    """Check a webhook's signature, and return its event.
+
+    Pass the body exactly as it arrived. A webhook that is over five minutes old is rejected as a replay.
+    """
     try:
         return dict(Webhook(secret).verify(body, dict(headers.items())))
     except (WebhookVerificationError, ValueError) as error:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """A replica, now."""
+    """The current state of one replica."""
 
     device_label: str
     device_product: str | None = None
@@ -14,28 +14,28 @@ class Snapshot:
     memory_total: int | None = None
     kv_tokens: int | None = None
     kv_in_use: int | None = None
-    """Tokens' worth of blocks that running sequences hold."""
+    """The KV cache blocks that running sequences hold, in tokens."""
     cache_hit_rate: float | None = None
-    """Cached over prompt tokens, since the worker started."""
+    """Cached tokens as a share of prompt tokens, since the worker started."""
     others: float | None = None
     """Other programs' share of the device."""
     sync_requests: int = 0
     flex_requests: int = 0
     sync_share: float = 0.0
-    """Of the device's time, since the snapshot before."""
+    """The share of the device's time that sync work took since the previous snapshot."""
     stuck: bool = False
     sm_activity: float | None = None
     unreachable: bool = False
 
 
 class Activity(NamedTuple):
-    """Sums over a stretch of time. A share is a sum over the seconds in which it could be measured."""
+    """A worker's counters, summed over an interval."""
 
     seconds: float = 0.0
     sync_s: float = 0.0
     queued_s: float = 0.0
     probed_s: float = 0.0
-    """How much of `seconds` the next two cover."""
+    """The part of `seconds` in which the device's load was measured. `others_s` and `utilized_s` cover only that."""
     others_s: float = 0.0
     utilized_s: float = 0.0
     items: float = 0.0
@@ -46,8 +46,9 @@ class Activity(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """Of one sync request."""
+    """The latency of one sync request."""
 
     beside_queue: bool
+    """Whether queued work was running when the request arrived."""
     first_token_s: float
     per_token_s: float | None

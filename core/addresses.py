@@ -23,12 +23,12 @@ _IETF_PROTOCOLS = ipaddress.IPv4Network("192.0.0.0/24")
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class HostPort:
     host: str
     port: int
 
 
-def parse_url(url: str, param: str = "webhook_url") -> Target:
+def parse_url(url: str, param: str = "webhook_url") -> HostPort:
     """The host and port of a webhook URL. Errors never quote the URL, which may carry a secret."""
 
     def refusal(fix: str) -> RequestError:
@@ -47,7 +47,7 @@ def parse_url(url: str, param: str = "webhook_url") -> Target:
         raise refusal("start with http:// or https://")
     if port == 0 or not (_literal(host) or _HOST_NAME.fullmatch(host)):
         raise refusal("have a valid host and port")
-    return Target(host, port or (443 if parts.scheme == "https" else 80))
+    return HostPort(host, port or (443 if parts.scheme == "https" else 80))
 
 
 def resolve_host(host: str) -> list[str]:
@@ -55,7 +55,7 @@ def resolve_host(host: str) -> list[str]:
 
 
 class AddressGuard:
-    """A trusted caller (the admin key) may name any target; others, public addresses and those allowed."""
+    """A trusted caller (the admin key) may name any address. Others may name only public or allow-listed ones."""
 
     def __init__(self, allow: Iterable[str] = (), resolver: Resolver = resolve_host) -> None:
         """Each of `allow` is an address, a network such as 10.0.0.0/8, or a host name."""
@@ -136,7 +136,7 @@ def http_url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def shown_url(url: str) -> str:
-    """Without the parts that usually hold a secret."""
+def redact_url(url: str) -> str:
+    """The URL without its user, password and query, which often hold a secret."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

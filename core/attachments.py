@@ -21,7 +21,7 @@ class Attachment:
 def attachments(settings: Settings) -> list[Attachment]:
     names = {entry.partition("=")[0] for entry in settings.attach}
     named = {name: key for name, _, key in (entry.partition("=") for entry in settings.attach_key) if name in names}
-    # One for a name that is not attached here is sent nowhere.
+    # A NAME=KEY whose name is not attached here is ignored. A bare KEY may end in base64 padding.
     shared = [entry for entry in settings.attach_key if "=" not in entry.rstrip("=")]
     if len(shared) > 1:
         raise StartupError("--attach-key takes one KEY for all attached servers, and NAME=KEY for each that differs.")

@@ -1,4 +1,4 @@
-"""What happens to a batch, as it is announced."""
+"""The events in a batch's life that webhooks announce."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -24,9 +24,9 @@ class EventType(StrEnum):
 
 
 BATCH_EVENTS = (EventType.QUEUED, EventType.SUCCEEDED, EventType.FAILED)
-"""Workers AI's, which every batch has."""
+"""Workers AI's event types, which every batch emits."""
 OPENAI_EVENTS = tuple(kind for kind in EventType if kind.startswith(("batch.", "response.")))
-"""A batch that was made through OpenAI's API also has one of these, when it ends."""
+"""A batch that was made through OpenAI's API also emits one of these when it ends."""
 ENDPOINT_EVENTS = (*BATCH_EVENTS, *OPENAI_EVENTS)
 
 

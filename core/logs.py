@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
-"""A sync request's `x-request-id`, or the `request_id` of a batch. Tasks and threads inherit it from their starter."""
+"""A sync request's `x-request-id`, or the `request_id` of a batch. Tasks and threads inherit it when they start."""
 
 request_log = logging.getLogger("slackwater.requests")
 """One line for each request, with `extra={"fields": ...}`. It is on only with the JSON format."""

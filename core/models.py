@@ -11,20 +11,22 @@ BLOCK_TOKENS = 32
 
 
 @dataclass(frozen=True, slots=True)
-class Abilities:
+class Capabilities:
+    """What a model can do."""
+
     task: Literal["generate", "embed", "rerank"] = "generate"
     vision: bool = False
     reasoning: bool = False
     tools: bool = True
     known: bool = True
-    """False until an attached server has first answered. Its requests are taken on trust till then."""
+    """False until an attached server has first answered. Until then its model's task is only a guess."""
 
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
     name: str
     context_length: int
-    abilities: Abilities = Abilities()
+    capabilities: Capabilities = Capabilities()
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +35,7 @@ class Device:
     uuid: str | None = None
     """A GPU's UUID as NVML spells it (`GPU-…`), because NVML's order is not CUDA's."""
     label: str = field(default="the CPU", compare=False)
-    """What people call it, in the middle of a sentence."""
+    """The device's name in messages, worded to fit in the middle of a sentence."""
     product: str | None = field(default=None, compare=False)
 
 
@@ -52,7 +54,7 @@ class Controls:
     gate_close: float = 0.30
     """The gate closes when other processes use more than this share of the device; 1 never closes it."""
     gate_open: float = 0.15
-    """It opens again when they use less than this."""
+    """The gate opens again when other processes use less than this share."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,9 +11,9 @@ from typing import Any, Literal, Self
 
 from slackwater.core.activity import Snapshot
 from slackwater.core.errors import Failure, Kind
-from slackwater.core.models import Abilities, Controls, Prices
+from slackwater.core.models import Capabilities, Controls, Prices
 from slackwater.core.requests import EncodeRequest, GenerateRequest, Image, Request, Sampling, Tool, Tools
-from slackwater.core.results import Choice, Delta, Encoding, Generation, TokenLogprob, ToolCall, Usage
+from slackwater.core.results import Choice, Delta, Generation, PoolingOutput, TokenLogprob, ToolCall, Usage
 
 _FinishReason = Literal["stop", "length", "tool_calls"]
 _CONTROLS = Controls()
@@ -291,7 +291,7 @@ class GenerationRecord:
 
 
 @dataclass(slots=True)
-class EncodingRecord:
+class PoolingOutputRecord:
     usage: TokenUsageRecord
     vectors: tuple[bytes, ...] = ()
     scores: tuple[tuple[int, float], ...] = ()
@@ -299,11 +299,11 @@ class EncodingRecord:
     form: str = ""
 
     @classmethod
-    def of(cls, value: Encoding) -> Self:
+    def of(cls, value: PoolingOutput) -> Self:
         return cls(TokenUsageRecord.of(value.usage), value.vectors, value.scores, value.pooling, value.form)
 
-    def load(self) -> Encoding:
-        return Encoding(
+    def load(self) -> PoolingOutput:
+        return PoolingOutput(
             usage=self.usage.load(), vectors=self.vectors, scores=self.scores, pooling=self.pooling, form=self.form
         )
 
@@ -318,7 +318,7 @@ class DeltaRecord:
     reasoning: str = ""
     calls: tuple[ToolCallRecord, ...] = ()
     structured: bool = False
-    encoding: EncodingRecord | None = None
+    encoding: PoolingOutputRecord | None = None
 
     @classmethod
     def of(cls, value: Delta) -> Self:
@@ -331,7 +331,7 @@ class DeltaRecord:
             value.reasoning,
             tuple(map(ToolCallRecord.of, value.calls)),
             value.structured,
-            EncodingRecord.of(value.encoding) if value.encoding else None,
+            PoolingOutputRecord.of(value.pooling_output) if value.pooling_output else None,
         )
 
     def load(self) -> Delta:
@@ -344,12 +344,12 @@ class DeltaRecord:
             reasoning=self.reasoning,
             calls=tuple(map(ToolCallRecord.load, self.calls)),
             structured=self.structured,
-            encoding=self.encoding.load() if self.encoding else None,
+            pooling_output=self.encoding.load() if self.encoding else None,
         )
 
 
 @dataclass(slots=True)
-class AbilitiesRecord:
+class CapabilitiesRecord:
     task: Literal["generate", "embed", "rerank"] = "generate"
     vision: bool = False
     reasoning: bool = False
@@ -357,11 +357,11 @@ class AbilitiesRecord:
     known: bool = True
 
     @classmethod
-    def of(cls, value: Abilities) -> Self:
+    def of(cls, value: Capabilities) -> Self:
         return cls(value.task, value.vision, value.reasoning, value.tools, value.known)
 
-    def load(self) -> Abilities:
-        return Abilities(
+    def load(self) -> Capabilities:
+        return Capabilities(
             task=self.task, vision=self.vision, reasoning=self.reasoning, tools=self.tools, known=self.known
         )
 

@@ -55,7 +55,7 @@ class Tools:
         return tuple(tool for tool in self.offered if self.named in (None, tool.name))
 
     def nested(self) -> list[dict[str, Any]]:
-        """As chat templates and OpenAI-compatible servers take them."""
+        """The tools in OpenAI's nested format, which chat templates and attached servers take."""
         functions = (
             {"name": tool.name, "description": tool.description, "parameters": deepcopy(tool.parameters)}
             for tool in self.offered
@@ -69,7 +69,7 @@ class Image:
     """A data URL, or an address that the worker fetches."""
     message: int
     offset: int
-    """Where it stands in that message's `content`."""
+    """The image's character offset in the `content` of `messages[message]`."""
     low_detail: bool = False
 
 
@@ -113,17 +113,17 @@ Pooling = Literal["mean", "cls"]
 
 @dataclass(frozen=True, slots=True)
 class EncodeRequest:
-    """A vector for each text or, with a `query`, each text's score against it."""
+    """A pooling request: it asks for each text's embedding or, with a `query`, each text's score against it."""
 
     texts: tuple[str, ...]
     query: str | None = None
     pooling: Pooling | None = None
-    """None is the model's own."""
+    """None uses the model's default pooling."""
     truncate: bool = False
     top_k: int | None = None
     dimensions: int | None = None
     form: str = ""
-    """How the client wants the answer written. It is carried to the result, which may be read long after."""
+    """The response format that the client asked for. It is copied to the result, which may be read much later."""
 
     @property
     def choices(self) -> int:

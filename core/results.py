@@ -39,7 +39,7 @@ class TokenLogprob:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """A whole call or, in a stream, a piece of one. Only its first piece has the id and the name."""
+    """A whole call or, in a stream, a fragment of one. Only the first fragment has the id and the name."""
 
     index: int
     id: str = ""
@@ -48,14 +48,14 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
-class Encoding:
+class PoolingOutput:
     """The answer to an `EncodeRequest`: vectors or scores."""
 
     usage: Usage
     vectors: tuple[bytes, ...] = ()
     """Each is little-endian float32."""
     scores: tuple[tuple[int, float], ...] = ()
-    """With the index of each text, best first."""
+    """Pairs of a text's index and its score, best first."""
     pooling: str | None = None
     form: str = ""
 
@@ -69,7 +69,7 @@ class Encoding:
 
 @dataclass(frozen=True, slots=True)
 class Delta:
-    """A piece of choice `index`. Each choice ends with one finish reason; the last delta of all carries the usage."""
+    """Part of choice `index`. Each choice ends with one finish reason; the last delta of all carries the usage."""
 
     index: int = 0
     text: str = ""
@@ -79,9 +79,9 @@ class Delta:
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     structured: bool = False
-    """Beside the finish reason: the text was held to a schema."""
-    encoding: Encoding | None = None
-    """The whole answer to an `EncodeRequest`, in the only delta."""
+    """Set with the finish reason, if the text was constrained by a JSON schema."""
+    pooling_output: PoolingOutput | None = None
+    """The whole output of an `EncodeRequest`, whose stream has just this one delta."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,23 +113,26 @@ class Generation:
             assert finish_reason is not None, "a whole stream finishes every choice"
             logprobs = tuple(entry for part in parts for entry in part.logprobs)
             text, reasoning = "".join(part.text for part in parts), "".join(part.reasoning for part in parts)
-            calls = _joined(piece for part in parts for piece in part.calls)
+            calls = _merge_calls(fragment for part in parts for fragment in part.calls)
             choices.append(Choice(text, finish_reason, logprobs, reasoning, calls, parts[-1].structured))
         return cls(tuple(choices), usage)
 
 
-def _joined(pieces: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
+def _merge_calls(fragments: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
     by_index: dict[int, list[ToolCall]] = defaultdict(list)
-    for piece in pieces:
-        by_index[piece.index].append(piece)
+    for fragment in fragments:
+        by_index[fragment.index].append(fragment)
     return tuple(
         ToolCall(index, parts[0].id, parts[0].name, "".join(part.arguments for part in parts))
         for index, parts in by_index.items()
     )
 
 
-Answer = Generation | Encoding
+RequestOutput = Generation | PoolingOutput
 
 
-def answer_of(deltas: Sequence[Delta]) -> Answer:
-    return deltas[-1].encoding or Generation.from_deltas(deltas)
+def collect_output(deltas: Sequence[Delta]) -> RequestOutput:
+    return deltas[-1].pooling_output or Generation.from_deltas(deltas)
+
+
+answer_of = collect_output  # the name that release 73b6fa9 documented

@@ -25,7 +25,7 @@ class Settings:
 
     device: str = "auto"
     devices: tuple[str, ...] = ()
-    """One replica of each model on each, in place of `device`."""
+    """Each of these devices gets one replica of every model. It overrides `device`."""
     memory_share: tuple[str, ...] = ()
     """Each is MODEL=SHARE."""
     threads: int | None = None

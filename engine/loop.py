@@ -10,12 +10,12 @@ from typing import Any, Final, Literal, Protocol
 from slackwater.core.errors import Failure
 from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
-from slackwater.engine.board import Board
-from slackwater.engine.messages import Abort, Command, Report, Tally, Token
+from slackwater.engine.execution.sampler import Sample
+from slackwater.engine.messages import Abort, Command, EngineOutput, EngineStats, Token
 from slackwater.engine.preparation import Preparation
-from slackwater.engine.sampling import Sample
-from slackwater.engine.scheduler import Chunk, Plan, Scheduler
-from slackwater.engine.sequence import Sequence
+from slackwater.engine.scheduling.scheduler import Chunk, Scheduler, SchedulerOutput
+from slackwater.engine.scheduling.sequence import Sequence
+from slackwater.engine.shared_state import SharedDeviceState
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +38,12 @@ class Link(Protocol):
     def receive(self, timeout_s: float | None) -> list[Any]:
         """What has arrived, waiting up to `timeout_s` for something. Raises EOFError once the worker is gone."""
 
-    def send(self, message: Report) -> None: ...
+    def send(self, message: EngineOutput) -> None: ...
 
 
 @dataclass(slots=True)
 class _Step:
-    plan: Plan
+    plan: SchedulerOutput
     progress: Progress
     seconds: float = 0.0
     timed_truly: bool = True
@@ -52,13 +52,13 @@ class _Step:
     """Set once the scheduler has advanced past it."""
 
 
-class Engine:
+class EngineCore:
     def __init__(
         self,
         scheduler: Scheduler,
         runner: Steps,
         link: Link,
-        board: Board,
+        board: SharedDeviceState,
         clock: Callable[[], float] = time.monotonic,
         prepare: Callable[[Sequence], None] = lambda _: None,
     ) -> None:
@@ -117,7 +117,7 @@ class Engine:
         else:
             self._finish(step, samples)
 
-    def _plan(self) -> Plan | None:
+    def _plan(self) -> SchedulerOutput | None:
         return self._scheduler.plan(time.monotonic(), device_wanted=self._board.others_have_sync)
 
     def _prepare_next(self) -> None:
@@ -175,7 +175,7 @@ class Engine:
                 if any(map(is_urgent, arrived)) or self._board.others_have_sync or self._preparation.has_sync_ready:
                     return None
 
-    def _make_do(self, plan: Plan) -> None:
+    def _make_do(self, plan: SchedulerOutput) -> None:
         """With no room for even one row, a sync request is refused. A queued one goes to the back, and waits."""
         self._left = None
         if (sequence := self._scheduler.out_of_memory(plan)) is None:
@@ -214,8 +214,8 @@ class Engine:
     ) -> None:
         cache = self._scheduler.cache
         queued_tokens = self._tokens[Tier.BATCH], self._tokens[Tier.FLEX]
-        tally = Tally(*queued_tokens, self._sync_s, self._queued_s, len(cache.blocks) - cache.unused)
-        self._link.send(Report(tokens, tally, refused, ended))
+        tally = EngineStats(*queued_tokens, self._sync_s, self._queued_s, len(cache.blocks) - cache.unused)
+        self._link.send(EngineOutput(tokens, tally, refused, ended))
 
 
 def is_urgent(command: object) -> bool:

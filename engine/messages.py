@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from slackwater.core.models import Controls, Device
 from slackwater.core.results import FinishReason
-from slackwater.engine.checkpoint import Checkpoint
-from slackwater.engine.sampling import Sample
-from slackwater.engine.sequence import Sequence
+from slackwater.engine.execution.sampler import Sample
+from slackwater.engine.models.checkpoint import Checkpoint
+from slackwater.engine.scheduling.sequence import Sequence
 
 HEADER = struct.Struct("<I")  # the length of the pickle that follows
 
@@ -51,7 +51,7 @@ class Token(NamedTuple):
     cached_tokens: int
 
 
-class Tally(NamedTuple):
+class EngineStats(NamedTuple):
     """Since the engine started, but for the last, which is as of now."""
 
     batch_tokens: int = 0
@@ -61,11 +61,11 @@ class Tally(NamedTuple):
     blocks_in_use: int = 0
 
 
-class Report(NamedTuple):
+class EngineOutput(NamedTuple):
     """Sent after every step, and when an abort has left nothing to run."""
 
     tokens: list[Token]
-    tally: Tally
+    tally: EngineStats
     refused: tuple[int, ...] = ()
     """Sync sequences that were dropped because the device has no memory left."""
     ended: tuple[tuple[int, Any], ...] = ()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from slackwater.core.errors import Failure, Kind, RequestError
-from slackwater.engine.sequence import Sequence
+from slackwater.engine.scheduling.sequence import Sequence
 
 _QUEUED_NICENESS = 10
 

@@ -10,17 +10,17 @@ import torch
 
 from slackwater.core.errors import StartupError
 from slackwater.core.models import BLOCK_TOKENS
-from slackwater.engine import calibration
-from slackwater.engine.board import Board
-from slackwater.engine.encoder.jobs import EncoderLoad
-from slackwater.engine.encoder.model import start_encoder
-from slackwater.engine.guides import Guides
-from slackwater.engine.kv_cache import KVCache
-from slackwater.engine.loop import Engine
+from slackwater.engine.execution import calibration
+from slackwater.engine.execution.encoder_runner import start_encoder
+from slackwater.engine.execution.grammar import GrammarCompiler
+from slackwater.engine.execution.model_runner import load_runner
+from slackwater.engine.loop import EngineCore
 from slackwater.engine.messages import Load, Loaded, Unframer, frame
-from slackwater.engine.runner import load_runner
-from slackwater.engine.scheduler import Scheduler
-from slackwater.engine.sequence import Sequence
+from slackwater.engine.scheduling.block_manager import BlockManager
+from slackwater.engine.scheduling.encoder_scheduler import EncoderLoad
+from slackwater.engine.scheduling.scheduler import Scheduler
+from slackwater.engine.scheduling.sequence import Sequence
+from slackwater.engine.shared_state import SharedDeviceState
 
 
 class SocketLink:
@@ -57,7 +57,7 @@ def run(fd: int) -> None:
             engine.turn()
 
 
-def _start(load: Load, link: SocketLink) -> Engine:
+def _start(load: Load, link: SocketLink) -> EngineCore:
     try:
         runner = load_runner(load)
         times = calibration.measure(runner, load.slots)
@@ -65,7 +65,7 @@ def _start(load: Load, link: SocketLink) -> Engine:
         raise StartupError(
             f"The model {load.checkpoint.name} does not fit in memory: lower --kv-cache-mb or choose a smaller model."
         ) from None
-    guides = Guides(load.checkpoint)
+    guides = GrammarCompiler(load.checkpoint)
 
     def prepare(sequence: Sequence) -> None:
         if sequence.grammar:
@@ -73,8 +73,10 @@ def _start(load: Load, link: SocketLink) -> Engine:
         if sequence.pictures and runner.eyes:
             runner.eyes.cut(sequence)
 
-    board = Board(load.board_dir, runner.device)
+    board = SharedDeviceState(load.board_dir, runner.device)
     board.take_seat()
     trained, kv_tokens = load.checkpoint.config.context_length, runner.blocks * BLOCK_TOKENS
     link.send(Loaded(runner.device, min(trained, load.context_length or trained, kv_tokens), kv_tokens, board.seat))
-    return Engine(Scheduler(KVCache(runner.blocks), times, load.slots), runner, link, board, runner.clock, prepare)
+    return EngineCore(
+        Scheduler(BlockManager(runner.blocks), times, load.slots), runner, link, board, runner.clock, prepare
+    )

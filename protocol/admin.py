@@ -1,4 +1,4 @@
-"""The bodies that operators send."""
+"""The request bodies of the admin API."""
 
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from slackwater.core.models import Controls
-from slackwater.protocol.endpoints import NewEndpoint
-from slackwater.protocol.generation import MAX_INT32
-from slackwater.protocol.reading import refusal
-from slackwater.protocol.schema import Body, optional, required, validate
+from slackwater.protocol.common.body import Body, optional, required, validated_fields
+from slackwater.protocol.common.field_errors import field_error
+from slackwater.protocol.common.limits import MAX_INT32
+from slackwater.protocol.openai.webhook_endpoints import NewEndpoint
 
 _NO_CONTROLS = r"^[^\x00-\x1f\x7f-\x9f]*$"
 _ACCOUNT = {"max_length": 100, "pattern": r"^[^\x00-\x1f\x7f-\x9f\s]([^\x00-\x1f\x7f-\x9f]*[^\x00-\x1f\x7f-\x9f\s])?$"}
-_MOST_TOKENS = 2**53
+_MAX_COUNT = 2**53
 _PRICE = "a number from 0 to 10,000; dollars per million tokens"
 
 
@@ -30,10 +30,10 @@ class ControlsPatch(Body, extra="forbid"):
 
 
 def patched_controls(controls: Controls, value: Any) -> Controls:
-    patched = replace(controls, **validate(ControlsPatch, value).model_dump(exclude_unset=True))
+    patched = replace(controls, **validated_fields(ControlsPatch, value))
     if patched.gate_open > patched.gate_close:
         problem = f"({patched.gate_open}) must not be above `gate_close` ({patched.gate_close}); change them together"
-        raise refusal(("gate_open",), problem)
+        raise field_error(("gate_open",), problem)
     return patched
 
 
@@ -45,7 +45,7 @@ class NewPrices(Body, extra="forbid"):
 
 
 class KeyRules(Body, extra="forbid"):
-    """A rule that is left out stays as it is, and null takes it away."""
+    """A key's limits. A field that is left out keeps its value, and null removes the limit."""
 
     name: str = optional("one line of at most 100 characters", max_length=100, pattern=_NO_CONTROLS)
     expires_at: float | None = optional("seconds since 1970, or null", gt=0, le=2**37)
@@ -54,10 +54,8 @@ class KeyRules(Body, extra="forbid"):
     )
     requests_per_minute: int | None = optional("a whole number from 1 to 2,147,483,647, or null", ge=1, le=MAX_INT32)
     tokens_per_minute: int | None = optional("a whole number from 1 to 2,147,483,647, or null", ge=1, le=MAX_INT32)
-    token_budget: int | None = optional(
-        "a whole number from 0, or null; tokens in the key's life", ge=0, le=_MOST_TOKENS
-    )
-    max_queued_items: int | None = optional("a whole number from 0, or null", ge=0, le=_MOST_TOKENS)
+    token_budget: int | None = optional("a whole number from 0, or null; tokens in the key's life", ge=0, le=_MAX_COUNT)
+    max_queued_items: int | None = optional("a whole number from 0, or null", ge=0, le=_MAX_COUNT)
     tier: Literal["flex"] | None = optional('"flex", or null; "flex" runs every held request at queued priority')
 
 

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 import msgspec
 
 from slackwater.core.events import OPENAI_EVENTS, Event
-from slackwater.protocol.errors import workers_ai_error
-from slackwater.protocol.ids import openai_id
+from slackwater.protocol.common.errors import workers_ai_error
+from slackwater.protocol.openai.ids import openai_id
 
 
 def encode_event(event: Event, subscription: str) -> bytes:

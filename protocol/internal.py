@@ -30,7 +30,7 @@ from slackwater.core.results import Delta
 GENERATE_PATH, ENCODE_PATH = "/generate", "/encode"
 CONTENT_TYPE = "application/vnd.msgpack"
 LOAD_HEADER = "slackwater-load"
-"""On the answer: the requests of its tier that the worker held when this one arrived, from every gateway."""
+"""A response header: how many requests of this one's tier the worker held when it arrived, from all gateways."""
 DRAINING = 503
 EMPTY_FRAME = bytes(4)
 KEEP_ALIVE_S = 2.0
@@ -47,9 +47,9 @@ class Call(msgspec.Struct, Generic[R], frozen=True):
     reject_if_busy: bool = False
     """Fail with `Kind.NO_CAPACITY` instead of waiting for a slot."""
     stream: bool = True
-    """False when nobody reads along: the worker may then send all its frames in one write, at the end."""
+    """False when the client does not stream: the worker may then send all its frames in one write, at the end."""
     model: str | None = None
-    """A worker refuses another model's call, which was meant for one that had its address before."""
+    """A worker rejects a call for another model, which was meant for an earlier worker at the same address."""
     request_id: str | None = None
 
     @property

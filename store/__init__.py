@@ -1,30 +1,30 @@
-"""The SQL store, which is the only truth, and the doorbell, which only makes things sooner.
+"""The SQL store, which holds all durable state, and the doorbell, which tells workers of new work without delay.
 
 Every call blocks, is safe from any thread, and raises `StoreUnavailable` while the database cannot be reached.
 """
 
 from slackwater.core.settings import Settings
-from slackwater.store.accounts import Accounts
-from slackwater.store.audit import Audit
-from slackwater.store.batches import Batches
+from slackwater.store.accounts.audit import Audit
+from slackwater.store.accounts.keys import Keys
+from slackwater.store.accounts.management import Accounts
+from slackwater.store.accounts.sessions import Sessions
+from slackwater.store.accounts.usage import UsageLedger
 from slackwater.store.catalogue import Catalogue
 from slackwater.store.database import Database, StoreUnavailable
-from slackwater.store.delivery_log import DeliveryLog
-from slackwater.store.doorbell import Doorbell
-from slackwater.store.endpoints import Endpoints
 from slackwater.store.files import Files
-from slackwater.store.history import History
-from slackwater.store.ingest import Ingest
-from slackwater.store.inspection import Inspection
-from slackwater.store.keys import Keys
-from slackwater.store.outbox import Outbox
-from slackwater.store.overview import Overview
-from slackwater.store.queue import Queue
-from slackwater.store.retention import Retention
-from slackwater.store.sessions import Sessions
-from slackwater.store.subscriptions import Subscriptions
-from slackwater.store.usage import UsageLedger
-from slackwater.store.validation import Validation
+from slackwater.store.queue.batches import Batches
+from slackwater.store.queue.doorbell import Doorbell
+from slackwater.store.queue.ingest import Ingest
+from slackwater.store.queue.items import Queue
+from slackwater.store.queue.retention import Retention
+from slackwater.store.queue.validation import Validation
+from slackwater.store.reporting.history import History
+from slackwater.store.reporting.inspection import Inspection
+from slackwater.store.reporting.overview import Overview
+from slackwater.store.webhooks.delivery_log import DeliveryLog
+from slackwater.store.webhooks.endpoints import Endpoints
+from slackwater.store.webhooks.outbox import Outbox
+from slackwater.store.webhooks.subscriptions import Subscriptions
 from slackwater.store.workers import Workers
 
 __all__ = ["Store", "StoreUnavailable"]

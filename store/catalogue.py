@@ -7,14 +7,14 @@ import sqlalchemy as sa
 from slackwater.core.errors import Kind, RequestError, StartupError
 from slackwater.core.models import Controls, ModelInfo, Prices
 from slackwater.store.codec import (
-    decode_abilities,
+    decode_capabilities,
     decode_controls,
     decode_prices,
-    encode_abilities,
+    encode_capabilities,
     encode_controls,
     encode_prices,
 )
-from slackwater.store.database import Database, Now, serialize, upsert
+from slackwater.store.database import Database, Now, advisory_lock, upsert
 from slackwater.store.tables import aliases, models
 from slackwater.store.types import Model
 
@@ -24,7 +24,7 @@ class Catalogue:
         self._database = database
 
     def register(self, model: ModelInfo) -> None:
-        """Add the model, or update its context length and abilities. Its controls and aliases stay."""
+        """Add the model, or update its context length and capabilities. Its controls and aliases stay."""
         with self._database.write() as connection:
             register_model(connection, model)
 
@@ -33,7 +33,7 @@ class Catalogue:
     ) -> None:
         """Replace every alias, or only those `of` these models. `targets` maps each to a registered model's name."""
         with self._database.write() as connection:
-            serialize(connection, "aliases")
+            advisory_lock(connection, "aliases")
             known = set(connection.scalars(sa.select(models.c.name)))
             replaced = sa.true() if of is None else aliases.c.model.in_(of) | aliases.c.name.in_(targets)
             connection.execute(aliases.delete().where(replaced))
@@ -54,7 +54,7 @@ class Catalogue:
                 controls=decode_controls(row.controls),
                 created_at=row.created_at,
                 prices=decode_prices(row.prices),
-                abilities=decode_abilities(row.abilities),
+                capabilities=decode_capabilities(row.abilities),
                 alias_pooling={
                     alias.name: alias.pooling for alias in names if alias.model == row.name and alias.pooling
                 },
@@ -73,7 +73,7 @@ class Catalogue:
         self.change_controls(model, lambda _: controls)
 
     def change_controls(self, model: str, change: Callable[[Controls], Controls]) -> Controls:
-        """Two changes at once both count. Workers learn of them at their next heartbeat."""
+        """Apply `change` under a row lock, so that no concurrent change is lost. Workers get it by heartbeat."""
         with self._database.write() as connection:
             row = sa.select(models.c.controls).where(models.c.name == model).with_for_update(key_share=True)
             if (stored := connection.scalar(row)) is None:
@@ -91,17 +91,17 @@ class Catalogue:
 
 
 def by_name(served: Collection[Model]) -> dict[str, Model]:
-    """And by alias."""
+    """The models by name and by alias."""
     return {model.name: model for model in served} | {alias: model for model in served for alias in model.aliases}
 
 
 def register_model(connection: sa.Connection, model: ModelInfo) -> None:
-    # Controls start empty, so a model that no operator has steered follows the defaults of each release.
-    facts = {"context_length": model.context_length, "abilities": encode_abilities(model.abilities)}
+    # Controls start empty, so a model that no operator has tuned follows the defaults of each release.
+    columns = {"context_length": model.context_length, "abilities": encode_capabilities(model.capabilities)}
     connection.execute(
         upsert(connection, models)
-        .values(name=model.name, controls=b"{}", created_at=Now(), **facts)
-        .on_conflict_do_update(index_elements=["name"], set_=facts)
+        .values(name=model.name, controls=b"{}", created_at=Now(), **columns)
+        .on_conflict_do_update(index_elements=["name"], set_=columns)
     )
 
 

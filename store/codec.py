@@ -10,12 +10,12 @@ import msgspec
 from slackwater.core import records
 from slackwater.core.activity import Snapshot
 from slackwater.core.errors import Failure, Kind
-from slackwater.core.models import Abilities, Controls, Prices
+from slackwater.core.models import Capabilities, Controls, Prices
 from slackwater.core.requests import EncodeRequest, Request
-from slackwater.core.results import Encoding, Generation
+from slackwater.core.results import Generation, PoolingOutput
 from slackwater.store.types import Outcome
 
-_GENERATE_REQUEST, _GENERATION, _FAILURE, _ENCODE_REQUEST, _ENCODING = b"\x01", b"\x02", b"\x03", b"\x04", b"\x05"
+_GENERATE_REQUEST, _GENERATION, _FAILURE, _ENCODE_REQUEST, _POOLING_OUTPUT = b"\x01", b"\x02", b"\x03", b"\x04", b"\x05"
 
 # Requests are JSON, which carries a client's integers at any size. Results are MessagePack, which carries -inf.
 _requests: dict[bytes, msgspec.json.Decoder[Any]] = {
@@ -24,7 +24,7 @@ _requests: dict[bytes, msgspec.json.Decoder[Any]] = {
 }
 _answers: dict[bytes, msgspec.msgpack.Decoder[Any]] = {
     _GENERATION: msgspec.msgpack.Decoder(records.GenerationRecord),
-    _ENCODING: msgspec.msgpack.Decoder(records.EncodingRecord),
+    _POOLING_OUTPUT: msgspec.msgpack.Decoder(records.PoolingOutputRecord),
 }
 _failure = msgspec.msgpack.Decoder(records.FailureRecord)
 _UNREADABLE = Failure(Kind.INTERNAL, "This version of Slackwater cannot read the stored request; submit it again.")
@@ -55,8 +55,8 @@ def encode_outcome(outcome: Outcome) -> tuple[Outcome, bytes]:
         match outcome:
             case Generation():
                 return outcome, _GENERATION + msgspec.msgpack.encode(records.GenerationRecord.of(outcome))
-            case Encoding():
-                return outcome, _ENCODING + msgspec.msgpack.encode(records.EncodingRecord.of(outcome))
+            case PoolingOutput():
+                return outcome, _POOLING_OUTPUT + msgspec.msgpack.encode(records.PoolingOutputRecord.of(outcome))
             case Failure():
                 return outcome, _FAILURE + msgspec.msgpack.encode(records.FailureRecord.of(outcome))
     except UnicodeEncodeError:
@@ -72,12 +72,12 @@ def decode_failure(body: bytes) -> Failure:
     return _failure.decode(body[1:]).load()
 
 
-def encode_abilities(abilities: Abilities) -> bytes:
-    return msgspec.json.encode(records.AbilitiesRecord.of(abilities))
+def encode_capabilities(capabilities: Capabilities) -> bytes:
+    return msgspec.json.encode(records.CapabilitiesRecord.of(capabilities))
 
 
-def decode_abilities(stored: bytes | None) -> Abilities:
-    return msgspec.json.decode(stored or b"{}", type=records.AbilitiesRecord).load()
+def decode_capabilities(stored: bytes | None) -> Capabilities:
+    return msgspec.json.decode(stored or b"{}", type=records.CapabilitiesRecord).load()
 
 
 def encode_controls(controls: Controls) -> bytes:

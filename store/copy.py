@@ -14,7 +14,7 @@ _LEFT_BEHIND = (tables.workers, tables.task_loops, tables.sessions)
 
 
 def copy_database(source: Database, target: Database, on_table: Callable[[str, int], None]) -> None:
-    """Both must be migrated. The source is only read, under its write lock so that it holds still."""
+    """Both databases must be migrated. The source is only read, under its write lock so that it cannot change."""
     copied = [table for table in tables.metadata.sorted_tables if table not in _LEFT_BEHIND]
     with source.write() as reading, target.write() as writing:
         writing.exec_driver_sql(f"LOCK TABLE {', '.join(table.name for table in copied)} IN EXCLUSIVE MODE")

@@ -4,7 +4,7 @@ import shutil
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,9 @@ from sqlalchemy.ext.compiler import compiles
 from slackwater.core.errors import Kind, RequestError, StartupError
 
 LOCK_WAIT_S = 30
-_SILENT_S = 10
+_IDLE_TIMEOUT_S = 10
 """PostgreSQL drops a client that is silent for this long in a transaction, and we drop a server that is. It is well
-under a lease, so that the workers that wait for a frozen one's locks keep theirs."""
+under a lease, so that workers that wait for a frozen process's locks do not lose their own leases meanwhile."""
 _POSTGRESQL_DISK_FULL, _POSTGRESQL_READ_ONLY = "53100", "25006"
 
 
@@ -53,20 +53,20 @@ def _postgresql_now(*_: Any, **__: Any) -> str:
     return "date_part('epoch', statement_timestamp())"
 
 
-class Among(sa.FunctionElement[bool]):
-    """`Among(column, numbers)`, with the numbers in one parameter, joined by commas: hundreds of them would be slow."""
+class InIntegers(sa.FunctionElement[bool]):
+    """`column IN numbers`, with the numbers joined by commas in one parameter: hundreds of parameters are slow."""
 
     inherit_cache = True
 
 
-@compiles(Among, "sqlite")
-def _sqlite_among(element: Among, compiler: Any, **options: Any) -> str:
+@compiles(InIntegers, "sqlite")
+def _sqlite_in_integers(element: InIntegers, compiler: Any, **options: Any) -> str:
     column, numbers = (compiler.process(clause, **options) for clause in element.clauses)
     return f"{column} IN (SELECT value FROM json_each('[' || {numbers} || ']'))"
 
 
-@compiles(Among, "postgresql")
-def _postgresql_among(element: Among, compiler: Any, **options: Any) -> str:
+@compiles(InIntegers, "postgresql")
+def _postgresql_in_integers(element: InIntegers, compiler: Any, **options: Any) -> str:
     column, numbers = (compiler.process(clause, **options) for clause in element.clauses)
     return f"{column} = ANY(CAST(string_to_array({numbers}, ',') AS integer[]))"
 
@@ -74,6 +74,13 @@ def _postgresql_among(element: Among, compiler: Any, **options: Any) -> str:
 def upsert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
     """An INSERT that takes ON CONFLICT."""
     return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def upsert_sums(connection: sa.Connection, table: sa.Table, summed: Iterable[str]) -> sa.Insert:
+    """An INSERT that, if a row has the same primary key, adds to that row's `summed` columns instead."""
+    insert = upsert(connection, table)
+    added = {name: table.c[name] + insert.excluded[name] for name in summed}
+    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=added)
 
 
 def insert_columns(connection: sa.Connection, table: sa.Table, columns: Mapping[str, Sequence[Any]]) -> None:
@@ -87,8 +94,8 @@ def insert_columns(connection: sa.Connection, table: sa.Table, columns: Mapping[
         connection.exec_driver_sql(f"{into} SELECT * FROM unnest({arrays})", tuple(map(list, columns.values())))
 
 
-def serialize(connection: sa.Connection, name: str) -> None:
-    """Keep other write transactions that pass this name waiting until ours ends. SQLite's always do."""
+def advisory_lock(connection: sa.Connection, name: str) -> None:
+    """Hold the lock `name` until the transaction ends. SQLite needs none: its writers already run one at a time."""
     if connection.dialect.name == "postgresql":
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(zlib.crc32(name.encode()))))
 
@@ -120,7 +127,7 @@ class Database:
             connection.exec_driver_sql("BEGIN IMMEDIATE" if self._sqlite else "BEGIN ISOLATION LEVEL READ COMMITTED")
             yield connection
 
-    def let_others_write(self) -> None:
+    def yield_write_lock(self) -> None:
         """SQLite's write lock has no queue: chunks sent back to back would starve every other writer."""
         if self._sqlite:
             time.sleep(0.01)
@@ -146,17 +153,17 @@ class Database:
         # Alembic takes long to import, and a process that only uses the store does not need it.
         from slackwater.migrations import upgrade
 
-        with self.explained("open"):
+        with self.explain_errors("open"):
             if self._sqlite:
                 self._prepare_file()
             with self.write() as connection:
                 if not self._sqlite:
                     connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
-                serialize(connection, "migrate")
+                advisory_lock(connection, "migrate")
                 upgrade(connection)
 
     @contextmanager
-    def explained(self, verb: str) -> Iterator[None]:
+    def explain_errors(self, verb: str) -> Iterator[None]:
         """Turn a failure into one sentence for an operator, with its cause and without the password."""
         try:
             yield
@@ -200,16 +207,16 @@ def _create_engine(text: str) -> sa.Engine:
         pragmas = {"synchronous": "FULL", "foreign_keys": "ON", "secure_delete": "ON", "journal_size_limit": 64 << 20}
         setup = [f"PRAGMA {name} = {value}" for name, value in pragmas.items()]
     elif url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
-        patience = {"connect_timeout": 5, "keepalives_idle": 5, "keepalives_interval": 2}
-        patience["tcp_user_timeout"] = 1000 * _SILENT_S
-        query = {name: str(value) for name, value in patience.items()}
+        timeouts = {"connect_timeout": 5, "keepalives_idle": 5, "keepalives_interval": 2}
+        timeouts["tcp_user_timeout"] = 1000 * _IDLE_TIMEOUT_S
+        query = {name: str(value) for name, value in timeouts.items()}
         url = url.set(drivername="postgresql+psycopg", query={**query, **url.query})
         arguments = {"autocommit": True}
         setup = [
             # A plan cached while the tables were tiny makes claims slow once they are not.
             "SET plan_cache_mode = force_custom_plan",
             # A frozen process must not keep its row locks for ever, between statements or in the middle of one.
-            f"SET idle_in_transaction_session_timeout = '{_SILENT_S}s'",
+            f"SET idle_in_transaction_session_timeout = '{_IDLE_TIMEOUT_S}s'",
             f"SET statement_timeout = '{LOCK_WAIT_S}s'",
         ]
     else:

@@ -1,4 +1,4 @@
-"""Files. An upload is stored in chunks; a batch's result files are only names for its results."""
+"""Files. An upload is stored in chunks. A batch's result files store nothing: they are views of its results."""
 
 import re
 import uuid
@@ -14,7 +14,7 @@ from slackwater.store.tables import IS_OPEN, batches, file_chunks, files
 from slackwater.store.types import BatchStatus, File
 
 CHUNK_BYTES = 1 << 20
-_SILENT_S = 3600.0  # an upload that has written nothing for this long has died
+_UPLOAD_TIMEOUT_S = 3600.0  # an upload that has written nothing for this long has died
 _PURGED_CHUNKS = 8
 
 _ID = re.compile(r"file-[0-9a-f]{32}(-output|-errors)?")
@@ -26,7 +26,7 @@ _VISIBLE = (
     .where(files.c.name.is_not(None), _EXPIRES_AT.is_(None) | (Now() < _EXPIRES_AT))
     .where(files.c.batch.is_(None) | ((_LINES > 0) & batches.c.staged_at.is_(None)))
 )
-_AWAITED = sa.select(batches.c.input_file).where(
+_BEING_VALIDATED = sa.select(batches.c.input_file).where(
     IS_OPEN, batches.c.state == BatchStatus.VALIDATING.value, batches.c.input_file.is_not(None)
 )
 
@@ -42,25 +42,27 @@ class Files:
         self._database = database
 
     def begin(self, account: str) -> int:
-        """An upload that nobody sees until `finish`."""
+        """Start an upload, which stays hidden until `finish`."""
         new = files.insert().values(public_id=f"file-{uuid.uuid4().hex}", account=account, created_at=Now())
         with self._database.write() as connection:
-            return int(connection.execute(new.values(expires_at=Now() + _SILENT_S).returning(files.c.id)).scalar_one())
+            return int(
+                connection.execute(new.values(expires_at=Now() + _UPLOAD_TIMEOUT_S).returning(files.c.id)).scalar_one()
+            )
 
     def append(self, file: int, number: int, data: bytes, reserve_bytes: int) -> None:
         self._database.require_free(reserve_bytes)
         with self._database.write() as connection:
-            _keep(connection, file, expires_at=Now() + _SILENT_S)
+            _update_upload(connection, file, expires_at=Now() + _UPLOAD_TIMEOUT_S)
             connection.execute(file_chunks.insert(), {"file": file, "number": number, "data": data})
-        self._database.let_others_write()
+        self._database.yield_write_lock()
 
     def finish(self, file: int, name: str, size: int, keep_s: float | None) -> File:
         with self._database.write() as connection:
-            _keep(connection, file, name=encode_text(name), size=size, expires_at=keep_s and Now() + keep_s)
+            _update_upload(connection, file, name=encode_text(name), size=size, expires_at=keep_s and Now() + keep_s)
             return _to_file(connection.execute(_VISIBLE.where(files.c.id == file)).one())
 
     def discard(self, file: int) -> None:
-        """It is hidden at once, and purged by the tasks."""
+        """Hide the file at once. The background tasks purge it later."""
         with self._database.write() as connection:
             connection.execute(files.update().where(files.c.id == file).values(expires_at=Now()))
 
@@ -77,7 +79,7 @@ class Files:
         if results is not None:
             query = query.where(files.c.batch.is_not(None) if results else files.c.batch.is_(None))
         with self._database.read() as connection:
-            if after is not None:  # It may have just been deleted, by a loop over the pages.
+            if after is not None:  # A client that deletes files as it pages may name a deleted one.
                 own = sa.select(files.c.id).where(files.c.account == account, files.c.public_id == after)
                 if not _ID.fullmatch(after) or (last := connection.scalar(own)) is None:
                     raise RequestError(Kind.NOT_FOUND, "`after` is not the id of a file; start from the first page.")
@@ -85,7 +87,7 @@ class Files:
             return [_to_file(row) for row in connection.execute(query.limit(limit))]
 
     def chunks(self, file: int) -> Iterator[bytes]:
-        """It holds no connection in between. If the file is purged meanwhile, it raises sooner than stop short."""
+        """No connection is held between chunks. If the file is purged meanwhile, this raises and never truncates."""
         with self._database.read() as connection:
             left = connection.scalar(sa.select(files.c.size).where(files.c.id == file))
         number = 0
@@ -97,18 +99,20 @@ class Files:
             yield data
             left, number = left - len(data), number + 1
 
-    def note_size(self, file: int, size: int) -> None:
+    def set_size(self, file: int, size: int) -> None:
         with self._database.write() as connection:
             connection.execute(files.update().where(files.c.id == file).values(size=size))
 
     def purge(self) -> bool:
         """Delete some of an expired file. False when there was nothing to delete.
 
-        Its row stays an hour longer, without its name, for `after`.
+        The file's row stays an hour longer, without its name, so that `list` can still page from it.
         """
-        gone = (files.c.expires_at <= Now()) & files.c.id.not_in(_AWAITED)
+        gone = (files.c.expires_at <= Now()) & files.c.id.not_in(_BEING_VALIDATED)
         has_chunks = sa.exists().where(file_chunks.c.file == files.c.id)
-        due = sa.select(files.c.id, has_chunks).where(gone, has_chunks | (files.c.expires_at <= Now() - _SILENT_S))
+        due = sa.select(files.c.id, has_chunks).where(
+            gone, has_chunks | (files.c.expires_at <= Now() - _UPLOAD_TIMEOUT_S)
+        )
         with self._database.read() as connection:
             if (found := connection.execute(due.limit(1)).first()) is None:
                 return False
@@ -120,7 +124,7 @@ class Files:
                 connection.execute(file_chunks.delete().where(own, file_chunks.c.number.in_(some)))
             else:
                 connection.execute(files.delete().where(files.c.id == found[0]))
-        self._database.let_others_write()
+        self._database.yield_write_lock()
         return True
 
 
@@ -137,7 +141,7 @@ def add_result_files(connection: sa.Connection, batch: sa.Row[Any], keep_s: floa
         connection.execute(files.insert().values(public_id=public_id, name=name, created_at=Now(), **row))
 
 
-def _keep(connection: sa.Connection, file: int, **values: Any) -> None:
+def _update_upload(connection: sa.Connection, file: int, **values: Any) -> None:
     if not connection.execute(
         files.update().where(files.c.id == file, files.c.expires_at > Now()).values(values)
     ).rowcount:

@@ -96,10 +96,10 @@ models = sa.Table(
     _required("name", sa.Text, primary_key=True),
     _required("context_length", sa.Integer),
     _required("controls", sa.LargeBinary),
-    _counter("turn"),  # The clock of fair claims: it counts the model's claimed items.
+    _counter("turn"),  # Counts the model's claimed items; see store/queue/fairness.py.
     _required("created_at", sa.Double),
     sa.Column("prices", sa.LargeBinary),
-    sa.Column("abilities", sa.LargeBinary),
+    sa.Column("abilities", sa.LargeBinary),  # `Capabilities`, as JSON.
 )
 
 aliases = sa.Table(
@@ -120,7 +120,7 @@ workers = sa.Table(
     _required("device_kind", sa.Text),
     sa.Column("device_uuid", sa.Text),
     _required("lease_s", sa.Double),
-    _required("expires_at", sa.Double),  # Of every lease that the worker holds.
+    _required("expires_at", sa.Double),  # When all the leases that the worker holds expire.
     _required("slots", sa.Integer, server_default="64"),
     _required("draining", sa.Boolean, server_default=sa.false()),
     _required("gate_closed", sa.Boolean, server_default=sa.false()),
@@ -178,7 +178,7 @@ batches = sa.Table(
     _required("key_id", sa.Text),
     _required("model", sa.Text),
     _required("requested_model", sa.Text),
-    _required("task", sa.Text),  # The model's. For a test webhook, the type of event that it imitates.
+    _required("task", sa.Text),  # The model's task or, for a test webhook, the event type to imitate.
     _required("state", sa.Text),
     sa.Column("idempotency_key", sa.LargeBinary),
     sa.Column("body_digest", sa.LargeBinary),
@@ -192,17 +192,18 @@ batches = sa.Table(
     _counter("prompt_tokens"),
     _counter("cached_tokens"),
     _counter("completion_tokens"),
-    sa.Column("staged_at", sa.Double),  # NULL while clients see it. Else its latest chunk, or when its purge is due.
+    # NULL while clients can see the batch. Otherwise the time of its latest staged chunk, or when its purge is due.
+    sa.Column("staged_at", sa.Double),
     _required("created_at", sa.Double),
     sa.Column("started_at", sa.Double),
     sa.Column("ended_at", sa.Double),
-    sa.Column("api", sa.Text),  # NULL for Workers AI's.
-    sa.Column("details", sa.LargeBinary),  # What that API shows again.
+    sa.Column("api", sa.Text),  # Which OpenAI API made the batch. NULL for Workers AI.
+    sa.Column("details", sa.LargeBinary),  # Fields of the request that the OpenAI API echoes back.
     sa.Column("deadline", sa.Double),
-    sa.Column("ending", sa.Text),  # Why it ended before its last result.
-    sa.Column("errors", sa.LargeBinary),  # Of its input file.
+    sa.Column("ending", sa.Text),  # An `EndReason`, if the batch ended before its last result.
+    sa.Column("errors", sa.LargeBinary),  # The errors that were found in its input file.
     sa.Column("input_file", sa.BigInteger),
-    sa.Column("validated_at", sa.Double),  # While that goes on, its latest sign of life.
+    sa.Column("validated_at", sa.Double),  # When validation of the input file last made progress.
     sa.UniqueConstraint("account", "idempotency_key"),
     sa.Index(None, "account", "id"),
     sa.Index(None, "ended_at", "model"),
@@ -289,7 +290,7 @@ usage = sa.Table(
     _counter("prompt_tokens"),
     _counter("cached_tokens"),
     _counter("completion_tokens"),
-    _counter("priced_requests"),  # Those whose model had prices at the time.
+    _counter("priced_requests"),  # Requests whose model had prices at the time.
     _counter("nanodollars"),
 )
 
@@ -340,7 +341,7 @@ deliveries = sa.Table(
     _counter("attempts"),
     sa.Column("last_outcome", sa.Text),
     sa.Column("due_at", sa.Double),  # When the loop next acts on it; NULL once it is delivered or has failed.
-    sa.Column("offered_at", sa.Double),  # In place of `due_at`, for one that is pulled.
+    sa.Column("offered_at", sa.Double),  # Replaces `due_at` for a pull queue: when it next becomes visible.
     _index_where_set("ix_deliveries_offered", "offered_at", "receiver"),
     _index_where_set("ix_deliveries_due", "due_at", "receiver"),
     sqlite_autoincrement=True,

@@ -4,14 +4,16 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from slackwater.core.activity import Snapshot
 from slackwater.core.errors import Failure
 from slackwater.core.events import Event, EventType
-from slackwater.core.models import Abilities, Controls, Device, Prices
+from slackwater.core.models import Capabilities, Controls, Device, Prices
 from slackwater.core.requests import Pooling, Request, Tier
-from slackwater.core.results import Answer, Usage
+from slackwater.core.results import RequestOutput, Usage
 
-Outcome = Answer | Failure
+Outcome = RequestOutput | Failure
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,20 +32,21 @@ class Key:
     """The only models that it may use, by their own names. None allows all."""
     max_queued_items: int | None = None
     tier: Tier | None = None
-    """What its held requests run as, whatever they ask for."""
+    """The tier at which the key's sync and flex requests run, whichever they ask for."""
     budget_spent: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Model:
+class Model(msgspec.Struct, frozen=True):
+    """A model in the catalogue, as `GET /admin/models` shows it."""
+
     name: str
     context_length: int
     aliases: tuple[str, ...]
     controls: Controls
     created_at: float
     prices: Prices | None = None
-    abilities: Abilities = field(default_factory=Abilities)
-    alias_pooling: dict[str, Pooling] = field(default_factory=dict)
+    capabilities: Capabilities = msgspec.field(default_factory=Capabilities, name="abilities")
+    alias_pooling: dict[str, Pooling] = msgspec.field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +69,7 @@ class Worker:
 @dataclass(frozen=True, slots=True)
 class NewItem:
     request: Request | Failure
-    """A failure is that of a line which was refused by itself, and becomes its result."""
+    """A `Failure` stands for an input line that was invalid, and becomes the item's result."""
     external_reference: str | None = None
 
 
@@ -74,7 +77,7 @@ class NewItem:
 class Idempotency:
     key: str
     digest: bytes
-    """Of everything that makes this submit what it is: the model and the body."""
+    """A hash of the model and the body, to detect a key that is reused for a different request."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,15 +88,15 @@ class Webhook:
     secret: str | None = field(default=None, repr=False)
 
 
-class Origin(NamedTuple):
-    """Of a batch that was made through OpenAI's API."""
+class OpenAIOrigin(NamedTuple):
+    """What is kept about a batch that was made through OpenAI's Batch or Responses API."""
 
     api: Literal["batch", "response"]
     details: bytes
     window_s: float | None = None
 
 
-class Ending(StrEnum):
+class EndReason(StrEnum):
     """Why a batch ended before its last result. These values are stored."""
 
     CANCELLED = "cancelled"
@@ -130,7 +133,7 @@ class Batch:
     api: str | None = None
     details: bytes | None = field(default=None, repr=False)
     deadline: float | None = None
-    ending: Ending | None = None
+    ending: EndReason | None = None
     errors: bytes | None = None
     validated_at: float | None = None
 
@@ -228,43 +231,43 @@ class File:
     id: str
     name: str
     size: int | None
-    """None for results that have not been measured."""
+    """None for a result file whose size has not been computed yet."""
     created_at: float
     expires_at: float | None
     batch: str | None
     of_failures: bool
     number: int
-    """What its chunks are stored under."""
+    """The row id under which the file's chunks are stored."""
 
 
 @dataclass(frozen=True, slots=True)
-class Ticket:
-    """The right to make one attempt at a delivery. Only the newest ticket works, and only once."""
+class DeliveryLease:
+    """The right to make one attempt at a delivery. Only the newest lease works, and only once."""
 
     delivery: int
     token: int
     overdue: bool = False
-    """The ticket before this one was handed out and never used."""
+    """The previous lease was never used, which means that the broker lost its message."""
 
 
 @dataclass(frozen=True, slots=True)
-class Attempt:
+class DeliveryAttempt:
     """All that is needed to send one event to one receiver."""
 
     webhook_id: str
     number: int
     age_s: float
-    """Since the event."""
+    """Seconds since the event."""
     event: Event
     subscription: str
     url: str = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
-    """Each signs it. There are two for a day after a rotation."""
+    """Each secret adds a signature. There are two for a day after a rotation."""
     trusted: bool
     """The admin key named this target, so the address guard lets it be anything."""
     is_test: bool = False
     to_queue: bool = False
-    """The receiver is a Cloudflare Queue, and the only secret its bearer token."""
+    """The receiver is a Cloudflare Queue, and `secrets` holds only its bearer token."""
 
 
 class DeliveryState(StrEnum):

@@ -9,7 +9,7 @@ from slackwater.core.models import Device, ModelInfo
 from slackwater.store.catalogue import register_model
 from slackwater.store.codec import decode_controls, decode_snapshot
 from slackwater.store.database import Database, Now, upsert
-from slackwater.store.queue import Queue
+from slackwater.store.queue.items import Queue
 from slackwater.store.tables import IS_LIVE, IS_OPEN, PENDING, batches, items, models, workers
 from slackwater.store.types import Heartbeat, Lease, Worker
 
@@ -19,7 +19,7 @@ _RENEW_AFTER = 0.2
 _FORGET_AFTER_S = 3600.0
 
 _LEFT_S = (workers.c.expires_at - Now()).label("left_s")
-_STANDING = (
+_WORKER_STATE = (
     sa.select(models.c.controls, workers.c.id, workers.c.draining, workers.c.gate_closed, _LEFT_S)
     .select_from(models.outerjoin(workers, workers.c.name == sa.bindparam("name")))
     .where(models.c.name == sa.bindparam("model"))
@@ -53,11 +53,11 @@ class Workers:
         A worker whose lease ran out is registered again. A change of its gate, or its own draining, is stored at once.
         """
         with self._database.read() as connection:
-            standing = connection.execute(_STANDING, {"name": worker.name, "model": worker.model}).one()
-        superseded = standing.id not in (None, worker.id)
-        stale = standing.id is None or standing.left_s < worker.lease_s * (1 - _RENEW_AFTER)
-        news = worker.gate_closed != standing.gate_closed or (worker.draining and not standing.draining)
-        if not superseded and (stale or news):
+            stored = connection.execute(_WORKER_STATE, {"name": worker.name, "model": worker.model}).one()
+        superseded = stored.id not in (None, worker.id)
+        stale = stored.id is None or stored.left_s < worker.lease_s * (1 - _RENEW_AFTER)
+        changed = worker.gate_closed != stored.gate_closed or (worker.draining and not stored.draining)
+        if not superseded and (stale or changed):
             with self._database.write() as connection:
                 superseded = not _save(connection, worker, take_over=False)
         with self._database.read() as connection:
@@ -65,13 +65,13 @@ class Workers:
         age_s = {Lease(row.batch, row.position, row.token): row.age_s for row in rows}
         self._queue.give_back([lease for lease in age_s.keys() - held if age_s[lease] > worker.lease_s])
         revoked = frozenset(held).difference(age_s)
-        return Heartbeat(revoked, decode_controls(standing.controls), superseded, bool(standing.draining))
+        return Heartbeat(revoked, decode_controls(stored.controls), superseded, bool(stored.draining))
 
     def fair_share(self, worker: Worker, most: int) -> int:
-        """The worker's part of its model's unfinished items, if all that can work now split them; at most `most`."""
-        able = (workers.c.model == worker.model) & IS_LIVE & ~workers.c.draining & ~workers.c.gate_closed
+        """The model's unfinished items divided among its available workers, and at most `most`."""
+        available = (workers.c.model == worker.model) & IS_LIVE & ~workers.c.draining & ~workers.c.gate_closed
         with self._database.read() as connection:
-            count = connection.execute(sa.select(sa.func.count()).where(able)).scalar_one()
+            count = connection.execute(sa.select(sa.func.count()).where(available)).scalar_one()
             if count < 2:
                 return most
             enough = sa.select(PENDING).where(IS_OPEN, batches.c.model == worker.model).limit(most * count)
@@ -90,7 +90,7 @@ class Workers:
         self._queue.release_dead_leases()
 
     def known(self) -> list[Worker]:
-        """Every worker that has not left, whether its lease is current or not."""
+        """Every registered worker, whether its lease is current or not."""
         with self._database.read() as connection:
             rows = connection.execute(sa.select(workers, _LEFT_S).order_by(workers.c.name))
             return [
@@ -113,7 +113,7 @@ class Workers:
     def live(self) -> list[Worker]:
         return [worker for worker in self.known() if worker.live]
 
-    def forget_silent(self) -> None:
+    def delete_stale(self) -> None:
         with self._database.write() as connection:
             connection.execute(workers.delete().where(workers.c.expires_at < Now() - _FORGET_AFTER_S))
 

@@ -12,12 +12,12 @@ from slackwater.core.errors import SlackwaterError
 from slackwater.core.requests import Tier
 from slackwater.core.settings import Settings
 from slackwater.store import Store
-from slackwater.workers.backend import Backend
+from slackwater.workers.backends.interface import Backend
+from slackwater.workers.controls import BackendControls
 from slackwater.workers.gate.policy import Gate, Probe
 from slackwater.workers.puller import Puller
 from slackwater.workers.reporter import report
 from slackwater.workers.server import WorkerApp, listening
-from slackwater.workers.steering import Steering
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +44,9 @@ async def run_worker(
     puller: Puller | None = None
 
     def beside_queue() -> bool | None:
-        if puller is None or steering.gate_closed:
+        if puller is None or controls.gate_closed:
             return None
-        return not steering.in_force.paused and (puller.has_items or app.requests[Tier.FLEX] > 0)
+        return not controls.effective.paused and (puller.has_items or app.requests[Tier.FLEX] > 0)
 
     token = await asyncio.to_thread(store.keys.internal_token)
     app: WorkerApp = WorkerApp(backend, token, settings.max_sync_requests, beside_queue)
@@ -54,13 +54,13 @@ async def run_worker(
         url = http_url(settings.advertise_host or host, port)
         details = (name, model, url, backend.device, settings.lease_s, backend.slots)
         worker = await asyncio.to_thread(store.workers.register, *details)
-        controls = await asyncio.to_thread(store.catalogue.controls, model.name)
+        requested = await asyncio.to_thread(store.catalogue.controls, model.name)
         gate = Gate(probe, time.monotonic, model.name)
-        steering = Steering(backend, gate, controls)
-        puller = Puller(store, worker, backend, steering, drain.set)
+        controls = BackendControls(backend, gate, requested)
+        puller = Puller(store, worker, backend, controls, drain.set)
         with _doorbell(store, model.name, puller.ring):
             on_ready()
-            pulling, gating = asyncio.create_task(puller.run()), asyncio.create_task(steering.follow_gate(puller.ring))
+            pulling, gating = asyncio.create_task(puller.run()), asyncio.create_task(controls.follow_gate(puller.ring))
             reporting = asyncio.create_task(report(store, worker, backend, gate, puller, app))
             death = asyncio.create_task(backend.died())
             drained = asyncio.create_task(_drained(drain, puller, app, settings.drain_s))
@@ -76,13 +76,13 @@ async def run_worker(
                 raise EngineDied(f"The engine of {model.name} died.")
 
 
-async def _drained(asked: asyncio.Event, puller: Puller, app: WorkerApp, patience_s: float) -> None:
+async def _drained(asked: asyncio.Event, puller: Puller, app: WorkerApp, timeout_s: float) -> None:
     await asked.wait()
     puller.drain()
     try:
-        await asyncio.wait_for(app.drain(), patience_s)
+        await asyncio.wait_for(app.drain(), timeout_s)
     except TimeoutError:
-        log.warning("Sync requests that were still running after %g s of draining are cut off.", patience_s)
+        log.warning("Sync requests that were still running after %g s of draining are cut off.", timeout_s)
 
 
 @contextmanager

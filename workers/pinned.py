@@ -1,17 +1,36 @@
-"""A request to an address that the guard has checked, so that no second look-up can lead elsewhere."""
+"""HTTP requests pinned to IP addresses that the address guard has checked, which defeats DNS rebinding."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import httpx
 
 
-def pinned_request(
-    method: str, url: httpx.URL, address: str, headers: Mapping[str, str], body: bytes, connect_s: float
-) -> httpx.Request:
-    """It connects to `address`; the Host header, SNI and the certificate check keep the URL's own host."""
+async def send_pinned(
+    transport: httpx.AsyncHTTPTransport,
+    method: str,
+    url: httpx.URL,
+    addresses: Sequence[str],
+    headers: Mapping[str, str],
+    body: bytes = b"",
+    *,
+    connect_s: float,
+) -> httpx.Response:
+    """Send the request to the first of `addresses` that accepts a connection within `connect_s`.
+
+    The Host header, SNI and the certificate check keep the URL's own host name. The response's body is left unread.
+    """
     sent = {**headers, "host": url.netloc.decode(), "user-agent": "Slackwater"}
     if url.userinfo:
         sent["authorization"] = "Basic " + base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
     extensions = {"sni_hostname": url.raw_host.decode().removesuffix("."), "timeout": {"connect": connect_s}}
-    return httpx.Request(method, url.copy_with(host=address), headers=sent, content=body, extensions=extensions)
+
+    async def send_to(address: str) -> httpx.Response:
+        request = httpx.Request(method, url.copy_with(host=address), headers=sent, content=body, extensions=extensions)
+        return await transport.handle_async_request(request)
+
+    for address in addresses[:-1]:
+        with suppress(httpx.ConnectError, httpx.ConnectTimeout):
+            return await send_to(address)
+    return await send_to(addresses[-1])

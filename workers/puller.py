@@ -15,18 +15,18 @@ from dataclasses import replace
 from slackwater.core.errors import Failure, Kind, RequestError, SlackwaterError
 from slackwater.core.logs import request_id
 from slackwater.core.requests import Tier
-from slackwater.core.results import answer_of
+from slackwater.core.results import collect_output
 from slackwater.store import Store, StoreUnavailable
 from slackwater.store.types import ClaimedItem, Lease, Outcome, Worker
-from slackwater.workers.backend import Backend
-from slackwater.workers.steering import Steering
+from slackwater.workers.backends.interface import Backend
+from slackwater.workers.controls import BackendControls
 
 log = logging.getLogger(__name__)
 
 HEARTBEAT_S = 0.5
 """Controls and cancellations arrive with the heartbeat, so it runs far more often than the lease needs."""
 CLAIM_EVERY_S = 2.0
-"""Without a ring of the doorbell."""
+"""How often to try a claim when the doorbell has not rung."""
 LINGER_S = 0.02
 """How long a result waits for others to share its transaction."""
 SHARE_S = 0.25
@@ -35,7 +35,7 @@ RESERVE_S = 2.0
 """Items that have waited this long for a slot here go back, where another worker may have one now."""
 STALL_S = 60.0
 """Items that have made no progress for this long go back, where another worker may have room for them."""
-SETTLE_S = 5.0
+SHUTDOWN_WAIT_S = 5.0
 """How long a worker that is stopping waits for a store that is down."""
 
 _INTERNAL = Failure(Kind.INTERNAL, "The worker failed while running this request; its log has the cause.")
@@ -47,12 +47,12 @@ class Superseded(SlackwaterError):
 
 class Puller:
     def __init__(
-        self, store: Store, worker: Worker, backend: Backend, steering: Steering, on_drain: Callable[[], None]
+        self, store: Store, worker: Worker, backend: Backend, controls: BackendControls, on_drain: Callable[[], None]
     ) -> None:
         self._store = store
         self._worker = worker
         self._backend = backend
-        self._steering = steering
+        self._controls = controls
         self._on_drain = on_drain
 
         self.finished_items = 0
@@ -60,7 +60,7 @@ class Puller:
         self._running: dict[Lease, tuple[ClaimedItem, asyncio.Task[None]]] = {}
         self._finished: dict[Lease, Outcome] = {}
         self._crashed: set[Lease] = set()
-        self._unwanted: set[Lease] = set()
+        self._to_give_back: set[Lease] = set()
 
         self._wake = asyncio.Event()
         self._stopping = False
@@ -72,7 +72,7 @@ class Puller:
         self._queued_tokens = backend.status().queued_tokens
         self._stalled = False
         self._started_at = 0.0
-        self._keeps_reserve = True
+        self._prefetches = True
         self._found_nothing = True
         self._sharing_until = 0.0
 
@@ -101,7 +101,7 @@ class Puller:
         try:
             while not self._stopping:
                 self._wake.clear()
-                await self._turn()
+                await self._tick()
                 now = time.monotonic()
                 due = min(self._heartbeat_at, self._sharing_until) if self._sharing_until > now else self._heartbeat_at
                 with suppress(TimeoutError):
@@ -111,9 +111,9 @@ class Puller:
                     await asyncio.sleep(LINGER_S)
         finally:
             self._stopping = True
-            await self._settle()
+            await self._shut_down()
 
-    async def _turn(self) -> None:
+    async def _tick(self) -> None:
         try:
             if time.monotonic() >= self._heartbeat_at:
                 self._heartbeat_at = time.monotonic() + min(HEARTBEAT_S, self._worker.lease_s / 4)
@@ -131,8 +131,8 @@ class Puller:
     async def _heartbeat(self) -> None:
         if not self._backend.status().healthy:
             return
-        held = {*self._waiting, *self._running, *self._finished, *self._crashed, *self._unwanted}
-        worker = replace(self._worker, gate_closed=self._steering.gate_closed)
+        held = {*self._waiting, *self._running, *self._finished, *self._crashed, *self._to_give_back}
+        worker = replace(self._worker, gate_closed=self._controls.gate_closed)
         heartbeat = await asyncio.to_thread(self._store.workers.heartbeat, worker, held)
         if self._store_down:
             log.info("The database is back.")
@@ -141,8 +141,8 @@ class Puller:
             raise Superseded(f"Another worker has taken the name {self._worker.name}.")
         if heartbeat.draining:
             self._on_drain()
-        if heartbeat.controls != self._steering.asked:
-            self._steering.ask(heartbeat.controls)
+        if heartbeat.controls != self._controls.requested:
+            self._controls.set_requested(heartbeat.controls)
             self._claim_at = 0.0
         for lease in heartbeat.revoked:
             self._drop(lease)
@@ -153,7 +153,7 @@ class Puller:
             await asyncio.to_thread(queue.complete, finished)
             for lease in finished:
                 del self._finished[lease]
-        for leases, release in ((self._crashed, queue.report_crash), (self._unwanted, queue.give_back)):
+        for leases, release in ((self._crashed, queue.report_crash), (self._to_give_back, queue.give_back)):
             if released := set(leases):
                 await asyncio.to_thread(release, released)
                 leases.difference_update(released)
@@ -161,7 +161,7 @@ class Puller:
     async def _claim(self) -> None:
         if self._waiting or time.monotonic() < max(self._claim_at, self._sharing_until) or not self._may_start():
             return
-        room = self._most_held() - len(self._running)
+        room = self._max_held() - len(self._running)
         if room < 1:
             return
         # Set first, so that a ring during the claim is not lost.
@@ -185,7 +185,7 @@ class Puller:
             self.ring()
 
     def _may_start(self) -> bool:
-        if self._stopping or self._worker.draining or self._steering.in_force.paused:
+        if self._stopping or self._worker.draining or self._controls.effective.paused:
             return False
         status = self._backend.status()
         return status.healthy and not status.unreachable and not self._running_alone()
@@ -193,17 +193,17 @@ class Puller:
     def _running_alone(self) -> bool:
         return len(self._running) == 1 and any(item.alone for item, _ in self._running.values())
 
-    def _most_held(self) -> int:
-        """The backend's slots, and a reserve that refills them while the next claim is under way."""
-        most = 1 if self._stalled else self._backend.slots + self._keeps_reserve * max(self._backend.slots // 4, 1)
-        cap = self._steering.in_force.max_queued
+    def _max_held(self) -> int:
+        """The backend's slots, and some prefetched items that refill them while the next claim is under way."""
+        most = 1 if self._stalled else self._backend.slots + self._prefetches * max(self._backend.slots // 4, 1)
+        cap = self._controls.effective.max_queued
         return most if cap is None else min(most, cap)
 
     def _start_waiting(self) -> None:
         """Start in one go all that fit, so that they reach the engine together."""
         if not self._waiting or not self._may_start():
             return
-        most = min(self._backend.slots, self._most_held())
+        most = min(self._backend.slots, self._max_held())
         for lease, item in list(self._waiting.items()):
             if len(self._running) >= (min(most, 1) if item.alone else most):
                 return
@@ -217,7 +217,7 @@ class Puller:
         outcome: Outcome
         try:
             async with aclosing(self._backend.generate(item.request, Tier.BATCH, item.account)) as deltas:
-                outcome = answer_of([delta async for delta in deltas])
+                outcome = collect_output([delta async for delta in deltas])
         except RequestError as error:
             outcome = error.failure
         except Exception:
@@ -226,12 +226,12 @@ class Puller:
         if self._running.pop(item.lease, None) is None:
             return
         if isinstance(outcome, Failure) and outcome.kind is Kind.ENGINE_DIED:
-            self._blame([item.lease])
+            self._record_crash([item.lease])
             self.stop(engine_died=True)
         else:
             self._finished[item.lease] = outcome
             self.finished_items += 1
-            self._progress_at, self._stalled, self._keeps_reserve = time.monotonic(), False, True
+            self._progress_at, self._stalled, self._prefetches = time.monotonic(), False, True
             self._start_waiting()
             self._wake.set()
 
@@ -240,7 +240,7 @@ class Puller:
         # An item that must run alone waits here for the others to finish, or it would never get its turn.
         if self._waiting and now - self._started_at >= RESERVE_S and not next(iter(self._waiting.values())).alone:
             self._give_back(list(self._waiting))
-            self._keeps_reserve = False
+            self._prefetches = False
         if status.queued_tokens != self._queued_tokens:
             self._queued_tokens, self._progress_at, self._stalled = status.queued_tokens, now, False
         elif status.stuck:
@@ -249,36 +249,36 @@ class Puller:
             self._progress_at = now
             live = await asyncio.to_thread(self._store.workers.live)
             if not any(other.model == self._worker.model and other.id != self._worker.id for other in live):
-                return  # nobody else could run them, and here they keep their tokens
+                return  # No other worker could run the items, and here they keep their tokens.
             held = [*self._running, *self._waiting]
             # Starved by sync traffic, the oldest item stays: the engine can only give `min_share` to work that it has.
-            controls = self._steering.in_force
+            controls = self._controls.effective
             starved = bool(self._running) and not controls.paused and not (status.unreachable or status.refusing)
             self._give_back(held[1:] if starved and controls.min_share > 0 else held)
             self._stalled, self._claim_at = starved, now + CLAIM_EVERY_S
 
-    def _blame(self, leases: Iterable[Lease]) -> None:
-        """For the engine's death, unless queued work was paused and so cannot have caused it."""
-        (self._unwanted if self._steering.in_force.paused else self._crashed).update(leases)
+    def _record_crash(self, leases: Iterable[Lease]) -> None:
+        """Count the engine's death against these items, unless they were paused and so cannot have caused it."""
+        (self._to_give_back if self._controls.effective.paused else self._crashed).update(leases)
 
     def _give_back(self, leases: Iterable[Lease]) -> None:
         for lease in leases:
             self._drop(lease)
-            self._unwanted.add(lease)
+            self._to_give_back.add(lease)
 
     def _drop(self, lease: Lease) -> None:
         self._waiting.pop(lease, None)
         if running := self._running.pop(lease, None):
             running[1].cancel()
 
-    async def _settle(self) -> None:
+    async def _shut_down(self) -> None:
         tasks = [task for _, task in self._running.values()]
         if self._engine_died:
-            self._blame(self._running)
+            self._record_crash(self._running)
         for lease in list(self._running):
             self._drop(lease)
         await asyncio.gather(*tasks, return_exceptions=True)
-        deadline = time.monotonic() + SETTLE_S
+        deadline = time.monotonic() + SHUTDOWN_WAIT_S
         while time.monotonic() < deadline:
             try:
                 await self._write()

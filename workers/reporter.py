@@ -10,7 +10,7 @@ from slackwater.core.activity import Activity, Snapshot
 from slackwater.core.requests import Tier
 from slackwater.store import Store, StoreUnavailable
 from slackwater.store.types import Worker
-from slackwater.workers.backend import Backend
+from slackwater.workers.backends.interface import Backend
 from slackwater.workers.gate.policy import Gate
 from slackwater.workers.puller import Puller
 from slackwater.workers.server import WorkerApp
@@ -21,7 +21,7 @@ REPORT_S = 2.0
 async def report(
     store: Store, worker: Worker, backend: Backend, gate: Gate, puller: Puller, app: WorkerApp
 ) -> NoReturn:
-    """What the store cannot take is dropped, and shows as a gap."""
+    """A report that fails while the store is down is dropped, and shows as a gap in the dashboard."""
     device = worker.device.uuid or socket.gethostname()
 
     def so_far() -> Activity:

@@ -18,9 +18,9 @@ from slackwater.core.errors import Failure, Kind, RequestError, StartupError
 from slackwater.core.logs import request_id, request_log
 from slackwater.core.requests import Request, Tier
 from slackwater.protocol import internal
-from slackwater.protocol.errors import OR_QUEUE_IT
+from slackwater.protocol.common.errors import OR_QUEUE_IT
 from slackwater.protocol.internal import Call, decode_call, encode_frame
-from slackwater.workers.backend import Backend
+from slackwater.workers.backends.interface import Backend
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _CONTENT_TYPE = (b"content-type", internal.CONTENT_TYPE.encode())
 _KEEP_ALIVE_S = 3600
 """Longer than the gateway keeps a connection, so that we never close one that it is about to use."""
 _SHUTDOWN_S = 1
-_MOST_TIMINGS = 10_000
+_MAX_TIMINGS = 10_000
 
 
 class WorkerApp:
@@ -45,8 +45,8 @@ class WorkerApp:
         request that was slowed by that would make the queue look harmless.
         """
         self.requests: Counter[Tier] = Counter()
-        self.timings: deque[Timing] = deque(maxlen=_MOST_TIMINGS)
-        """For the reporter to take."""
+        self.timings: deque[Timing] = deque(maxlen=_MAX_TIMINGS)
+        """The latest sync requests' latencies. `reporter.report` empties it."""
         self._beside_queue = beside_queue
         self._backend = backend
         self._authorization = f"Bearer {token}".encode()
@@ -157,7 +157,7 @@ class _Server(uvicorn.Server):
         self.stop = asyncio.Event()
 
     async def main_loop(self) -> None:
-        """Uvicorn's own wakes ten times a second to refresh a Date header that we do not send."""
+        """Uvicorn's own main loop wakes ten times a second to refresh a Date header that we do not send."""
         await self.stop.wait()
 
     @contextmanager
@@ -168,7 +168,7 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def listening(app: WorkerApp, host: str, port: int) -> AsyncIterator[int]:
-    """Serve there, and give the port: 0 takes a free one."""
+    """Serve `app`, and yield the port that it listens on. A `port` of 0 picks a free one."""
     config = uvicorn.Config(
         app,
         interface="asgi3",

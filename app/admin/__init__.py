@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Depends, Request
 
 from slackwater.app.admin import batches, keys, models, operators, overview, usage, webhooks
-from slackwater.app.exchange import Caller
+from slackwater.app.http_io import Caller
 from slackwater.app.keys import require_admin
 
 

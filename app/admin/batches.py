@@ -10,19 +10,19 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from msgspec import Struct
 
-from slackwater.app.admin.estimates import estimates
-from slackwater.app.admin.support import Limit, Text, answers, logged, store_of
-from slackwater.app.exchange import Caller, json_response
-from slackwater.app.results import encoded_results, progress_of, state_of
+from slackwater.app.admin.estimates import estimate_seconds_left
+from slackwater.app.admin.support import Limit, Text, admin_spec, audited_response, store_of
+from slackwater.app.batches.results import encoded_results, progress_of, state_of
+from slackwater.app.http_io import Caller, json_response
 from slackwater.core.errors import Failure, Kind
 from slackwater.core.requests import EncodeRequest, GenerateRequest
-from slackwater.core.results import Answer, Encoding, Usage
-from slackwater.protocol.batch_objects import LineErrors
-from slackwater.protocol.batches import BatchState, ItemResponse, Progress
-from slackwater.protocol.reading import MB
-from slackwater.protocol.streams import escape_line_breaks
+from slackwater.core.results import PoolingOutput, RequestOutput, Usage
+from slackwater.protocol.common.limits import MB
+from slackwater.protocol.common.sse import escape_line_breaks
+from slackwater.protocol.openai.batch_objects import LineErrors
+from slackwater.protocol.workers_ai.batches import BatchState, ItemResponse, Progress
 from slackwater.store import Store
-from slackwater.store.inspection import Filter, Item
+from slackwater.store.reporting.inspection import Filter, Item
 from slackwater.store.types import Batch
 
 router = APIRouter(prefix="/batches")
@@ -41,7 +41,7 @@ class BatchSummary(Struct):
     seconds_left: float | None
     """An estimate; null when there is none."""
     problem: str | None = None
-    """Why its input file was refused."""
+    """Why the batch's input file was rejected."""
 
 
 class ItemSummary(Struct):
@@ -53,11 +53,11 @@ class ItemSummary(Struct):
     error: str | None = None
     usage: Usage | None = None
     cut: bool = False
-    """Its input or output is longer than `characters`."""
+    """True if the input or the output was truncated to `characters`."""
 
 
 def summaries(store: Store, batches: Sequence[Batch]) -> list[BatchSummary]:
-    names, left_s = store.accounts.names(), estimates(store, batches)
+    names, left_s = store.accounts.names(), estimate_seconds_left(store, batches)
     return [
         BatchSummary(
             id=batch.id,
@@ -76,7 +76,7 @@ def summaries(store: Store, batches: Sequence[Batch]) -> list[BatchSummary]:
     ]
 
 
-@router.get("", openapi_extra=answers(list[BatchSummary]))
+@router.get("", openapi_extra=admin_spec(list[BatchSummary]))
 def search_batches(
     request: Request, q: Text = "", status: Filter | None = None, model: Text = "", after: Text = "", limit: Limit = 50
 ) -> Response:
@@ -86,88 +86,88 @@ def search_batches(
     return json_response(summaries(store, found))
 
 
-@router.get("/{request_id}", openapi_extra=answers(BatchSummary))
+@router.get("/{request_id}", openapi_extra=admin_spec(BatchSummary))
 def inspect_batch(request_id: str, request: Request) -> Response:
     store = store_of(request)
     return json_response(summaries(store, [store.inspection.get(request_id)])[0])
 
 
-@router.get("/{request_id}/items", openapi_extra=answers(list[ItemSummary]))
+@router.get("/{request_id}/items", openapi_extra=admin_spec(list[ItemSummary]))
 def list_items(
     request_id: str,
     request: Request,
     start: Annotated[int, Query(ge=0, lt=2**31, description="The first index.")] = 0,
     only: Literal["failed", "running"] | None = None,
     limit: Limit = 50,
-    characters: Annotated[int, Query(ge=1, description="The most of each input and output to give.")] = 2000,
+    characters: Annotated[int, Query(ge=1, description="Truncate each input and output to this length.")] = 2000,
 ) -> Response:
     items = store_of(request).inspection.items(request_id, start, limit, only)
-    return json_response([_item(item, characters) for item in items])
+    return json_response([_item_summary(item, characters) for item in items])
 
 
-@router.get("/{request_id}/results.jsonl", openapi_extra=answers(ItemResponse))
+@router.get("/{request_id}/results.jsonl", openapi_extra=admin_spec(ItemResponse))
 async def download_results(request_id: str, request: Request) -> Response:
     """One line for each result so far, in the order of the submit."""
     gateway = Caller.of(request).gateway
     batch = await asyncio.to_thread(gateway.store.inspection.get, request_id)
 
     async def lines() -> AsyncIterator[bytes]:
-        piece = b""
-        async for piece in encoded_results(gateway, batch, b"\n"):
-            yield escape_line_breaks(piece)
-        yield b"\n" if piece else b""
+        chunk = b""
+        async for chunk in encoded_results(gateway, batch, b"\n"):
+            yield escape_line_breaks(chunk)
+        yield b"\n" if chunk else b""
 
     headers = {"content-disposition": f'attachment; filename="{batch.id}.jsonl"'}
     return StreamingResponse(lines(), headers=headers, media_type="application/jsonl")
 
 
-@router.post("/{request_id}/cancel", openapi_extra=answers(BatchSummary))
+@router.post("/{request_id}/cancel", openapi_extra=admin_spec(BatchSummary))
 async def cancel_any_batch(request_id: str, request: Request) -> Response:
     store = store_of(request)
 
     def cancel() -> BatchSummary:
         return summaries(store, [store.batches.cancel(store.inspection.get(request_id).account, request_id)])[0]
 
-    return await logged(request, f"Cancelled the batch {request_id}", await asyncio.to_thread(cancel))
+    return await audited_response(request, f"Cancelled the batch {request_id}", await asyncio.to_thread(cancel))
 
 
-@router.post("/{request_id}/retry", openapi_extra=answers(BatchSummary))
+@router.post("/{request_id}/retry", openapi_extra=admin_spec(BatchSummary))
 async def retry_failed_items(request_id: str, request: Request) -> Response:
     """Queues the failed and cancelled items of an ended batch as a new one, for the same key and webhook."""
     gateway = Caller.of(request).gateway
 
     def retry() -> BatchSummary:
-        again = gateway.store.inspection.retry(request_id, gateway.settings.min_free_mb * MB)
-        return summaries(gateway.store, [again])[0]
+        retried = gateway.store.inspection.retry(request_id, gateway.settings.min_free_mb * MB)
+        return summaries(gateway.store, [retried])[0]
 
     new = await to_thread.run_sync(retry, limiter=gateway.bulk_threads)
-    return await logged(request, f"Retried the failed items of {request_id} as {new.id}", new)
+    return await audited_response(request, f"Retried the failed items of {request_id} as {new.id}", new)
 
 
-@router.delete("/{request_id}", openapi_extra=answers(None))
+@router.delete("/{request_id}", openapi_extra=admin_spec(None))
 async def delete_any_batch(request_id: str, request: Request) -> Response:
     store = store_of(request)
     await asyncio.to_thread(lambda: store.batches.delete(store.inspection.get(request_id).account, request_id))
-    return await logged(request, f"Deleted the batch {request_id}", None)
+    return await audited_response(request, f"Deleted the batch {request_id}", None)
 
 
-def _item(item: Item, characters: int) -> ItemSummary:
-    asked, outcome = _text_of(item.request), item.outcome
-    shown = ItemSummary(
-        item.index, item.external_reference, "running" if item.running else "waiting", asked[:characters]
+def _item_summary(item: Item, characters: int) -> ItemSummary:
+    input_text, outcome = _input_text(item.request), item.outcome
+    summary = ItemSummary(
+        item.index, item.external_reference, "running" if item.running else "waiting", input_text[:characters]
     )
-    shown.cut = len(asked) > characters
-    if isinstance(outcome, Answer):
-        answered = _said_in(outcome)
-        shown.status, shown.output, shown.usage = "succeeded", answered[:characters], outcome.usage
-        shown.cut |= len(answered) > characters
+    summary.cut = len(input_text) > characters
+    if isinstance(outcome, RequestOutput):
+        output_text = _output_text(outcome)
+        summary.status, summary.output, summary.usage = "succeeded", output_text[:characters], outcome.usage
+        summary.cut |= len(output_text) > characters
     elif outcome is not None:
-        shown.status, shown.error = "cancelled" if outcome.kind is Kind.CANCELLED else "failed", outcome.message
-    return shown
+        summary.status, summary.error = "cancelled" if outcome.kind is Kind.CANCELLED else "failed", outcome.message
+    return summary
 
 
-def _said_in(answer: Answer) -> str:
-    if isinstance(answer, Encoding):
+def _output_text(answer: RequestOutput) -> str:
+    if isinstance(answer, PoolingOutput):
         vectors = (
             f"{len(vector)} numbers: {', '.join(f'{x:.4f}' for x in vector[:4])}, ..." for vector in answer.floats()
         )
@@ -178,7 +178,7 @@ def _said_in(answer: Answer) -> str:
     )
 
 
-def _text_of(request: GenerateRequest | EncodeRequest | Failure) -> str:
+def _input_text(request: GenerateRequest | EncodeRequest | Failure) -> str:
     if isinstance(request, EncodeRequest):
         return "\n".join([f"query: {request.query}"] * (request.query is not None) + list(request.texts))
     if isinstance(request, Failure):

@@ -1,4 +1,4 @@
-"""The state of things in sentences: what each replica is doing, and what needs an operator."""
+"""Status messages for operators: what each replica is doing, and alerts."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
@@ -8,82 +8,83 @@ from msgspec import Struct
 from slackwater.core.activity import Snapshot
 from slackwater.core.models import Controls
 from slackwater.core.settings import Settings
-from slackwater.protocol.reading import MB
+from slackwater.protocol.common.limits import MB
 from slackwater.store import Store
 from slackwater.store.types import Worker
 
 Tone = Literal["working", "idle", "held", "broken"]
 
 _LOW_DISK_BYTES = 2000 * MB
-_SYNC_HAS_IT = 0.9
+_SATURATED_SYNC_SHARE = 0.9
 
 
-class Concern(Struct):
+class Alert(Struct):
     urgent: bool
     message: str
     page: Literal["workers", "webhooks", "keys", "batches"]
-    """Where in the dashboard to deal with it."""
+    """The dashboard page on which to fix it."""
 
 
-def describe(worker: Worker, controls: Controls, backlog: int, leased: int) -> tuple[Tone, str]:
-    now = worker.snapshot or Snapshot("the device")
-    live = f" beside {_count(now.sync_requests, 'live request')}" if now.sync_requests else ""
+def describe_replica(worker: Worker, controls: Controls, backlog: int, leased: int) -> tuple[Tone, str]:
+    snapshot = worker.snapshot or Snapshot("the device")
+    live = f" beside {_count_of(snapshot.sync_requests, 'live request')}" if snapshot.sync_requests else ""
     if not worker.live:
         return "broken", "Silent: its lease ran out, so its items go to other replicas"
-    if now.unreachable:
+    if snapshot.unreachable:
         return "broken", "Waiting: its attached server does not answer"
-    if now.stuck:
+    if snapshot.stuck:
         return "broken", "Stalled: the engine has work and is making no progress"
     if worker.draining:
-        return "held", f"Draining: finishing {_count(now.sync_requests + now.flex_requests, 'request')}, then leaving"
+        unfinished = _count_of(snapshot.sync_requests + snapshot.flex_requests, "request")
+        return "held", f"Draining: finishing {unfinished}, then leaving"
     if controls.paused:
         return "held", "Paused by an operator: live requests are still served"
     if worker.gate_closed:
         # The gate can have closed since the last report, and stays closed for a moment after the load has gone.
-        uses = f"uses {now.others:.0%} of" if (now.others or 0) > controls.gate_open else "has been using"
-        return "held", f"Holding: another process {uses} {now.device_label}"
-    if not (leased or now.flex_requests):
-        if now.sync_requests:
-            return "idle", f"Serving {_count(now.sync_requests, 'live request')}, with no queued work in hand"
+        uses = f"uses {snapshot.others:.0%} of" if (snapshot.others or 0) > controls.gate_open else "has been using"
+        return "held", f"Holding: another process {uses} {snapshot.device_label}"
+    if not (leased or snapshot.flex_requests):
+        if snapshot.sync_requests:
+            return "idle", f"Serving {_count_of(snapshot.sync_requests, 'live request')}, with no queued work in hand"
         return "idle", "Idle: no item is free to claim just now" if backlog else "Idle: the queue is empty"
-    if now.sync_share > _SYNC_HAS_IT:
-        return "held", f"Yielding: live traffic takes {min(now.sync_share, 1):.0%} of {now.device_label}"
+    if snapshot.sync_share > _SATURATED_SYNC_SHARE:
+        return "held", f"Yielding: live traffic takes {min(snapshot.sync_share, 1):.0%} of {snapshot.device_label}"
     work = [
-        _count(number, noun) for number, noun in ((leased, "queued item"), (now.flex_requests, "flex call")) if number
+        _count_of(number, noun)
+        for number, noun in ((leased, "queued item"), (snapshot.flex_requests, "flex call"))
+        if number
     ]
     capped = ", at the operator's cap" if controls.max_queued is not None and leased >= controls.max_queued else ""
     return "working", f"Running {' and '.join(work)}{live}{capped}"
 
 
-def concerns(
+def find_alerts(
     store: Store, settings: Settings, workers: Sequence[Worker], backlogs: Mapping[str, int]
-) -> Iterator[Concern]:
+) -> Iterator[Alert]:
     for worker in workers:
         if not worker.live or (worker.snapshot and worker.snapshot.stuck):
-            yield Concern(
-                True, f"The worker {worker.name} has {'stalled' if worker.live else 'gone silent'}.", "workers"
-            )
+            yield Alert(True, f"The worker {worker.name} has {'stalled' if worker.live else 'gone silent'}.", "workers")
         elif worker.snapshot and worker.snapshot.unreachable:
-            yield Concern(True, f"The server that {worker.name} is attached to does not answer.", "workers")
+            yield Alert(True, f"The server that {worker.name} is attached to does not answer.", "workers")
     for model, items in backlogs.items():
         if not any(worker.model == model and worker.live and not worker.draining for worker in workers):
-            yield Concern(True, f"No worker serves {model}, which has {_count(items, 'item')} queued.", "workers")
+            yield Alert(True, f"No worker serves {model}, which has {_count_of(items, 'item')} queued.", "workers")
     if not store.overview.task_loops():
-        yield Concern(True, "No tasks process is running, so no webhook is sent. Start `slackwater tasks`.", "webhooks")
+        yield Alert(True, "No tasks process is running, so no webhook is sent. Start `slackwater tasks`.", "webhooks")
     if (
         free_bytes := store.database.free_bytes()
     ) is not None and free_bytes < _LOW_DISK_BYTES + settings.min_free_mb * MB:
         full = free_bytes < settings.min_free_mb * MB
         effect = "so submits are refused" if full else f"and submits stop at {settings.min_free_mb:,} MB"
-        yield Concern(full, f"The database has {free_bytes // MB:,} MB of disk left, {effect}.", "batches")
-    retrying, given_up = store.delivery_log.troubles()
+        yield Alert(full, f"The database has {free_bytes // MB:,} MB of disk left, {effect}.", "batches")
+    retrying, given_up = store.delivery_log.failure_counts()
     if retrying:
-        yield Concern(False, f"{_count(retrying, 'webhook')} failed, and will be tried again.", "webhooks")
+        yield Alert(False, f"{_count_of(retrying, 'webhook')} failed, and will be tried again.", "webhooks")
     if given_up:
-        yield Concern(False, f"{_count(given_up, 'recent webhook')} could not be delivered at all.", "webhooks")
+        yield Alert(False, f"{_count_of(given_up, 'recent webhook')} could not be delivered at all.", "webhooks")
     for key in store.accounts.spent_keys():
-        yield Concern(False, f"The key {key.name or key.id} of {key.account} has spent its token budget.", "keys")
+        yield Alert(False, f"The key {key.name or key.id} of {key.account} has spent its token budget.", "keys")
 
 
-def _count(number: int, noun: str) -> str:
+def _count_of(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""When each open batch will finish, if its model keeps its recent pace and nothing more is submitted."""
+"""Estimates when each open batch will finish, at its model's recent throughput and with no new submits."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,23 +6,23 @@ from collections.abc import Sequence
 from slackwater.store import Store
 from slackwater.store.types import Batch
 
-_RECENT_S = 120.0
-_LEAST_S = 4.0
-"""Workers report every two seconds, so a shorter run has no pace yet."""
-_MOST_BATCHES = 500
+_WINDOW_S = 120.0
+_MIN_WINDOW_S = 4.0
+"""Workers report every two seconds, so throughput cannot be measured over a shorter window."""
+_MAX_BATCHES = 500
 
 
-def estimates(store: Store, wanted: Sequence[Batch]) -> dict[str, float]:
-    """Seconds left, by batch. One whose model is paused or has finished nothing lately is left out."""
+def estimate_seconds_left(store: Store, wanted: Sequence[Batch]) -> dict[str, float]:
+    """Seconds left, by batch id. A batch is left out if its model is paused or has finished no item lately."""
     left_s: dict[str, float] = {}
     for model in {batch.model for batch in wanted if batch.pending}:
-        rivals, now = store.inspection.search(_MOST_BATCHES + 1, status="open", model=model), store.history.now()
-        since = max(min((batch.started_at or now for batch in rivals), default=now), now - _RECENT_S)
-        if len(rivals) > _MOST_BATCHES or now - since < _LEAST_S or store.catalogue.controls(model).paused:
+        open_batches, now = store.inspection.search(_MAX_BATCHES + 1, status="open", model=model), store.history.now()
+        since = max(min((batch.started_at or now for batch in open_batches), default=now), now - _WINDOW_S)
+        if len(open_batches) > _MAX_BATCHES or now - since < _MIN_WINDOW_S or store.catalogue.controls(model).paused:
             continue
-        if pace := store.history.pace(model, since):
+        if items_per_s := store.history.items_per_second(model, since):
             left_s |= {
-                each.id: items_until_done(each, rivals) / pace
+                each.id: items_until_done(each, open_batches) / items_per_s
                 for each in wanted
                 if each.pending and each.model == model
             }
@@ -30,7 +30,10 @@ def estimates(store: Store, wanted: Sequence[Batch]) -> dict[str, float]:
 
 
 def items_until_done(batch: Batch, open_batches: Sequence[Batch]) -> int:
-    """As claims go: accounts take turns, and so do each account's batches."""
+    """How many items will run before `batch` ends.
+
+    Workers claim round-robin between accounts, and between each account's batches.
+    """
     of_account: Counter[str] = Counter()
     for other in open_batches:
         same = other.account == batch.account

@@ -7,11 +7,12 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
-from slackwater.app.admin.support import Id, answers, logged, store_of
-from slackwater.app.exchange import Caller, json_response, read_json
+from slackwater.app.admin.support import Id, admin_spec, audit_source, audited_response, store_of
+from slackwater.app.http_io import Caller, json_response, read_json
+from slackwater.app.keys import issue_key
 from slackwater.protocol.admin import KeyRules, NewKey
-from slackwater.protocol.schema import validate
-from slackwater.store.accounts import KeyDetails
+from slackwater.protocol.common.body import validated_fields
+from slackwater.store.accounts.management import KeyDetails
 
 router = APIRouter()
 
@@ -23,48 +24,48 @@ class AccountName(Struct):
 
 class CreatedKey(Struct):
     secret: str
-    """It cannot be shown again."""
+    """The secret is shown only this once."""
     key: KeyDetails
 
 
-@router.get("/accounts", openapi_extra=answers(list[AccountName]))
+@router.get("/accounts", openapi_extra=admin_spec(list[AccountName]))
 def list_accounts(request: Request) -> Response:
     """An account is made with its first key."""
     return json_response([AccountName(*each) for each in store_of(request).accounts.names().items()])
 
 
-@router.get("/keys", openapi_extra=answers(list[KeyDetails]))
+@router.get("/keys", openapi_extra=admin_spec(list[KeyDetails]))
 def list_keys(request: Request) -> Response:
     return json_response(store_of(request).accounts.keys())
 
 
-@router.post("/keys", openapi_extra=answers(CreatedKey, NewKey))
+@router.post("/keys", openapi_extra=admin_spec(CreatedKey, NewKey))
 async def create_key(request: Request) -> Response:
     store, rules = store_of(request), await _rules(request, NewKey)
-    account = rules.pop("account")
-    key, secret = await asyncio.to_thread(store.keys.create, account, **rules)
-    created = CreatedKey(secret, await asyncio.to_thread(store.accounts.key, key.id))
-    return await logged(request, f"Created the key {key.id} for {account}: {json.dumps(rules)}", created)
+    key, secret = await asyncio.to_thread(issue_key, store, rules, audit_source(request))
+    return json_response(CreatedKey(secret, await asyncio.to_thread(store.accounts.key, key.id)))
 
 
-@router.patch("/keys/{key_id}", openapi_extra=answers(KeyDetails, KeyRules))
+@router.patch("/keys/{key_id}", openapi_extra=admin_spec(KeyDetails, KeyRules))
 async def change_key(key_id: Id, request: Request) -> Response:
     rules = await _rules(request, KeyRules)
     details = await asyncio.to_thread(store_of(request).accounts.change_key, key_id, **rules)
     await Caller.of(request).gateway.keys.refresh()
-    return await logged(request, f"Changed the key {key_id} of {details.account}: {json.dumps(rules)}", details)
+    return await audited_response(
+        request, f"Changed the key {key_id} of {details.account}: {json.dumps(rules)}", details
+    )
 
 
-@router.post("/keys/{key_id}/revoke", openapi_extra=answers(KeyDetails))
+@router.post("/keys/{key_id}/revoke", openapi_extra=admin_spec(KeyDetails))
 async def revoke_key(key_id: Id, request: Request) -> Response:
-    """It cannot be undone. The key's batches still run."""
+    """Revoking cannot be undone. The key's batches still run."""
     details = await asyncio.to_thread(store_of(request).accounts.revoke_key, key_id)
     await Caller.of(request).gateway.keys.refresh()
-    return await logged(request, f"Revoked the key {key_id} of {details.account}", details)
+    return await audited_response(request, f"Revoked the key {key_id} of {details.account}", details)
 
 
 async def _rules(request: Request, body: type[KeyRules]) -> dict[str, Any]:
-    rules = await read_json(request, lambda value: validate(body, value).model_dump(exclude_unset=True))
+    rules = await read_json(request, lambda value: validated_fields(body, value))
     if rules.get("models"):
         rules["models"] = sorted({(await Caller.of(request).model(name)).name for name in rules["models"]})
     return rules

@@ -1,4 +1,4 @@
-"""The first screen: the state now, the last day, and the workers."""
+"""The data of the dashboard's overview page: the current state, the last day's history, and the workers."""
 
 import asyncio
 from typing import Annotated
@@ -7,12 +7,12 @@ from fastapi import APIRouter, Query, Request, Response
 from msgspec import Struct
 
 from slackwater.app.admin.batches import BatchSummary, summaries
-from slackwater.app.admin.diagnosis import Concern, Tone, concerns, describe
-from slackwater.app.admin.support import Id, Text, answers, logged, store_of
-from slackwater.app.exchange import Caller, json_response
+from slackwater.app.admin.diagnosis import Alert, Tone, describe_replica, find_alerts
+from slackwater.app.admin.support import Id, Text, admin_spec, audited_response, store_of
+from slackwater.app.http_io import Caller, json_response
 from slackwater.core.activity import Activity, Snapshot
 from slackwater.core.errors import Kind, RequestError
-from slackwater.store.history import MEASURES, SLOT_S, Percentiles
+from slackwater.store.reporting.history import MEASURES, SLOT_S, Percentiles
 
 router = APIRouter()
 
@@ -41,20 +41,20 @@ class QueueState(Struct):
     backlog: int
 
 
-class State(Struct):
+class Overview(Struct):
     now: float
     queues: list[QueueState]
     replicas: list[ReplicaState]
     batches: list[BatchSummary]
-    """The newest open ones, and then the newest others."""
-    concerns: list[Concern]
+    """The newest open batches, followed by the newest ended ones."""
+    concerns: list[Alert]
     unused: bool
-    """Nothing has been asked of this installation yet."""
+    """True until this installation has had its first request."""
     admin_key_file: str | None
 
 
 class DeviceTime(Struct):
-    """Shares of a stretch of time. Where the device gives no figure, the last three are null."""
+    """How a device's time was shared. If the device reports no utilization, the last three fields are null."""
 
     at: int
     sync: float
@@ -62,7 +62,7 @@ class DeviceTime(Struct):
     others: float | None
     idle: float | None
     utilization: float | None
-    """NVML's figure, or on a CPU the operating system's."""
+    """NVML's utilization, or on a CPU the operating system's."""
 
 
 class Latency(Struct):
@@ -72,7 +72,7 @@ class Latency(Struct):
     beside_queue: Percentiles | None
 
 
-class Past(Struct):
+class History(Struct):
     devices: list[str]
     device: str | None
     start: int
@@ -87,7 +87,7 @@ class Past(Struct):
     latency: list[Latency]
 
 
-@router.get("/overview", openapi_extra=answers(State))
+@router.get("/overview", openapi_extra=admin_spec(Overview))
 def get_overview(request: Request) -> Response:
     store, settings = store_of(request), Caller.of(request).gateway.settings
     workers, models, leased = store.workers.known(), store.catalogue.models(), store.overview.leased()
@@ -95,36 +95,36 @@ def get_overview(request: Request) -> Response:
     controls, replicas = {model.name: model.controls for model in models}, []
     for each in workers:
         held = leased.get(each.id, 0)
-        told = describe(each, controls[each.model], backlogs.get(each.model, 0), held)
+        status = describe_replica(each, controls[each.model], backlogs.get(each.model, 0), held)
         flags = each.live, each.draining, each.gate_closed
         replicas.append(
-            ReplicaState(each.id, each.name, each.model, each.url, each.slots, held, *flags, *told, each.snapshot)
+            ReplicaState(each.id, each.name, each.model, each.url, each.slots, held, *flags, *status, each.snapshot)
         )
     newest = store.inspection.search(_SHOWN_BATCHES, status="open") + store.inspection.search(_SHOWN_BATCHES)
     key_file = settings.data_dir / "admin.key"
-    state = State(
+    state = Overview(
         now=store.history.now(),
         queues=[QueueState(model.name, model.controls.paused, backlogs.get(model.name, 0)) for model in models],
         replicas=replicas,
         batches=summaries(store, list({batch.id: batch for batch in newest}.values())[:_SHOWN_BATCHES]),
-        concerns=list(concerns(store, settings, workers, backlogs)),
+        concerns=list(find_alerts(store, settings, workers, backlogs)),
         unused=store.overview.is_unused(),
         admin_key_file=str(key_file) if settings.admin_key is None and key_file.exists() else None,
     )
     return json_response(state)
 
 
-@router.get("/history", openapi_extra=answers(Past))
+@router.get("/history", openapi_extra=admin_spec(History))
 def get_history(request: Request, minutes: Annotated[int, Query(ge=15, le=1440)] = 60, device: Text = "") -> Response:
-    """One device's time, by default the first's, and every model's sync latency."""
+    """How one device (by default the first) was used over time, and every model's sync latency."""
     history = store_of(request).history
     now, step_s = history.now(), SLOT_S * -(-minutes * 60 // (SLOT_S * _POINTS))
     start, devices = (int(now) // step_s + 1 - _POINTS) * step_s, history.devices(now)
     chosen = device or next(iter(devices), None)
     steps = history.of_device(chosen, start, step_s) if chosen else {}
     whole = Activity(*map(sum, zip(*steps.values(), strict=True))) if steps else None
-    timed = history.latency(now - 60 * minutes)
-    past = Past(
+    latencies = history.latency(now - 60 * minutes)
+    body = History(
         devices=devices,
         device=chosen,
         start=start,
@@ -136,26 +136,26 @@ def get_history(request: Request, minutes: Annotated[int, Query(ge=15, le=1440)]
         queued_tokens=round(whole.queued_tokens) if whole else None,
         items=round(whole.items) if whole else None,
         latency=[
-            Latency(model, measure, timed.get((model, measure, False)), timed.get((model, measure, True)))
-            for model in sorted({model for model, _, _ in timed})
+            Latency(model, measure, latencies.get((model, measure, False)), latencies.get((model, measure, True)))
+            for model in sorted({model for model, _, _ in latencies})
             for measure in MEASURES
         ],
     )
-    return json_response(past)
+    return json_response(body)
 
 
-@router.post("/workers/{worker_id}/drain", openapi_extra=answers(None))
+@router.post("/workers/{worker_id}/drain", openapi_extra=admin_spec(None))
 async def drain_worker(worker_id: Id, request: Request) -> Response:
     """The worker gives its items back, finishes its live requests, and exits. `/admin/overview` lists the workers."""
     workers = store_of(request).workers
     if not (found := [worker for worker in await asyncio.to_thread(workers.live) if worker.id == worker_id]):
         raise RequestError(Kind.NOT_FOUND, "No live worker has this id; it may have left or restarted.")
     await asyncio.to_thread(workers.drain, [worker_id])
-    return await logged(request, f"Drained the worker {found[0].name}", None)
+    return await audited_response(request, f"Drained the worker {found[0].name}", None)
 
 
 def _shares(at: int, activity: Activity) -> DeviceTime:
-    """Engines that share a CPU, or one beside another program, overlap in time. Ours is counted first."""
+    """Busy times overlap when engines share a CPU or run beside another program. Slackwater's is counted first."""
     seconds = max(activity.seconds, activity.sync_s + activity.queued_s)
     sync, queued = activity.sync_s / seconds, activity.queued_s / seconds
     if not activity.probed_s:

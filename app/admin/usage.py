@@ -8,15 +8,15 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
-from slackwater.app.admin.support import answers, store_of
-from slackwater.app.exchange import json_response
-from slackwater.protocol.reading import refusal
-from slackwater.store.usage import GROUPS, UsageLine
+from slackwater.app.admin.support import admin_spec, store_of
+from slackwater.app.http_io import json_response
+from slackwater.protocol.common.field_errors import field_error
+from slackwater.store.accounts.usage import GROUPS, UsageLine
 
 router = APIRouter()
 
 
-@router.get("/usage", openapi_extra=answers(list[UsageLine]))
+@router.get("/usage", openapi_extra=admin_spec(list[UsageLine]))
 def get_usage(
     request: Request,
     by: Annotated[str, Query(description=f"Any of {', '.join(GROUPS)}, joined by commas.")] = "account,key,model,tier",
@@ -26,9 +26,9 @@ def get_usage(
 ) -> Response:
     groups = list(dict.fromkeys(filter(None, map(str.strip, by.lower().split(",")))))
     if not set(groups) <= GROUPS.keys():
-        raise refusal(("by",), f"in the URL must list only {', '.join(GROUPS)}")
+        raise field_error(("by",), f"in the URL must list only {', '.join(GROUPS)}")
     if first and last and first > last:
-        raise refusal(("from",), "in the URL is after `to`; swap them")
+        raise field_error(("from",), "in the URL is after `to`; swap them")
     lines = store_of(request).usage.report(groups, first, last)
     if format == "json":
         return json_response(lines)
@@ -42,7 +42,7 @@ def _as_csv(lines: list[UsageLine], groups: list[str]) -> bytes:
     writer = csv.DictWriter(text := io.StringIO(), columns, extrasaction="ignore")
     writer.writeheader()
     writer.writerows({name: _cell(value) for name, value in asdict(line).items()} for line in lines)
-    return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel misreads names that are not ASCII.
+    return text.getvalue().encode("utf-8-sig")  # Without the BOM, Excel misreads names that are not ASCII.
 
 
 def _cell(value: object) -> object:

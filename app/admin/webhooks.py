@@ -7,14 +7,13 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Request, Response
 from msgspec import UNSET, Struct, UnsetType
 
-from slackwater.app.admin.support import Before, Id, Limit, Text, answers, logged, store_of
-from slackwater.app.exchange import Caller, json_response, read_json
-from slackwater.core.addresses import shown_url
+from slackwater.app.admin.support import Before, Id, Limit, Text, admin_spec, audited_response, store_of
+from slackwater.app.http_io import Caller, json_response, read_body
+from slackwater.core.addresses import redact_url
 from slackwater.protocol.admin import NewAccountEndpoint, Rotation
-from slackwater.protocol.reading import refusal
-from slackwater.protocol.schema import validate
-from slackwater.store.delivery_log import DeliveryRecord, Filter
+from slackwater.protocol.common.field_errors import field_error
 from slackwater.store.types import Endpoint
+from slackwater.store.webhooks.delivery_log import DeliveryRecord, Filter
 
 router = APIRouter(prefix="/webhooks")
 
@@ -24,56 +23,62 @@ class AccountEndpoint(Struct):
     account: str
     name: str
     url: str
-    """Without its user, password and query."""
+    """The URL without its user, password and query."""
     event_types: list[str]
     created_at: float
     signing_secret: str | UnsetType = UNSET
-    """Only in the answer that makes it."""
+    """Present only when the endpoint is created or its secret is rotated."""
 
 
-@router.get("/endpoints", openapi_extra=answers(list[AccountEndpoint]))
+@router.get("/endpoints", openapi_extra=admin_spec(list[AccountEndpoint]))
 def list_all_endpoints(request: Request) -> Response:
     store = store_of(request)
     endpoints, names = store.endpoints.list(None), store.accounts.names()
-    return json_response([_shown(endpoint, names) for endpoint in endpoints])
+    return json_response([_endpoint_object(endpoint, names) for endpoint in endpoints])
 
 
-@router.post("/endpoints", openapi_extra=answers(AccountEndpoint, NewAccountEndpoint))
+@router.post("/endpoints", openapi_extra=admin_spec(AccountEndpoint, NewAccountEndpoint))
 async def create_account_endpoint(request: Request) -> Response:
-    """The operator names it, so the address guard lets it be anything."""
-    store, new = store_of(request), await read_json(request, lambda value: validate(NewAccountEndpoint, value))
+    """Create an endpoint for an account. It comes from an operator, so it may have a private address."""
+    store, new = store_of(request), await read_body(request, NewAccountEndpoint)
     names = await asyncio.to_thread(store.accounts.names)
     if not (account := next((id for id, name in names.items() if name == new.account), None)):
-        raise refusal(("account",), "is not the name of an account; make a key for it first")
+        raise field_error(("account",), "is not the name of an account; make a key for it first")
     owner = replace(Caller.of(request).key, account=account)
-    made = await asyncio.to_thread(store.endpoints.create, owner, new.url, name=new.name, event_types=new.event_types)
-    return await logged(request, f"Created the endpoint {made.id} for {new.account}", _shown(made, names, made.secret))
+    created = await asyncio.to_thread(
+        store.endpoints.create, owner, new.url, name=new.name, event_types=new.event_types
+    )
+    return await audited_response(
+        request,
+        f"Created the endpoint {created.id} for {new.account}",
+        _endpoint_object(created, names, created.secret),
+    )
 
 
-@router.delete("/endpoints/{endpoint_id}", openapi_extra=answers(None))
+@router.delete("/endpoints/{endpoint_id}", openapi_extra=admin_spec(None))
 async def delete_account_endpoint(endpoint_id: Id, request: Request) -> Response:
     await asyncio.to_thread(store_of(request).endpoints.delete, None, endpoint_id)
-    return await logged(request, f"Deleted the endpoint {endpoint_id}", None)
+    return await audited_response(request, f"Deleted the endpoint {endpoint_id}", None)
 
 
-@router.post("/endpoints/{endpoint_id}/rotate", openapi_extra=answers(AccountEndpoint, Rotation))
+@router.post("/endpoints/{endpoint_id}/rotate", openapi_extra=admin_spec(AccountEndpoint, Rotation))
 async def rotate_secret(endpoint_id: Id, request: Request) -> Response:
-    store, rotation = store_of(request), await read_json(request, lambda value: validate(Rotation, value))
+    store, rotation = store_of(request), await read_body(request, Rotation)
     rotate = store.endpoints.rotate_secret
     endpoint = await asyncio.to_thread(rotate, None, endpoint_id, keep_old=rotation.keep_old is not False)
-    shown = _shown(endpoint, await asyncio.to_thread(store.accounts.names), endpoint.secret)
-    return await logged(request, f"Rotated the secret of the endpoint {endpoint_id}", shown)
+    shown = _endpoint_object(endpoint, await asyncio.to_thread(store.accounts.names), endpoint.secret)
+    return await audited_response(request, f"Rotated the secret of the endpoint {endpoint_id}", shown)
 
 
-@router.post("/endpoints/{endpoint_id}/test", openapi_extra=answers(None))
+@router.post("/endpoints/{endpoint_id}/test", openapi_extra=admin_spec(None))
 async def send_test(endpoint_id: Id, request: Request) -> Response:
-    """A `slackwater.webhook.test` event, which is tried once and shows among the deliveries."""
+    """Send a `slackwater.webhook.test` event. It is tried once, and is listed among the deliveries."""
     store = store_of(request)
     await asyncio.to_thread(lambda: store.delivery_log.send_test(store.endpoints.get(None, endpoint_id).id))
-    return await logged(request, f"Sent a test to the endpoint {endpoint_id}", None)
+    return await audited_response(request, f"Sent a test to the endpoint {endpoint_id}", None)
 
 
-@router.get("/deliveries", openapi_extra=answers(list[DeliveryRecord]))
+@router.get("/deliveries", openapi_extra=admin_spec(list[DeliveryRecord]))
 def list_deliveries(
     request: Request, state: Filter | None = None, batch: Text = "", limit: Limit = 50, before: Before = None
 ) -> Response:
@@ -81,13 +86,13 @@ def list_deliveries(
     return json_response(store_of(request).delivery_log.list(limit, before=before, state=state, batch=batch or None))
 
 
-@router.post("/deliveries/{delivery_id}/redeliver", openapi_extra=answers(None))
+@router.post("/deliveries/{delivery_id}/redeliver", openapi_extra=admin_spec(None))
 async def redeliver(delivery_id: Annotated[int, Path(ge=1, lt=2**63)], request: Request) -> Response:
-    """It is sent again now, with the same `webhook-id` and body."""
+    """Send the delivery again now, with the same `webhook-id` and body."""
     webhook_id = await asyncio.to_thread(store_of(request).delivery_log.redeliver, delivery_id)
-    return await logged(request, f"Redelivered the webhook {webhook_id}", None)
+    return await audited_response(request, f"Redelivered the webhook {webhook_id}", None)
 
 
-def _shown(endpoint: Endpoint, names: dict[str, str], secret: str | UnsetType = UNSET) -> AccountEndpoint:
-    url, types = shown_url(endpoint.url), [kind.value for kind in endpoint.event_types]
+def _endpoint_object(endpoint: Endpoint, names: dict[str, str], secret: str | UnsetType = UNSET) -> AccountEndpoint:
+    url, types = redact_url(endpoint.url), [kind.value for kind in endpoint.event_types]
     return AccountEndpoint(endpoint.id, names[endpoint.account], endpoint.name, url, types, endpoint.created_at, secret)

@@ -1,4 +1,4 @@
-// The frame: navigation, and keeping the open page fresh.
+// The app shell: navigation, and refreshing the open page.
 
 import { admin, search } from "./api.js";
 import { h, update } from "./dom.js";
@@ -28,7 +28,7 @@ const PAGES = {
 const [main, trouble] = [document.querySelector("main"), document.querySelector("#trouble")];
 let leaving = new AbortController();
 
-/** What a page is given. Its choices live in the address, so that a link or a reload shows the same thing. */
+/** The context that a page renders with. Its filters live in the URL, so that a link or a reload shows the same thing. */
 class View {
   #loads = [];
 

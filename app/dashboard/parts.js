@@ -1,4 +1,4 @@
-// The pieces that pages are made of.
+// The UI components that pages are made of.
 
 import { h } from "./dom.js";
 
@@ -58,7 +58,7 @@ export function toast(message, kind = "good") {
   setTimeout(() => note.remove(), kind === "good" ? 3000 : 8000);
 }
 
-/** Has the page load its data again. */
+/** Makes the open page reload its data. */
 export const refresh = () => dispatchEvent(new Event("refresh"));
 
 /** A button that runs `work`, and shows the sentence that it returns or the error that it throws. */

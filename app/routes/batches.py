@@ -8,21 +8,21 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from slackwater.app.exchange import Caller, json_response
-from slackwater.app.openapi import described
-from slackwater.app.results import encoded_results, progress_of, response_of, state_of
+from slackwater.app.batches.results import encoded_results, progress_of, response_of, state_of
+from slackwater.app.http_io import Caller, json_response
+from slackwater.app.openapi import route_spec
 from slackwater.core.requests import Tier
-from slackwater.protocol.answers import TokenUsage
-from slackwater.protocol.batches import (
+from slackwater.protocol.common.errors import ErrorEnvelope
+from slackwater.protocol.openai.completion_objects import TokenUsage
+from slackwater.protocol.workers_ai.batches import (
     BatchInfo,
     BatchPage,
     Deleted,
     Pending,
     ResponsePage,
-    around_responses,
+    json_around_responses,
 )
-from slackwater.protocol.errors import ErrorEnvelope
-from slackwater.protocol.workers_ai import Envelope
+from slackwater.protocol.workers_ai.run import Envelope
 from slackwater.store.types import Batch, BatchStatus
 
 router = APIRouter(prefix="/batches", tags=["Batches"])
@@ -42,14 +42,14 @@ async def poll(caller: Caller, batch_id: str, wrap: Wrap = Envelope) -> Response
 
 
 async def _finished(caller: Caller, batch: Batch, wrap: Wrap) -> AsyncIterator[bytes]:
-    before, after = around_responses(batch.usage, wrap)
+    before, after = json_around_responses(batch.usage, wrap)
     yield before
-    async for piece in encoded_results(caller.gateway, batch, b","):
-        yield piece
+    async for chunk in encoded_results(caller.gateway, batch, b","):
+        yield chunk
     yield after
 
 
-@router.get("", openapi_extra=described(Envelope[BatchPage], ErrorEnvelope))
+@router.get("", openapi_extra=route_spec(Envelope[BatchPage], ErrorEnvelope))
 async def list_batches(
     request: Request,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
@@ -65,28 +65,28 @@ async def list_batches(
     return json_response(Envelope(BatchPage([_info(caller, batch) for batch in batches[:limit]], len(batches) > limit)))
 
 
-@router.get("/{request_id}", openapi_extra=described(Envelope[BatchInfo], ErrorEnvelope))
+@router.get("/{request_id}", openapi_extra=route_spec(Envelope[BatchInfo], ErrorEnvelope))
 def get_batch(request_id: str, request: Request) -> Response:
     caller = Caller.of(request)
     return json_response(Envelope(_info(caller, caller.gateway.store.batches.get(caller.key.account, request_id))))
 
 
-@router.post("/{request_id}/cancel", openapi_extra=described(Envelope[BatchInfo], ErrorEnvelope))
+@router.post("/{request_id}/cancel", openapi_extra=route_spec(Envelope[BatchInfo], ErrorEnvelope))
 def cancel_batch(request_id: str, request: Request) -> Response:
     """Finished items keep their results. A batch that has already ended stays as it is."""
     caller = Caller.of(request)
     return json_response(Envelope(_info(caller, caller.gateway.store.batches.cancel(caller.key.account, request_id))))
 
 
-@router.delete("/{request_id}", openapi_extra=described(Envelope[Deleted], ErrorEnvelope))
+@router.delete("/{request_id}", openapi_extra=route_spec(Envelope[Deleted], ErrorEnvelope))
 def delete_batch(request_id: str, request: Request) -> Response:
-    """A batch that is still running is cancelled first. Its prompts and results are then purged in the background."""
+    """A running batch is cancelled first. Its prompts and results are then purged in the background."""
     caller = Caller.of(request)
     caller.gateway.store.batches.delete(caller.key.account, request_id)
     return json_response(Envelope(Deleted(request_id)))
 
 
-@router.get("/{request_id}/results", openapi_extra=described(Envelope[ResponsePage], ErrorEnvelope))
+@router.get("/{request_id}/results", openapi_extra=route_spec(Envelope[ResponsePage], ErrorEnvelope))
 def read_results(
     request_id: str,
     request: Request,

@@ -5,7 +5,7 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
-from slackwater.app.front import DASHBOARD_PATH
+from slackwater.app.middleware import DASHBOARD_PATH
 from slackwater.app.session import session_key
 
 router = APIRouter(include_in_schema=False)
@@ -27,7 +27,7 @@ _HEADERS = {
 
 @router.get("/docs")
 async def api_reference() -> Response:
-    """FastAPI's own would run whatever script a CDN has that day, and an inline one, beside the admin's cookie."""
+    """Replaces FastAPI's page, which would run an unpinned CDN script and an inline one on the admin's origin."""
     response = _file("docs.html")
     response.headers["content-security-policy"] = "script-src 'self' https://cdn.jsdelivr.net; frame-ancestors 'none'"
     return response

@@ -9,16 +9,16 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from slackwater.app.exchange import Caller, json_response
+from slackwater.app.batches.results import in_chunks, response_meta_of
+from slackwater.app.batches.uploads import store_upload
 from slackwater.app.gateway import Gateway
-from slackwater.app.openapi import described
-from slackwater.app.results import in_pieces, stamp_of
-from slackwater.app.uploads import store_upload
+from slackwater.app.http_io import Caller, json_response
+from slackwater.app.openapi import route_spec
 from slackwater.core.errors import Failure
-from slackwater.protocol.batch_lines import result_line
-from slackwater.protocol.batch_objects import MAX_LINES, DeletedFile, Details, FileObject
-from slackwater.protocol.errors import OpenAIErrorBody
-from slackwater.protocol.ids import Page, page_of
+from slackwater.protocol.common.errors import OpenAIErrorBody
+from slackwater.protocol.openai.batch_lines import result_line
+from slackwater.protocol.openai.batch_objects import MAX_LINES, BatchDetails, DeletedFile, FileObject
+from slackwater.protocol.openai.pagination import Page, page_of
 from slackwater.store.types import Batch, File, Result
 
 router = APIRouter(prefix="/v1/files", tags=["OpenAI"])
@@ -30,13 +30,13 @@ _FORM = {"multipart/form-data": {"schema": {"type": "object", "properties": _FIE
 
 
 @router.post(
-    "", openapi_extra=described(FileObject, OpenAIErrorBody) | {"requestBody": {"required": True, "content": _FORM}}
+    "", openapi_extra=route_spec(FileObject, OpenAIErrorBody) | {"requestBody": {"required": True, "content": _FORM}}
 )
 async def upload_file(request: Request) -> Response:
-    return json_response(_shown(Caller.of(request), await store_upload(request)))
+    return json_response(_file_object(Caller.of(request), await store_upload(request)))
 
 
-@router.get("", openapi_extra=described(Page[FileObject], OpenAIErrorBody))
+@router.get("", openapi_extra=route_spec(Page[FileObject], OpenAIErrorBody))
 def list_files(
     request: Request,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
@@ -51,18 +51,18 @@ def list_files(
     files = caller.gateway.store.files.list(
         caller.key.account, limit=limit + 1, after=after, newest_first=order == "desc", results=results
     )
-    return json_response(page_of([_shown(caller, file) for file in files[:limit]], len(files) > limit))
+    return json_response(page_of([_file_object(caller, file) for file in files[:limit]], len(files) > limit))
 
 
-@router.get("/{file_id}", openapi_extra=described(FileObject, OpenAIErrorBody))
+@router.get("/{file_id}", openapi_extra=route_spec(FileObject, OpenAIErrorBody))
 def get_file(file_id: str, request: Request) -> Response:
     caller = Caller.of(request)
-    return json_response(_shown(caller, caller.gateway.store.files.get(caller.key.account, file_id)))
+    return json_response(_file_object(caller, caller.gateway.store.files.get(caller.key.account, file_id)))
 
 
-@router.delete("/{file_id}", openapi_extra=described(DeletedFile, OpenAIErrorBody))
+@router.delete("/{file_id}", openapi_extra=route_spec(DeletedFile, OpenAIErrorBody))
 def delete_file(file_id: str, request: Request) -> Response:
-    """A batch that was made from it runs all the same."""
+    """A batch that was created from the file still runs."""
     caller = Caller.of(request)
     files = caller.gateway.store.files
     files.discard(files.get(caller.key.account, file_id).number)
@@ -84,18 +84,18 @@ def read_file(
             store.files.chunks(file.number), media_type=_TYPE, headers={"content-length": str(file.size)}
         )
     batch = store.batches.get(caller.key.account, file.batch)
-    headers = {"x-incomplete": str(batch.ended_at is None).lower(), "x-last-line": str(_count(batch, file))}
+    headers = {"x-incomplete": str(batch.ended_at is None).lower(), "x-last-line": str(_line_count(batch, file))}
     return StreamingResponse(
-        in_pieces(caller.gateway, batch, _lines(caller.gateway, batch, file, offset)), 200, headers, _TYPE
+        in_chunks(caller.gateway, batch, _lines(caller.gateway, batch, file, offset)), 200, headers, _TYPE
     )
 
 
-def _count(batch: Batch, file: File) -> int:
+def _line_count(batch: Batch, file: File) -> int:
     return batch.failed + batch.cancelled if file.of_failures else batch.succeeded
 
 
 def _lines(gateway: Gateway, batch: Batch, file: File, offset: int = 0) -> Iterator[bytes]:
-    """Those that the batch had when it was read, in the order in which they finished."""
+    """A result file's lines, in the order in which they finished, up to the counts in `batch`."""
     batches, pause = gateway.store.batches, gateway.pacer.start(time.monotonic())
 
     def results(cursor: int) -> Iterator[Result]:
@@ -107,19 +107,20 @@ def _lines(gateway: Gateway, batch: Batch, file: File, offset: int = 0) -> Itera
             pause()
 
     cursor = skipped = min(offset, batch.failed if file.of_failures else batch.succeeded)
-    if skipped and batch.failed and batch.succeeded:  # With results of one kind alone, a line is a cursor too.
+    # If all results are in one file, a line number is already a cursor.
+    if skipped and batch.failed and batch.succeeded:
         cursor = batches.cursor_past(batch.account, batch.id, skipped, failures=file.of_failures)
-    endpoint, stamp = msgspec.json.decode(batch.details or b"", type=Details).endpoint, stamp_of(batch)
-    for result in islice(results(cursor), offset - skipped, _count(batch, file) - skipped):
-        yield result_line(endpoint, stamp, result.index, result.external_reference, result.outcome)
+    endpoint, meta = msgspec.json.decode(batch.details or b"", type=BatchDetails).endpoint, response_meta_of(batch)
+    for result in islice(results(cursor), offset - skipped, _line_count(batch, file) - skipped):
+        yield result_line(endpoint, meta, result.index, result.external_reference, result.outcome)
 
 
-def _shown(caller: Caller, file: File) -> FileObject:
-    """A result file is measured the first time that it is asked about after its batch has ended."""
+def _file_object(caller: Caller, file: File) -> FileObject:
+    """A result file's size is computed and stored on the first request after its batch has ended."""
     store, size = caller.gateway.store, file.size
     if size is None and file.batch and (batch := store.batches.get(caller.key.account, file.batch)).ended_at:
         size = sum(map(len, _lines(caller.gateway, batch, file)))
-        store.files.note_size(file.number, size)
+        store.files.set_size(file.number, size)
     expires_at = int(file.expires_at) if file.expires_at else None
     return FileObject(
         file.id, size or 0, int(file.created_at), expires_at, file.name, "batch_output" if file.batch else "batch"

@@ -6,11 +6,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 from msgspec import Struct
 
-from slackwater.app.exchange import json_response
 from slackwater.app.gateway import Gateway
-from slackwater.app.openapi import described
+from slackwater.app.http_io import json_response
+from slackwater.app.openapi import route_spec
 from slackwater.core.errors import Kind, RequestError
-from slackwater.protocol.errors import ErrorEnvelope
+from slackwater.protocol.common.errors import ErrorEnvelope
 
 router = APIRouter(tags=["Health"])
 
@@ -24,13 +24,13 @@ async def home() -> Response:
     return RedirectResponse("dashboard")
 
 
-@router.get("/health/live", openapi_extra=described(Health, ErrorEnvelope))
+@router.get("/health/live", openapi_extra=route_spec(Health, ErrorEnvelope))
 async def live() -> Response:
     """The process is running."""
     return json_response(Health())
 
 
-@router.get("/health/ready", openapi_extra=described(Health, ErrorEnvelope))
+@router.get("/health/ready", openapi_extra=route_spec(Health, ErrorEnvelope))
 async def ready(request: Request, model: str | None = None) -> Response:
     """The store answers or, with `model`, a worker for that model does. Otherwise the status is 503."""
     gateway: Gateway = request.state.gateway

@@ -4,20 +4,28 @@ from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
 
-from slackwater.app.exchange import Answer, Caller, json_response, manner_of, read_json
-from slackwater.app.openapi import described
+from slackwater.app.http_io import Caller, DeltaResponse, json_response, read_json, request_options
+from slackwater.app.openapi import route_spec
 from slackwater.core.requests import EncodeRequest
-from slackwater.core.results import Encoding, Generation
-from slackwater.protocol.answers import (
+from slackwater.core.results import Generation, PoolingOutput
+from slackwater.protocol.common.capabilities import capability_names
+from slackwater.protocol.common.errors import OpenAIErrorBody
+from slackwater.protocol.openai.completion_objects import (
     ChatChunk,
     ChatCompletion,
-    Stamp,
+    ResponseMeta,
     TextCompletion,
     chat_completion,
     text_completion,
 )
-from slackwater.protocol.catalogue import ModelList, ModelObject, capabilities
-from slackwater.protocol.encodings import (
+from slackwater.protocol.openai.completions import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    ParsedCompletion,
+    parse_chat,
+    parse_completion,
+)
+from slackwater.protocol.openai.embeddings import (
     EmbeddingList,
     EmbeddingRequest,
     Ranking,
@@ -27,15 +35,8 @@ from slackwater.protocol.encodings import (
     parse_rerank,
     ranking,
 )
-from slackwater.protocol.errors import OpenAIErrorBody
-from slackwater.protocol.openai import (
-    ChatCompletionRequest,
-    Completion,
-    CompletionRequest,
-    parse_chat,
-    parse_completion,
-)
-from slackwater.protocol.streams import ChatWriter, TextWriter
+from slackwater.protocol.openai.models import ModelList, ModelObject
+from slackwater.protocol.openai.streams import ChatWriter, TextWriter
 from slackwater.store.types import Model
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
@@ -43,7 +44,7 @@ router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
 @router.post(
     "/chat/completions",
-    openapi_extra=described(
+    openapi_extra=route_spec(
         ChatCompletion,
         OpenAIErrorBody,
         body=ChatCompletionRequest,
@@ -57,7 +58,7 @@ async def complete_chat(request: Request) -> Response:
 
 @router.post(
     "/completions",
-    openapi_extra=described(
+    openapi_extra=route_spec(
         TextCompletion,
         OpenAIErrorBody,
         body=CompletionRequest,
@@ -71,25 +72,25 @@ async def complete_text(request: Request) -> Response:
 
 async def _answer(
     request: Request,
-    completion: Completion,
-    render: Callable[[Stamp, Generation], object],
+    completion: ParsedCompletion,
+    render: Callable[[ResponseMeta, Generation], object],
     writer: type[ChatWriter | TextWriter],
 ) -> Response:
     caller = Caller.of(request)
-    manner, model = manner_of(request, completion.manner), await caller.model(completion.model)
+    options, model = request_options(request, completion.request_options), await caller.model(completion.model)
     requests = [
         await caller.gateway.admission.admit_async(completion.model, model, each) for each in completion.requests
     ]
-    answer = caller.gateway.sync.generate(caller.key, model.name, requests, manner)
-    stamp = caller.stamp(completion.model, manner.tier)
-    if manner.stream:
-        return Answer.streamed(answer, writer(stamp, completion.choices, completion.include_usage), manner.tier)
-    return Answer.whole(answer, lambda generation: render(stamp, generation))
+    answer = caller.gateway.sync.generate(caller.key, model.name, requests, options)
+    meta = caller.response_meta(completion.model, options.tier)
+    if options.stream:
+        return DeltaResponse.streamed(answer, writer(meta, completion.choices, completion.include_usage), options.tier)
+    return DeltaResponse.whole(answer, lambda generation: render(meta, generation))
 
 
 @router.post(
     "/embeddings",
-    openapi_extra=described(
+    openapi_extra=route_spec(
         EmbeddingList, OpenAIErrorBody, body=EmbeddingRequest, examples={"one": {"model": "MODEL", "input": "A pear."}}
     ),
 )
@@ -97,7 +98,7 @@ async def embed(request: Request) -> Response:
     return await _encode(request, *await read_json(request, parse_embedding), embedding_list)
 
 
-@router.post("/rerank", openapi_extra=described(Ranking, OpenAIErrorBody, body=RerankRequest))
+@router.post("/rerank", openapi_extra=route_spec(Ranking, OpenAIErrorBody, body=RerankRequest))
 async def rerank(request: Request) -> Response:
     """OpenAI has no such route. This is the shape that Cohere, vLLM and llama.cpp share."""
     return await _encode(request, *await read_json(request, parse_rerank), ranking)
@@ -106,30 +107,32 @@ async def rerank(request: Request) -> Response:
 async def _encode(
     request: Request,
     body: EmbeddingRequest | RerankRequest,
-    asked: EncodeRequest,
-    render: Callable[[str, Encoding], object],
+    encode_request: EncodeRequest,
+    render: Callable[[str, PoolingOutput], object],
 ) -> Response:
     caller = Caller.of(request)
-    manner, model = manner_of(request, body.manner), await caller.model(body.model)
+    options, model = request_options(request, body.request_options), await caller.model(body.model)
     answer = caller.gateway.sync.generate(
-        caller.key, model.name, [caller.gateway.admission.admit(body.model, model, asked)], manner
+        caller.key, model.name, [caller.gateway.admission.admit(body.model, model, encode_request)], options
     )
-    return Answer.whole(answer, lambda encoding: render(body.model, encoding))
+    return DeltaResponse.whole(answer, lambda output: render(body.model, output))
 
 
-@router.get("/models", openapi_extra=described(ModelList, OpenAIErrorBody))
+@router.get("/models", openapi_extra=route_spec(ModelList, OpenAIErrorBody))
 async def list_models(request: Request) -> Response:
     """Every model and alias, whether or not a worker is up."""
     caller = Caller.of(request)
     await caller.gateway.directory.refresh()
     models = caller.gateway.directory.models_for(caller.key)
-    return json_response(ModelList([_listed(name, model) for name, model in models.items()]))
+    return json_response(ModelList([_model_object(name, model) for name, model in models.items()]))
 
 
-@router.get("/models/{model:path}", openapi_extra=described(ModelObject, OpenAIErrorBody))
+@router.get("/models/{model:path}", openapi_extra=route_spec(ModelObject, OpenAIErrorBody))
 async def get_model(model: str, request: Request) -> Response:
-    return json_response(_listed(model, await Caller.of(request).model(model)))
+    return json_response(_model_object(model, await Caller.of(request).model(model)))
 
 
-def _listed(name: str, model: Model) -> ModelObject:
-    return ModelObject(name, int(model.created_at), model.context_length, capabilities=capabilities(model.abilities))
+def _model_object(name: str, model: Model) -> ModelObject:
+    return ModelObject(
+        name, int(model.created_at), model.context_length, capabilities=capability_names(model.capabilities)
+    )

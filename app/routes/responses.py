@@ -5,26 +5,32 @@ import asyncio
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from slackwater.app.exchange import Answer, Caller, idempotency_of, json_response, manner_of, read_json
-from slackwater.app.openapi import described
+from slackwater.app.http_io import Caller, DeltaResponse, idempotency_of, json_response, read_json, request_options
+from slackwater.app.openapi import route_spec
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.records import request_record
-from slackwater.core.results import Encoding
-from slackwater.protocol.answers import Stamp
-from slackwater.protocol.errors import OpenAIErrorBody
-from slackwater.protocol.ids import batch_id_of
-from slackwater.protocol.reading import MB, refusal
-from slackwater.protocol.response_objects import DeletedResponse, ResponseEventWriter, ResponseObject, response_object
-from slackwater.protocol.responses import ResponseRequest, parse_response
+from slackwater.core.results import PoolingOutput
+from slackwater.protocol.common.errors import OpenAIErrorBody
+from slackwater.protocol.common.field_errors import field_error
+from slackwater.protocol.common.limits import MB
+from slackwater.protocol.openai.completion_objects import ResponseMeta
+from slackwater.protocol.openai.ids import batch_id_of
+from slackwater.protocol.openai.response_objects import (
+    DeletedResponse,
+    ResponseEventWriter,
+    ResponseObject,
+    response_object,
+)
+from slackwater.protocol.openai.responses import ResponseRequest, parse_response
 from slackwater.store import Store
-from slackwater.store.types import Batch, BatchStatus, NewItem, Origin
+from slackwater.store.types import Batch, BatchStatus, NewItem, OpenAIOrigin
 
 router = APIRouter(prefix="/v1/responses", tags=["OpenAI"])
 
 
 @router.post(
     "",
-    openapi_extra=described(
+    openapi_extra=route_spec(
         ResponseObject,
         OpenAIErrorBody,
         body=ResponseRequest,
@@ -32,53 +38,59 @@ router = APIRouter(prefix="/v1/responses", tags=["OpenAI"])
     ),
 )
 async def create_response(request: Request) -> Response:
-    caller, asked = Caller.of(request), await read_json(request, parse_response)
-    gateway, manner, model = caller.gateway, manner_of(request, asked.manner), await caller.model(asked.model)
-    admitted = await gateway.admission.admit_async(asked.model, model, asked.request)
-    if asked.background:
+    caller, parsed = Caller.of(request), await read_json(request, parse_response)
+    gateway, options, model = (
+        caller.gateway,
+        request_options(request, parsed.request_options),
+        await caller.model(parsed.model),
+    )
+    admitted = await gateway.admission.admit_async(parsed.model, model, parsed.request)
+    if parsed.background:
 
         def submit() -> ResponseObject:
-            details = msgspec.json.encode(asked.echo)
+            details = msgspec.json.encode(parsed.echo)
             # Their digest is stored, and a repeat that reaches a later release must give the same one.
-            parts = map(msgspec.json.encode, (model.name, request_record(admitted), asked.echo))
+            parts = map(msgspec.json.encode, (model.name, request_record(admitted), parsed.echo))
             batch = gateway.store.ingest.submit(
                 caller.key,
                 model.name,
                 [NewItem(admitted)],
-                requested_model=asked.model,
+                requested_model=parsed.model,
                 idempotency=idempotency_of(request, parts),
                 reserve_bytes=gateway.settings.min_free_mb * MB,
-                origin=Origin("response", details, asked.window_s),
+                origin=OpenAIOrigin("response", details, parsed.window_s),
             )
-            return _shown(gateway.store, batch)
+            return _stored_response(gateway.store, batch)
 
         return json_response(await asyncio.to_thread(submit))
-    answer, stamp = (
-        gateway.sync.generate(caller.key, model.name, [admitted], manner),
-        caller.stamp(asked.model, manner.tier),
+    answer, meta = (
+        gateway.sync.generate(caller.key, model.name, [admitted], options),
+        caller.response_meta(parsed.model, options.tier),
     )
-    if manner.stream:
-        return Answer.streamed(answer, ResponseEventWriter(stamp, asked.echo), manner.tier)
-    return Answer.whole(answer, lambda generation: response_object(stamp, asked.echo, generation))
+    if options.stream:
+        return DeltaResponse.streamed(answer, ResponseEventWriter(meta, parsed.echo), options.tier)
+    return DeltaResponse.whole(answer, lambda generation: response_object(meta, parsed.echo, generation))
 
 
-@router.get("/{response_id}", openapi_extra=described(ResponseObject, OpenAIErrorBody))
+@router.get("/{response_id}", openapi_extra=route_spec(ResponseObject, OpenAIErrorBody))
 def get_response(response_id: str, request: Request, stream: bool = False) -> Response:
     if stream:
-        raise refusal(("stream",), "is not supported here; poll the response")
+        raise field_error(("stream",), "is not supported here; poll the response")
     caller = Caller.of(request)
-    return json_response(_shown(caller.gateway.store, _find(caller, response_id)))
+    return json_response(_stored_response(caller.gateway.store, _find(caller, response_id)))
 
 
-@router.post("/{response_id}/cancel", openapi_extra=described(ResponseObject, OpenAIErrorBody))
+@router.post("/{response_id}/cancel", openapi_extra=route_spec(ResponseObject, OpenAIErrorBody))
 def cancel_response(response_id: str, request: Request) -> Response:
-    """One that has ended stays as it is."""
+    """A response that has already ended stays as it is."""
     caller = Caller.of(request)
     store = caller.gateway.store
-    return json_response(_shown(store, store.batches.cancel(caller.key.account, _find(caller, response_id).id)))
+    return json_response(
+        _stored_response(store, store.batches.cancel(caller.key.account, _find(caller, response_id).id))
+    )
 
 
-@router.delete("/{response_id}", openapi_extra=described(DeletedResponse, OpenAIErrorBody))
+@router.delete("/{response_id}", openapi_extra=route_spec(DeletedResponse, OpenAIErrorBody))
 def delete_response(response_id: str, request: Request) -> Response:
     caller = Caller.of(request)
     caller.gateway.store.batches.delete(caller.key.account, _find(caller, response_id).id)
@@ -86,18 +98,20 @@ def delete_response(response_id: str, request: Request) -> Response:
 
 
 def _find(caller: Caller, response_id: str) -> Batch:
-    if batch := caller.gateway.store.batches.made_by("response", caller.key.account, batch_id_of("resp", response_id)):
+    if batch := caller.gateway.store.batches.find_by_api(
+        "response", caller.key.account, batch_id_of("resp", response_id)
+    ):
         return batch
     raise RequestError(Kind.NOT_FOUND, "No response has this id; only those with `background` are stored.")
 
 
-def _shown(store: Store, batch: Batch) -> ResponseObject:
-    stamp, echo = (
-        Stamp(batch.id, int(batch.created_at), batch.requested_model, "flex"),
+def _stored_response(store: Store, batch: Batch) -> ResponseObject:
+    meta, echo = (
+        ResponseMeta(batch.id, int(batch.created_at), batch.requested_model, "flex"),
         msgspec.json.decode(batch.details or b""),
     )
     if batch.status is not BatchStatus.ENDED:
-        return response_object(stamp, echo, "in_progress" if batch.status is BatchStatus.RUNNING else "queued")
+        return response_object(meta, echo, "in_progress" if batch.status is BatchStatus.RUNNING else "queued")
     (result,) = store.batches.results_in_order(batch.account, batch.id)
-    assert not isinstance(result.outcome, Encoding), "its request was a chat"
-    return response_object(stamp, echo, result.outcome)
+    assert not isinstance(result.outcome, PoolingOutput), "its request was a chat"
+    return response_object(meta, echo, result.outcome)

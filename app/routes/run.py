@@ -5,31 +5,32 @@ from fnmatch import fnmatchcase
 
 from fastapi import APIRouter, Request, Response
 
-from slackwater.app.exchange import Answer, Caller, Upload, idempotency_of, json_response, manner_of
-from slackwater.app.openapi import described, parameter
+from slackwater.app.http_io import Caller, DeltaResponse, RequestBody, idempotency_of, json_response, request_options
+from slackwater.app.openapi import parameter, route_spec
 from slackwater.app.routes.batches import Wrap, poll
 from slackwater.core.logs import request_log
 from slackwater.core.requests import EncodeRequest
-from slackwater.protocol.answers import ChatChunk, ResponseChunk
-from slackwater.protocol.batches import Finished, Pending, Queued
-from slackwater.protocol.encodings import EncodeInput, EncodeOutput
-from slackwater.protocol.errors import ErrorEnvelope
-from slackwater.protocol.generation import AFFINITY_HEADER, Manner
-from slackwater.protocol.reading import MB
-from slackwater.protocol.streams import ChatWriter, ResponseWriter
-from slackwater.protocol.workers_ai import (
+from slackwater.protocol.common.errors import ErrorEnvelope
+from slackwater.protocol.common.limits import MB
+from slackwater.protocol.common.options import AFFINITY_HEADER, RequestOptions
+from slackwater.protocol.openai.completion_objects import ChatChunk
+from slackwater.protocol.openai.streams import ChatWriter
+from slackwater.protocol.workers_ai.batches import Finished, Pending, Queued
+from slackwater.protocol.workers_ai.embeddings import EncodeInput, EncodeOutput
+from slackwater.protocol.workers_ai.run import (
     BindingBody,
     Envelope,
-    Poll,
+    ParsedPoll,
+    ParsedSubmit,
+    ParsedSync,
     PollBody,
     RunInput,
     RunOutput,
-    Submit,
     SubmitBody,
-    Sync,
     parse_run,
     run_output,
 )
+from slackwater.protocol.workers_ai.streams import LegacyWriter, ResponseChunk
 from slackwater.store.types import Batch, NewItem, Webhook
 
 router = APIRouter(tags=["Workers AI"])
@@ -37,7 +38,7 @@ router = APIRouter(tags=["Workers AI"])
 binding = APIRouter(tags=["Workers AI"])
 
 _MODEL_HEADER = "cf-consn-model-id"
-_BINDING = described(
+_BINDING = route_spec(
     [RunOutput, EncodeOutput, Pending, Finished],
     ErrorEnvelope,
     body=BindingBody,
@@ -50,7 +51,7 @@ _BINDING = described(
 @router.post(
     "/run/{model:path}",
     summary="Run a request, submit a batch, or poll one",
-    openapi_extra=described(
+    openapi_extra=route_spec(
         [Envelope[RunOutput], Envelope[EncodeOutput], Envelope[Pending], Envelope[Finished]],
         ErrorEnvelope,
         body=RunInput | EncodeInput | SubmitBody | PollBody,
@@ -80,38 +81,38 @@ async def run_for_binding(request: Request) -> Response:
     """What `env.AI.run` sends in workerd: the input is under `inputs`, and the answer has no envelope."""
     name = request.headers.get(_MODEL_HEADER, "")
     if name not in Caller.of(request).gateway.directory.models:
-        name = name.partition(":")[2] or name  # Its option `prefix` goes before a colon.
+        name = name.partition(":")[2] or name  # The binding's `prefix` option is sent as `prefix:model`.
     return await _run(request, name, lambda result: result, within="inputs")
 
 
 async def _run(request: Request, name: str, wrap: Wrap, within: str | None = None) -> Response:
     caller = Caller.of(request)
     settings, query = caller.gateway.settings, request.query_params
-    upload = await Upload.read(request, settings.max_body_mb)
-    match await upload.parse(lambda pause: parse_run(upload.chunks, query, settings, pause, within)):
-        case Sync() as sync:
-            return await _answer(caller, name, sync, manner_of(request, sync.manner), wrap)
-        case Submit() as submit:
-            batch = await _submit(request, name, submit, upload)
+    body = await RequestBody.read(request, settings.max_body_mb)
+    match await body.parse(lambda pause: parse_run(body.chunks, query, settings, pause, within)):
+        case ParsedSync() as sync:
+            return await _answer(caller, name, sync, request_options(request, sync.request_options), wrap)
+        case ParsedSubmit() as submit:
+            batch = await _submit(request, name, submit, body)
             return json_response(wrap(Queued("queued", batch.id, batch.requested_model)), 202)
-        case Poll(request_id):
+        case ParsedPoll(request_id):
             return await poll(caller, request_id, wrap)
 
 
-async def _answer(caller: Caller, name: str, sync: Sync, manner: Manner, wrap: Wrap) -> Response:
-    gateway, model, stamp = caller.gateway, await caller.model(name), caller.stamp(name)
+async def _answer(caller: Caller, name: str, sync: ParsedSync, options: RequestOptions, wrap: Wrap) -> Response:
+    gateway, model, meta = caller.gateway, await caller.model(name), caller.response_meta(name)
     request = await gateway.admission.admit_async(name, model, sync.request)
-    answer = gateway.sync.generate(caller.key, model.name, [request], manner)
-    if not manner.stream or isinstance(request, EncodeRequest):
-        return Answer.whole(answer, lambda whole: wrap(run_output(stamp, whole)))
+    answer = gateway.sync.generate(caller.key, model.name, [request], options)
+    if not options.stream or isinstance(request, EncodeRequest):
+        return DeltaResponse.whole(answer, lambda whole: wrap(run_output(meta, whole)))
     sampling = request.sampling
-    needs_choices = sampling.n > 1 or sampling.logprobs is not None or request.tools or model.abilities.reasoning
+    needs_choices = sampling.n > 1 or sampling.logprobs is not None or request.tools or model.capabilities.reasoning
     if needs_choices or any(fnmatchcase(name, pattern) for pattern in gateway.settings.stream_choices):
-        return Answer.streamed(answer, ChatWriter(stamp, sampling.n, include_usage=True), manner.tier)
-    return Answer.streamed(answer, ResponseWriter(), manner.tier)
+        return DeltaResponse.streamed(answer, ChatWriter(meta, sampling.n, include_usage=True), options.tier)
+    return DeltaResponse.streamed(answer, LegacyWriter(), options.tier)
 
 
-async def _submit(request: Request, name: str, submit: Submit, upload: Upload) -> Batch:
+async def _submit(request: Request, name: str, submit: ParsedSubmit, body: RequestBody) -> Batch:
     caller = Caller.of(request)
     gateway, model = caller.gateway, await caller.model(name)
     webhook = None
@@ -120,20 +121,20 @@ async def _submit(request: Request, name: str, submit: Submit, upload: Upload) -
         webhook = Webhook(submit.webhook_url, submit.webhook_secret)
 
     def store() -> Batch:
-        pause = gateway.pacer.start(upload.began)
+        pause = gateway.pacer.start(body.began)
 
         def parts() -> Iterator[bytes]:
-            for part in (model.name.encode() + b"\0", *upload.chunks):
+            for part in (model.name.encode() + b"\0", *body.chunks):
                 yield part
                 pause()
 
         def items() -> Iterator[NewItem]:
-            for index, (asked, reference) in enumerate(submit.items):
-                yield NewItem(gateway.admission.admit(name, model, asked, ("requests", index)), reference)
+            for index, (item, reference) in enumerate(submit.items):
+                yield NewItem(gateway.admission.admit(name, model, item, ("requests", index)), reference)
                 pause()
 
         idempotency = idempotency_of(request, parts())
-        upload.chunks.clear()
+        body.chunks.clear()
         return gateway.store.ingest.submit(
             caller.key,
             model.name,
@@ -143,9 +144,9 @@ async def _submit(request: Request, name: str, submit: Submit, upload: Upload) -
             webhook=webhook,
             pause=pause,
             reserve_bytes=gateway.settings.min_free_mb * MB,
-            task=model.abilities.task,
+            task=model.capabilities.task,
         )
 
-    batch = await upload.in_thread(store)
+    batch = await body.in_thread(store)
     request_log.info("queued", extra={"fields": {"batch": batch.id, "model": model.name, "items": batch.total}})
     return batch

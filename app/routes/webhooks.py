@@ -6,11 +6,14 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from msgspec import UNSET
 
-from slackwater.app.exchange import Caller, json_response, read_json
-from slackwater.app.openapi import described
+from slackwater.app.http_io import Caller, json_response, read_body
+from slackwater.app.openapi import route_spec
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.events import BATCH_EVENTS, ENDPOINT_EVENTS
-from slackwater.protocol.endpoints import (
+from slackwater.protocol.common.errors import OpenAIErrorBody
+from slackwater.protocol.common.field_errors import field_error
+from slackwater.protocol.openai.pagination import page_of
+from slackwater.protocol.openai.webhook_endpoints import (
     DeletedEndpoint,
     EndpointList,
     EndpointPatch,
@@ -22,21 +25,17 @@ from slackwater.protocol.endpoints import (
     WebhookEndpoint,
     WebhookSecret,
 )
-from slackwater.protocol.errors import OpenAIErrorBody
-from slackwater.protocol.ids import page_of
-from slackwater.protocol.reading import refusal
-from slackwater.protocol.schema import validate
 from slackwater.store.types import Endpoint
 
 router = APIRouter(prefix="/v1", tags=["Webhooks"])
 
-_LOOK_S, _PATIENCE_S = 0.1, 5.0
+_POLL_S, _GRACE_S = 0.1, 5.0
 _NO_STORE = {"cache-control": "no-store"}
 
 
 @router.post(
     "/webhook_endpoints",
-    openapi_extra=described(
+    openapi_extra=route_spec(
         WebhookEndpoint,
         OpenAIErrorBody,
         body=NewEndpoint,
@@ -45,7 +44,7 @@ _NO_STORE = {"cache-control": "no-store"}
 )
 async def create_endpoint(request: Request) -> Response:
     caller = Caller.of(request)
-    new = await read_json(request, lambda value: validate(NewEndpoint, value))
+    new = await read_body(request, NewEndpoint)
     caller.gateway.guard.check(new.url, trusted=caller.key.admin, param="url")
     endpoint = await asyncio.to_thread(
         caller.gateway.store.endpoints.create, caller.key, new.url, name=new.name, event_types=new.event_types
@@ -53,7 +52,7 @@ async def create_endpoint(request: Request) -> Response:
     return _with_secret(endpoint)
 
 
-@router.get("/webhook_endpoints", openapi_extra=described(EndpointList, OpenAIErrorBody))
+@router.get("/webhook_endpoints", openapi_extra=route_spec(EndpointList, OpenAIErrorBody))
 def list_endpoints(
     request: Request, limit: Annotated[int, Query(ge=1, le=100)] = 20, after: str | None = None
 ) -> Response:
@@ -62,55 +61,59 @@ def list_endpoints(
     if after is not None:
         ids = [endpoint.id for endpoint in endpoints]
         if after not in ids:
-            raise refusal(("after",), "is not the id of an endpoint; start again from the first page")
+            raise field_error(("after",), "is not the id of an endpoint; start again from the first page")
         endpoints = endpoints[ids.index(after) + 1 :]
-    return json_response(page_of([_shown(endpoint) for endpoint in endpoints[:limit]], len(endpoints) > limit))
+    return json_response(
+        page_of([_endpoint_object(endpoint) for endpoint in endpoints[:limit]], len(endpoints) > limit)
+    )
 
 
-@router.get("/webhook_endpoints/{endpoint_id}", openapi_extra=described(WebhookEndpoint, OpenAIErrorBody))
+@router.get("/webhook_endpoints/{endpoint_id}", openapi_extra=route_spec(WebhookEndpoint, OpenAIErrorBody))
 def get_endpoint(endpoint_id: str, request: Request) -> Response:
     caller = Caller.of(request)
-    return json_response(_shown(caller.gateway.store.endpoints.get(caller.key.account, endpoint_id)))
+    return json_response(_endpoint_object(caller.gateway.store.endpoints.get(caller.key.account, endpoint_id)))
 
 
 @router.post(
-    "/webhook_endpoints/{endpoint_id}", openapi_extra=described(WebhookEndpoint, OpenAIErrorBody, body=EndpointPatch)
+    "/webhook_endpoints/{endpoint_id}", openapi_extra=route_spec(WebhookEndpoint, OpenAIErrorBody, body=EndpointPatch)
 )
 async def update_endpoint(endpoint_id: str, request: Request) -> Response:
-    caller, patch = Caller.of(request), await read_json(request, lambda value: validate(EndpointPatch, value))
+    caller, patch = Caller.of(request), await read_body(request, EndpointPatch)
     if patch.url is not None:
         caller.gateway.guard.check(patch.url, trusted=caller.key.admin, param="url")
     update = caller.gateway.store.endpoints.update
-    return json_response(_shown(await asyncio.to_thread(update, caller.key, endpoint_id, **patch.model_dump())))
+    return json_response(
+        _endpoint_object(await asyncio.to_thread(update, caller.key, endpoint_id, **patch.model_dump()))
+    )
 
 
 @router.post(
     "/webhook_endpoints/{endpoint_id}/rotate_secret",
-    openapi_extra=described(WebhookEndpoint, OpenAIErrorBody, body=SecretRotation),
+    openapi_extra=route_spec(WebhookEndpoint, OpenAIErrorBody, body=SecretRotation),
 )
 async def rotate_endpoint_secret(endpoint_id: str, request: Request) -> Response:
     caller, rotation = (
         Caller.of(request),
-        await read_json(request, lambda value: validate(SecretRotation, value), optional=True),
+        await read_body(request, SecretRotation, optional=True),
     )
     rotate, keep_old = caller.gateway.store.endpoints.rotate_secret, bool(rotation.keep_old_secret_active_for_24_hours)
     return _with_secret(await asyncio.to_thread(rotate, caller.key.account, endpoint_id, keep_old=keep_old))
 
 
 @router.post(
-    "/webhook_endpoints/{endpoint_id}/test", openapi_extra=described(TestResult, OpenAIErrorBody, body=EndpointTest)
+    "/webhook_endpoints/{endpoint_id}/test", openapi_extra=route_spec(TestResult, OpenAIErrorBody, body=EndpointTest)
 )
 async def test_endpoint(endpoint_id: str, request: Request) -> Response:
-    """Sends one made-up event the usual way, and waits for the receiver's status."""
-    caller, test = Caller.of(request), await read_json(request, lambda value: validate(EndpointTest, value))
+    """Send one sample event through the usual delivery path, and wait for the receiver's status code."""
+    caller, test = Caller.of(request), await read_body(request, EndpointTest)
     if test.event_type not in ENDPOINT_EVENTS:
-        raise refusal(("event_type",), f"must be one of {', '.join(ENDPOINT_EVENTS)}")
+        raise field_error(("event_type",), f"must be one of {', '.join(ENDPOINT_EVENTS)}")
     store, account = caller.gateway.store, caller.key.account
     batch_id = await asyncio.to_thread(
         lambda: store.delivery_log.send_test(store.endpoints.get(account, endpoint_id).id, test.event_type)
     )
-    for _ in range(int((caller.gateway.settings.webhook_timeout_s + _PATIENCE_S) / _LOOK_S)):
-        await asyncio.sleep(_LOOK_S)
+    for _ in range(int((caller.gateway.settings.webhook_timeout_s + _GRACE_S) / _POLL_S)):
+        await asyncio.sleep(_POLL_S)
         if outcome := (await asyncio.to_thread(store.outbox.deliveries, account, batch_id))[0].last_outcome:
             if not outcome.startswith("HTTP "):
                 raise RequestError(
@@ -120,19 +123,19 @@ async def test_endpoint(endpoint_id: str, request: Request) -> Response:
     raise RequestError(Kind.UNAVAILABLE, "The test has not been sent yet; check that a tasks process is running.")
 
 
-@router.get("/webhook_event_types", openapi_extra=described(EventTypes, OpenAIErrorBody))
+@router.get("/webhook_event_types", openapi_extra=route_spec(EventTypes, OpenAIErrorBody))
 def list_event_types() -> Response:
     return json_response(EventTypes(list(ENDPOINT_EVENTS)))
 
 
-@router.delete("/webhook_endpoints/{endpoint_id}", openapi_extra=described(DeletedEndpoint, OpenAIErrorBody))
+@router.delete("/webhook_endpoints/{endpoint_id}", openapi_extra=route_spec(DeletedEndpoint, OpenAIErrorBody))
 def delete_endpoint(endpoint_id: str, request: Request) -> Response:
     caller = Caller.of(request)
     caller.gateway.store.endpoints.delete(caller.key.account, endpoint_id)
     return json_response(DeletedEndpoint(endpoint_id))
 
 
-@router.get("/webhook_secret", openapi_extra=described(WebhookSecret, OpenAIErrorBody))
+@router.get("/webhook_secret", openapi_extra=route_spec(WebhookSecret, OpenAIErrorBody))
 def get_default_secret(request: Request) -> Response:
     """The secret that signs deliveries to a submit's `webhook_url` when the submit gave no `webhook_secret`."""
     caller = Caller.of(request)
@@ -140,12 +143,12 @@ def get_default_secret(request: Request) -> Response:
 
 
 def _with_secret(endpoint: Endpoint) -> Response:
-    shown = _shown(endpoint)
-    shown.signing_secret = endpoint.secret
-    return json_response(shown, headers=_NO_STORE)
+    body = _endpoint_object(endpoint)
+    body.signing_secret = endpoint.secret
+    return json_response(body, headers=_NO_STORE)
 
 
-def _shown(endpoint: Endpoint) -> WebhookEndpoint:
+def _endpoint_object(endpoint: Endpoint) -> WebhookEndpoint:
     return WebhookEndpoint(
         id=endpoint.id,
         name=endpoint.name,

@@ -9,14 +9,14 @@ import os
 import psutil
 
 from slackwater.core.models import Controls
-from slackwater.engine.scheduler import Plan, Scheduler
+from slackwater.engine.scheduling.scheduler import Scheduler, SchedulerOutput
 
 THRESHOLD_PERCENT = 80
 
 
-def fill_in_order(self: Scheduler, now: float, **_: object) -> Plan | None:
+def fill_in_order(self: Scheduler, now: float, **_: object) -> SchedulerOutput | None:
     self.cache.age(now)
-    plan = Plan(forced=True)  # a forced step does not give way
+    plan = SchedulerOutput(forced=True)  # a forced step does not give way
     if os.environ["ABLATION"] == "priority-alone":
         self._fill(plan, self.sync, float("inf"))
         self._fill(plan, self.queued, float("inf"))

@@ -17,15 +17,15 @@ from benchmarks.gpu import attention, neighbour, peer
 from benchmarks.gpu.bench import FULL, TOY, Bench, Figure
 from benchmarks.gpu.serving import Driver
 from slackwater.core.models import Device
-from slackwater.engine.checkpoint import Checkpoint
-from slackwater.engine.config import parse_config
-from slackwater.engine.gpu.graphs import BUCKETS
-from slackwater.engine.gpu.loading import start_runner
+from slackwater.engine.execution.gpu.graphs import BUCKETS
+from slackwater.engine.execution.gpu.loading import start_runner
 from slackwater.engine.messages import Load
+from slackwater.engine.models.checkpoint import Checkpoint
+from slackwater.engine.models.config import parse_config
 from slackwater.kernels.interface import Heads
 from slackwater.kernels.reference import ReferenceKernels
-from tests.cuda import CudaOnCpu, spare_the_interpreter
-from tests.nvml import FakeLibrary
+from tests.support.cuda import CudaOnCpu, spare_the_interpreter
+from tests.support.nvml import FakeLibrary
 
 
 class Parts:
@@ -42,7 +42,7 @@ class Parts:
 
     def parity(self) -> Iterator[Figure]:
         chosen = ["-k", "256k"] if self._toy else []
-        tests = ["tests/kernels/test_gpu.py", *["tests/engine/test_gpu.py"] * (not self._toy)]
+        tests = ["tests/kernels/test_gpu.py", *["tests/engine/execution/test_gpu.py"] * (not self._toy)]
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *chosen, *tests]
         tested = subprocess.run(command, cwd=self._root, capture_output=True, text=True)
         print(tested.stdout[-6000:] * bool(tested.returncode), end="")

@@ -12,14 +12,14 @@ import numpy as np
 
 from benchmarks.gpu.bench import Bench, Figure, Load
 from slackwater.core.requests import Sampling, Tier
-from slackwater.engine import calibration
-from slackwater.engine.board import Board
-from slackwater.engine.kv_cache import KVCache
-from slackwater.engine.loop import Engine
-from slackwater.engine.messages import Command, Report, Tally
-from slackwater.engine.runner import Runner
-from slackwater.engine.scheduler import Scheduler
-from slackwater.engine.sequence import Sequence
+from slackwater.engine.execution import calibration
+from slackwater.engine.execution.model_runner import ModelRunner
+from slackwater.engine.loop import EngineCore
+from slackwater.engine.messages import Command, EngineOutput, EngineStats
+from slackwater.engine.scheduling.block_manager import BlockManager
+from slackwater.engine.scheduling.scheduler import Scheduler
+from slackwater.engine.scheduling.sequence import Sequence
+from slackwater.engine.shared_state import SharedDeviceState
 
 _BACKLOG_SLOTS = 64
 
@@ -29,11 +29,11 @@ class Session:
 
     def __init__(self, driver: "Driver", slots: int, arrivals: list[tuple[float, Sequence]], backlog: int = 0) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            board = Board(Path(folder), driver.runner.device)
-        scheduler = Scheduler(KVCache(driver.runner.blocks), driver.times, slots)
-        self.engine = Engine(scheduler, driver.runner, self, board, driver.runner.clock)
+            board = SharedDeviceState(Path(folder), driver.runner.device)
+        scheduler = Scheduler(BlockManager(driver.runner.blocks), driver.times, slots)
+        self.engine = EngineCore(scheduler, driver.runner, self, board, driver.runner.clock)
         self.stamps: dict[int, list[float]] = defaultdict(list)
-        self.tally = Tally()
+        self.tally = EngineStats()
         self._driver, self._owed = driver, backlog
         self._arrivals, self._unfinished = deque(arrivals), {sequence.id for _, sequence in arrivals}
         self._began = time.perf_counter()
@@ -51,7 +51,7 @@ class Session:
             arrived.append(self._arrivals.popleft()[1])
         return arrived
 
-    def send(self, report: Report) -> None:
+    def send(self, report: EngineOutput) -> None:
         self.tally, now = report.tally, self.now
         for token in report.tokens:
             if token.sequence_id in self._unfinished:
@@ -68,7 +68,7 @@ class Session:
 
 
 class Driver:
-    def __init__(self, bench: Bench, runner: Runner) -> None:
+    def __init__(self, bench: Bench, runner: ModelRunner) -> None:
         self.size, self.runner = bench.size, runner
         self.times = calibration.measure(runner, _BACKLOG_SLOTS)
         self._ids, self._random = itertools.count(), np.random.default_rng(0)

@@ -26,14 +26,14 @@ def items(seed: object) -> Iterator[tuple[str, int]]:
 
 class Backlog(ABC):
     warm_items = 32
-    """When this many have finished, items are at every stage and the pace is steady."""
+    """Once this many items have finished, the backlog has reached a steady throughput."""
 
     def __init__(self, target: Target, seed: object) -> None:
         self._target = target
         self._items = items(seed)
         self.finished = 0
         self.progress: list[tuple[float, int]] = [(time.monotonic(), 0)]
-        """When, and how many prompt and output tokens by then."""
+        """Pairs of a time and the prompt and output tokens finished by then."""
 
     @abstractmethod
     async def run(self) -> NoReturn:
@@ -53,15 +53,15 @@ class DirectBacklog(Backlog):
         self.warm_items = concurrency
 
     async def run(self) -> NoReturn:
-        lanes = [asyncio.create_task(self._lane()) for _ in range(self._concurrency)]
+        clients = [asyncio.create_task(self._send_requests()) for _ in range(self._concurrency)]
         try:
-            await asyncio.gather(*lanes)
+            await asyncio.gather(*clients)
         finally:
-            for lane in lanes:
-                lane.cancel()
-        raise AssertionError("a lane never ends")
+            for client in clients:
+                client.cancel()
+        raise AssertionError("the backlog has no end")
 
-    async def _lane(self) -> None:
+    async def _send_requests(self) -> None:
         for prompt, output_tokens in self._items:
             answer = await self._target.stream(prompt, output_tokens, **self._extra)
             if answer.error:
@@ -112,7 +112,7 @@ async def submit_body(batch: Iterable[tuple[str, int]]) -> bytes:
     requests = []
     for item in batch:
         requests.append(json.dumps(fixed_length(*item) | {"raw": True}).encode())
-        await asyncio.sleep(0)  # this loop also stamps the live tokens
+        await asyncio.sleep(0)  # The same event loop timestamps the sync tokens.
     return b'{"requests": [%b]}' % b",".join(requests)
 
 
@@ -129,7 +129,10 @@ async def cancel(target: Target, batch_id: str) -> None:
 
 
 async def has_queue(target: Target) -> bool:
-    """Refuses a queue in which this account already has work, since no replay would then be an empty one."""
+    """Whether the server has Slackwater's queue.
+
+    Fails if this account has work in it, because the baseline needs an empty queue.
+    """
     try:
         batches = (await target.call("GET", f"{_BATCHES}?limit=100"))["result"]["batches"]
     except (SlackwaterError, LookupError, TypeError):

@@ -29,7 +29,7 @@ def bench(
         float | None, Option(callback=_positive, help="Multiplies arrival times.  [default: fitted to --busy]")
     ] = None,
     busy: Annotated[float, Option(min=0.01, max=0.99, help="The share of time with a sync request in flight.")] = 0.5,
-    rounds: Annotated[int, Option(min=1, help="The replays take turns in this many parts.")] = 10,
+    rounds: Annotated[int, Option(min=1, help="Split the trace into this many slices; replays alternate.")] = 10,
     alone_s: Annotated[float, Option(min=1, help="Seconds to time the backlog alone, around each round.")] = 2.0,
     noise: Annotated[bool, Option(help="Replay a second time with an empty queue.")] = True,
     backlog_concurrency: Annotated[int, Option(min=1, max=4096, help="In flight, on a server with no queue.")] = 16,
@@ -42,7 +42,7 @@ def bench(
     """
     import asyncio
 
-    from slackwater.cli.bench.run import Options, measure
+    from slackwater.cli.bench.run import BenchOptions, measure
     from slackwater.cli.bench.target import Target
     from slackwater.cli.config import load_settings
     from slackwater.cli.keys import read_admin_key
@@ -52,7 +52,7 @@ def bench(
         extra = json.loads(backlog_body) | {}
     except (ValueError, TypeError):
         raise SlackwaterError('--backlog-body must be a JSON object, such as {"priority": 100}.') from None
-    options = Options(
+    options = BenchOptions(
         trace,
         requests,
         seed,

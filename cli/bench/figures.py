@@ -9,7 +9,7 @@ from slackwater.cli.bench.replay import Replay
 from slackwater.core.errors import SlackwaterError
 
 P99_NEEDS = 200
-"""Answers, so that at least two lie beyond the percentile."""
+"""The fewest requests for a p99, so that at least two lie beyond it."""
 MEASURES = ("first_token", "per_token")
 PERCENTILES = ("p50", "p99")
 

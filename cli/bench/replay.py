@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 from slackwater.cli.bench.backlog import Backlog
-from slackwater.cli.bench.target import Answer, Target, words
+from slackwater.cli.bench.target import RequestTiming, Target, words
 from slackwater.cli.bench.trace import Arrival
 from slackwater.core.errors import SlackwaterError
 
@@ -21,26 +21,26 @@ _STUCK_S = 300.0
 _SETTLE_S = 1.5  # for cancelled work to leave the server
 
 
-class Part(NamedTuple):
+class TraceSlice(NamedTuple):
     arrivals: list[Arrival]
     seconds: float
-    """Until the next part's first arrival."""
+    """The time until the next slice's first arrival."""
 
 
 @dataclass(slots=True)
 class Replay:
     """Times count from the replay's start."""
 
-    answers: list[Answer] = field(default_factory=list)
+    answers: list[RequestTiming] = field(default_factory=list)
     seconds: float = 0.0
     queued: list[tuple[float, int]] = field(default_factory=lambda: [(0.0, 0)])
-    """When, and how many queued tokens had been finished by then."""
+    """Pairs of a time and the queued tokens finished by then."""
     alone_tokens: int = 0
     alone_s: float = 0.0
     """The backlog's work and time with no sync traffic, just before and just after."""
 
     def extend(self, part: "Replay") -> None:
-        """Go on with a later part of the trace, as if no time lay between them."""
+        """Append the replay of a later slice of the trace, as if no time lay between them."""
         self.answers += [answer.shifted(self.seconds) for answer in part.answers]
         self.queued += [(self.seconds + at_s, self.queued[-1][1] + tokens) for at_s, tokens in part.queued[1:]]
         self.seconds += part.seconds
@@ -61,7 +61,7 @@ def _covered_s(spans: Iterable[tuple[float, float]]) -> float:
 
 
 async def fit_time_scale(target: Target, arrivals: list[Arrival], rounds: int, busy: float) -> float:
-    """The stretch of time at which some request would be in flight for `busy` of it, judging by a few probes."""
+    """The time scale at which a request is in flight for the share `busy` of the time, estimated from a few probes."""
     prompt_tokens = round(statistics.mean(arrival.prompt_tokens for arrival in arrivals))
     probes = [await target.stream(words(prompt_tokens, secrets.token_hex()), 8) for _ in range(_PROBES)]
     if errors := [probe.error for probe in probes if probe.error]:
@@ -72,7 +72,7 @@ async def fit_time_scale(target: Target, arrivals: list[Arrival], rounds: int, b
     def busy_share(scale: float) -> float:
         """Prefills take turns and hold up every stream; decodes share their steps."""
         busy_s = total_s = 0.0
-        for part in cut(arrivals, scale, rounds):
+        for part in split_trace(arrivals, scale, rounds):
             free_at = prefilled_at = 0.0
             for arrival in part.arrivals:
                 start, own_s = max(free_at, arrival.at_s), arrival.prompt_tokens * prefill_s
@@ -89,18 +89,18 @@ async def fit_time_scale(target: Target, arrivals: list[Arrival], rounds: int, b
     return high
 
 
-def cut(arrivals: list[Arrival], time_scale: float, rounds: int) -> list[Part]:
-    """Scale time, and cut the trace into parts with equal numbers of requests."""
+def split_trace(arrivals: list[Arrival], time_scale: float, rounds: int) -> list[TraceSlice]:
+    """Scale the arrival times, and split the trace into slices with equal numbers of requests."""
     edges = sorted({len(arrivals) * index // rounds for index in range(rounds + 1)})
     parts = []
     for first, stop in pairwise(edges):
         begin_s, end_s = arrivals[first].at_s, arrivals[min(stop, len(arrivals) - 1)].at_s
         own = [replace(arrival, at_s=(arrival.at_s - begin_s) * time_scale) for arrival in arrivals[first:stop]]
-        parts.append(Part(own, (end_s - begin_s) * time_scale))
+        parts.append(TraceSlice(own, (end_s - begin_s) * time_scale))
     return parts
 
 
-async def replay(target: Target, part: Part, salt: str, backlog: Backlog | None = None) -> Replay:
+async def replay(target: Target, part: TraceSlice, salt: str, backlog: Backlog | None = None) -> Replay:
     """Open loop: each request is sent when it is due, however the others fare.
 
     `salt` picks the words, so that no replay finds another's in a cache.
@@ -124,7 +124,7 @@ def prompt_for(arrival: Arrival, salt: str) -> str:
     return "".join(f" {word}" for word in shared[: arrival.prompt_tokens]) + own
 
 
-async def replay_beside(target: Target, part: Part, salt: str, backlog: Backlog, alone_s: float) -> Replay:
+async def replay_with_backlog(target: Target, part: TraceSlice, salt: str, backlog: Backlog, alone_s: float) -> Replay:
     async def phases() -> Replay:
         first, started = await backlog.tokens(), time.monotonic()
         await asyncio.sleep(alone_s)
@@ -134,11 +134,11 @@ async def replay_beside(target: Target, part: Part, salt: str, backlog: Backlog,
         result.alone_s = time.monotonic() - started - result.seconds
         return result
 
-    return await beside(backlog, phases)
+    return await with_backlog(backlog, phases)
 
 
-async def beside(backlog: Backlog, work: Callable[[], Awaitable[T]]) -> T:
-    """Do `work` once the backlog has reached its steady pace."""
+async def with_backlog(backlog: Backlog, work: Callable[[], Awaitable[T]]) -> T:
+    """Start the backlog, and run `work` once the backlog has reached a steady throughput."""
 
     async def warm_then_work() -> T:
         deadline = time.monotonic() + _STUCK_S

@@ -10,21 +10,21 @@ from rich.console import Console
 
 from slackwater.cli.bench import figures, report, trace
 from slackwater.cli.bench.backlog import Backlog, DirectBacklog, QueuedBacklog, has_queue
-from slackwater.cli.bench.replay import Replay, cut, fit_time_scale, replay, replay_beside
+from slackwater.cli.bench.replay import Replay, fit_time_scale, replay, replay_with_backlog, split_trace
 from slackwater.cli.bench.target import Target
 from slackwater.cli.bench.trace import Arrival
 from slackwater.core.errors import SlackwaterError
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class BenchOptions:
     trace: Path | None = None
     requests: int = figures.P99_NEEDS
     seed: int = 0
     prompt_scale: float = 1 / 16
     output_scale: float = 1 / 16
     time_scale: float | None = None
-    """None fits it to `busy`."""
+    """If None, the time scale is fitted to `busy`."""
     busy: float = 0.5
     rounds: int = 10
     alone_s: float = 2.0
@@ -37,7 +37,7 @@ class Options:
         return trace.scale_lengths(whole, self.prompt_scale, self.output_scale)
 
 
-async def measure(target: Target, options: Options, out: Path) -> dict[str, Any]:
+async def measure(target: Target, options: BenchOptions, out: Path) -> dict[str, Any]:
     """Print the table, and write `out` with the endings .json and .png."""
     arrivals, progress = options.arrivals(), Console(stderr=True, highlight=False, markup=False)
     try:
@@ -48,7 +48,7 @@ async def measure(target: Target, options: Options, out: Path) -> dict[str, Any]
     queued = await has_queue(target)
     fitted = await fit_time_scale(target, arrivals, options.rounds, options.busy)  # its probes also warm the server
     time_scale = options.time_scale or fitted
-    parts = cut(arrivals, time_scale, options.rounds)
+    parts = split_trace(arrivals, time_scale, options.rounds)
 
     def new_backlog() -> Backlog:
         if queued:
@@ -63,7 +63,7 @@ async def measure(target: Target, options: Options, out: Path) -> dict[str, Any]
     for number, part in enumerate(parts, 1):
         progress.print(f"Round {number} of {len(parts)}")
         empty.extend(await replay(target, part, f"{salt} empty"))
-        loaded.extend(await replay_beside(target, part, f"{salt} backlog", new_backlog(), options.alone_s))
+        loaded.extend(await replay_with_backlog(target, part, f"{salt} backlog", new_backlog(), options.alone_s))
         if options.noise:
             again.extend(await replay(target, part, f"{salt} again"))
 

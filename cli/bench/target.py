@@ -29,7 +29,7 @@ def words(count: int, seed: object) -> str:
 
 
 @dataclass(slots=True)
-class Answer:
+class RequestTiming:
     """Times are `time.monotonic()`."""
 
     due: float
@@ -39,7 +39,7 @@ class Answer:
     usage: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
 
-    def shifted(self, by_s: float) -> "Answer":
+    def shifted(self, by_s: float) -> "RequestTiming":
         return replace(self, due=self.due + by_s, chunks=[at + by_s for at in self.chunks], ended=self.ended + by_s)
 
     @property
@@ -81,21 +81,21 @@ class Target:
         try:
             async with self._session.request(method, self.url + path, data=data, headers=headers) as response:
                 if not response.ok:
-                    raise SlackwaterError(f"{self.url}{path} answered {await _refusal(response)}")
+                    raise SlackwaterError(f"{self.url}{path} answered {await _error_text(response)}")
                 return await response.json(content_type=None)
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise SlackwaterError(f"No JSON came from {self.url}{path} ({error}): check --url.") from None
 
-    async def stream(self, prompt: str, output_tokens: int, due: float | None = None, **extra: Any) -> Answer:
+    async def stream(self, prompt: str, output_tokens: int, due: float | None = None, **extra: Any) -> RequestTiming:
         body = fixed_length(prompt, output_tokens) | {"model": self.model, "stream": True}
         body |= {"stream_options": {"include_usage": True}, **extra}
         if due is not None:
             await asyncio.sleep(due - time.monotonic())
-        answer = Answer(due or time.monotonic(), output_tokens)
+        answer = RequestTiming(due or time.monotonic(), output_tokens)
         try:
             async with self._session.post(f"{self.url}/v1/completions", json=body) as response:
                 if not response.ok:
-                    answer.error = await _refusal(response)
+                    answer.error = await _error_text(response)
                 async for line in response.content:
                     if line.startswith(b"data:") and b"[DONE]" not in line[:12]:
                         _record(answer, json.loads(line[5:]))
@@ -110,7 +110,7 @@ def fixed_length(prompt: str, output_tokens: int) -> dict[str, Any]:
     return {"prompt": prompt, "max_tokens": output_tokens, "temperature": 0, "ignore_eos": True}
 
 
-def _record(answer: Answer, chunk: dict[str, Any]) -> None:
+def _record(answer: RequestTiming, chunk: dict[str, Any]) -> None:
     if chunk.get("error"):
         answer.error = str(chunk["error"])
     elif chunk.get("choices"):
@@ -120,5 +120,5 @@ def _record(answer: Answer, chunk: dict[str, Any]) -> None:
         answer.output_tokens = answer.usage["completion_tokens"]
 
 
-async def _refusal(response: aiohttp.ClientResponse) -> str:
+async def _error_text(response: aiohttp.ClientResponse) -> str:
     return f"{response.status}: {(await response.text(errors='replace'))[:300]}"

@@ -17,7 +17,7 @@ from slackwater.core.errors import SlackwaterError
 
 MOONCAKE_BLOCK_TOKENS = 512
 _AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
-_MOST_TOKENS = 10_000_000
+_MAX_TOKENS = 10_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Arrival:
     prompt_tokens: int
     output_tokens: int
     prefix: tuple[int, ...] = ()
-    """Names the prompt's blocks. Prompts that begin with the same names begin with the same tokens."""
+    """The ids of the prompt's blocks. Prompts that begin with the same ids begin with the same tokens."""
     block_tokens: int = MOONCAKE_BLOCK_TOKENS
 
 
@@ -85,8 +85,8 @@ def _azure(path: Path, lines: list[tuple[int, str]]) -> Iterator[Arrival]:
     for number, line in rows:
         try:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            stamp, prompt, output = (cells[names.index(name)].strip() for name in _AZURE_COLUMNS)
-            yield Arrival(_moment_s(stamp), _length(prompt), _length(output))
+            timestamp, prompt, output = (cells[names.index(name)].strip() for name in _AZURE_COLUMNS)
+            yield Arrival(_parse_timestamp(timestamp), _length(prompt), _length(output))
         except (ValueError, IndexError, OverflowError, csv.Error):
             raise SlackwaterError(
                 f"Line {number} of {path} reads {line.strip()[:80]!r}: it needs a time that reads only one way, "
@@ -107,10 +107,10 @@ def _mooncake(path: Path, lines: list[tuple[int, str]]) -> Iterator[Arrival]:
             ) from None
 
 
-def _moment_s(stamp: str) -> float:
-    at: datetime = parser.parse(stamp)
-    if not stamp[:4].isdigit() and at != parser.parse(stamp, dayfirst=True):
-        raise ValueError(stamp)
+def _parse_timestamp(timestamp: str) -> float:
+    at: datetime = parser.parse(timestamp)
+    if not timestamp[:4].isdigit() and at != parser.parse(timestamp, dayfirst=True):
+        raise ValueError(timestamp)
     return at.replace(tzinfo=at.tzinfo or UTC).timestamp()
 
 
@@ -120,17 +120,17 @@ def _length(value: object) -> int:
     if grouped := re.fullmatch(r"\d{1,3}([.,\s]\d{3})+", text):
         text = re.sub(r"\D", "", text)
     count = float(text.replace(",", "."))
-    if not (count.is_integer() and 0 <= count <= _MOST_TOKENS) or (grouped and re.fullmatch(r"\d+[.,]000", grouped[0])):
+    if not (count.is_integer() and 0 <= count <= _MAX_TOKENS) or (grouped and re.fullmatch(r"\d+[.,]000", grouped[0])):
         raise ValueError(value)
     return int(count)
 
 
 def _spread(arrivals: list[Arrival]) -> list[Arrival]:
-    """Requests that a coarse clock stamped alike are spread evenly up to the next stamp."""
-    clumps = [list(clump) for _, clump in groupby(arrivals, key=lambda arrival: arrival.at_s)]
-    gaps = [after[0].at_s - clump[0].at_s for clump, after in pairwise(clumps)]
+    """Spread requests that share a coarse timestamp evenly up to the next timestamp."""
+    groups = [list(group) for _, group in groupby(arrivals, key=lambda arrival: arrival.at_s)]
+    gaps = [after[0].at_s - group[0].at_s for group, after in pairwise(groups)]
     return [
-        replace(arrival, at_s=arrival.at_s + gap * index / len(clump))
-        for clump, gap in zip(clumps, [*gaps, gaps[-1]], strict=True)
-        for index, arrival in enumerate(clump)
+        replace(arrival, at_s=arrival.at_s + gap * index / len(group))
+        for group, gap in zip(groups, [*gaps, gaps[-1]], strict=True)
+        for index, arrival in enumerate(group)
     ]

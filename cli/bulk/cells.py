@@ -33,7 +33,7 @@ def text_of(cell: Any) -> str:
 
 
 def _number_text(number: float, shown: str) -> str:
-    """Masks of digits, fixed decimals and percentages are followed, but no digit is rounded away."""
+    """Apply a workbook's number format (a digit mask, fixed decimals or a percentage) without rounding digits away."""
     if found := re.fullmatch(r"(?:#,##)?0(?:\.(0+))?(%?)", shown):
         number = round(number * 100, 12) if found[2] else number
         fixed = f"{number:.{len(found[1] or '')}f}"
@@ -47,7 +47,7 @@ def _number_text(number: float, shown: str) -> str:
 
 
 def unique(names: list[str], taken: list[str] | None = None) -> list[str]:
-    """A name that is taken, in any letter case, gets a number."""
+    """Make the names unique, ignoring letter case, by adding a number to each repeat."""
     seen, made = {name.casefold() for name in taken or ()}, []
     for name in names:
         free, number = name or "unnamed", 1

@@ -1,4 +1,4 @@
-"""Finds the columns that a user named, and the row that names them."""
+"""Finds the columns that a user named, and the header row."""
 
 import difflib
 import re
@@ -36,10 +36,11 @@ def position(wanted: str, columns: Sequence[str]) -> int:
 def header_ranks(
     rows: Iterable[tuple[int, Sequence[str]]], wanted: Sequence[str]
 ) -> Iterator[tuple[bool, bool, int, int]]:
-    """The header is the first row with every wanted name that is wider than all above it.
+    """Yield a rank for each row. The row with the highest rank is the header.
 
-    Data may spell those names too, but lies under a row as wide. A title stands alone, and may be such a name.
-    Failing all that, the widest row is taken, so that the error can list its names.
+    That is the first row that has every wanted name and is wider than all rows above it. A data row may hold those
+    names too, but it lies under a row as wide. A title has only one cell, which may equal a wanted name. If no row
+    qualifies, the widest wins, so that the error can list its names.
     """
     widest, only_titles = 0, True
     for number, row in rows:

@@ -19,17 +19,21 @@ def run(
     schema: Annotated[Path | None, Option(help="A JSON schema's file. Its fields become columns.")] = None,
     embed: Annotated[str | None, Option(metavar="COLUMN", help="Make a vector of this column.")] = None,
     model: Annotated[str | None, Option(help="[default: the server's only one that suits]")] = None,
-    max_tokens: Annotated[int | None, Option(min=1, help="Of each answer.  [default: 1024]")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="The limit for each answer.  [default: 1024]")] = None,
     temperature: Annotated[float | None, Option(min=0, max=5, help="[default: 0]")] = None,
     truncate: Annotated[bool, Option("--truncate", help="Cut a text that is too long to embed.")] = False,
-    sample: Annotated[int | None, Option(min=1, max=1000, help="First show so many answers, and an estimate.")] = None,
+    sample: Annotated[
+        int | None, Option(min=1, max=1000, help="First run this many rows, and show their answers and an estimate.")
+    ] = None,
     yes: Annotated[bool, Option("--yes", "-y", help="Go on after the sample without asking.")] = False,
     retry_failed: Annotated[bool, Option("--retry-failed", help="Run the rows that failed again.")] = False,
-    encoding: Annotated[str, Option(help="Of a text file, such as cp1252 or utf-16.")] = "utf-8",
-    separator: Annotated[str | None, Option(help="Between cells.  [default: found from the header]")] = None,
+    encoding: Annotated[str, Option(help="The encoding of a text file, such as cp1252 or utf-16.")] = "utf-8",
+    separator: Annotated[str | None, Option(help="The cell separator.  [default: found from the header]")] = None,
     quotes: Annotated[bool, Option(help="Whether a quotation mark can enclose a cell.")] = True,
-    header_row: Annotated[int | None, Option(min=1, help="[default: the first with the columns]")] = None,
-    sheet: Annotated[str | None, Option(help="Of a workbook.  [default: the one with the columns]")] = None,
+    header_row: Annotated[
+        int | None, Option(min=1, help="The header's row number.  [default: the first with the columns]")
+    ] = None,
+    sheet: Annotated[str | None, Option(help="A workbook's sheet.  [default: the one with the columns]")] = None,
     batch_rows: Annotated[int, Option(min=1, help="The most rows in one submit.")] = 20_000,
     **flags: Any,
 ) -> None:
@@ -40,11 +44,13 @@ def run(
     It uses the running server, or starts one for the job. The same command again goes on where it stopped.
     It exits with 0 if every row has an answer, and with 3 if some have none.
     """
-    from slackwater.cli.bulk.run import Options, run_file
-    from slackwater.cli.bulk.tables import Layout
-    from slackwater.cli.bulk.tasks import Ask
+    from slackwater.cli.bulk.run import RunOptions, run_file
+    from slackwater.cli.bulk.tables import ReadOptions
+    from slackwater.cli.bulk.tasks import TaskOptions
 
-    ask = Ask(prompt, system, schema, embed, max_tokens, temperature, truncate)
-    layout = Layout(encoding, separator, header_row, sheet, quotes)
-    options = Options(file, out, ask, layout, model, sample, yes, retry_failed, batch_rows, bool(flags["attach"]))
+    task_options = TaskOptions(prompt, system, schema, embed, max_tokens, temperature, truncate)
+    read_options = ReadOptions(encoding, separator, header_row, sheet, quotes)
+    options = RunOptions(
+        file, out, task_options, read_options, model, sample, yes, retry_failed, batch_rows, bool(flags["attach"])
+    )
     raise Exit(run_file(load_settings(flags, os.environ), options))

@@ -4,7 +4,6 @@ A row is in one state: unsent, in a part, or ended. A part is one batch. It is w
 and its key makes the submit safe to repeat. Results and the cursor past them are written in one transaction.
 """
 
-import fcntl
 import json
 import random
 import secrets
@@ -16,12 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from slackwater.cli.data_dir import try_lock
 from slackwater.client import Batch
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import Settings
 
-OWN = "own"
-"""In place of a URL: the server that is started for this job alone."""
+OWN_SERVER = "own"
+"""Stored in place of a server's URL when the job starts a server of its own."""
 
 _VERSION = 1
 _TABLES = f"""
@@ -43,20 +43,20 @@ _UNSENT = "part IS NULL AND number NOT IN (SELECT number FROM outcomes)"
 _PART_BYTES = 16 << 20
 
 
-class Outcome(NamedTuple):
+class RowResult(NamedTuple):
     row: int
     values: list[Any] | None = None
     error: str | None = None
     cut: bool = False
 
     @property
-    def shown(self) -> Any:
+    def preview(self) -> Any:
         if self.values and isinstance(self.values[0], np.ndarray):
             return f"a vector of {len(self.values[0])}"
         return self.values[0] if self.values and len(self.values) == 1 else self.values
 
 
-class Part(NamedTuple):
+class JobPart(NamedTuple):
     id: int
     key: str
     shared: str
@@ -64,7 +64,7 @@ class Part(NamedTuple):
     cursor: int
 
 
-class Spent(NamedTuple):
+class JobUsage(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
@@ -100,30 +100,26 @@ class Job:
     def __getitem__(self, name: str) -> Any:
         return json.loads(self._one("SELECT coalesce((SELECT value FROM facts WHERE name = ?), 'null')", name))
 
-    def note(self, **facts: object) -> None:
+    def update(self, **facts: object) -> None:
         with self._db:
             self._db.executemany(
                 "REPLACE INTO facts VALUES (?, ?)", [(name, json.dumps(value)) for name, value in facts.items()]
             )
 
     @contextmanager
-    def sole_use(self) -> Iterator[None]:
-        with (self.folder / "lock").open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise SlackwaterError(
-                    f"`slackwater run` is following {self.id} in another terminal; stop it there."
-                ) from None
+    def lock(self) -> Iterator[None]:
+        with (self.folder / "lock").open("a") as file:
+            if not try_lock(file):
+                raise SlackwaterError(f"`slackwater run` is following {self.id} in another terminal; stop it there.")
             yield
 
     def is_running(self) -> bool:
-        with suppress(SlackwaterError), self.sole_use():
+        with suppress(SlackwaterError), self.lock():
             return False
         return True
 
     def fill(self, requests: Iterable[dict[str, Any] | str]) -> int:
-        """Each row's request, or why it has none. Returns how many rows there are."""
+        """Store each row's request, or the error that explains why it has none. Return the number of rows."""
         number = -1
         with self._db:
             for number, each in enumerate(requests):
@@ -134,19 +130,19 @@ class Job:
         return number + 1
 
     def sample(self, count: int) -> list[int]:
-        """From all through the file, and the same each time, so that two prompts can be compared."""
+        """Pick rows from all through the file, the same ones each time, so that two prompts can be compared."""
         usable = [number for (number,) in self._db.execute("SELECT number FROM rows WHERE request IS NOT NULL")]
         return sorted(random.Random(0).sample(usable, min(count, len(usable))))
 
     def request_of(self, row: int) -> Any:
         return json.loads(self._one("SELECT request FROM rows WHERE number = ?", row))
 
-    def new_part(self, shared: dict[str, Any], most_rows: int, among: list[int] | None) -> Part | None:
+    def new_part(self, shared: dict[str, Any], max_rows: int, only_rows: list[int] | None) -> JobPart | None:
         text, size = json.dumps(shared), 0
         rows: list[int] = []
-        wanted = f"{_UNSENT} AND {_among(among)}"
+        wanted = f"{_UNSENT} AND {_row_filter(only_rows)}"
         query = f"SELECT number, length(CAST(request AS BLOB)) FROM rows WHERE {wanted} ORDER BY number LIMIT ?"
-        for number, length in self._db.execute(query, (most_rows,)).fetchall():
+        for number, length in self._db.execute(query, (max_rows,)).fetchall():
             if (size := size + length + len(text)) > _PART_BYTES and rows:
                 break
             rows.append(number)
@@ -156,50 +152,50 @@ class Job:
             made = "INSERT INTO parts (key, shared) VALUES (?, ?)"
             part_id = self._db.execute(made, (key := secrets.token_hex(), text)).lastrowid or 0
             self._db.executemany("UPDATE rows SET part = ? WHERE number = ?", [(part_id, number) for number in rows])
-        return Part(part_id, key, text, None, 0)
+        return JobPart(part_id, key, text, None, 0)
 
-    def open_parts(self) -> list[Part]:
+    def open_parts(self) -> list[JobPart]:
         return [
-            Part(*row)
+            JobPart(*row)
             for row in self._db.execute("SELECT id, key, shared, batch, cursor FROM parts WHERE open ORDER BY id")
         ]
 
-    def has_open(self, among: list[int] | None) -> bool:
+    def has_open(self, only_rows: list[int] | None) -> bool:
         """Whether a part is open: any, or one with some of these rows."""
-        only = "" if among is None else f"AND id IN (SELECT part FROM rows WHERE {_among(among)})"
+        only = "" if only_rows is None else f"AND id IN (SELECT part FROM rows WHERE {_row_filter(only_rows)})"
         return bool(self._one(f"SELECT count(*) FROM parts WHERE open {only}"))
 
-    def requests(self, part: Part) -> Iterator[tuple[int, Any]]:
+    def requests(self, part: JobPart) -> Iterator[tuple[int, Any]]:
         for number, request in self._db.execute(
             "SELECT number, request FROM rows WHERE part = ? ORDER BY number", (part.id,)
         ):
             yield number, json.loads(request)
 
-    def submitted(self, part: Part, batch_id: str) -> None:
+    def submitted(self, part: JobPart, batch_id: str) -> None:
         with self._db:
             self._db.execute("UPDATE parts SET batch = ? WHERE id = ?", (batch_id, part.id))
 
-    def record(self, part: Part, cursor: int, outcomes: Iterable[Outcome]) -> None:
+    def record(self, part: JobPart, cursor: int, outcomes: Iterable[RowResult]) -> None:
         rows = [(each.row, each.error, each.cut, _packed(each.values)) for each in outcomes]
         with self._db:
             self._db.executemany("INSERT INTO outcomes VALUES (NULL, ?, ?, ?, ?)", rows)
             self._db.execute("UPDATE parts SET cursor = ? WHERE id = ?", (cursor, part.id))
 
-    def close_part(self, part: Part, batch: Batch | None) -> None:
-        """Its rows that have no outcome are unsent again."""
+    def close_part(self, part: JobPart, batch: Batch | None) -> None:
+        """Record the part's usage. Its rows that have no result become unsent again."""
         usage = batch.usage if batch else None
-        spent = (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens) if usage else (0, 0, 0)
+        tokens = (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens) if usage else (0, 0, 0)
         change = "open = 0, prompt_tokens = ?, cached_tokens = ?, completion_tokens = ?, cost = ?"
         with self._db:
             self._db.execute(
-                f"UPDATE parts SET {change} WHERE id = ?", (*spent, batch.cost if batch else None, part.id)
+                f"UPDATE parts SET {change} WHERE id = ?", (*tokens, batch.cost if batch else None, part.id)
             )
             self._db.execute(
                 "UPDATE rows SET part = NULL WHERE part = ? AND number NOT IN (SELECT number FROM outcomes)", (part.id,)
             )
 
-    def forget_failures(self) -> None:
-        """But not those of rows that have no request."""
+    def reset_failures(self) -> None:
+        """Make the failed rows unsent again, except those for which no request could be built."""
         failed = "number IN (SELECT number FROM outcomes WHERE error IS NOT NULL)"
         with self._db:
             self._db.execute(f"UPDATE rows SET part = NULL WHERE {failed}")
@@ -207,56 +203,56 @@ class Job:
                 f"DELETE FROM outcomes WHERE number IN (SELECT number FROM rows WHERE {failed} AND request NOTNULL)"
             )
 
-    def counts(self, among: list[int] | None = None) -> tuple[int, int]:
+    def counts(self, only_rows: list[int] | None = None) -> tuple[int, int]:
         """Rows that have ended, and those of them that failed."""
-        count = f"SELECT count(*) FROM outcomes WHERE {_among(among)}"
+        count = f"SELECT count(*) FROM outcomes WHERE {_row_filter(only_rows)}"
         return self._one(count), self._one(f"{count} AND error IS NOT NULL")
 
-    def rows_spent(self) -> int:
-        """The rows that `spent` is for."""
+    def rows_counted(self) -> int:
+        """The number of rows that `usage` covers."""
         return int(self._one("SELECT count(*) FROM rows WHERE part IN (SELECT id FROM parts WHERE NOT open)"))
 
-    def cut_answers(self) -> int:
+    def truncated_answers(self) -> int:
         return int(self._one("SELECT count(*) FROM outcomes WHERE cut"))
 
     def commonest_errors(self) -> list[tuple[str, int]]:
         query = "SELECT error, count(*) FROM outcomes WHERE error IS NOT NULL GROUP BY error ORDER BY 2 DESC LIMIT 3"
         return self._db.execute(query).fetchall()
 
-    def spent(self) -> Spent:
+    def usage(self) -> JobUsage:
         *tokens, cost = self._db.execute(
             "SELECT total(prompt_tokens), total(cached_tokens), total(completion_tokens), sum(cost) FROM parts"
         ).fetchone()
-        return Spent(int(tokens[0]), int(tokens[1]), int(tokens[2]), cost)
+        return JobUsage(int(tokens[0]), int(tokens[1]), int(tokens[2]), cost)
 
-    def outcomes(self, among: list[int] | None = None) -> Iterator[Outcome]:
-        """In the rows' order."""
+    def outcomes(self, only_rows: list[int] | None = None) -> Iterator[RowResult]:
+        """The results in row order."""
         for row, arrival, answer, error in self._db.execute(
             "SELECT number, arrival, answer, error FROM rows LEFT JOIN outcomes USING (number) "
-            f"WHERE {_among(among)} ORDER BY number"
+            f"WHERE {_row_filter(only_rows)} ORDER BY number"
         ):
-            yield Outcome(row, _unpacked(answer), error if arrival else "It was cancelled before it ran.")
+            yield RowResult(row, _unpacked(answer), error if arrival else "It was cancelled before it ran.")
 
     def last_arrival(self) -> int:
         return int(self._one("SELECT coalesce(max(arrival), 0) FROM outcomes"))
 
-    def arrivals(self, after: int) -> Iterator[tuple[int, Outcome]]:
+    def arrivals(self, after: int) -> Iterator[tuple[int, RowResult]]:
         for arrival, row, answer, error in self._db.execute(
             "SELECT arrival, number, answer, error FROM outcomes WHERE arrival > ?", (after,)
         ):
-            yield arrival, Outcome(row, _unpacked(answer), error)
+            yield arrival, RowResult(row, _unpacked(answer), error)
 
     def describe(self) -> dict[str, Any]:
-        (ended, failed), spent = self.counts(), self.spent()
-        left = "stopped" if self["server"] == OWN or not self.open_parts() else "left on the server"
+        (ended, failed), usage = self.counts(), self.usage()
+        left = "stopped" if self["server"] == OWN_SERVER or not self.open_parts() else "left on the server"
         state = "running" if self.is_running() else "done" if ended == self["rows"] else left
         facts = {name: self[name] for name in ("input", "model", "rows")}
         counts = {
             "succeeded": ended - failed,
             "failed": failed,
-            "tokens": spent.prompt_tokens + spent.completion_tokens,
+            "tokens": usage.prompt_tokens + usage.completion_tokens,
         }
-        return {"id": self.id, "state": state, **facts, **counts, "cost": spent.cost, "batches": self.batch_ids()}
+        return {"id": self.id, "state": state, **facts, **counts, "cost": usage.cost, "batches": self.batch_ids()}
 
     def batch_ids(self) -> list[str]:
         return [batch for (batch,) in self._db.execute("SELECT batch FROM parts WHERE batch IS NOT NULL")]
@@ -269,7 +265,7 @@ def jobs_folder(settings: Settings) -> Path:
     return settings.data_dir / "jobs"
 
 
-def _among(rows: list[int] | None) -> str:
+def _row_filter(rows: list[int] | None) -> str:
     return "true" if rows is None else f"number IN ({','.join(map(str, rows))})"
 
 

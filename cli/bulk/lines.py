@@ -4,16 +4,16 @@ from typing import Any
 
 import msgspec
 
-from slackwater.cli.bulk.tasks import CUT_SHORT, Fields, RowFailed, Task
+from slackwater.cli.bulk.tasks import TRUNCATED, Fields, RowFailed, Task
 from slackwater.cli.bulk.writers import Column
 from slackwater.client import Answer
 from slackwater.core.errors import RequestError, SlackwaterError
 from slackwater.core.requests import EncodeRequest
-from slackwater.engine.schemas import schema_problem
-from slackwater.protocol.workers_ai import read_request
+from slackwater.engine.frontend.schemas import schema_problem
+from slackwater.protocol.workers_ai.run import read_request
 
 
-class Lines(Task):
+class RequestLinesTask(Task):
     def __init__(self) -> None:
         self.wanted, self.shared, self.identity, self.capability = [], {}, "lines", None
         self.added = [Column("answer", "json"), Column("result", "json")]
@@ -52,7 +52,7 @@ class Lines(Task):
 
     def values(self, answer: Answer) -> list[Any]:
         if answer.finish_reason == "length" and answer.response is None:
-            raise RowFailed(CUT_SHORT)
+            raise RowFailed(TRUNCATED)
         return [answer.data or answer.response, msgspec.to_builtins(msgspec.structs.replace(answer, data=[]))]
 
 

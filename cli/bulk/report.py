@@ -11,14 +11,14 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from slackwater.cli.bulk.cells import text_of
-from slackwater.cli.bulk.job import OWN, Job, Spent
+from slackwater.cli.bulk.job import OWN_SERVER, Job, JobUsage
 from slackwater.cli.bulk.tasks import Task
 from slackwater.cli.text import dollars, duration, one_line, table
 
 _RATE_OVER_S, _LINE_EVERY_S = 60.0, 15.0
 
 
-def say(text: str) -> None:
+def print_status(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
@@ -27,10 +27,10 @@ def progress(job: Job, sample: list[int] | None) -> Iterator[Callable[[str], Non
     """A bar in a terminal, and elsewhere a line now and then."""
     console, total = Console(stderr=True), job["rows"] if sample is None else len(sample)
     marks: deque[tuple[float, int]] = deque()
-    said_at = time.monotonic()
+    printed_at = time.monotonic()
 
-    def tell(waiting: str) -> None:
-        nonlocal said_at
+    def on_progress(waiting: str) -> None:
+        nonlocal printed_at
         now = time.monotonic()
         if marks and now - marks[-1][0] < 0.25:
             return
@@ -42,18 +42,18 @@ def progress(job: Job, sample: list[int] | None) -> Iterator[Callable[[str], Non
         pace = f"{rate:,.1f} a second, {duration((total - ended) / rate)} left" if rate > 0 else "waiting for results"
         line = f"{ended:,} of {total:,} rows, {failed:,} failed, {waiting or pace}"
         bar.update(bar_id, completed=ended, description=line)
-        if not console.is_terminal and now - said_at >= _LINE_EVERY_S:
-            said_at = now
-            say(line)
+        if not console.is_terminal and now - printed_at >= _LINE_EVERY_S:
+            printed_at = now
+            print_status(line)
 
     columns = BarColumn(), TextColumn("{task.description}")
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         bar_id = bar.add_task("", total=total)
-        yield tell
+        yield on_progress
 
 
 def show_sample(job: Job, task: Task, rows: list[int], seconds: float | None) -> None:
-    def asked(request: Any) -> str:
+    def request_text(request: Any) -> str:
         return text_of(
             request["messages"][-1]["content"]
             if "messages" in request
@@ -62,51 +62,57 @@ def show_sample(job: Job, task: Task, rows: list[int], seconds: float | None) ->
 
     lines = []
     for outcome in job.outcomes(rows):
-        values = outcome.values if len(task.added) > 1 else [outcome.shown]
+        values = outcome.values if len(task.added) > 1 else [outcome.preview]
         cells = [one_line(text_of(value), 60) for value in values or [None] * len(task.added)]
-        lines.append([outcome.row + 1, one_line(asked(job.request_of(outcome.row)), 60), *cells, outcome.error or ""])
+        lines.append(
+            [outcome.row + 1, one_line(request_text(job.request_of(outcome.row)), 60), *cells, outcome.error or ""]
+        )
     print(table(["row", "request", *(column.name for column in task.added), "error"], lines), flush=True)
-    spent, ran = job.spent(), job.rows_spent()
+    usage, ran = job.usage(), job.rows_counted()
     if ran:
         times = job["rows"] / ran
-        prompt, cached, completion = (round(tokens * times) for tokens in spent[:3])
-        whole = Spent(prompt, cached, completion, None if spent.cost is None else spent.cost * times)
+        prompt, cached, completion = (round(tokens * times) for tokens in usage[:3])
+        whole = JobUsage(prompt, cached, completion, None if usage.cost is None else usage.cost * times)
         pace = (
             f" At the sample's pace that is {duration(seconds * job['rows'] / len(rows))}; full batches run faster."
             if seconds
             else ""
         )
-        say(f"\nEstimate for all {job['rows']:,} rows: {_spending(whole)}{pace}")
+        print_status(f"\nEstimate for all {job['rows']:,} rows: {_usage_text(whole)}{pace}")
 
 
 def show_end(job: Job, written: str) -> None:
     (ended, failed), total = job.counts(), job["rows"]
-    say(f"Wrote {total:,} rows to {written}: {ended - failed:,} answered, {failed:,} failed.")
-    say(f"Used {_spending(job.spent())}")
-    if cut := job.cut_answers():
-        say(f"{cut:,} answers were cut short by the limit on tokens.")
+    print_status(f"Wrote {total:,} rows to {written}: {ended - failed:,} answered, {failed:,} failed.")
+    print_status(f"Used {_usage_text(job.usage())}")
+    if cut := job.truncated_answers():
+        print_status(f"{cut:,} answers were cut short by the limit on tokens.")
     for error, count in job.commonest_errors():
-        say(f"  {count:,} failed: {one_line(error, 300)}")
+        print_status(f"  {count:,} failed: {one_line(error, 300)}")
     if failed:
-        say("Add --retry-failed to run only those again.")
+        print_status("Add --retry-failed to run only those again.")
     if ended < total:
-        say(f"{total - ended:,} rows were cancelled before they ran. The same command runs them.")
+        print_status(f"{total - ended:,} rows were cancelled before they ran. The same command runs them.")
 
 
 def show_stop(job: Job) -> None:
-    say(f"\nStopped with {job.counts()[0]:,} of {job['rows']:,} rows done, which are kept.")
-    if job["server"] == OWN or not job.open_parts():
-        say(f"Nothing is running now. To resume, give the same command. To drop it: slackwater batches delete {job.id}")
+    print_status(f"\nStopped with {job.counts()[0]:,} of {job['rows']:,} rows done, which are kept.")
+    if job["server"] == OWN_SERVER or not job.open_parts():
+        print_status(
+            f"Nothing is running now. To resume, give the same command. To drop it: slackwater batches delete {job.id}"
+        )
     else:
-        say(f"The server goes on. To resume, give the same command. To cancel: slackwater batches cancel {job.id}")
+        print_status(
+            f"The server goes on. To resume, give the same command. To cancel: slackwater batches cancel {job.id}"
+        )
 
 
-def _spending(spent: Spent) -> str:
-    cached = spent.cached_tokens / (spent.prompt_tokens or 1)
+def _usage_text(usage: JobUsage) -> str:
+    cached = usage.cached_tokens / (usage.prompt_tokens or 1)
     cost = (
         "The model has no prices, so the cost is unknown"
-        if spent.cost is None
-        else f"The cost is {dollars(spent.cost)}"
+        if usage.cost is None
+        else f"The cost is {dollars(usage.cost)}"
     )
-    prompts = f"{spent.prompt_tokens:,} prompt tokens ({cached:.0%} cached)"
-    return f"{prompts} and {spent.completion_tokens:,} answer tokens. {cost}."
+    prompts = f"{usage.prompt_tokens:,} prompt tokens ({cached:.0%} cached)"
+    return f"{prompts} and {usage.completion_tokens:,} answer tokens. {cost}."

@@ -22,7 +22,7 @@ _ATTACH_S = 60.0
 
 
 def running_server(settings: Settings) -> Client | None:
-    """One that SLACKWATER_URL names must be there: the rows were meant for it."""
+    """A client for the running server, or None. With SLACKWATER_URL set, there is no fallback to a local server."""
     if not os.environ.get("SLACKWATER_URL"):
         try:
             socket.create_connection((ANY_ADDRESS.get(settings.host, settings.host), settings.port), 5).close()
@@ -32,34 +32,36 @@ def running_server(settings: Settings) -> Client | None:
 
 
 def choose_model(
-    client: Client | None, settings: Settings, asked: str | None, capability: str | None, earlier: str | None
+    client: Client | None, settings: Settings, requested: str | None, capability: str | None, earlier: str | None
 ) -> str:
-    """`earlier` is the model on which this very command ran before. A server that is down must not change it."""
+    """`earlier` is the model that the same command used before. A server being down must not change the choice."""
     if client is None:
-        if not (asked or earlier) and len(settings.served) > 1:
+        if not (requested or earlier) and len(settings.served) > 1:
             raise SlackwaterError(f"Choose a --model: {', '.join(settings.served)}.")
         if settings.served != [FIRST_RUN_MODEL]:
-            return asked or (earlier if earlier in settings.served else None) or settings.served[0]
-        return asked or earlier or (FIRST_RUN_MODEL if capability == "text_generation" else FIRST_RUN_ENCODER)
-    suited = [model.name for model in client.models() if capability in model.capabilities]
-    asked = asked or (earlier if earlier in suited else None)
-    if asked in suited or (asked is None and len(suited) == 1):
-        return asked or suited[0]
+            return requested or (earlier if earlier in settings.served else None) or settings.served[0]
+        return requested or earlier or (FIRST_RUN_MODEL if capability == "text_generation" else FIRST_RUN_ENCODER)
+    capable = [model.name for model in client.models() if capability in model.capabilities]
+    requested = requested or (earlier if earlier in capable else None)
+    if requested in capable or (requested is None and len(capable) == 1):
+        return requested or capable[0]
     need = str(capability).replace("_", " ")
-    if not suited:
+    if not capable:
         raise SlackwaterError(f"The server at {client.url} has no model for {need}; serve one there.")
-    problem = f"The server has no model {asked!r} for {need}" if asked else f"The server has several names for {need}"
-    raise SlackwaterError(f"{problem}; give --model one of {', '.join(suited[:20])}.")
+    problem = (
+        f"The server has no model {requested!r} for {need}" if requested else f"The server has several names for {need}"
+    )
+    raise SlackwaterError(f"{problem}; give --model one of {', '.join(capable[:20])}.")
 
 
 class OwnServer:
-    """It has a data folder of its own, so it runs this job alone, and it ends with this process however that ends."""
+    """A server for one job. It has its own data folder, and exits with this process however that ends."""
 
     def __init__(self, settings: Settings, model: str, folder: Path) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         attach = tuple(entry for entry in settings.attach if entry.partition("=")[0] == model)
-        alone = replace(
+        own_settings = replace(
             settings,
             data_dir=folder / "server",
             database_url=None,
@@ -77,8 +79,8 @@ class OwnServer:
             worker_port=0,
         )
         self._model, self._attached, self._log = model, bool(attach), folder / "server.log"
-        self._child = Child("serve", alone, self._log)
-        self.client = Client(f"http://127.0.0.1:{port}", alone.admin_key, retry_s=0)
+        self._child = Child("serve", own_settings, self._log)
+        self.client = Client(f"http://127.0.0.1:{port}", own_settings.admin_key, retry_s=0)
 
     def check(self) -> None:
         if self._child.pipe.poll():
@@ -90,7 +92,7 @@ class OwnServer:
             self.check()
             with suppress(Unreachable, ApiError):
                 self.client.call("GET", f"/health/ready?model={model}")
-                # Its user is waiting for this job, so it does not stand back for their other programs.
+                # The user is waiting for this job, so the gate must not pause it for their other programs.
                 self.client.call("PATCH", f"/admin/models/{model}/controls", {"gate_close": 1})
                 return
             if self._attached and time.monotonic() - began > _ATTACH_S:

@@ -16,7 +16,7 @@ from slackwater.cli.bulk.columns import header_ranks
 from slackwater.core.errors import SlackwaterError
 
 Rows = Iterator[tuple[int, list[Any]]]
-"""Each with its line or row in the file, from 1."""
+"""Each row's cells, with its line or row number in the file, from 1."""
 
 KINDS = {
     ".csv": "csv",
@@ -31,12 +31,12 @@ KINDS = {
 _SEPARATORS = ",;\t|"
 _ESCAPED = re.compile("_x(00[01][0-9A-Fa-f])_")
 _HEADER_WITHIN = 100
-_MOST_CELL_CHARACTERS = 64 << 20
-_MOST_COLUMNS = 16_384
+_MAX_CELL_CHARACTERS = 64 << 20
+_MAX_COLUMNS = 16_384
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class ReadOptions:
     encoding: str = "utf-8"
     separator: str | None = None
     header_row: int | None = None
@@ -49,10 +49,10 @@ class Table:
     kind: str
     columns: list[str]
     rows: Callable[[], Rows]
-    """Blank ones are left out."""
+    """Reads the rows, leaving out blank ones."""
     arrow_schema: Any = None
-    remarks: dict[str, str] = field(default_factory=dict)
-    """What the user should know of how it was read. Reading the rows may add to them."""
+    notices: dict[str, str] = field(default_factory=dict)
+    """Notes for the user on how the file was read. Reading the rows may add more."""
 
 
 def kind_of(path: Path) -> str:
@@ -61,30 +61,30 @@ def kind_of(path: Path) -> str:
     return kind
 
 
-def open_table(path: Path, wanted: Sequence[str], layout: Layout) -> Table:
+def open_table(path: Path, wanted: Sequence[str], read_options: ReadOptions) -> Table:
     """`wanted` are the columns that the user named, by which the header, the separator and the sheet are found."""
-    return {"csv": _csv, "xlsx": _xlsx, "parquet": _parquet, "jsonl": _jsonl}[kind_of(path)](path, wanted, layout)
+    return {"csv": _csv, "xlsx": _xlsx, "parquet": _parquet, "jsonl": _jsonl}[kind_of(path)](path, wanted, read_options)
 
 
 @contextmanager
-def _text(path: Path, layout: Layout) -> Iterator[IO[str]]:
-    encoding = "utf-8-sig" if layout.encoding.lower() in ("utf-8", "utf8") else layout.encoding
+def _text(path: Path, read_options: ReadOptions) -> Iterator[IO[str]]:
+    encoding = "utf-8-sig" if read_options.encoding.lower() in ("utf-8", "utf8") else read_options.encoding
     try:
         file = path.open(encoding=encoding)
     except LookupError:
-        raise SlackwaterError(f"--encoding {layout.encoding} is unknown; try cp1252 or utf-16.") from None
+        raise SlackwaterError(f"--encoding {read_options.encoding} is unknown; try cp1252 or utf-16.") from None
     try:
         with file:
             yield file
     except UnicodeError:
         fix = "give its --encoding: Excel on Windows saves cp1252, and utf-16 for Unicode text"
-        raise SlackwaterError(f"{path.name} is not {layout.encoding} text; {fix}.") from None
+        raise SlackwaterError(f"{path.name} is not {read_options.encoding} text; {fix}.") from None
 
 
-def _csv(path: Path, wanted: Sequence[str], layout: Layout) -> Table:
+def _csv(path: Path, wanted: Sequence[str], read_options: ReadOptions) -> Table:
     def records(separator: str, **options: Any) -> Rows:
-        with _text(path, layout) as file:
-            options["quoting"] = csv.QUOTE_MINIMAL if layout.quotes else csv.QUOTE_NONE
+        with _text(path, read_options) as file:
+            options["quoting"] = csv.QUOTE_MINIMAL if read_options.quotes else csv.QUOTE_NONE
             reader, line = csv.reader(file, delimiter=separator, **options), 1
             try:
                 for record in reader:
@@ -98,8 +98,8 @@ def _csv(path: Path, wanted: Sequence[str], layout: Layout) -> Table:
 
     def rank(separator: str) -> tuple[Any, ...]:
         """Of separators that find the same header, the best leaves no row wider than it."""
-        head = list(islice(records(separator, skipinitialspace=True), _HEADER_WITHIN + (layout.header_row or 0)))
-        best, number, header = _header(head, wanted, layout, path.name)
+        head = list(islice(records(separator, skipinitialspace=True), _HEADER_WITHIN + (read_options.header_row or 0)))
+        best, number, header = _header(head, wanted, read_options, path.name)
         return (
             best,
             all(len(row) <= len(header) for at, row in head if at > number),
@@ -107,10 +107,10 @@ def _csv(path: Path, wanted: Sequence[str], layout: Layout) -> Table:
             number,
         )
 
-    given = {"tab": "\t", "\\t": "\t"}.get(layout.separator or "", layout.separator)
+    given = {"tab": "\t", "\\t": "\t"}.get(read_options.separator or "", read_options.separator)
     if given is not None and (len(given) != 1 or given in '"\r\n'):
         raise SlackwaterError("--separator must be one character, or the word tab.")
-    csv.field_size_limit(_MOST_CELL_CHARACTERS)
+    csv.field_size_limit(_MAX_CELL_CHARACTERS)
     (*_, number), separator = max((rank(each), each) for each in given or _SEPARATORS)
     header = next(record for line, record in records(separator) if line == number)
     if "\0" in "".join(header):
@@ -119,27 +119,29 @@ def _csv(path: Path, wanted: Sequence[str], layout: Layout) -> Table:
     return _under_header("csv", path.name, number, lambda: records(separator, strict=True, skipinitialspace=spaced))
 
 
-def _xlsx(path: Path, wanted: Sequence[str], layout: Layout) -> Table:
+def _xlsx(path: Path, wanted: Sequence[str], read_options: ReadOptions) -> Table:
     import openpyxl
 
-    warnings.filterwarnings("ignore", module="openpyxl")  # of features that only matter to a writer
-    with _damaged(path):
+    warnings.filterwarnings("ignore", module="openpyxl")  # They are about features that only matter when writing.
+    with _explain_read_errors(path):
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
 
     def records(sheet: Any) -> Rows:
-        sheet.reset_dimensions()  # Some programs write wrong ones, and rows past them would be lost.
-        with _damaged(path):
+        sheet.reset_dimensions()  # Some programs write wrong dimensions, and rows past them would be lost.
+        with _explain_read_errors(path):
             for number, row in enumerate(sheet.iter_rows(), 1):
                 yield number, [_cell(each) for each in row]
 
-    sheets = [each for each in book.worksheets if (layout.sheet or each.title).casefold() == each.title.casefold()]
+    sheets = [
+        each for each in book.worksheets if (read_options.sheet or each.title).casefold() == each.title.casefold()
+    ]
     if not sheets:
         raise SlackwaterError(
-            f"{path.name} has no sheet {layout.sheet!r}; give --sheet one of {', '.join(book.sheetnames)}."
+            f"{path.name} has no sheet {read_options.sheet!r}; give --sheet one of {', '.join(book.sheetnames)}."
         )
-    heads = [(list(islice(records(sheet), _HEADER_WITHIN + (layout.header_row or 0))), sheet) for sheet in sheets]
-    heads = [(head, sheet) for head, sheet in heads if any(_filled(row) for _, row in head)] or heads
-    found = [(*_header(head, wanted, layout, path.name), sheet) for head, sheet in heads]
+    heads = [(list(islice(records(sheet), _HEADER_WITHIN + (read_options.header_row or 0))), sheet) for sheet in sheets]
+    heads = [(head, sheet) for head, sheet in heads if any(_has_text(row) for _, row in head)] or heads
+    found = [(*_header(head, wanted, read_options, path.name), sheet) for head, sheet in heads]
     if len(fitting := [sheet.title for best, _, _, sheet in found if best[0]]) > 1:
         raise SlackwaterError(f"The sheets {', '.join(fitting)} all have those columns; choose one with --sheet.")
     _, number, _, sheet = max(found, key=lambda each: each[0])
@@ -154,52 +156,53 @@ def _cell(cell: Any) -> Any:
     return Formatted(cell.value, cell.number_format)
 
 
-def _parquet(path: Path, wanted: Sequence[str], layout: Layout) -> Table:
+def _parquet(path: Path, wanted: Sequence[str], read_options: ReadOptions) -> Table:
     from pyarrow import parquet
 
     def rows() -> Rows:
-        with _damaged(path), closing(parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)) as file:
+        with (
+            _explain_read_errors(path),
+            closing(parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)) as file,
+        ):
             batches = (
                 zip(*(each.to_pylist() for each in batch.columns), strict=True) for batch in file.iter_batches(1000)
             )
             yield from enumerate((list(row) for batch in batches for row in batch), 1)
 
-    with _damaged(path):
+    with _explain_read_errors(path):
         schema = parquet.read_schema(path)
     return Table("parquet", schema.names, rows, schema)
 
 
-def _jsonl(path: Path, wanted: Sequence[str], layout: Layout) -> Table:
+def _jsonl(path: Path, wanted: Sequence[str], read_options: ReadOptions) -> Table:
     def objects() -> Iterator[tuple[int, dict[str, Any]]]:
-        with _text(path, layout) as file:
+        with _text(path, read_options) as file:
             for number, line in enumerate(file, 1):
                 if line.strip():
                     try:
                         value = json.loads(line)
-                        json.dumps(value, ensure_ascii=False).encode()  # An escape may spell half a character.
+                        json.dumps(value, ensure_ascii=False).encode()  # This fails on an escaped lone surrogate.
                     except (ValueError, RecursionError):
                         value = None
                     if not isinstance(value, dict):
-                        raise SlackwaterError(f"Line {number:,} of {path.name} is not one whole JSON object; mend it.")
+                        raise SlackwaterError(f"Line {number:,} of {path.name} is not one whole JSON object; fix it.")
                     yield number, value
 
     columns = list({name: None for _, value in objects() for name in value})
-    if not 0 < len(columns) <= _MOST_COLUMNS:
-        raise SlackwaterError(
-            f"{path.name} must have from 1 to {_MOST_COLUMNS:,} different keys, not {len(columns):,}."
-        )
+    if not 0 < len(columns) <= _MAX_COLUMNS:
+        raise SlackwaterError(f"{path.name} must have from 1 to {_MAX_COLUMNS:,} different keys, not {len(columns):,}.")
     return Table("jsonl", columns, lambda: ((at, [value.get(name) for name in columns]) for at, value in objects()))
 
 
 def _header(
-    head: Iterable[tuple[int, list[Any]]], wanted: Sequence[str], layout: Layout, name: str
+    head: Iterable[tuple[int, list[Any]]], wanted: Sequence[str], read_options: ReadOptions, name: str
 ) -> tuple[Any, int, list[Any]]:
-    """Its rank, its number and its cells."""
-    rows = [(at, row) for at, row in head if _filled(row) and layout.header_row in (None, at)]
+    """Find the header row, and return its rank, its row number and its cells."""
+    rows = [(at, row) for at, row in head if _has_text(row) and read_options.header_row in (None, at)]
     if not rows:
         raise SlackwaterError(
-            f"Row {layout.header_row} of {name} is empty; check --header-row."
-            if layout.header_row
+            f"Row {read_options.header_row} of {name} is empty; check --header-row."
+            if read_options.header_row
             else f"{name} is empty."
         )
     ranks = header_ranks(((at, list(map(text_of, row))) for at, row in rows), wanted)
@@ -210,30 +213,30 @@ def _under_header(kind: str, name: str, header_at: int, records: Callable[[], Ro
     columns = [text_of(cell).strip() for cell in next(row for at, row in records() if at == header_at)]
     while not columns[-1]:
         columns.pop()
-    remarks = {"header": f"The header is row {header_at}. What is above it is left out."} if header_at > 1 else {}
+    notices = {"header": f"The header is row {header_at}. What is above it is left out."} if header_at > 1 else {}
 
     def rows() -> Rows:
         for at, row in records():
-            if at > header_at and _filled(row):
-                if _filled(row[len(columns) :]):
+            if at > header_at and _has_text(row):
+                if _has_text(row[len(columns) :]):
                     fix = "name that column" + ", or put quotes around a cell that holds the separator" * (
                         kind == "csv"
                     )
                     raise SlackwaterError(f"Row {at:,} of {name} has a cell past the header's {len(columns)}; {fix}.")
                 if kind == "csv" and len(row) < len(columns):
                     cause = "If a line break split a row there, put quotes around that cell."
-                    remarks.setdefault("short", f"Row {at:,} is the first with fewer cells than the header. {cause}")
+                    notices.setdefault("short", f"Row {at:,} is the first with fewer cells than the header. {cause}")
                 yield at, row[: len(columns)] + [None] * (len(columns) - len(row))
 
-    return Table(kind, columns, rows, remarks=remarks)
+    return Table(kind, columns, rows, notices=notices)
 
 
-def _filled(cells: Sequence[Any]) -> bool:
+def _has_text(cells: Sequence[Any]) -> bool:
     return any(text_of(cell).strip() for cell in cells)
 
 
 @contextmanager
-def _damaged(path: Path) -> Iterator[None]:
+def _explain_read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # These libraries raise errors of many kinds.

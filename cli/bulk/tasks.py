@@ -16,7 +16,7 @@ from slackwater.cli.bulk.columns import position
 from slackwater.cli.bulk.writers import Column
 from slackwater.client import Answer
 from slackwater.core.errors import SlackwaterError
-from slackwater.engine.schemas import schema_problem
+from slackwater.engine.frontend.schemas import schema_problem
 
 Fields = dict[str, Any]
 
@@ -24,7 +24,7 @@ _PLACEHOLDER = re.compile(r"""\{\{([^{}"\n]+)\}\}|\{ *([^{}"'\s][^{}"\n]*)\}""")
 """Braces around anything else, such as an example in JSON, are text. Doubled ones stand for single ones."""
 _TYPES: dict[str, Any] = {"string": str, "integer": int, "number": int | float, "boolean": bool}
 _DEFAULT_MAX_TOKENS = 1024
-CUT_SHORT = "The answer was cut short; allow more tokens (--max-tokens), or give the schema's strings a maxLength."
+TRUNCATED = "The answer was cut short; allow more tokens (--max-tokens), or give the schema's strings a maxLength."
 
 
 class RowFailed(Exception):
@@ -32,7 +32,7 @@ class RowFailed(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class TaskOptions:
     prompt: str | None = None
     system: str | None = None
     schema: Path | None = None
@@ -44,34 +44,34 @@ class Ask:
 
 class Task(ABC):
     wanted: list[str]
-    """The input's columns that it names."""
+    """The input columns that the task reads."""
     added: list[Column]
     capability: str | None
-    """What it needs of a model."""
+    """The capability that the model must have."""
     shared: Fields
     """The part of the request that is the same for every row."""
     identity: object
-    """Everything that could change an answer that succeeded."""
+    """Everything that could change a successful answer. It is hashed into the job's id."""
     model: str | None = None
-    """What the file itself names."""
+    """The model that the input file names, if any."""
 
     def bind(self, columns: list[str]) -> None:
         self._at = {name: position(name, columns) for name in self.wanted}
 
     @abstractmethod
     def request(self, number: int, cells: list[Any]) -> Fields:
-        """The row's own part. `RowFailed` fails the row, and `SlackwaterError` the job."""
+        """The part of the request that depends on the row. `RowFailed` fails the row, and `SlackwaterError` the job."""
 
     @abstractmethod
     def values(self, answer: Answer) -> list[Any]:
-        """One for each of `added`, or `RowFailed`."""
+        """One value for each column in `added`. Raises `RowFailed` if the answer is unusable."""
 
 
-class Prompting(Task):
+class PromptTask(Task):
     capability = "text_generation"
 
-    def __init__(self, prompt: str, ask: Ask) -> None:
-        self._prompt, self._schema = prompt, _read_schema(ask.schema) if ask.schema else None
+    def __init__(self, prompt: str, options: TaskOptions) -> None:
+        self._prompt, self._schema = prompt, _read_schema(options.schema) if options.schema else None
         self.wanted = [found[2].strip() for found in _PLACEHOLDER.finditer(prompt) if found[2]]
         if not self.wanted:
             raise SlackwaterError("--prompt names no column; put one in single braces, as in 'Classify: {body}'.")
@@ -79,14 +79,14 @@ class Prompting(Task):
         self.added = [Column(name, _type_of(each)) for name, each in (properties or {}).items()]
         self._by_field = bool(self.added)
         self.added = self.added or [Column("answer", "json" if self._schema is not None else "string")]
-        self.shared = {"temperature": ask.temperature or 0, "max_tokens": ask.max_tokens or _DEFAULT_MAX_TOKENS}
-        system = [ask.system] if ask.system else []
+        self.shared = {"temperature": options.temperature or 0, "max_tokens": options.max_tokens or _DEFAULT_MAX_TOKENS}
+        system = [options.system] if options.system else []
         if self._schema is not None:
             self.shared["response_format"] = {"type": "json_schema", "json_schema": self._schema}
             # The server holds the answer to the schema, but does not show it to the model.
             system.append(f"Answer in JSON with this schema: {json.dumps(self._schema, ensure_ascii=False)}")
         self.shared["messages"] = [{"role": "system", "content": "\n\n".join(system)}] if system else []
-        # Under a schema, an answer that is cut fails. A higher limit can then mend it within the same job.
+        # With a schema, a truncated answer fails its row. Leaving the limit out lets the same job retry with more.
         self.identity = prompt, self.shared | ({} if self._schema is None else {"max_tokens": None})
 
     def request(self, number: int, cells: list[Any]) -> Fields:
@@ -101,7 +101,7 @@ class Prompting(Task):
         if self._schema is None:
             return [answer.text]
         if answer.finish_reason == "length":
-            raise RowFailed(CUT_SHORT)
+            raise RowFailed(TRUNCATED)
         if not self._by_field:
             return [answer.response]
         if isinstance(answer.response, dict):
@@ -111,12 +111,12 @@ class Prompting(Task):
         raise RowFailed("The answer does not fit the schema's types.")
 
 
-class Embedding(Task):
+class EmbeddingTask(Task):
     capability = "embeddings"
 
-    def __init__(self, column: str, ask: Ask) -> None:
+    def __init__(self, column: str, options: TaskOptions) -> None:
         self.wanted, self.added, self.identity = [column], [Column("embedding", "vector")], ("embed", column)
-        self.shared = {"truncate_inputs": ask.truncate}
+        self.shared = {"truncate_inputs": options.truncate}
 
     def request(self, number: int, cells: list[Any]) -> Fields:
         if not (text := text_of(cells[self._at[self.wanted[0]]]).strip()):
@@ -148,7 +148,7 @@ def _read_schema(path: Path) -> Fields:
             f'The schema {path} allows anything; write it as {{"type": "object", "properties": {{…}}}}.'
         )
     if isinstance(schema.get("properties"), dict) and "$ref" not in schema:
-        # Otherwise a model may leave every column empty, or write fields that have none.
+        # Otherwise a model may leave every column empty, or write fields that have no column.
         schema = {"type": "object", "required": list(schema["properties"]), "additionalProperties": False} | schema
     return dict(schema)
 

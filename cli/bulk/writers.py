@@ -15,9 +15,8 @@ from slackwater.cli.bulk.tables import Table, kind_of
 from slackwater.core.errors import SlackwaterError
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_INNER_FORMULA = re.compile(
-    "(?<=[;\t\n])(?==)"
-)  # A cell begins there, for a spreadsheet that expects another separator.
+# A spreadsheet that expects another separator would start a new cell at these places.
+_INNER_FORMULA = re.compile("(?<=[;\t\n])(?==)")
 _SHEET_ROWS, _CELL_CHARACTERS = 1_048_575, 32_767
 _GROUP_ROWS = 2000
 
@@ -38,7 +37,7 @@ def check_output(out: Path, source: Path, added: Sequence[Column]) -> None:
 
 
 def check_row(out: Path, count: int, number: int, cells: Sequence[Any]) -> None:
-    """`count` rows come before it."""
+    """Check that a row fits in the output format. `count` is the number of rows before it."""
     if out.suffix.lower() == ".xlsx" and (
         count == _SHEET_ROWS or any(len(text_of(cell)) > _CELL_CHARACTERS for cell in cells)
     ):
@@ -61,7 +60,7 @@ def write(out: Path, table: Table, added: Sequence[Column], answers: Iterable[li
 
 
 def _csv(path: Path, table: Table, added: Sequence[Column], rows: Iterator[list[Any]]) -> None:
-    """Text that a spreadsheet would run gets an apostrophe. Cells that came from such a file stay as they were."""
+    """Text that a spreadsheet would run as a formula gets an apostrophe. Cells from a CSV input stay as they were."""
 
     def safe(cell: Any) -> str:
         runs = isinstance(cell, str) and (cell.startswith(_FORMULA_STARTS) or cell.lstrip().startswith("="))

@@ -8,29 +8,29 @@ from dataclasses import replace
 
 import uvloop
 
-from slackwater.cli.child import Report
+from slackwater.cli.child import SendToParent
 from slackwater.cli.roles import DRAINED, Replica
 from slackwater.core.settings import Settings
 from slackwater.store import Store
-from slackwater.workers.attached.backend import AttachedBackend
-from slackwater.workers.attached.host import HostProbe
+from slackwater.workers.backends.attached.backend import AttachedBackend
+from slackwater.workers.backends.attached.host import HostProbe
 from slackwater.workers.main import run_worker
 
 log = logging.getLogger(__name__)
 
 
-def run(report: Report, settings: Settings, replica: Replica, supervisor_pid: int) -> None:
+def run(report: SendToParent, settings: Settings, replica: Replica, supervisor_pid: int) -> None:
     uvloop.run(_work(report, replace(settings, worker_port=replica.port), replica, supervisor_pid))
     report(DRAINED)
 
 
-async def _work(report: Report, settings: Settings, replica: Replica, supervisor_pid: int) -> None:
+async def _work(report: SendToParent, settings: Settings, replica: Replica, supervisor_pid: int) -> None:
     def on_ready() -> None:
         gc.freeze()
         log.info(
             "Worker %s is ready, on %s. `slackwater doctor` says which promises hold there.",
             replica.name,
-            backend.facts.server,
+            backend.info.kind,
         )
         report("ready")
 

@@ -6,7 +6,7 @@ import socket
 import uvicorn
 
 from slackwater.app.main import create_app
-from slackwater.cli.child import Report
+from slackwater.cli.child import SendToParent
 from slackwater.core.settings import Settings
 from slackwater.store import Store
 
@@ -15,7 +15,7 @@ _KEEP_ALIVE_S = 75
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, report: Report) -> None:
+    def __init__(self, config: uvicorn.Config, report: SendToParent) -> None:
         super().__init__(config)
         self._report = report
 
@@ -24,7 +24,7 @@ class _Server(uvicorn.Server):
         await super().main_loop()
 
 
-def run(report: Report, settings: Settings, listener_fd: int) -> None:
+def run(report: SendToParent, settings: Settings, listener_fd: int) -> None:
     with Store(settings.store_url, settings.redis_url) as store:
         config = uvicorn.Config(
             create_app(settings, store),

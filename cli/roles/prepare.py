@@ -4,20 +4,20 @@ import logging
 import pickle
 from dataclasses import replace
 
-from slackwater.cli.child import Report
+from slackwater.cli.child import SendToParent
 from slackwater.cli.keys import ensure_admin_key
 from slackwater.cli.roles import Prepared
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.errors import StartupError
-from slackwater.core.models import Abilities, ModelInfo
+from slackwater.core.models import Capabilities, ModelInfo
 from slackwater.core.settings import Settings
-from slackwater.engine.checkpoint import fetch_any
+from slackwater.engine.models.checkpoint import fetch_any
 from slackwater.store import Store
 
 log = logging.getLogger(__name__)
 
 
-def run(report: Report, settings: Settings, whole: bool) -> None:
+def run(report: SendToParent, settings: Settings, whole: bool) -> None:
     """`whole` is for `serve`, which is all of an installation. A fleet's worker touches only its own models."""
     # Whatever can be refused at once is refused before a long download.
     AddressGuard(settings.webhook_allow)
@@ -31,7 +31,9 @@ def run(report: Report, settings: Settings, whole: bool) -> None:
             )
         # A server that is down now must not stop submits. Its worker states the facts once it answers.
         for name in set(settings.served) - {model.name for model in store.catalogue.models()}:
-            store.catalogue.register(ModelInfo(name, settings.context_length or 0, Abilities(vision=True, known=False)))
+            store.catalogue.register(
+                ModelInfo(name, settings.context_length or 0, Capabilities(vision=True, known=False))
+            )
         if whole or aliases:
             store.catalogue.set_aliases(aliases, of=None if whole else settings.served, pooling=pooling)
         if admin_key := ensure_admin_key(settings) if whole else None:
@@ -39,7 +41,7 @@ def run(report: Report, settings: Settings, whole: bool) -> None:
     if checkpoints:
         log.info("Loading %s. The first start also compiles kernels, which can take a minute.", ", ".join(checkpoints))
     pickled = {name: pickle.dumps(checkpoint) for name, checkpoint in checkpoints.items()}
-    report(Prepared(admin_key, pickled, {name: each.info.abilities.task for name, each in checkpoints.items()}))
+    report(Prepared(admin_key, pickled, {name: each.info.capabilities.task for name, each in checkpoints.items()}))
 
 
 def _aliases(settings: Settings) -> tuple[dict[str, str], dict[str, str]]:

@@ -3,13 +3,13 @@
 import signal
 import threading
 
-from slackwater.cli.child import Report
+from slackwater.cli.child import SendToParent
 from slackwater.core.settings import Settings
 from slackwater.store import Store
 from slackwater.workers.tasks import run_tasks
 
 
-def run(report: Report, settings: Settings) -> None:
+def run(report: SendToParent, settings: Settings) -> None:
     stop = threading.Event()
     # A handler runs on the main thread, which may be holding the event's lock just then.
     signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())

@@ -11,27 +11,27 @@ from dataclasses import replace
 
 import uvloop
 
-from slackwater.cli.child import Child, Report
+from slackwater.cli.child import Child, SendToParent
 from slackwater.cli.roles import DRAINED, Replica
 from slackwater.core.settings import Settings
-from slackwater.engine.checkpoint import Checkpoint
-from slackwater.engine.encoder.checkpoint import EncoderCheckpoint
 from slackwater.engine.environment import ENGINE_ENV
+from slackwater.engine.models.checkpoint import Checkpoint
+from slackwater.engine.models.encoder_checkpoint import EncoderCheckpoint
 from slackwater.store import Store
-from slackwater.workers.backend import Backend
-from slackwater.workers.encoder import EncoderBackend
-from slackwater.workers.engine_link import EngineBackend
+from slackwater.workers.backends.interface import Backend
+from slackwater.workers.backends.native.decoder import NativeBackend
+from slackwater.workers.backends.native.encoder import EncoderBackend
+from slackwater.workers.backends.native.engine_client import EngineBackend
 from slackwater.workers.gate.cpu import CpuProbe
-from slackwater.workers.gate.family import Family, service_names
 from slackwater.workers.gate.nvml import NvmlProbe
 from slackwater.workers.gate.policy import Probe
+from slackwater.workers.gate.processes import OwnProcesses, service_names
 from slackwater.workers.main import run_worker
-from slackwater.workers.native import NativeBackend
 
 log = logging.getLogger(__name__)
 
 
-def run(report: Report, settings: Settings, replica: Replica, checkpoint: bytes, supervisor_pid: int) -> None:
+def run(report: SendToParent, settings: Settings, replica: Replica, checkpoint: bytes, supervisor_pid: int) -> None:
     settings = replace(settings, device=replica.device, worker_port=replica.port)
     ours, theirs = socket.socketpair()
     with theirs:
@@ -46,7 +46,7 @@ def run(report: Report, settings: Settings, replica: Replica, checkpoint: bytes,
 
 
 async def _work(
-    report: Report,
+    report: SendToParent,
     settings: Settings,
     replica: Replica,
     checkpoint: Checkpoint | EncoderCheckpoint,
@@ -83,5 +83,5 @@ async def _work(
 
 def _probe(settings: Settings, backend: Backend, supervisor_pid: int) -> Probe:
     if backend.device.kind == "cuda":
-        return NvmlProbe(backend.device.uuid, lambda: backend.status().busy_s, Family(supervisor_pid))
-    return CpuProbe(Family(supervisor_pid, service_names(settings)))
+        return NvmlProbe(backend.device.uuid, lambda: backend.status().busy_s, OwnProcesses(supervisor_pid))
+    return CpuProbe(OwnProcesses(supervisor_pid, service_names(settings)))

@@ -10,12 +10,12 @@ import numpy as np
 
 from slackwater.core.models import Controls
 from slackwater.core.requests import Pooling, Tier
-from slackwater.engine.board import Board
-from slackwater.engine.encoder.jobs import Job, Line, Row, Text
+from slackwater.engine.execution.sampler import Floats
 from slackwater.engine.loop import Link, is_urgent
-from slackwater.engine.messages import Abort, Report, Tally
-from slackwater.engine.sampling import Floats
-from slackwater.engine.share import Share
+from slackwater.engine.messages import Abort, EngineOutput, EngineStats
+from slackwater.engine.scheduling.encoder_scheduler import Job, Line, Row, Text
+from slackwater.engine.scheduling.min_share import MinShare
+from slackwater.engine.shared_state import SharedDeviceState
 
 Encode = Callable[[list[Text], list[Pooling]], Generator[None, None, Floats]]
 
@@ -31,7 +31,7 @@ class _Step:
 
 
 class EncoderEngine:
-    def __init__(self, encode: Encode, step_tokens: int, link: Link, board: Board) -> None:
+    def __init__(self, encode: Encode, step_tokens: int, link: Link, board: SharedDeviceState) -> None:
         self._encode, self._link, self._board = encode, link, board
         self._step_tokens = step_tokens
         self._most_tokens = float(step_tokens)
@@ -39,7 +39,7 @@ class EncoderEngine:
         self._jobs: dict[int, Job] = {}
         self._inbox: list[Any] = []
         self._left: _Step | None = None
-        self._controls, self._share = Controls(), Share()
+        self._controls, self._share = Controls(), MinShare()
         self._tokens: Counter[Tier] = Counter()
         self._sync_s = self._queued_s = 0.0
 
@@ -124,5 +124,5 @@ class EncoderEngine:
         self._report(ended=tuple(ended))
 
     def _report(self, refused: tuple[int, ...] = (), ended: tuple[tuple[int, Any], ...] = ()) -> None:
-        tally = Tally(self._tokens[Tier.BATCH], self._tokens[Tier.FLEX], self._sync_s, self._queued_s)
-        self._link.send(Report([], tally, refused, ended))
+        tally = EngineStats(self._tokens[Tier.BATCH], self._tokens[Tier.FLEX], self._sync_s, self._queued_s)
+        self._link.send(EngineOutput([], tally, refused, ended))

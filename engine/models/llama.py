@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from slackwater.engine.config import ModelConfig
-from slackwater.engine.rope import Rope
-from slackwater.engine.weights import Weights
+from slackwater.engine.models.config import ModelConfig
+from slackwater.engine.models.layers.rope import Rope
+from slackwater.engine.models.loader import WeightLoader
 from slackwater.kernels.interface import Floats, Heads, Ints, Kernels, Layout
 
 
@@ -25,7 +25,7 @@ class Layer:
 
 
 class Llama:
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, config: ModelConfig, weights: WeightLoader, kernels: Kernels) -> None:
         self.config = config
         self.kernels = kernels
         self.heads = Heads(config.query_heads, config.kv_heads, config.head_size)
@@ -35,7 +35,7 @@ class Llama:
         self.norm = kernels.vector(weights["model.norm.weight"])
         self.output = self.embedding if config.tied_embeddings else kernels.matrix(weights["lm_head.weight"])
 
-    def _layer(self, weights: Weights, index: int) -> Layer:
+    def _layer(self, weights: WeightLoader, index: int) -> Layer:
         k, layer = self.kernels, f"model.layers.{index}"
 
         def merged(*names: str) -> Any:

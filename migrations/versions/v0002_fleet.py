@@ -1,4 +1,4 @@
-"""Rate limits on keys, what a worker tells the fleet, the task loops' pulse, retention's index, and sound plans."""
+"""Rate limits on keys, workers' slots and state, task loops' heartbeats, an index for retention, and query plans."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -21,7 +21,7 @@ def upgrade() -> None:
     )
     op.create_index(op.f("ix_batches_ended_at_model"), "batches", ["ended_at", "model"])
     if op.get_bind().dialect.name == "postgresql":
-        # With statistics, the planner takes a batch that they have not seen, as every new one is, for a single row,
-        # and then reads all of it to find any of it. Without, it expects a batch to be large.
+        # With statistics on `batch`, the planner estimates one row for any batch that is newer than they are, and so
+        # scans the whole batch to find a single item. Without statistics, it expects every batch to be large.
         for table in ("items", "payloads", "results"):
             op.execute(f"ALTER TABLE {table} ALTER COLUMN batch SET STATISTICS 0")

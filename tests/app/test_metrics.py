@@ -6,8 +6,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from slackwater.store import StoreUnavailable
 from slackwater.workers.gate import policy
 from slackwater.workers.gate.policy import Reading
-from tests.scripted import ScriptedProbe
-from tests.services import wait_for
+from tests.support.scripted import ScriptedProbe
+from tests.support.services import wait_for
 
 
 def scrape(site):

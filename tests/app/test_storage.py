@@ -4,7 +4,8 @@ import pytest
 import sqlalchemy as sa
 
 from slackwater.core.errors import RequestError
-from slackwater.store import batches, tables
+from slackwater.store import tables
+from slackwater.store.queue import batches
 from tests.store import support as s
 
 NO_ROOM_PAST_2000 = """

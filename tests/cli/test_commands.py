@@ -8,8 +8,8 @@ import pytest
 from slackwater.cli.banner import banner
 from slackwater.core.settings import Settings
 from slackwater.store import Store
-from tests.services import free_port
-from tests.serving import slackwater
+from tests.support.services import free_port
+from tests.support.serving import slackwater
 
 
 def refusal(*arguments, **variables):
@@ -84,7 +84,7 @@ def test_the_banner_keeps_a_configured_key_out_of_the_output():
 
 
 def test_help_and_the_supervisor_import_no_heavy_library():
-    code = "import sys, slackwater.cli.main, slackwater.cli.serve; print(*sys.modules)"
+    code = "import sys, slackwater.cli.main, slackwater.cli.commands.serve; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "typer" in loaded
     assert {"fastapi", "httpx", "huggingface_hub", "numpy", "sqlalchemy", "torch"}.isdisjoint(loaded)

@@ -1,7 +1,7 @@
 import pytest
 
 from slackwater.cli.config import load_settings
-from slackwater.cli.replicas import plan_replicas, seat
+from slackwater.cli.replicas import instance_name, plan_replicas
 from slackwater.core.errors import StartupError
 from slackwater.core.settings import Settings
 
@@ -41,7 +41,7 @@ def test_a_plan_that_cannot_work_is_refused(flags, message):
 
 def test_commands_that_run_together_have_different_names_and_get_them_again(tmp_path):
     settings = Settings(data_dir=tmp_path)
-    with seat(settings) as first, seat(settings) as second:
+    with instance_name(settings) as first, instance_name(settings) as second:
         assert first != second
-    with seat(settings) as again:
+    with instance_name(settings) as again:
         assert again == first

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.app.conftest import start  # noqa: F401
-from tests.services import TOOLS
-from tests.serving import MODEL, Serve, environment
+from tests.support.services import TOOLS
+from tests.support.serving import MODEL, Serve, environment
 
 HERE, INSTALLED = Path(__file__).parent, TOOLS / "clients"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -67,7 +66,7 @@ def test_a_batching_client_gets_its_answers_from_the_queue(server, tmp_path, cli
     assert len(server.request("GET", "/admin/batches").json()) > len(before)
 
 
-def test_schemathesis_finds_no_server_error(database_url, start, tmp_path):  # noqa: F811
+def test_schemathesis_finds_no_server_error(database_url, start, tmp_path):
     """No tasks process runs and no image is fetched, so no URL that it invents is ever called."""
     site = start(database_url=database_url, webhook_timeout_s=0.001)
     site.worker(context_length=64)

@@ -6,9 +6,9 @@ import time
 import pytest
 from openai import OpenAI
 
-from tests.llama_cpp import LlamaServer
-from tests.services import free_port, wait_for
-from tests.serving import Serve, slackwater
+from tests.support.llama_cpp import LlamaServer
+from tests.support.services import free_port, wait_for
+from tests.support.serving import Serve, slackwater
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 

@@ -7,8 +7,8 @@ import subprocess
 
 import psutil
 
-from tests.services import free_port, wait_for
-from tests.serving import SLACKWATER, START_S, environment, gone, slackwater
+from tests.support.services import free_port, wait_for
+from tests.support.serving import SLACKWATER, START_S, environment, gone, slackwater
 
 SCHEMA = {"properties": {"topic": {"enum": ["billing", "login"]}, "urgent": {"type": "boolean"}}}
 

@@ -7,9 +7,9 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import chromium
-from tests.services import Reply, wait_for
-from tests.serving import MODEL, Serve, environment
+from tests.support.browser import chromium
+from tests.support.services import Reply, wait_for
+from tests.support.serving import MODEL, Serve, environment
 
 MARKUP = "<img src=x onerror=alert(1)>"
 expect.set_options(timeout=90_000)

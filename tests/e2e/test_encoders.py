@@ -6,8 +6,8 @@ import torch
 import transformers
 from openai import BadRequestError, OpenAI
 
-from slackwater.engine.checkpoint import fetch_any
-from tests.serving import Serve
+from slackwater.engine.models.checkpoint import fetch_any
+from tests.support.serving import Serve
 
 EMBEDDER, RANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["Paris is the capital of France.", "", "The tide turns twice a day. " * 20, "Pears ripen off the tree."]

@@ -11,10 +11,10 @@ import pytest
 from cloudflare import Cloudflare
 from openai import OpenAI
 
-from slackwater.store.keys import new_webhook_secret
+from slackwater.store.accounts.keys import new_webhook_secret
 from slackwater.workers.puller import HEARTBEAT_S
-from tests.services import Redis, wait_for
-from tests.serving import MODEL, Serve, environment, slackwater
+from tests.support.services import Redis, wait_for
+from tests.support.serving import MODEL, Serve, environment, slackwater
 
 ALIAS = "@cf/moonshotai/kimi-k2.5"
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Berlin"}

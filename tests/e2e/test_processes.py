@@ -14,8 +14,8 @@ import pytest
 
 from slackwater.core.settings import Settings
 from slackwater.store import Store
-from tests.services import wait_for
-from tests.serving import Serve, gone, slackwater
+from tests.support.services import wait_for
+from tests.support.serving import Serve, gone, slackwater
 
 ROLES = {"gateway", "worker", "engine", "tasks"}
 QUESTION = {"prompt": "What is the capital of France?", "temperature": 0, "max_tokens": 12}

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from slackwater.core.models import BLOCK_TOKENS, Device
 from slackwater.core.requests import Sampling, Tier
-from slackwater.engine.board import Board
-from slackwater.engine.kv_cache import KVCache
-from slackwater.engine.loop import LAUNCHED, Engine
-from slackwater.engine.sampling import Sample
-from slackwater.engine.scheduler import Scheduler
-from slackwater.engine.sequence import Sequence
-from slackwater.engine.step_times import StepTimes
+from slackwater.engine.execution.sampler import Sample
+from slackwater.engine.loop import LAUNCHED, EngineCore
+from slackwater.engine.scheduling.block_manager import BlockManager
+from slackwater.engine.scheduling.cost_model import CostModel
+from slackwater.engine.scheduling.scheduler import Scheduler
+from slackwater.engine.scheduling.sequence import Sequence
+from slackwater.engine.shared_state import SharedDeviceState
 
 
-class FixedTimes(StepTimes):
+class FixedTimes(CostModel):
     def observe(self, shape, seconds):
         """Real timings would make tests differ from run to run."""
 
@@ -85,10 +85,10 @@ class Rig:
 
     def __init__(self, runner=None, *, blocks=64, slots=4, largest=64, board_dir=None, **options):
         self.runner = runner or EchoRunner()
-        self.scheduler = Scheduler(KVCache(blocks), step_times(largest), slots)
+        self.scheduler = Scheduler(BlockManager(blocks), step_times(largest), slots)
         with tempfile.TemporaryDirectory() as folder:
-            self.board = Board(board_dir or Path(folder), Device("cpu"))
-        self.engine = Engine(self.scheduler, self.runner, self, self.board, **options)
+            self.board = SharedDeviceState(board_dir or Path(folder), Device("cpu"))
+        self.engine = EngineCore(self.scheduler, self.runner, self, self.board, **options)
         self.tokens = defaultdict(list)
         self.samples = defaultdict(list)
         self.finished = {}

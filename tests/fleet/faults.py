@@ -16,9 +16,9 @@ import httpx
 from slackwater.core.requests import Tier
 from slackwater.core.settings import Settings
 from slackwater.store import Store
-from slackwater.store.keys import new_webhook_secret
+from slackwater.store.accounts.keys import new_webhook_secret
 from tests.fleet.processes import ADMIN_KEY, AI, Fleet, Member
-from tests.services import Post, Postgres, Receiver, Redis, Reply, wait_for
+from tests.support.services import Post, Postgres, Receiver, Redis, Reply, wait_for
 
 LEASE_S = 2
 TOKEN_S = 0.02
@@ -29,7 +29,9 @@ _USAGE = ("prompt_tokens", "completion_tokens")
 class Trial:
     """The seed decides the batches, the order of the faults and their victims. Timing is the machine's."""
 
-    def __init__(self, folder: Path, seed: int, stack: ExitStack, worker_module: str = "tests.scripted") -> None:
+    def __init__(
+        self, folder: Path, seed: int, stack: ExitStack, worker_module: str = "tests.support.scripted"
+    ) -> None:
         self.random = random.Random(seed)
         self.postgres, self.redis, self.receiver = (stack.enter_context(kind()) for kind in (Postgres, Redis, Receiver))
         url = self.postgres.url("postgres")
@@ -162,10 +164,10 @@ class Trial:
         return Reply()
 
     def _holders(self) -> dict[str, int]:
-        return self.store.overview.figures().leased
+        return self.store.overview.metrics().leased
 
     def _backlog(self) -> int:
-        return sum(backlog.items for backlog in self.store.overview.figures().backlogs.values())
+        return sum(backlog.items for backlog in self.store.overview.metrics().backlogs.values())
 
     def _check(self) -> Iterator[str]:
         used, account = Counter(), self.store.keys.authenticate(ADMIN_KEY).account

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import httpx
 
-from tests.services import free_port, wait_for
-from tests.serving import SLACKWATER, environment
+from tests.support.services import free_port, wait_for
+from tests.support.serving import SLACKWATER, environment
 
 ADMIN_KEY = "admin-key-of-the-fleet"
 AI = "/client/v4/accounts/any/ai"
@@ -78,7 +78,7 @@ class Fleet:
     def tasks(self, **settings: object) -> Member:
         return self.launch("tasks", [SLACKWATER, "tasks"], "tasks are running", **settings)
 
-    def worker(self, module: str = "tests.scripted", token_s: float = 0.0, **settings: object) -> Member:
+    def worker(self, module: str = "tests.support.scripted", token_s: float = 0.0, **settings: object) -> Member:
         return self.launch(
             "worker", [sys.executable, "-m", module], "ready\n", {"SCRIPTED_TOKEN_S": str(token_s)}, **settings
         )

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.fleet.processes import ADMIN_KEY, AI, Fleet
-from tests.services import wait_for
+from tests.support.services import wait_for
 
 
 @pytest.fixture

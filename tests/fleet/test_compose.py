@@ -11,8 +11,8 @@ import pytest
 import redis
 
 from tests.fleet.processes import ADMIN_KEY, AI, Fleet
-from tests.services import Postgres, free_port, program, wait_for
-from tests.serving import MODEL, SLACKWATER, START_S, environment
+from tests.support.services import Postgres, free_port, program, wait_for
+from tests.support.serving import MODEL, SLACKWATER, START_S, environment
 
 ROOT = Path(__file__).parents[2]
 SECRETS = {"POSTGRES_PASSWORD": "p@ss/word", "REDIS_PASSWORD": "letters123", "SLACKWATER_ADMIN_KEY": ADMIN_KEY}

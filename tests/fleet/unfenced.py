@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from slackwater.store import queue
+from slackwater.store.queue import items as queue
 from slackwater.store.workers import Workers
-from tests import scripted
+from tests.support import scripted
 
 if __name__ == "__main__":
     heartbeat = Workers.heartbeat

@@ -9,7 +9,7 @@ from slackwater.kernels.gpu import backend, check
 from slackwater.kernels.gpu.backend import TritonKernels
 from slackwater.kernels.interface import Heads, Layout
 from slackwater.kernels.reference import ReferenceKernels
-from tests.cuda import DEVICE, ON_GPU
+from tests.support.cuda import DEVICE, ON_GPU
 
 # The interpreter multiplies bfloat16 wrongly, and a GPU multiplies float32 in a shorter format.
 HALF, OTHER = torch.float16, torch.bfloat16 if ON_GPU else torch.float32

@@ -12,11 +12,11 @@ from slackwater.core.errors import Failure, Kind, StartupError
 from slackwater.core.settings import Settings
 from slackwater.migrations import alembic_config
 from slackwater.store import Store
+from slackwater.store.accounts.keys import key_digest
 from slackwater.store.codec import encode_outcome
-from slackwater.store.keys import key_digest
 from slackwater.store.tables import metadata
-from tests.services import free_port
 from tests.store import support as s
+from tests.support.services import free_port
 
 OPEN_ON_CUE = """
 import sys

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from slackwater.core.errors import RequestError
 from slackwater.core.requests import GenerateRequest, Sampling, Tier
 from slackwater.core.settings import Settings
-from slackwater.protocol.errors import openai_error, workers_ai_error
+from slackwater.protocol.common.errors import openai_error, workers_ai_error
+from slackwater.protocol.common.json_reader import read_object
 from slackwater.protocol.internal import Call, decode_call, encode_call
-from slackwater.protocol.openai import parse_chat, parse_completion
-from slackwater.protocol.reading import read_object
-from slackwater.protocol.workers_ai import Poll, RunInput, Submit, SubmitBody, Sync, parse_run
+from slackwater.protocol.openai.completions import parse_chat, parse_completion
+from slackwater.protocol.workers_ai.run import ParsedPoll, ParsedSubmit, ParsedSync, RunInput, SubmitBody, parse_run
 
 HELLO = [{"role": "user", "content": "hi"}]
 
@@ -32,11 +32,11 @@ def requests_of(route, fields):
         return parse_completion(read({"model": "m", "prompt": "hi", **fields})).requests
     body = {"messages": HELLO, **fields}
     match run({"queueRequest": True, "requests": [body]} if route == "item" else body):
-        case Sync(request):
+        case ParsedSync(request):
             return [request]
-        case Submit(items):
+        case ParsedSubmit(items):
             return [request for request, _ in items]
-        case Poll():
+        case ParsedPoll():
             return []
 
 

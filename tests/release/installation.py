@@ -1,6 +1,6 @@
 """Runs today's code over a copy of a store that 73b6fa9 left, as if it had been stopped a quarter of an hour ago.
 
-make_data.py recorded its answers with these same functions, so the tests compare like with like.
+The release's answers were recorded with these same functions, so the tests compare like with like.
 """
 
 import json
@@ -23,8 +23,8 @@ from slackwater.cli.main import app
 from slackwater.core.settings import Settings
 from slackwater.store import Store
 from slackwater.workers.tasks import broker
-from tests.app.conftest import Site, serving
-from tests.services import Receiver, wait_for
+from tests.support.services import Receiver, wait_for
+from tests.support.sites import Site, serving
 
 DATA = Path(__file__).parent / "73b6fa9"
 DOWNTIME_S = 900
@@ -137,7 +137,9 @@ class Installation(Site):
 
     def finish_batches(self):
         """Runs workers until no batch is open. Returns the prompts that ran."""
-        backends = [self.worker(name=name, model=name, slots=16, **abilities) for name, abilities in MODELS.items()]
+        backends = [
+            self.worker(name=name, model=name, slots=16, **capabilities) for name, capabilities in MODELS.items()
+        ]
         for backend in backends:
             backend.release()
         wait_for(lambda: not self.get("batches", status="open"))

@@ -7,9 +7,9 @@ import struct
 
 from slackwater.core.activity import Activity, Snapshot
 from slackwater.core.errors import Failure, Kind
-from slackwater.core.models import Abilities, Controls, Prices
+from slackwater.core.models import Capabilities, Controls, Prices
 from slackwater.core.requests import EncodeRequest, GenerateRequest, Image, Sampling, Tier, Tool, Tools
-from slackwater.core.results import Choice, Delta, Encoding, Generation, TokenLogprob, ToolCall, Usage
+from slackwater.core.results import Choice, Delta, Generation, PoolingOutput, TokenLogprob, ToolCall, Usage
 from slackwater.protocol.internal import Call
 
 USAGE = Usage(prompt_tokens=40, cached_tokens=32, completion_tokens=7)
@@ -68,13 +68,13 @@ OUTCOMES = {
         ),
         usage=USAGE,
     ),
-    "vectors": Encoding(usage=USAGE, vectors=(struct.pack("<2f", 1.5, -2),), pooling="cls", form="base64"),
-    "scores": Encoding(usage=Usage(), scores=((1, 0.75), (0, 0.5))),
+    "vectors": PoolingOutput(usage=USAGE, vectors=(struct.pack("<2f", 1.5, -2),), pooling="cls", form="base64"),
+    "scores": PoolingOutput(usage=Usage(), scores=((1, 0.75), (0, 0.5))),
     "failure": FAILURE,
 }
 CONTROLS = Controls(paused=True, slack=0.1, min_share=0.2, max_wait_s=60.0, max_queued=9, gate_close=0.8, gate_open=0.4)
 PRICES = Prices(input=3.0, cached_input=1.0, output=15.0, queued_discount=0.25)
-ABILITIES = Abilities(task="rerank", vision=True, reasoning=True, tools=False, known=False)
+CAPABILITIES = Capabilities(task="rerank", vision=True, reasoning=True, tools=False, known=False)
 SNAPSHOT = Snapshot(
     device_label="GPU 0",
     device_product="NVIDIA H100",
@@ -117,7 +117,7 @@ FRAMES = {
         reasoning="Look it up.",
         calls=TOOL_CALLS,
         structured=True,
-        encoding=OUTCOMES["vectors"],
+        pooling_output=OUTCOMES["vectors"],
     ),
     "failure": FAILURE,
 }

@@ -25,7 +25,7 @@ from slackwater.cli.config import load_settings
 from slackwater.cli.main import app as cli
 from slackwater.core.errors import SlackwaterError
 from tests.release.installation import connect
-from tests.services import wait_for
+from tests.support.services import wait_for
 
 REQUIRED = "required"
 ROOT = Path(__file__).parents[2]

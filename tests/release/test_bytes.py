@@ -12,9 +12,9 @@ import pytest
 
 from slackwater.core.activity import Snapshot
 from slackwater.core.errors import Failure
-from slackwater.core.models import Abilities, Controls, Prices
+from slackwater.core.models import Capabilities, Controls, Prices
 from slackwater.core.requests import EncodeRequest, GenerateRequest
-from slackwater.core.results import Delta, Encoding, Generation
+from slackwater.core.results import Delta, Generation, PoolingOutput
 from slackwater.protocol.internal import Call, FrameReader, decode_call, encode_call, encode_frame
 from slackwater.store import codec
 from tests.release import samples
@@ -28,7 +28,7 @@ CODECS = {
     "frame": (encode_frame, lambda body: FrameReader().feed(body)[0]),
     "controls": (codec.encode_controls, codec.decode_controls),
     "prices": (codec.encode_prices, codec.decode_prices),
-    "abilities": (codec.encode_abilities, codec.decode_abilities),
+    "abilities": (codec.encode_capabilities, codec.decode_capabilities),
     "snapshot": (codec.encode_snapshot, codec.decode_snapshot),
 }
 SAMPLES = {
@@ -38,7 +38,7 @@ SAMPLES = {
     "frame": samples.FRAMES,
     "controls": {"": samples.CONTROLS},
     "prices": {"": samples.PRICES},
-    "abilities": {"": samples.ABILITIES},
+    "abilities": {"": samples.CAPABILITIES},
     "snapshot": {"": samples.SNAPSHOT},
 }
 
@@ -76,12 +76,12 @@ def filled(kind, numbers, default=None):
         ("request", GenerateRequest),
         ("request", EncodeRequest),
         ("outcome", Generation),
-        ("outcome", Encoding),
+        ("outcome", PoolingOutput),
         ("outcome", Failure),
         ("frame", Delta),
         ("controls", Controls),
         ("prices", Prices),
-        ("abilities", Abilities),
+        ("abilities", Capabilities),
         ("snapshot", Snapshot),
     ],
 )
@@ -99,5 +99,5 @@ def test_no_field_of_a_call_is_left_off_the_wire():
 
 def test_fields_that_older_bytes_lack_take_their_defaults():
     assert codec.decode_controls(b"{}") == Controls()
-    assert codec.decode_abilities(None) == Abilities()
+    assert codec.decode_capabilities(None) == Capabilities()
     assert codec.decode_request(b'\x01{"text":"a","sampling":{}}') == GenerateRequest(text="a")

@@ -4,7 +4,7 @@ import pytest
 import sqlalchemy as sa
 
 from tests.release.installation import connect, differences, opened, recorded, restore
-from tests.services import wait_for
+from tests.support.services import wait_for
 
 
 def test_the_data_fills_every_column_and_holds_every_format_and_state(database_url):

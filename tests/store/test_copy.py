@@ -5,8 +5,8 @@ from slackwater.core.models import Controls
 from slackwater.core.settings import Settings
 from slackwater.store import Store, tables
 from slackwater.store.types import Idempotency, Webhook
-from tests.serving import slackwater
 from tests.store import support as s
+from tests.support.serving import slackwater
 
 
 def contents(store):

@@ -7,8 +7,8 @@ from slackwater.core.events import EventType
 from slackwater.core.models import Controls, ModelInfo
 from slackwater.core.requests import Tier
 from slackwater.store import tables
-from slackwater.store.endpoints import MAX_ENDPOINTS
 from slackwater.store.types import DeliveryState, UsageRecord
+from slackwater.store.webhooks.endpoints import MAX_ENDPOINTS
 from tests.store import support as s
 
 URL = "http://127.0.0.1:1/hook"

@@ -18,8 +18,8 @@ from slackwater.workers import puller
 from slackwater.workers.gate import policy
 from slackwater.workers.gate.policy import Reading
 from slackwater.workers.main import EngineDied
-from tests.scripted import ScriptedBackend, ScriptedProbe, worker_thread
-from tests.services import Postgres, wait_for
+from tests.support.scripted import ScriptedBackend, ScriptedProbe, worker_thread
+from tests.support.services import Postgres, wait_for
 
 
 class Rig:
@@ -35,7 +35,7 @@ class Rig:
     def worker_process(self, **settings):
         given = {"model": "m", "database_url": self.settings.store_url, "data_dir": self.settings.data_dir, **settings}
         environment = os.environ | {f"SLACKWATER_{name.upper()}": str(value) for name, value in given.items()}
-        command, root = [sys.executable, "-m", "tests.scripted"], Path(__file__).parents[2]
+        command, root = [sys.executable, "-m", "tests.support.scripted"], Path(__file__).parents[2]
         with subprocess.Popen(command, cwd=root, env=environment, stdout=subprocess.PIPE) as process:
             try:
                 assert process.stdout.readline() == b"ready\n"
@@ -46,7 +46,7 @@ class Rig:
     def submit(self, prompts):
         return self.store.ingest.submit(self.key, "m", (NewItem(GenerateRequest(text=text)) for text in prompts)).id
 
-    def steer(self, **controls):
+    def set_controls(self, **controls):
         self.store.catalogue.set_controls("m", Controls(**controls))
 
     def get(self, batch):
@@ -211,12 +211,12 @@ def test_clean_stops_never_use_up_an_item(rig, tmp_path):
 
 
 def test_nothing_is_claimed_while_paused_and_the_cap_holds_after(rig, heartbeats):
-    rig.steer(paused=True)
+    rig.set_controls(paused=True)
     batch, backend = rig.submit(numbered(6)), ScriptedBackend()
     with rig.worker(backend):
         heartbeats.wait(3)
         assert rig.get(batch).status is BatchStatus.QUEUED
-        rig.steer(max_queued=2, slack=0.5)
+        rig.set_controls(max_queued=2, slack=0.5)
         assert rig.answers(batch) == numbered(6)
     assert (backend.most_active, backend.controls) == (2, Controls(max_queued=2, slack=0.5))
 
@@ -250,10 +250,10 @@ def test_items_that_make_no_progress_go_back_except_the_one_that_waits_for_its_s
         assert starved.active == len(starved.seen) == 5, "with nobody else to run them, they stay"
         with rig.worker(ScriptedBackend(reply=lambda _: "elsewhere"), data_dir=tmp_path / "other"):
             wait_for(lambda: rig.get(batch).succeeded == 4)
-            rig.steer(paused=True)
+            rig.set_controls(paused=True)
             wait_for(lambda: starved.active == 0)
         starved.release()
-        rig.steer()
+        rig.set_controls()
         assert rig.answers(batch) == ["!block 00000", *["elsewhere"] * 4]
 
 

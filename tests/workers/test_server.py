@@ -10,8 +10,8 @@ from slackwater.core.results import Generation
 from slackwater.core.settings import Settings
 from slackwater.protocol.internal import GENERATE_PATH, Call, FrameReader, encode_call
 from slackwater.store import Store
-from tests.scripted import ScriptedBackend, worker_thread
-from tests.services import wait_for
+from tests.support.scripted import ScriptedBackend, worker_thread
+from tests.support.services import wait_for
 
 
 @pytest.fixture

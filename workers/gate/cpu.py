@@ -6,19 +6,19 @@ from contextlib import suppress
 
 import psutil
 
-from slackwater.workers.gate.family import Family
 from slackwater.workers.gate.policy import Reading
+from slackwater.workers.gate.processes import OwnProcesses
 
 _FULL = 0.8
 _CONTENDED = 0.25
-"""Past this share of our own, a neighbour may be sharing its cores with us and getting half of what it wants."""
+"""When our own load is past this share, a neighbour may be sharing cores with us and getting half of what it wants."""
 _UNEXPLAINED = 0.05
 """Past this share, check whether the load comes from a process of ours that is new."""
 
 
 class CpuProbe:
-    def __init__(self, family: Family) -> None:
-        self._family = family
+    def __init__(self, own: OwnProcesses) -> None:
+        self._own = own
         self._cpus = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else range(os.cpu_count() or 1)
         self._machine = self._machine_s()
         self._ours = self._ours_s()
@@ -33,8 +33,8 @@ class CpuProbe:
         busy = busy_s / total_s
         others = min(max(busy - ours, 0.0), 1.0)
         if others > _UNEXPLAINED:
-            self._family.refresh()
-            if self._family.members.keys() - self._ours.keys():
+            self._own.refresh()
+            if self._own.members.keys() - self._ours.keys():
                 self._ours = self._ours_s()
         return Reading(others, min(2 * others, 1.0) if ours > _CONTENDED else others, full=busy > _FULL, total=busy)
 
@@ -51,7 +51,7 @@ class CpuProbe:
 
     def _ours_s(self) -> dict[int, float]:
         used_s = {}
-        for pid, process in self._family.members.items():
+        for pid, process in self._own.members.items():
             with suppress(psutil.Error):
                 times = process.cpu_times()
                 used_s[pid] = times.user + times.system

@@ -1,8 +1,8 @@
 """Other programs' load on one GPU.
 
 NVML reports the share of time in which any kernel ran, so ours is subtracted from it. While we keep the GPU full that
-leaves nothing, whoever else is there. Then the list of processes on the GPU decides: alone, there is nobody to hide;
-with company, NVML's per-process samples say how busy it is; without those, the reading says that we cannot tell.
+leaves nothing, whoever else is there. Then the list of processes on the GPU decides. If ours is the only one, there is
+no other load. Otherwise NVML's per-process samples give it. Without those, the reading gives only loose bounds.
 """
 
 import logging
@@ -23,21 +23,21 @@ _WINDOW_S = 1.0
 """NVML averages over 1/6 s to this long, depending on the card, and its figure can be as old again."""
 
 
-class Processes(Protocol):
+class ProcessSet(Protocol):
     @property
     def members(self) -> Mapping[int, object]:
-        """Ours, by process id."""
+        """Our own processes, by process id."""
 
     def refresh(self) -> None: ...
 
 
 class NvmlProbe:
     def __init__(
-        self, uuid: str | None, busy_s: Callable[[], float], family: Processes, clock: Callable[[], float] = time.time
+        self, uuid: str | None, busy_s: Callable[[], float], own: ProcessSet, clock: Callable[[], float] = time.time
     ) -> None:
         """`clock` gives seconds since the epoch, which is how NVML stamps its samples."""
         self._busy_s = busy_s
-        self._family = family
+        self._own = own
         self._clock = clock
         self._history = deque([(clock(), busy_s())])
         self._pids: set[int] = set()
@@ -96,7 +96,7 @@ class NvmlProbe:
             (busy_end - busy_start) / (end - start)
             for start, busy_start in history
             for end, busy_end in history
-            # A short window is also a fresh one.
+            # NVML's figure is at most as old as its window is long.
             if end > start and now - end <= end - start
         ]
         return min(max(shares, default=0.0), 1.0)
@@ -107,15 +107,15 @@ class NvmlProbe:
             processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
         except pynvml.NVMLError:
             return None
-        with suppress(pynvml.NVMLError):  # A game or a renderer is not on the first list.
+        with suppress(pynvml.NVMLError):  # A game or a renderer is not a compute process.
             processes += pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._handle)
-        if len(processes) == 1:  # Not by their ids, which a container may show as all the same.
+        if len(processes) == 1:  # Count the entries: in a container, all process ids may be the same.
             return 0.0
         pids = {process.pid for process in processes}
         if pids != self._pids:
             self._pids = pids
-            self._family.refresh()
-        ours = pids & self._family.members.keys()
+            self._own.refresh()
+        ours = pids & self._own.members.keys()
         if not ours:
             # In a container, NVML gives the host's process ids, or none.
             return None

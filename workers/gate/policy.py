@@ -15,7 +15,9 @@ SAMPLE_S = 0.25
 CLOSE_AFTER_S = 1.4
 """Load that ends sooner is a blip, such as a client program starting."""
 OPEN_AFTER_S = 1.9
-"""Quiet that ends sooner is the neighbour drawing breath, such as a training job between epochs."""
+"""Quiet that ends sooner is only a pause in the neighbour's work, such as a training job between epochs."""
+# Our own work can hide a neighbour on a full device, so queued work pauses to look for one: after this long under
+# suspicion, for at most this long, and at most this often.
 LOOK_AFTER_S = 0.9
 LOOK_FOR_S = 2.4
 LOOK_EVERY_S = 15.0
@@ -49,7 +51,7 @@ class Probe(Protocol):
 class State(Enum):
     OPEN = auto()
     LOOKING = auto()
-    """Queued work is paused for a moment, to see what it was hiding."""
+    """Queued work is paused for a moment, to measure other programs' load without ours."""
     CLOSED = auto()
 
 
@@ -64,7 +66,7 @@ class Gate:
         self._model = model
         now = clock()
         self._known_at = self._sampled_at = now
-        # The last time at which the evidence was for staying put. A change needs an unbroken run against.
+        # When a reading last agreed with the current state. The state changes only after a run of readings that do not.
         self._settled_at = now
         self._looked_at = now - LOOK_EVERY_S
 

@@ -1,6 +1,6 @@
-"""Celery: carries a ticket from the due loop to a thread that delivers it.
+"""Celery: carries a delivery's lease from the task loop to a thread that sends the webhook.
 
-A message is only a hint. Its ticket works once, so a repeat is harmless, and the store notices a loss.
+A message is only a hint. Its lease works once, so a repeat is harmless, and the store notices a loss.
 """
 
 import logging
@@ -15,23 +15,23 @@ from celery.worker import state
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
-from slackwater.store.types import Ticket
+from slackwater.store.types import DeliveryLease
 
 log = logging.getLogger(__name__)
 
 # After the broker fails or loses a message, deliveries go around it for this long.
 BYPASS_S = 10.0
 _STOP_WAIT_S = 5.0
-_NO_TICKET = Ticket(delivery=0, token=0)
+_WAKE_UP = DeliveryLease(delivery=0, token=0)
 
 
 class Broker:
     """Celery's current app and its stop flag are global, so a process runs one of these at a time."""
 
-    def __init__(self, redis_url: str | None, deliver: Callable[[Ticket], None], *, threads: int) -> None:
+    def __init__(self, redis_url: str | None, deliver: Callable[[DeliveryLease], None], *, threads: int) -> None:
         def deliver_webhook(delivery: int, token: int) -> None:
-            if (ticket := Ticket(delivery, token)) != _NO_TICKET:
-                deliver(ticket)
+            if (lease := DeliveryLease(delivery, token)) != _WAKE_UP:
+                deliver(lease)
 
         self._app = _create_app(redis_url)
         self._task = self._app.task(deliver_webhook, name="slackwater.deliver_webhook", shared=False)
@@ -48,11 +48,11 @@ class Broker:
         self._bypass = ThreadPoolExecutor(threads, thread_name_prefix="delivery")
         self._bypass_until = 0.0
 
-    def dispatch(self, ticket: Ticket) -> None:
-        if ticket.overdue:
-            self._distrust("lost a message")
-        if not self._publish(ticket):
-            self._bypass.submit(self._deliver, ticket)
+    def dispatch(self, lease: DeliveryLease) -> None:
+        if lease.overdue:
+            self._start_bypass("lost a message")
+        if not self._publish(lease):
+            self._bypass.submit(self._deliver, lease)
 
     def __enter__(self) -> "Broker":
         state.should_stop = None
@@ -63,22 +63,22 @@ class Broker:
         state.should_stop = 0  # The exit code; Celery's own signal handlers stop a worker this way.
         # The worker waits up to 2 s for a message before it reads the flag, and once more after.
         for _wait in range(2):
-            self._publish(_NO_TICKET)
+            self._publish(_WAKE_UP)
         self._bypass.shutdown(cancel_futures=True)
         self._thread.join(_STOP_WAIT_S)
         self._app.close()
 
-    def _publish(self, ticket: Ticket) -> bool:
+    def _publish(self, lease: DeliveryLease) -> bool:
         if time.monotonic() < self._bypass_until:
             return False
         try:
-            self._task.apply_async((ticket.delivery, ticket.token))
+            self._task.apply_async((lease.delivery, lease.token))
         except (OperationalError, RedisError) as error:
-            self._distrust(f"refused a message ({error})")
+            self._start_bypass(f"refused a message ({error})")
             return False
         return True
 
-    def _distrust(self, reason: str) -> None:
+    def _start_bypass(self, reason: str) -> None:
         if time.monotonic() >= self._bypass_until:
             log.warning("The broker %s; delivering webhooks without it for %.0f s", reason, BYPASS_S)
         self._bypass_until = time.monotonic() + BYPASS_S

@@ -9,8 +9,8 @@ from standardwebhooks import Webhook
 
 from slackwater.core.logs import request_id, request_log
 from slackwater.protocol.events import encode_event
-from slackwater.store.outbox import Outbox
-from slackwater.store.types import Attempt, Ticket
+from slackwater.store.types import DeliveryAttempt, DeliveryLease
+from slackwater.store.webhooks.outbox import Outbox
 from slackwater.workers.tasks.sender import Sender
 
 log = logging.getLogger(__name__)
@@ -35,35 +35,35 @@ def retry_delay_s(attempt: int, age_s: float, retry_after_s: float = 0.0) -> flo
     return min(max(backoff_s, retry_after_s), GIVE_UP_AFTER_S - age_s)
 
 
-class Courier:
+class WebhookDeliverer:
     def __init__(self, outbox: Outbox, sender: Sender) -> None:
         self._outbox = outbox
         self._sender = sender
 
-    def deliver(self, ticket: Ticket) -> None:
-        attempt = self._outbox.begin(ticket, lease_s=self._sender.timeout_s + SETTLE_S)
+    def deliver(self, lease: DeliveryLease) -> None:
+        attempt = self._outbox.begin(lease, lease_s=self._sender.timeout_s + SETTLE_S)
         if attempt is None:
             return
         request_id.set(attempt.event.batch)
         headers, body = _message(attempt)
         began = time.monotonic()
-        answer = self._sender.post(attempt.url, headers, body, trusted=attempt.trusted)
-        self._outbox.note(ticket, answer.outcome, answer.excerpt, time.monotonic() - began)
-        if answer.status is not None and 200 <= answer.status < 300:
-            self._outbox.delivered(ticket, answer.outcome)
+        response = self._sender.post(attempt.url, headers, body, trusted=attempt.trusted)
+        self._outbox.record_response(lease, response.outcome, response.excerpt, time.monotonic() - began)
+        if response.status is not None and 200 <= response.status < 300:
+            self._outbox.delivered(lease, response.outcome)
             request_log.info("announced", extra={"fields": {"event": attempt.event.type, "attempt": attempt.number}})
             return
         failure = f"Webhook {attempt.webhook_id} of batch {attempt.event.batch}, attempt {attempt.number}"
-        delay_s = retry_delay_s(attempt.number, attempt.age_s, answer.retry_after_s)
-        if delay_s is None or answer.status == _GONE or attempt.is_test:
-            self._outbox.give_up(ticket, answer.outcome)
-            log.warning("%s: %s; giving up", failure, answer.outcome)
+        delay_s = retry_delay_s(attempt.number, attempt.age_s, response.retry_after_s)
+        if delay_s is None or response.status == _GONE or attempt.is_test:
+            self._outbox.give_up(lease, response.outcome)
+            log.warning("%s: %s; giving up", failure, response.outcome)
         else:
-            self._outbox.retry(ticket, answer.outcome, after_s=delay_s)
-            log.warning("%s: %s; trying again in %.0f s", failure, answer.outcome, delay_s)
+            self._outbox.retry(lease, response.outcome, after_s=delay_s)
+            log.warning("%s: %s; trying again in %.0f s", failure, response.outcome, delay_s)
 
 
-def _message(attempt: Attempt) -> tuple[dict[str, str], bytes]:
+def _message(attempt: DeliveryAttempt) -> tuple[dict[str, str], bytes]:
     body, now = encode_event(attempt.event, attempt.subscription), datetime.now(UTC)
     if attempt.to_queue:
         return {"authorization": f"Bearer {''.join(attempt.secrets)}"}, b'{"body":%b}' % body

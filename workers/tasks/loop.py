@@ -1,4 +1,4 @@
-"""The due loop. All that it knows it reads from the store."""
+"""The task loop: it finds the deliveries and sweeps that are due, and keeps no state outside the store."""
 
 import logging
 import threading
@@ -7,9 +7,9 @@ from contextvars import Context
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.settings import Settings
 from slackwater.store import Store, StoreUnavailable
-from slackwater.store.types import Ticket
+from slackwater.store.types import DeliveryLease
 from slackwater.workers.tasks.broker import Broker
-from slackwater.workers.tasks.delivery import Courier
+from slackwater.workers.tasks.delivery import WebhookDeliverer
 from slackwater.workers.tasks.sender import Sender
 from slackwater.workers.tasks.sweeps import Sweeper
 
@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 
 SCAN_S = 0.25
 RECONNECT_S = 1.0
-# A ticket that no task has used by then was lost in the broker.
-TICKET_S = 3.0
+# A lease that no task has used after this long was lost in the broker.
+DISPATCH_LEASE_S = 3.0
 IN_FLIGHT = 128
 IN_FLIGHT_PER_RECEIVER = 8
 
@@ -26,14 +26,14 @@ IN_FLIGHT_PER_RECEIVER = 8
 def run_tasks(settings: Settings, store: Store, stop_event: threading.Event) -> None:
     """Run until `stop_event` is set. Any number of processes may do so, one loop in each."""
     sender = Sender(AddressGuard(settings.webhook_allow), settings.webhook_timeout_s, stop_event)
-    courier = Courier(store.outbox, sender)
+    deliverer = WebhookDeliverer(store.outbox, sender)
     wake = threading.Event()
 
-    def deliver(ticket: Ticket) -> None:
+    def deliver(lease: DeliveryLease) -> None:
         try:
-            Context().run(courier.deliver, ticket)  # Its request id must not stay with the pool's thread.
+            Context().run(deliverer.deliver, lease)  # Its request id must not stay with the pool's thread.
         except Exception:
-            log.exception("Delivery %d broke off, and will fall due again", ticket.delivery)
+            log.exception("Delivery %d failed unexpectedly and will be retried", lease.delivery)
         wake.set()  # Its receiver has room for another.
 
     sweeper = Sweeper(store, settings)
@@ -41,10 +41,12 @@ def run_tasks(settings: Settings, store: Store, stop_event: threading.Event) -> 
         while not stop_event.is_set():
             wake.clear()
             try:
-                due = store.outbox.hand_out(in_flight=IN_FLIGHT, per_receiver=IN_FLIGHT_PER_RECEIVER, valid_s=TICKET_S)
-                for ticket in due:
-                    broker.dispatch(ticket)
-                if sweeper.turn():
+                due = store.outbox.hand_out(
+                    in_flight=IN_FLIGHT, per_receiver=IN_FLIGHT_PER_RECEIVER, valid_s=DISPATCH_LEASE_S
+                )
+                for lease in due:
+                    broker.dispatch(lease)
+                if sweeper.tick():
                     continue
             except StoreUnavailable as error:
                 log.warning("Waiting for the database: %s", error.__cause__)

@@ -1,4 +1,4 @@
-"""A POST to a receiver that nobody vouches for: to a checked address only, and within one deadline."""
+"""Sends a webhook to an untrusted receiver: to a checked address only, and within one deadline."""
 
 import asyncio
 import ssl
@@ -13,21 +13,21 @@ import httpx
 
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.errors import RequestError
-from slackwater.workers.pinned import pinned_request
+from slackwater.workers.pinned import send_pinned
 
-# What an attempt has left once the process is told to stop.
+# The time that an attempt has left once the process is told to stop.
 _STOP_GRACE_S = 1.0
 _EXCERPT_BYTES, _EXCERPT_S = 500, 0.25
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class ReceiverResponse:
     outcome: str
     """For logs and the store, so it holds nothing from the URL and nothing that the receiver wrote."""
     status: int | None = None
     retry_after_s: float = 0.0
     excerpt: bytes = b""
-    """The start of the answer's body, for the operator's eyes alone."""
+    """The start of the response's body. Only the operator may see it."""
 
 
 class Sender:
@@ -37,50 +37,44 @@ class Sender:
         self._stop = stop
         self._tls = httpx.create_ssl_context()
 
-    def post(self, url: str, headers: Mapping[str, str], body: bytes, *, trusted: bool) -> Answer:
+    def post(self, url: str, headers: Mapping[str, str], body: bytes, *, trusted: bool) -> ReceiverResponse:
         # httpx's own timeouts are per read, so a receiver could drip bytes for ever; cancelling a task covers it all.
         # `asyncio.run` would wait for a stuck DNS look-up when it closes the loop.
         with closing(asyncio.new_event_loop()) as loop:
             try:
-                return loop.run_until_complete(self._in_time(url, headers, body, trusted))
+                return loop.run_until_complete(self._send_with_deadline(url, headers, body, trusted))
             except RequestError:
-                return Answer("address is not public, nor in --webhook-allow")
+                return ReceiverResponse("address is not public, nor in --webhook-allow")
             except (TimeoutError, httpx.TimeoutException):
-                return Answer("timed out")
+                return ReceiverResponse("timed out")
             except (httpx.ConnectError, ssl.SSLError) as error:
-                return Answer("TLS handshake failed" if _is_tls(error) else "could not connect")
+                return ReceiverResponse("TLS handshake failed" if _is_tls(error) else "could not connect")
             except httpx.TransportError:
-                return Answer("no valid HTTP answer")
+                return ReceiverResponse("no valid HTTP answer")
             except (httpx.InvalidURL, UnicodeError):
-                return Answer("invalid URL")
+                return ReceiverResponse("invalid URL")
             except OSError:
-                return Answer("host name did not resolve")
+                return ReceiverResponse("host name did not resolve")
             finally:
                 loop.run_until_complete(loop.shutdown_asyncgens())
 
-    async def _in_time(self, url: str, headers: Mapping[str, str], body: bytes, trusted: bool) -> Answer:
+    async def _send_with_deadline(
+        self, url: str, headers: Mapping[str, str], body: bytes, trusted: bool
+    ) -> ReceiverResponse:
         deadline = time.monotonic() + self.timeout_s
         sending = asyncio.create_task(self._send(url, headers, body, trusted))
         while not sending.done() and not self._stop.is_set() and time.monotonic() + _STOP_GRACE_S < deadline:
             await asyncio.wait([sending], timeout=0.2)
         return await asyncio.wait_for(sending, min(deadline - time.monotonic(), _STOP_GRACE_S))
 
-    async def _send(self, url: str, headers: Mapping[str, str], body: bytes, trusted: bool) -> Answer:
-        *others, last = addresses = await asyncio.to_thread(self._guard.resolve, url, trusted=trusted)
+    async def _send(self, url: str, headers: Mapping[str, str], body: bytes, trusted: bool) -> ReceiverResponse:
+        addresses = await asyncio.to_thread(self._guard.resolve, url, trusted=trusted)
+        sent, connect_s = {**headers, "content-type": "application/json"}, self.timeout_s / len(addresses)
         # A bare transport, unlike a client, follows no redirect, takes no proxy from the environment and logs no URL.
         async with httpx.AsyncHTTPTransport(verify=self._tls) as transport:
-
-            async def send_to(address: str) -> Answer:
-                sent, connect_s = {**headers, "content-type": "application/json"}, self.timeout_s / len(addresses)
-                request = pinned_request("POST", httpx.URL(url), address, sent, body, connect_s)
-                response = await transport.handle_async_request(request)
-                status, retry_after_s = response.status_code, _retry_after_s(response.headers.get("retry-after", ""))
-                return Answer(f"HTTP {status}", status, retry_after_s, await _excerpt(response))
-
-            for address in others:
-                with suppress(httpx.ConnectError, httpx.ConnectTimeout):
-                    return await send_to(address)
-            return await send_to(last)
+            response = await send_pinned(transport, "POST", httpx.URL(url), addresses, sent, body, connect_s=connect_s)
+            status, retry_after_s = response.status_code, _retry_after_s(response.headers.get("retry-after", ""))
+            return ReceiverResponse(f"HTTP {status}", status, retry_after_s, await _excerpt(response))
 
 
 async def _excerpt(response: httpx.Response) -> bytes:

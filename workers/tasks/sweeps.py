@@ -1,4 +1,4 @@
-"""The chores beside deliveries: dead leases, deadlines, retention, and this process's own sign of life."""
+"""Periodic maintenance: expired leases, deadlines, retention, and this process's own heartbeat."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from slackwater.store import Store
 log = logging.getLogger(__name__)
 
 SWEEP_S = 2.0
-PULSE_S = 10.0
+HEARTBEAT_S = 10.0
 GRACE_S = 5.0
 """After an outage of the store every lease looks dead. Workers get this long to renew theirs."""
 
@@ -21,23 +21,23 @@ class Sweeper:
         self._store = store
         self._keep_s = settings.retention_days * 86400 or None
         self._name = f"{socket.gethostname()}/{os.getpid()}"
-        self._sweep_at = self._pulse_at = 0.0
+        self._sweep_at = self._heartbeat_at = 0.0
         self._purging = False
 
-    def turn(self) -> bool:
+    def tick(self) -> bool:
         """Do what is due, but purge only one chunk. True if more is waiting."""
         store, now = self._store, time.monotonic()
         if now >= self._sweep_at:
             if released := store.queue.release_dead_leases():
                 log.warning("Gave back %d items whose worker has gone silent", released)
-            store.batches.mind_deadlines()
+            store.batches.enforce_deadlines()
             store.retention.expire(self._keep_s)
             self._sweep_at, self._purging = now + SWEEP_S, True
-        if now >= self._pulse_at:
-            store.workers.forget_silent()
-            store.history.forget_old()
-            store.overview.note_task_loop(self._name, 3 * PULSE_S)
-            self._pulse_at = now + PULSE_S
+        if now >= self._heartbeat_at:
+            store.workers.delete_stale()
+            store.history.delete_old()
+            store.overview.renew_task_loop(self._name, 3 * HEARTBEAT_S)
+            self._heartbeat_at = now + HEARTBEAT_S
         self._purging = self._purging and (store.retention.purge() or store.files.purge())
         return self._purging
 

@@ -16,7 +16,7 @@ const ENOUGH_REQUESTS = 10;
 export function overview(view) {
   let [remembered, madeKey] = [{}, null];
 
-  /** The past changes slowly, so it is read once a step at most. */
+  /** The history changes slowly, so it is cached between refreshes. */
   async function loadPast(minutes, device) {
     const which = `${minutes} ${device}`;
     if (remembered.which !== which || Date.now() > remembered.until) {

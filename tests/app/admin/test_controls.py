@@ -5,7 +5,7 @@ from dataclasses import asdict
 import pytest
 
 from slackwater.core.models import Controls
-from tests.services import wait_for
+from tests.support.services import wait_for
 
 CONTROLS = "/admin/models/m/controls"
 

@@ -3,8 +3,8 @@
 import json
 
 from slackwater.core.events import BATCH_EVENTS
-from slackwater.store import inspection
-from tests.services import Reply, wait_for
+from slackwater.store.reporting import inspection
+from tests.support.services import Reply, wait_for
 
 
 def test_batches_are_found_by_id_account_model_and_status_and_paged(site_on_each_database):

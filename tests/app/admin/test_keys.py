@@ -9,9 +9,9 @@ from slackwater.core.models import ModelInfo
 from slackwater.core.requests import Tier
 from slackwater.workers.gate import policy
 from slackwater.workers.gate.policy import Reading
-from tests.scripted import ScriptedProbe
-from tests.services import wait_for
 from tests.store.support import together
+from tests.support.scripted import ScriptedProbe
+from tests.support.services import wait_for
 
 
 def run(site, client, body, model="m"):

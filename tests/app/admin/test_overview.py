@@ -9,9 +9,9 @@ from slackwater.core.activity import Activity, Snapshot, Timing
 from slackwater.store import Store, tables
 from slackwater.workers.gate import policy
 from slackwater.workers.gate.policy import Reading
-from tests.scripted import ScriptedProbe
-from tests.services import Reply, wait_for
 from tests.store import support as s
+from tests.support.scripted import ScriptedProbe
+from tests.support.services import Reply, wait_for
 
 pytestmark = pytest.mark.usefixtures("quick_reports")
 
@@ -34,7 +34,7 @@ def test_each_replica_has_a_sentence_that_says_why_work_moves_or_does_not(site, 
     says("Stalled")
 
 
-def test_concerns_name_silent_workers_missing_processes_failing_webhooks_and_low_disk(start, receiver):
+def test_alerts_name_silent_workers_missing_processes_failing_webhooks_and_low_disk(start, receiver):
     site = start(min_free_mb=2**30, webhook_allow=("127.0.0.1",))
 
     def concerns():
@@ -108,11 +108,11 @@ def test_device_time_adds_up_over_models_outlasts_restarts_and_is_unknown_where_
     assert [blind[name] for name in ("sync", "others", "idle", "utilization")] == [0.5, None, None, None]
     assert site.get("history", minutes=60)["points"] == []
 
-    site.store.history.forget_old()
+    site.store.history.delete_old()
     assert s.count(site.store, tables.activity) == 3
     with site.store.database.write() as connection:
         connection.execute(tables.activity.update().values(at=0))
-    site.store.history.forget_old()
+    site.store.history.delete_old()
     assert s.count(site.store, tables.activity) == 0
 
 
@@ -126,7 +126,7 @@ def test_an_estimate_follows_the_order_of_claims():
 
 
 def test_a_running_batch_has_an_estimate_and_a_paused_one_has_none(site, monkeypatch):
-    monkeypatch.setattr(estimates, "_LEAST_S", 0.5)
+    monkeypatch.setattr(estimates, "_MIN_WINDOW_S", 0.5)
     batch = site.submit(*["a"] * 900)
     assert site.get(f"batches/{batch}")["seconds_left"] is None
     site.worker(slots=1, token_s=0.1)

@@ -8,8 +8,8 @@ from slackwater.core.models import Prices
 from slackwater.core.requests import Tier
 from slackwater.core.results import Usage
 from slackwater.store.types import UsageRecord
-from tests.services import wait_for
-from tests.serving import slackwater
+from tests.support.services import wait_for
+from tests.support.serving import slackwater
 
 PRICES = "/admin/models/m/prices"
 

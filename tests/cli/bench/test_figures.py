@@ -1,8 +1,8 @@
 import pytest
 
 from slackwater.cli.bench.figures import summarize
-from slackwater.cli.bench.replay import Replay, cut
-from slackwater.cli.bench.target import Answer
+from slackwater.cli.bench.replay import Replay, split_trace
+from slackwater.cli.bench.target import RequestTiming
 from slackwater.cli.bench.trace import Arrival
 
 
@@ -11,7 +11,7 @@ def replay(count, first_s, per_token_s, **backlog):
     answers = []
     for due in range(count):
         chunks = [due + first_s + token * per_token_s for token in range(3)]
-        answers.append(Answer(due, 3, chunks, ended=chunks[-1]))
+        answers.append(RequestTiming(due, 3, chunks, ended=chunks[-1]))
     return Replay(answers, count, **backlog)
 
 
@@ -27,14 +27,19 @@ def test_tax_is_backlog_over_empty_and_harvest_is_of_the_idle_time():
 
 
 def test_requests_in_flight_together_count_once_toward_busy_time():
-    answers = [Answer(0, 1, ended=4), Answer(1, 1, ended=2), Answer(3, 1, ended=5), Answer(9, 1, ended=10)]
+    answers = [
+        RequestTiming(0, 1, ended=4),
+        RequestTiming(1, 1, ended=2),
+        RequestTiming(3, 1, ended=5),
+        RequestTiming(9, 1, ended=10),
+    ]
     assert Replay(answers, 10).idle_share == pytest.approx(0.4)
 
 
 def test_a_trace_cut_into_rounds_joins_up_again():
     whole = Replay()
-    for part in cut([Arrival(at_s, 1, 2) for at_s in (0, 1, 5, 6, 9)], time_scale=2, rounds=2):
-        answers = [Answer(arrival.at_s, 2) for arrival in part.arrivals]
+    for part in split_trace([Arrival(at_s, 1, 2) for at_s in (0, 1, 5, 6, 9)], time_scale=2, rounds=2):
+        answers = [RequestTiming(arrival.at_s, 2) for arrival in part.arrivals]
         whole.extend(Replay(answers, part.seconds, [(0, 0), (1, 3), (part.seconds, 7)]))
     assert [answer.due for answer in whole.answers] == [0, 2, 10, 12, 18]
     assert whole.queued == [(0, 0), (1, 3), (10, 7), (11, 10), (18, 14)]

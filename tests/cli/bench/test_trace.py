@@ -54,7 +54,7 @@ def test_a_count_may_have_a_thousands_separator(tmp_path, count):
     assert read(tmp_path, AZURE.replace("374", count))[0].prompt_tokens == 1313
 
 
-def test_mooncakes_clumps_are_spread_and_its_prefix_blocks_scale(tmp_path):
+def test_mooncakes_equal_timestamps_are_spread_and_its_prefix_blocks_scale(tmp_path):
     rows = [
         {"timestamp": at, "input_length": 1024, "output_length": 1, "hash_ids": [0, at]} for at in (0, 0, 3000, 9000)
     ]

@@ -11,7 +11,7 @@ from pyarrow import parquet
 
 from slackwater.cli.bulk.cells import Formatted, text_of
 from slackwater.cli.bulk.columns import position
-from slackwater.cli.bulk.tables import Layout, open_table
+from slackwater.cli.bulk.tables import ReadOptions, open_table
 from slackwater.cli.bulk.writers import Column, write
 from slackwater.core.errors import SlackwaterError
 
@@ -23,16 +23,16 @@ def saved(header=("id", "subject", "body"), rows=ROWS, **dialect):
     return text.getvalue()
 
 
-def read(path, content=None, wanted=("subject", "body"), **layout):
+def read(path, content=None, wanted=("subject", "body"), **read_options):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    table = open_table(path, wanted, Layout(**layout))
+    table = open_table(path, wanted, ReadOptions(**read_options))
     assert all(position(name, table.columns) >= 0 for name in wanted)
     return [list(map(text_of, row)) for _, row in table.rows()]
 
 
 @pytest.mark.parametrize(
-    ("content", "layout"),
+    ("content", "read_options"),
     [
         ("\ufeff" + saved(), {}),
         (saved(delimiter=";"), {}),
@@ -45,8 +45,8 @@ def read(path, content=None, wanted=("subject", "body"), **layout):
         (saved(delimiter="~"), {"separator": "~"}),
     ],
 )
-def test_a_table_as_people_save_it_reads_as_the_clean_one(tmp_path, content, layout):
-    assert read(tmp_path / "t.csv", content, **layout) == ROWS
+def test_a_table_as_people_save_it_reads_as_the_clean_one(tmp_path, content, read_options):
+    assert read(tmp_path / "t.csv", content, **read_options) == ROWS
 
 
 def test_one_column_may_hold_bare_commas(tmp_path):
@@ -119,7 +119,7 @@ def test_cells_come_back_as_shown_and_an_answer_is_never_a_formula(workbook, end
     added = [Column("body"), Column("n", "integer")]
     write(
         out := workbook.with_name(f"out.{ending}"),
-        open_table(workbook, ["body"], Layout()),
+        open_table(workbook, ["body"], ReadOptions()),
         added,
         [["=HYPERLINK(1)", -5]],
     )
@@ -142,6 +142,8 @@ def test_two_sheets_that_fit_need_a_choice(workbook):
 def test_parquet_keeps_its_types(tmp_path):
     given = pa.table({"n": pa.array([1, None], pa.int8()), "at": [datetime(2024, 1, 2, 3), None], "tags": [["a"], []]})
     parquet.write_table(given, path := tmp_path / "in.parquet")
-    write(out := tmp_path / "out.parquet", open_table(path, [], Layout()), [Column("v", "vector")], [[[0.5]], [None]])
+    write(
+        out := tmp_path / "out.parquet", open_table(path, [], ReadOptions()), [Column("v", "vector")], [[[0.5]], [None]]
+    )
     written = parquet.read_table(out)
     assert written.drop_columns("v").equals(parquet.read_table(path)) and written["v"].to_pylist() == [[0.5], None]

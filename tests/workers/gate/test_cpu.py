@@ -10,8 +10,8 @@ import pytest
 
 from slackwater.core.models import Controls
 from slackwater.workers.gate.cpu import CpuProbe
-from slackwater.workers.gate.family import Family
 from slackwater.workers.gate.policy import SAMPLE_S, Gate, State
+from slackwater.workers.gate.processes import OwnProcesses
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity")
 
@@ -46,13 +46,13 @@ def reaches(gate, state):
 
 def test_a_real_busy_process_closes_the_gate(cpu):
     with spinning(cpu) as neighbour:
-        family = Family(os.getpid())
-        del family.members[neighbour.pid]
-        assert reaches(Gate(CpuProbe(family), time.monotonic, "m"), State.CLOSED)
+        own = OwnProcesses(os.getpid())
+        del own.members[neighbour.pid]
+        assert reaches(Gate(CpuProbe(own), time.monotonic, "m"), State.CLOSED)
 
 
 def test_a_busy_descendant_that_starts_later_is_not_a_neighbour(cpu):
-    probe = CpuProbe(Family(os.getpid()))
+    probe = CpuProbe(OwnProcesses(os.getpid()))
     with spinning(cpu) as ours:
         time.sleep(SAMPLE_S)
         probe.sample()
@@ -66,11 +66,11 @@ def test_a_busy_descendant_that_starts_later_is_not_a_neighbour(cpu):
     assert reading.least <= 1 - share * 0.7
 
 
-def test_a_family_is_a_process_its_descendants_and_the_named_servers(redis_server):
+def test_our_own_processes_are_a_process_its_descendants_and_the_named_servers(redis_server):
     with spinning(min(os.sched_getaffinity(0))) as child:
-        assert {os.getpid(), child.pid} <= Family(os.getpid()).members.keys()
-        assert Family(child.pid).members.keys() == {child.pid}
-        assert redis_server.process.pid in Family(child.pid, ["redis-server", "valkey-server"]).members
+        assert {os.getpid(), child.pid} <= OwnProcesses(os.getpid()).members.keys()
+        assert OwnProcesses(child.pid).members.keys() == {child.pid}
+        assert redis_server.process.pid in OwnProcesses(child.pid, ["redis-server", "valkey-server"]).members
 
 
 def test_steal_time_and_other_cpus_are_not_a_neighbour(monkeypatch):
@@ -80,4 +80,4 @@ def test_steal_time_and_other_cpus_are_not_a_neighbour(monkeypatch):
     script = iter([[times(), times()], [times(user=100), times(user=10, idle=40, steal=50)]])
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {1})
     monkeypatch.setattr(psutil, "cpu_times", lambda percpu: next(script))
-    assert CpuProbe(Family(os.getpid())).sample().least == pytest.approx(0.2, abs=0.01)
+    assert CpuProbe(OwnProcesses(os.getpid())).sample().least == pytest.approx(0.2, abs=0.01)

@@ -5,9 +5,9 @@ import pytest
 
 from slackwater.core.models import Controls
 from slackwater.workers.gate import nvml
-from slackwater.workers.gate.family import Family
 from slackwater.workers.gate.policy import SAMPLE_S, Gate, State
-from tests.nvml import FakeLibrary
+from slackwater.workers.gate.processes import OwnProcesses
+from tests.support.nvml import FakeLibrary
 
 UUID = "GPU-second"
 OURS, THEIRS, OURS_ON_THE_HOST = os.getpid(), 2**30, 2**30 + 1
@@ -39,7 +39,7 @@ def gpu(request, monkeypatch):
 
 
 def probe_of(gpu, uuid=UUID):
-    return nvml.NvmlProbe(uuid, lambda: gpu.busy_s, Family(OURS), lambda: gpu.now)
+    return nvml.NvmlProbe(uuid, lambda: gpu.busy_s, OwnProcesses(OURS), lambda: gpu.now)
 
 
 def play(gpu, *spells):

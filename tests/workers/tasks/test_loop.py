@@ -11,8 +11,8 @@ from slackwater.core.settings import Settings
 from slackwater.store import Store, tables
 from slackwater.store.types import Webhook
 from slackwater.workers.tasks import broker, loop, run_tasks
-from tests.services import Receiver, Reply, free_port, wait_for
 from tests.store import support as s
+from tests.support.services import Receiver, Reply, free_port, wait_for
 
 sqlite_only = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 
@@ -31,8 +31,8 @@ def running(store, redis_url=None):
 
 @pytest.fixture
 def celery_runs(monkeypatch):
-    """The tickets that went through Celery. None expires here, so none can go around it."""
-    monkeypatch.setattr(loop, "TICKET_S", 600.0)
+    """The leases that went through Celery. None expires here, so none can go around it."""
+    monkeypatch.setattr(loop, "DISPATCH_LEASE_S", 600.0)
     runs = []
 
     def record(args, **_):
@@ -63,7 +63,7 @@ def test_webhooks_arrive_while_redis_is_down(store, receiver, celery_runs):
 
 @sqlite_only
 def test_a_message_that_the_broker_loses_is_delivered_anyway(store, receiver, monkeypatch):
-    monkeypatch.setattr(loop, "TICKET_S", 0.5)
+    monkeypatch.setattr(loop, "DISPATCH_LEASE_S", 0.5)
     monkeypatch.setattr("celery.app.task.Task.apply_async", lambda *_: None)
     s.submit(store, s.new_key(store), 1, webhook=Webhook(receiver.url))
     with running(store):

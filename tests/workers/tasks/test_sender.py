@@ -10,7 +10,7 @@ import pytest
 
 from slackwater.core.addresses import AddressGuard
 from slackwater.workers.tasks.sender import Sender
-from tests.services import Receiver, Reply, free_port
+from tests.support.services import Receiver, Reply, free_port
 
 
 def post(url, *, resolver=lambda _: ["127.0.0.1"], allow=("127.0.0.0/8",), timeout_s=30.0, stop=None):

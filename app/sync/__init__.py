@@ -1,0 +1,1 @@
+"""The path of a sync or flex request: rate limits, the choice of replica, dispatch and metering."""

@@ -1,0 +1,156 @@
+"""Sends a sync request to a worker of its model, or to another if that one fails, and reads the answer."""
+
+import logging
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+import aiohttp
+
+from slackwater.app.directory import Directory
+from slackwater.app.sync.replicas import ReplicaTracker
+from slackwater.app.sync.routing import RoutingKey, choose_replica
+from slackwater.core.errors import Failure, Kind, RequestError
+from slackwater.core.requests import Request, Tier
+from slackwater.core.results import Delta
+from slackwater.protocol import internal
+from slackwater.protocol.common.choices import merge_choices
+from slackwater.protocol.common.errors import OR_QUEUE_IT
+from slackwater.protocol.internal import Call, FrameReader, encode_call
+from slackwater.store.types import Worker
+
+log = logging.getLogger(__name__)
+
+Deltas = AsyncGenerator[list[Delta], None]
+"""An answer, in the groups in which its deltas arrived. Closing it frees the worker's slot."""
+
+READ_TIMEOUT_S = 5 * internal.KEEP_ALIVE_S
+_IDLE_CONNECTION_S = 600.0
+_CONNECT_S = 3.0
+_PROBE = aiohttp.ClientTimeout(total=2.0)
+_MAX_WORKER_DEATHS = 2
+"""How many workers may die serving one request. The request may be the cause, and must not kill every replica."""
+
+
+class _NotAccepted(Exception):
+    """The worker never started the call, so another worker can safely take it."""
+
+
+def worker_session(token: str) -> aiohttp.ClientSession:
+    """Workers decide what they have room for, so the pool has no limit. Proxy variables are not read."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_S),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S, sock_read=READ_TIMEOUT_S),
+        headers={"Authorization": f"Bearer {token}", "Content-Type": internal.CONTENT_TYPE},
+        cookie_jar=aiohttp.DummyCookieJar(),
+        trust_env=False,
+    )
+
+
+class Dispatcher:
+    def __init__(self, session: aiohttp.ClientSession, directory: Directory, replicas: ReplicaTracker) -> None:
+        self._session = session
+        self._directory = directory
+        self._replicas = replicas
+
+    def generate(self, model: str, calls: Sequence[Call[Request]], affinity: str | None) -> Deltas:
+        """One stream for all of `calls`, with their choices numbered consecutively and their usage summed."""
+        answers = [self._answer(model, call, RoutingKey.of(call.account, affinity, call.request)) for call in calls]
+        return answers[0] if len(answers) == 1 else _merged(answers, calls[0].request.choices)
+
+    async def can_answer(self, model: str) -> bool:
+        """A killed worker stays registered until its lease ends, so the workers themselves are asked."""
+        tried: set[str] = set()
+        while workers := self._replicas.candidates(model, tried):
+            tried.add(workers[0].id)
+            try:
+                async with self._session.head(workers[0].url, timeout=_PROBE) as response:
+                    if response.status != internal.DRAINING:
+                        return True
+            except (aiohttp.ClientError, TimeoutError):
+                self._replicas.mark_suspect(workers[0])
+        return False
+
+    async def _answer(self, model: str, call: Call[Request], routing_key: RoutingKey) -> Deltas:
+        """Fail over to the next worker if one is gone, full or dies, as long as no token has been passed on."""
+        body = encode_call(call)
+        tried: set[str] = set()
+        last_error: RequestError | None = None
+        deaths, begun = 0, False
+        while deaths < _MAX_WORKER_DEATHS and (
+            worker := await self._next(model, call.tier, tried, routing_key, refresh=last_error is None)
+        ):
+            tried.add(worker.id)
+            try:
+                async with aclosing(self._call(worker, call.tier, call.path, body)) as answer:
+                    async for deltas in answer:
+                        begun = True
+                        yield deltas
+                return
+            except _NotAccepted:
+                continue
+            except RequestError as error:
+                if begun or error.failure.kind not in (Kind.NO_CAPACITY, Kind.ENGINE_DIED):
+                    raise
+                last_error, deaths = error, deaths + (error.failure.kind is Kind.ENGINE_DIED)
+        raise last_error or RequestError(Kind.NO_CAPACITY, f"No worker for {model} is up; try again, {OR_QUEUE_IT}.")
+
+    async def _next(
+        self, model: str, tier: Tier, tried: set[str], routing_key: RoutingKey, *, refresh: bool
+    ) -> Worker | None:
+        """Choose a worker that has not been tried. With `refresh`, ask the store for new workers before giving up."""
+        workers = self._replicas.candidates(model, tried)
+        if refresh and not workers:
+            await self._directory.refresh()
+            workers = self._replicas.candidates(model, tried)
+        if tier is Tier.FLEX:  # Behind a closed gate, a flex request would wait until the other program ends.
+            workers = [worker for worker in workers if not worker.gate_closed] or workers
+        loads = {worker.id: self._replicas.load(worker, tier) for worker in workers}
+        return choose_replica(workers, loads, routing_key) if workers else None
+
+    async def _call(self, worker: Worker, tier: Tier, path: str, body: bytes) -> Deltas:
+        with self._replicas.calling(worker, tier):
+            async with await self._post(worker, tier, path, body) as response:
+                frames = FrameReader()
+                try:
+                    while data := await response.content.readany():
+                        events = frames.feed(data)
+                        if deltas := [event for event in events if isinstance(event, Delta)]:
+                            yield deltas
+                            if deltas[-1].usage:
+                                return
+                        if events and isinstance(events[-1], Failure):
+                            raise RequestError.of(events[-1])
+                except aiohttp.ClientError as error:
+                    log.warning(
+                        "Worker %s disconnected in the middle of a response: %s", worker.name, type(error).__name__
+                    )
+        self._replicas.mark_suspect(worker)
+        raise RequestError(Kind.ENGINE_DIED, "The worker stopped before it finished the answer; try again.")
+
+    async def _post(self, worker: Worker, tier: Tier, path: str, body: bytes) -> aiohttp.ClientResponse:
+        try:
+            response = await self._session.post(worker.url + path, data=body, allow_redirects=False)
+        except aiohttp.ClientError as error:
+            log.warning("Worker %s cannot be reached at %s: %s", worker.name, worker.url, type(error).__name__)
+        else:
+            if response.status == 200:
+                self._replicas.record_load(worker, tier, int(response.headers.get(internal.LOAD_HEADER, 0)))
+                return response
+            if response.status != internal.DRAINING:
+                log.warning("Worker %s refused a call with status %d.", worker.name, response.status)
+            response.close()
+        self._replicas.mark_suspect(worker)
+        raise _NotAccepted
+
+
+async def _merged(answers: list[Deltas], n: int) -> Deltas:
+    """Nothing is passed on until every answer has begun, so that one bad prompt still gets an error status."""
+    waiting_for = set(range(len(answers)))
+    buffered: list[Delta] = []
+    async with aclosing(merge_choices(answers, choices_each=n)) as arrivals:
+        async for number, deltas in arrivals:
+            waiting_for.discard(number)
+            buffered += deltas
+            if not waiting_for:
+                yield buffered
+                buffered = []

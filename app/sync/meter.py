@@ -1,0 +1,31 @@
+"""Sync and flex usage, summed in memory and written in the background."""
+
+import asyncio
+from dataclasses import replace
+
+from slackwater.core.requests import Tier
+from slackwater.store import Store, StoreUnavailable
+from slackwater.store.types import UsageRecord
+
+
+class UsageMeter:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._sums: dict[tuple[str, str, Tier], UsageRecord] = {}
+
+    def count(self, record: UsageRecord) -> None:
+        which = record.key.id, record.model, record.tier
+        if earlier := self._sums.get(which):
+            record = replace(record, usage=record.usage + earlier.usage, requests=record.requests + earlier.requests)
+        self._sums[which] = record
+
+    async def flush(self) -> None:
+        """If the store is down, the records are kept for the next flush."""
+        if not self._sums:
+            return
+        records, self._sums = list(self._sums.values()), {}
+        try:
+            await asyncio.to_thread(self._store.usage.add, records)
+        except StoreUnavailable:
+            for record in records:
+                self.count(record)

@@ -1,0 +1,141 @@
+"""`slackwater doctor`: checks the services and devices that the settings name, and changes nothing."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import aclosing
+from typing import Literal, NamedTuple
+
+import pynvml
+import redis
+
+from slackwater.cli.replicas import devices_of
+from slackwater.core.attachments import Attachment, attachments
+from slackwater.core.errors import SlackwaterError
+from slackwater.core.settings import Settings
+from slackwater.protocol.common.capabilities import capability_names
+from slackwater.store import Store
+from slackwater.workers.backends.attached.discovery import ServerInfo, discover
+from slackwater.workers.backends.attached.host import HostProbe
+from slackwater.workers.backends.attached.upstream import ServerUnavailable, Upstream
+
+# The device is opened in a separate process, as the engine opens it.
+_OPEN_DEVICE = """import sys
+from slackwater.engine.devices import open_device
+device = open_device(sys.argv[1])
+print(device.label + (f", {device.product}" if device.product else ""))"""
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "note", "FAIL"]
+    text: str
+
+
+def doctor(settings: Settings) -> None:
+    checks = {"Store": _store(settings), "Redis": _redis(settings), "Device": _devices(settings), "NVML": _nvml()}
+    checks |= {f"{each.name} at {each.root}": _attached(each, settings) for each in attachments(settings)}
+    failures = 0
+    for title, findings in checks.items():
+        print(title)
+        for verdict, text in _or_failure(findings):
+            print(f"  {verdict:4}  {text}", flush=True)
+            failures += verdict == "FAIL"
+    if failures:
+        raise SlackwaterError(f"{failures} of these checks failed.")
+
+
+def _or_failure(findings: Iterator[Finding]) -> Iterator[Finding]:
+    try:
+        yield from findings
+    except SlackwaterError as error:
+        yield Finding("FAIL", str(error))
+
+
+def _store(settings: Settings) -> Iterator[Finding]:
+    if settings.database_url is None and not (settings.data_dir / "slackwater.db").exists():
+        folder = next(each for each in (settings.data_dir, *settings.data_dir.absolute().parents) if each.exists())
+        if not os.access(folder, os.W_OK):
+            raise SlackwaterError(f"{folder} cannot be written; choose another --data-dir.")
+        yield Finding("ok", f"SQLite will be created in {settings.data_dir}.")
+        free: int | None = shutil.disk_usage(folder).free
+    else:
+        with Store(settings.store_url) as store, store.database.explain_errors("read"):
+            store.database.ping()
+            free = store.database.free_bytes()
+        yield Finding("ok", "PostgreSQL answers." if free is None else "SQLite answers.")
+    if free is not None and free < settings.min_free_mb << 20:
+        yield Finding("FAIL", f"Its disk has {free >> 20:,} MB free, under --min-free-mb, so submits are refused.")
+
+
+def _redis(settings: Settings) -> Iterator[Finding]:
+    if settings.redis_url is None:
+        yield Finding("ok", "No Redis is set. One machine needs none; a fleet shares its rate limits through one.")
+        return
+    try:
+        with redis.Redis.from_url(settings.redis_url, socket_timeout=5, socket_connect_timeout=5) as client:
+            client.ping()
+    except (redis.RedisError, ValueError) as error:
+        raise SlackwaterError(f"It does not answer ({type(error).__name__}); check --redis-url.") from None
+    yield Finding("ok", "It answers.")
+
+
+def _devices(settings: Settings) -> Iterator[Finding]:
+    if not settings.model:
+        yield Finding("ok", "Every model is attached, so none is needed here.")
+        return
+    for name in devices_of(settings):
+        done = subprocess.run([sys.executable, "-c", _OPEN_DEVICE, name], capture_output=True, text=True)
+        if done.returncode:
+            yield Finding("FAIL", done.stderr.strip().rpartition("\n")[2].rpartition("StartupError: ")[2])
+        else:
+            yield Finding(
+                "ok", f"Models will run on {done.stdout.strip()}, where a live request waits for one operation."
+            )
+
+
+def _nvml() -> Iterator[Finding]:
+    try:
+        pynvml.nvmlInit()
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    except pynvml.NVMLError as error:
+        yield Finding("note", f"Not available ({error}). It is needed only to yield a GPU to other programs.")
+        return
+    for index, handle in enumerate(handles):
+        try:
+            yield Finding("ok", f"GPU {index} is {pynvml.nvmlDeviceGetUtilizationRates(handle).gpu}% busy.")
+        except pynvml.NVMLError as error:
+            yield Finding("note", f"GPU {index} gives no load ({error}), so it is not yielded to other programs.")
+
+
+def _attached(attachment: Attachment, settings: Settings) -> Iterator[Finding]:
+    info = asyncio.run(_info(attachment))
+    context = f", {info.context_length:,} tokens of context" if info.context_length else ""
+    yield Finding("ok", f"{info.kind} with {info.model}{context}: {', '.join(capability_names(info.capabilities))}.")
+    yield Finding("ok", "Nothing accepted is lost, and no device idles while work waits.")
+    yield Finding("ok", "Live traffic through Slackwater aborts queued work, and waits for the step under way.")
+    if info.has_metrics:
+        yield Finding("ok", "Live traffic that goes straight to it is seen in its gauges, a moment late.")
+    else:
+        yield Finding("note", "Live traffic that goes straight to it is noticed only if it slows our own tokens.")
+    if info.capabilities.task == "generate" and not info.can_resume:
+        yield Finding("note", "A queued request that is stopped starts again, because it cannot be continued here.")
+    if not info.takes_cache_salt:
+        yield Finding("note", "It takes no cache salt, so all accounts share its prefix cache.")
+    device = HostProbe(attachment, settings, os.getpid(), lambda: 0.0).device
+    if device.kind == "remote":
+        yield Finding("note", "Other programs on its device are not seen. On its GPU's host, add --device cuda:N.")
+    else:
+        yield Finding("ok", f"Queued work also yields {device.label} to other programs.")
+    yield from (Finding("note", advice) for advice in info.advice)
+
+
+async def _info(attachment: Attachment) -> ServerInfo:
+    async with aclosing(Upstream(attachment)) as upstream:
+        try:
+            return await discover(upstream, attachment)
+        except ServerUnavailable as outage:
+            fix = "check --attach-key" if outage.status in (401, 403) else "start it, or check the URL"
+            raise SlackwaterError(f"It does not answer ({outage}); {fix}.") from None

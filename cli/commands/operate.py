@@ -1,0 +1,64 @@
+"""What an operator asks of a running fleet, through its store: `workers`, `drain` and `health`.
+
+None of them migrates, so in the middle of an upgrade they work from either release.
+"""
+
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from slackwater.core.errors import SlackwaterError
+from slackwater.core.settings import Settings
+from slackwater.store import Store
+from slackwater.store.types import Worker
+
+_POLL_S = 0.2
+
+
+@contextmanager
+def _existing(settings: Settings) -> Iterator[Store]:
+    with Store(settings.store_url) as store, store.database.explain_errors("read"):
+        yield store
+
+
+def list_workers(settings: Settings) -> None:
+    with _existing(settings) as store:
+        workers = store.workers.known()
+    width = max((len(worker.name) for worker in workers), default=0)
+    print("\n".join(f"{each.name:{width}}  {_state(each):11}  {each.url}" for each in workers) or "No worker is up.")
+
+
+def _state(worker: Worker) -> str:
+    if not worker.live:
+        return "silent"
+    return "draining" if worker.draining else "gate closed" if worker.gate_closed else "serving"
+
+
+def drain(settings: Settings, names: Sequence[str], *, wait: bool) -> None:
+    with _existing(settings) as store:
+        live = store.workers.live()
+        leaving: dict[str, str] = {}
+        for name in names or [socket.gethostname()]:
+            if not (found := {worker.id: worker.name for worker in live if _is_under(worker.name, name)}):
+                raise SlackwaterError(f"No worker is named {name} or lies under it; `slackwater workers` lists them.")
+            leaving |= found
+        store.workers.drain(list(leaving))
+        store.audit.record("the command line", f"Drained the workers {', '.join(leaving.values())}")
+        print("\n".join(f"Draining {name}" for name in leaving.values()), flush=True)
+        while wait and any(worker.id in leaving for worker in store.workers.live()):
+            time.sleep(_POLL_S)
+    if wait:
+        print("Drained.")
+
+
+def check_health(settings: Settings, role: str) -> None:
+    """A worker renews its lease only while its engine works, and the tasks report only after a whole round."""
+    with _existing(settings) as store:
+        names = [worker.name for worker in store.workers.live()] if role == "worker" else store.overview.task_loops()
+    if not any(_is_under(name, socket.gethostname()) for name in names):
+        raise SlackwaterError(f"No {role} process on this machine is making progress.")
+
+
+def _is_under(name: str, prefix: str) -> bool:
+    return f"{name}/".startswith(prefix.rstrip("/") + "/")

@@ -1,0 +1,128 @@
+"""`slackwater serve` and `slackwater worker`: they live as long as the service, so they import nothing heavy."""
+
+import http.client
+import logging
+import os
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from urllib.parse import quote, urlsplit
+
+from slackwater.cli import data_dir, network
+from slackwater.cli.banner import banner
+from slackwater.cli.child import Child
+from slackwater.cli.replicas import instance_name, plan_replicas
+from slackwater.cli.roles import Prepared, Replica
+from slackwater.cli.supervisor import Service, Supervisor
+from slackwater.core.errors import SlackwaterError, StartupError
+from slackwater.core.logs import start_logging
+from slackwater.core.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_READY_POLL_S = 0.1
+_GRACE_S = 10.0
+"""The time that a child gets beyond `drain_s`, to write its results and exit."""
+
+
+def serve(settings: Settings) -> None:
+    with (
+        _until_stopped(settings),
+        network.bind(settings) as listener,
+        data_dir.lock(settings),
+        instance_name(settings) as name,
+    ):
+        settings, replicas = replace(settings, port=listener.getsockname()[1]), plan_replicas(settings, name)
+        prepared = _prepare(settings, whole=True)
+        network.listen(listener, settings)
+        # The listener stays open here, so while a gateway restarts, clients wait instead of being refused.
+        gateway = Service("gateway", partial(Child, "gateway", settings, listener.fileno(), fds=[listener.fileno()]))
+
+        def announce() -> bool:
+            if ready := all(_is_ready(settings, model) for model in settings.served):
+                assert prepared.admin_key is not None, "a whole installation has one"
+                print(
+                    banner(
+                        settings,
+                        settings.served,
+                        prepared.admin_key,
+                        prepared.tasks.get(settings.served[0], "generate"),
+                    ),
+                    flush=True,
+                )
+            return ready
+
+        others = [gateway, Service("tasks process", partial(Child, "tasks", settings))]
+        _supervise(settings, _workers(settings, replicas, prepared), others, announce)
+
+
+def worker(settings: Settings) -> None:
+    data_dir.create(settings)
+    with _until_stopped(settings), instance_name(settings) as name:
+        replicas = plan_replicas(settings, name)
+        prepared = _prepare(settings, whole=False)
+        settings = replace(settings, worker_host=settings.worker_host or network.address_towards_store(settings))
+        _supervise(settings, _workers(settings, replicas, prepared), [], lambda: True)
+
+
+@contextmanager
+def _until_stopped(settings: Settings) -> Iterator[None]:
+    start_logging(settings.log_format, "supervisor")
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, signal.default_int_handler)
+    # A second Ctrl-C cuts the orderly stop short. The children then end because their pipes close.
+    with suppress(KeyboardInterrupt):
+        yield
+
+
+def _supervise(settings: Settings, workers: list[Service], others: list[Service], announce: Callable[[], bool]) -> None:
+    """Run until a signal, or until every worker has drained. Once all are ready, `announce` is tried until it works."""
+    supervisor, announced = Supervisor([*workers, *others]), False
+    try:
+        while len(supervisor.services) > len(others):
+            announced = announced or (supervisor.ready and announce())
+            supervisor.watch(None if announced else _READY_POLL_S)
+    except KeyboardInterrupt:
+        log.info("Stopping once live requests have finished. Unfinished queued work goes back to the queue.")
+    finally:
+        supervisor.stop(settings.drain_s + _GRACE_S)
+
+
+def _prepare(settings: Settings, *, whole: bool) -> Prepared:
+    child = Child("prepare", settings, whole)
+    try:
+        message = child.receive()
+    except KeyboardInterrupt:
+        child.reap()
+        raise
+    exit_text = child.reap(wait_s=5)
+    if isinstance(message, Prepared):
+        return message
+    raise message if isinstance(message, SlackwaterError) else StartupError(f"The start-up checks {exit_text}.")
+
+
+def _workers(settings: Settings, replicas: Sequence[Replica], prepared: Prepared) -> list[Service]:
+    if settings.worker_host in network.ANY_ADDRESS and not settings.advertise_host:
+        settings = replace(settings, advertise_host=network.address_towards_store(settings))
+    return [
+        Service(
+            f"worker {each.name}",
+            partial(Child, "attached", settings, each, os.getpid())
+            if each.attachment
+            else partial(Child, "worker", settings, each, prepared.checkpoints[each.model], os.getpid()),
+        )
+        for each in replicas
+    ]
+
+
+def _is_ready(settings: Settings, model: str) -> bool:
+    address = urlsplit(network.local_url(settings)).netloc
+    with (
+        suppress(OSError, http.client.HTTPException),
+        closing(http.client.HTTPConnection(address, timeout=2)) as gateway,
+    ):
+        gateway.request("GET", f"/health/ready?model={quote(model, safe='')}")
+        return gateway.getresponse().status == http.HTTPStatus.OK
+    return False

@@ -1,0 +1,74 @@
+"""`slackwater status`: the dashboard's overview page, as text."""
+
+import json
+import os
+from typing import Annotated, Any
+
+from typer import Option
+
+from slackwater.cli.config import load_settings
+from slackwater.cli.flags import Json, calls_server
+from slackwater.cli.text import duration, one_line, table
+
+
+@calls_server
+def status(
+    minutes: Annotated[int, Option(min=15, max=1440, help="How far back latency and yield go.")] = 60,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Show alerts, the queue's effect on live latency, and the progress of queued work."""
+    from slackwater.cli.client import connect
+
+    with connect(load_settings(flags, os.environ)) as client:
+        overview, history = (
+            client.call("GET", "/admin/overview"),
+            client.call("GET", f"/admin/history?minutes={minutes}"),
+        )
+    if as_json:
+        return print(json.dumps({"overview": overview, "history": history}, indent=2))
+    answers = {
+        "What needs me now?": "\n".join(one_line(each["message"], 1000) for each in overview["concerns"]) or "Nothing.",
+        "Is the queue hurting live users?": _latency(history["latency"]),
+        "Is work moving?": _work(overview),
+        "When will my batch finish?": _batches(overview["batches"]),
+        f"What did idle time yield in {minutes} minutes?": _queued_work(history),
+    }
+    print("\n\n".join(question + f"\n{answer}".replace("\n", "\n  ") for question, answer in answers.items()))
+
+
+def _latency(measured: list[Any]) -> str:
+    def median(timed: Any) -> str:
+        return f"{timed['p50_ms']:,.0f} ms of {timed['requests']:,} requests" if timed else "none"
+
+    rows = [
+        (each["model"], each["measure"].replace("_", " "), median(each["alone"]), median(each["beside_queue"]))
+        for each in measured
+    ]
+    return table(["model", "median", "queue idle", "queue running"], rows) if rows else "There were no live requests."
+
+
+def _work(overview: Any) -> str:
+    queues = [
+        f"{each['model']}: {each['backlog']:,} queued" + ", paused" * each["paused"] for each in overview["queues"]
+    ]
+    replicas = [f"{each['name']}: {each['sentence']}" for each in overview["replicas"]]
+    return "\n".join(queues + (replicas or ["No worker is up."]))
+
+
+def _batches(batches: list[Any]) -> str:
+    def row(batch: Any) -> list[str]:
+        total, left_s = batch["progress"]["total"], batch["seconds_left"]
+        done = f"{total - batch['progress']['pending']:,} of {total:,}"
+        return [batch["id"], batch["account"], batch["status"], done, "" if left_s is None else duration(left_s)]
+
+    return (
+        table(["batch", "account", "status", "done", "time left"], map(row, batches)) if batches else "There is none."
+    )
+
+
+def _queued_work(history: Any) -> str:
+    if history["queued_s"] is None:
+        return "No worker has reported."
+    work = f"{history['items']:,} items and {history['queued_tokens']:,} tokens"
+    return f"{work}, in {duration(history['queued_s'])} on {history['device']}."

@@ -1,0 +1,205 @@
+"""Splits an answer, as it comes, into reasoning, text and tool calls. Where it is cut into pieces changes nothing."""
+
+import json
+import re
+import uuid
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from typing import TypeVar
+
+from slackwater.core.requests import Tools
+from slackwater.core.results import Delta, ToolCall
+from slackwater.engine.frontend.tool_formats import ARGUMENTS, CALL_ID, END_CALL, END_THINK, THINK, Thinking, ToolFormat
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+"""It yields when it needs more text."""
+
+_SPACE = " \t\r\n"
+_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
+
+
+class OutputParser:
+    def __init__(self, thinking: Thinking, tools: Tools | None, form: ToolFormat, *, structured: bool = False) -> None:
+        """A `structured` answer is calls or JSON, and a marker inside that JSON is text."""
+        self._tools, self._form, self._structured = tools, form, structured
+        self._buffer, self._ended = "", False
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._pieces: list[ToolCall] = []
+        self._calls = 0
+        self._whole = True  # no call has been left half written
+        self._reading = self._reply(thinking)
+
+    def read(self, delta: Delta) -> Delta:
+        """It ends the answer itself once it has the only call that is wanted."""
+        self._buffer += delta.text
+        self._ended = delta.finish_reason is not None
+        done = next(self._reading, True)
+        reason = delta.finish_reason or ("stop" if done else None)
+        if reason == "stop" and self._calls:
+            reason = "tool_calls" if self._whole else "length"
+        text, reasoning, calls = "".join(self._text), "".join(self._reasoning), tuple(self._pieces)
+        for parts in (self._text, self._reasoning, self._pieces):
+            parts.clear()
+        return replace(delta, text=text, reasoning=reasoning, calls=calls, finish_reason=reason)
+
+    def _reply(self, thinking: Thinking) -> Reading[None]:
+        if thinking is Thinking.BEGUN or (thinking is Thinking.MAYBE and (yield from self._take(THINK))):
+            yield from self._skip(_SPACE)
+            yield from self._until(END_THINK, self._reasoning.append)
+            yield from self._skip(_SPACE)
+        if self._tools and self._form is ToolFormat.LLAMA:
+            yield from self._take(self._form.opener)
+            yield from self._objects("")
+        if not self._tools or (self._structured and not self._calls and not (yield from self._sees(self._form.opener))):
+            yield from self._until(None, self._text.append)
+            return
+        while self._wants_more() and (yield from self._until(self._form.opener, self._text.append)):
+            if self._form is ToolFormat.MISTRAL_NAMED:
+                yield from self._named_call()
+            else:
+                yield from self._objects(self._form.opener)
+
+    def _wants_more(self) -> bool:
+        return not self._calls or bool(self._tools and self._tools.parallel)
+
+    def _objects(self, opener: str) -> Reading[None]:
+        """One call or a list of them. If none is there, all that was read was text after all."""
+        before, passed = self._calls, opener + (yield from self._skip(_SPACE + "["))
+        while self._buffer.startswith("{") and self._wants_more():
+            if (other := (yield from self._object())) is not None:
+                passed += other
+                break
+            passed = ""
+            yield from self._skip(_SPACE + ",;]")
+        self._text.append(passed)
+        if self._calls > before and self._wants_more() and (yield from self._take(END_CALL)):
+            yield from self._skip(_SPACE)
+
+    def _object(self) -> Reading[str | None]:
+        """Returns its text if it is no call. With the name first, as nearly always, the arguments are streamed."""
+        scanner, seen = _Scanner(), ""
+        while self._buffer or (yield from self._more()):
+            if not self._buffer:
+                continue
+            if self._buffer[0] == "{" and (head := _HEAD.fullmatch(seen)) and self._is_tool(head[1]):
+                self._begin(head[1])
+                yield from self._arguments()
+                if (yield from self._sees(",")) or (
+                    yield from self._sees("}")
+                ):  # Small models leave the last brace out.
+                    yield from self._scan(scanner, lambda _: None)
+                return None
+            char, self._buffer = self._buffer[0], self._buffer[1:]
+            seen += char
+            if scanner.closes(char):
+                break
+        try:
+            call = json.loads(seen)
+            name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
+        except (ValueError, KeyError, RecursionError):
+            return seen
+        if not isinstance(name, str) or not self._is_tool(name):
+            return seen
+        self._begin(name)
+        self._add_arguments(arguments if isinstance(arguments, str) else json.dumps(arguments))
+        return None
+
+    def _is_tool(self, name: str) -> bool:
+        """With no marker around it, only the name tells a call from an answer in JSON."""
+        offered = self._tools.offered if self._tools else ()
+        return bool(name) and (self._form is not ToolFormat.LLAMA or any(tool.name == name for tool in offered))
+
+    def _named_call(self) -> Reading[None]:
+        parts: list[str] = []
+        found = yield from self._until(ARGUMENTS, parts.append)
+        if found and (name := "".join(parts).partition(CALL_ID)[0].strip()):
+            self._begin(name)
+            yield from self._skip(_SPACE)
+            yield from self._arguments()
+        else:
+            self._text += [self._form.opener, *parts]
+
+    def _begin(self, name: str) -> None:
+        self._pieces.append(ToolCall(self._calls, f"call_{uuid.uuid4().hex[:24]}", name))
+        self._calls += 1
+
+    def _arguments(self) -> Reading[None]:
+        self._whole = yield from self._scan(_Scanner(), self._add_arguments)
+
+    def _add_arguments(self, text: str) -> None:
+        if self._pieces:
+            self._pieces[-1] = replace(self._pieces[-1], arguments=self._pieces[-1].arguments + text)
+        elif text:
+            self._pieces.append(ToolCall(self._calls - 1, arguments=text))
+
+    def _scan(self, scanner: "_Scanner", emit: Callable[[str], None]) -> Reading[bool]:
+        """Up to the end of the scanner's value. False if the answer ends first."""
+        while True:
+            end = next((at + 1 for at, char in enumerate(self._buffer) if scanner.closes(char)), None)
+            emit(self._cut(end or len(self._buffer)))
+            if end or not (yield from self._more()):
+                return bool(end)
+
+    def _until(self, marker: str | None, emit: Callable[[str], None]) -> Reading[bool]:
+        """Past the marker, dropping the white space before it. False if the answer ends first."""
+        while True:
+            if marker and marker in self._buffer:
+                emit(self._cut(self._buffer.index(marker)).rstrip(_SPACE))
+                self._cut(len(marker))
+                return True
+            certain = len(self._buffer)
+            if marker and not self._ended:
+                certain = len(self._buffer[: start_of_partial(self._buffer, marker)].rstrip(_SPACE))
+            emit(self._cut(certain))
+            if not (yield from self._more()):
+                return False
+
+    def _take(self, marker: str) -> Reading[bool]:
+        if found := (yield from self._sees(marker)):
+            self._buffer = self._buffer.lstrip(_SPACE)[len(marker) :]
+        return found
+
+    def _sees(self, marker: str) -> Reading[bool]:
+        """Whether it comes next, after any white space."""
+        while len(ahead := self._buffer.lstrip(_SPACE)) < len(marker) and marker.startswith(ahead):
+            if not (yield from self._more()):
+                return False
+        return ahead.startswith(marker)
+
+    def _skip(self, chars: str) -> Reading[str]:
+        while not self._buffer.lstrip(chars) and (yield from self._more()):
+            pass
+        return self._cut(len(self._buffer) - len(self._buffer.lstrip(chars)))
+
+    def _cut(self, count: int) -> str:
+        taken, self._buffer = self._buffer[:count], self._buffer[count:]
+        return taken
+
+    def _more(self) -> Reading[bool]:
+        if self._ended:
+            return False
+        yield
+        return True
+
+
+class _Scanner:
+    """Finds the end of one JSON object."""
+
+    def __init__(self) -> None:
+        self._depth, self._in_string, self._escaped = 0, False, False
+
+    def closes(self, char: str) -> bool:
+        if self._in_string:
+            self._in_string, self._escaped = self._escaped or char != '"', not self._escaped and char == "\\"
+            return False
+        self._in_string = char == '"'
+        self._depth += (char == "{") - (char == "}")
+        return char == "}" and self._depth <= 0
+
+
+def start_of_partial(text: str, marker: str) -> int:
+    """Where the longest end of `text` that begins `marker` starts."""
+    starts = range(max(0, len(text) - len(marker) + 1), len(text))
+    return next((start for start in starts if marker.startswith(text[start:])), len(text))

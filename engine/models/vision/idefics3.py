@@ -1,0 +1,100 @@
+"""SmolVLM. An image is stretched over a grid of square tiles, and a last tile shows all of it."""
+
+import json
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL.Image import Image, Resampling
+
+if TYPE_CHECKING:
+    from slackwater.engine.models.loader import WeightLoader
+
+_AROUND = "<fake_token_around_image>"
+
+
+class Family:
+    decoder_prefix = "model.text_model."
+    placeholder = "<image>"
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        config = json.loads((folder / "config.json").read_bytes())
+        older = folder / "preprocessor_config.json"
+        self._rules = (
+            json.loads(older.read_bytes())
+            if older.exists()
+            else json.loads((folder / "processor_config.json").read_bytes())["image_processor"]
+        )
+        self._side: int = self._rules["max_image_size"]["longest_edge"]
+        self._tile_tokens: int = (self._side // config["vision_config"]["patch_size"] // config["scale_factor"]) ** 2
+        self.tile_token_id: int = config["image_token_id"]
+
+    @staticmethod
+    def decoder_config(raw: dict[str, Any]) -> dict[str, Any]:
+        outer = {name: raw[name] for name in ("dtype", "torch_dtype", "tie_word_embeddings") if raw.get(name)}
+        decoder: dict[str, Any] = raw["text_config"] | outer | {"architectures": ["LlamaForCausalLM"]}
+        return decoder
+
+    def _scaled(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The longer side becomes the model's, and the shorter one is made even."""
+        longest, ratio = self._rules["size"]["longest_edge"], size[0] / size[1]
+        shorter = int(longest / ratio if ratio >= 1 else longest * ratio)
+        shorter = max(shorter + shorter % 2, 1)
+        return (longest, shorter) if ratio >= 1 else (shorter, longest)
+
+    def _grid(self, size: tuple[int, int], low_detail: bool) -> tuple[int, int]:
+        """Columns and rows."""
+        if low_detail or not self._rules["do_image_splitting"]:
+            return 1, 1
+        width, height = self._scaled(size)
+        along, ratio = -(-max(width, height) // self._side), width / height
+        across = max(-(-int(along * self._side / ratio if ratio >= 1 else along * self._side * ratio) // self._side), 1)
+        return (along, across) if ratio >= 1 else (across, along)
+
+    def expansion(self, size: tuple[int, int], low_detail: bool) -> str:
+        (columns, rows), tile = self._grid(size, low_detail), self.placeholder * self._tile_tokens
+        whole = f"{_AROUND}<global-img>{tile}{_AROUND}"
+        if (columns, rows) == (1, 1):
+            return whole
+        lines = (
+            "".join(f"{_AROUND}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
+            for row in range(rows)
+        )
+        return "\n".join([*lines, "", whole])
+
+    def tiles(self, image: Image, low_detail: bool) -> list[NDArray[Any]]:
+        (columns, rows), side = self._grid(image.size, low_detail), self._side
+        resample = Resampling(self._rules["resample"])
+        image = image.resize(self._scaled(image.size), resample).resize((columns * side, rows * side), resample)
+        corners = [(column * side, row * side) for row, column in product(range(rows), range(columns))]
+        tiles = [image.crop((left, top, left + side, top + side)) for left, top in corners]
+        if len(tiles) > 1:
+            tiles.append(image.resize((side, side), resample))
+        return [np.array(tile) for tile in tiles]
+
+    def encoder(self, weights: "WeightLoader") -> Any:
+        import torch
+        from transformers.models.idefics3 import Idefics3Config, modeling_idefics3
+
+        config: Any = Idefics3Config.from_pretrained(self._folder)
+        rules = self._rules
+        config.vision_config._attn_implementation = "sdpa"
+
+        class Encoder(torch.nn.Module):
+            def __init__(self) -> None:
+                super().__init__()
+                self.vision_model = modeling_idefics3.Idefics3VisionTransformer(config.vision_config)
+                self.connector = modeling_idefics3.Idefics3Connector(config)
+
+            def forward(self, pixels: torch.Tensor) -> Any:
+                mean, deviation = pixels.new_tensor(rules["image_mean"]), pixels.new_tensor(rules["image_std"])
+                scaled = ((pixels * rules["rescale_factor"] - mean) / deviation).permute(2, 0, 1)
+                return self.connector(self.vision_model(scaled[None].to(self.vision_model.dtype)).last_hidden_state)[0]
+
+        with torch.device("meta"):
+            encoder = Encoder()
+        encoder.load_state_dict({name: weights[f"model.{name}"] for name in encoder.state_dict()}, assign=True)
+        return encoder

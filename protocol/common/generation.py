@@ -1,0 +1,190 @@
+"""The fields that every dialect's text generation request shares, and their translation to `core` types."""
+
+import re
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field, StringConstraints
+
+from slackwater.core.requests import GenerateRequest, Sampling
+from slackwater.protocol.common.body import Body, optional, validate
+from slackwater.protocol.common.field_errors import FieldPath, field_error, printable
+from slackwater.protocol.common.limits import MAX_INT32
+from slackwater.protocol.common.messages import Message, read_messages
+from slackwater.protocol.common.options import RequestOptions, ServingFields
+from slackwater.protocol.common.tools import (
+    MAX_TOOLS,
+    TOOL_CHOICE,
+    TOOLS,
+    ResponseFormat,
+    ToolChoice,
+    ToolDefinitions,
+    read_schema,
+    read_tools,
+)
+
+MAX_LOGPROBS = 20
+_MAX_STOPS = 16
+_MAX_BIASES = 1024
+# Dividing logits by less than this overflows, and sampling at it is greedy anyway.
+_MIN_TEMPERATURE = 1e-5
+_TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,8}")
+
+# Fields that would change the output, so that ignoring one would mislead. Each lists its no-op values, which are
+# accepted.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "grammar": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "json_schema": (),
+    "lora": (),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "modalities": (["text"],),
+    "prediction": (),
+    "prompt_logprobs": (),
+    "stop_token_ids": ([],),
+    "structured_outputs": (),
+    "suffix": ("",),
+    "use_beam_search": (False,),
+    "web_search_options": (),
+}
+
+
+_Stop = Annotated[str, StringConstraints(min_length=1, max_length=256)]
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = optional("true or false; true adds a last chunk with the usage")
+
+
+class GenerationBody(ServingFields):
+    max_tokens: int | None = optional(
+        "a whole number from 1 to 2,147,483,647; without it, the answer runs until it ends or fills the context",
+        ge=1,
+        le=MAX_INT32,
+    )
+    temperature: float | None = optional("a number from 0 to 2; the default is 1", ge=0, le=2)
+    top_p: float | None = optional("a number from 0 to 1", ge=0, le=1)
+    top_k: int | None = optional("a whole number from 1 to 2,147,483,647, or 0 or -1 for no limit", ge=-1, le=MAX_INT32)
+    presence_penalty: float | None = optional("a number from -2 to 2", ge=-2, le=2)
+    frequency_penalty: float | None = optional("a number from -2 to 2", ge=-2, le=2)
+    repetition_penalty: float | None = optional("a number from 0.01 to 2; 1 changes nothing", ge=0.01, le=2)
+    logit_bias: dict[str, Any] | None = optional(
+        f"an object that maps at most {_MAX_BIASES:,} token ids to numbers from -100 to 100", max_length=_MAX_BIASES
+    )
+    seed: int | None = optional("a whole number that fits in 64 bits")
+    n: int | None = optional("a whole number from 1 to 16", ge=1, le=16)
+    stop: _Stop | Annotated[list[_Stop], Field(fail_fast=True)] | None = optional(
+        f"a string of 1 to 256 characters, or a list of at most {_MAX_STOPS} such strings"
+    )
+    ignore_eos: bool | None = optional("true or false; true keeps generating past the end-of-text token")
+    stream: bool | None = optional("true or false; true answers with server-sent events")
+    stream_options: StreamOptions | None = optional('an object such as {"include_usage": true}')
+    response_format: ResponseFormat | None = optional('an object such as {"type": "json_object"}')
+
+    @property
+    def request_options(self) -> RequestOptions:
+        return super().request_options._replace(stream=bool(self.stream))
+
+    def sampling(
+        self, at: FieldPath, *, logprobs: int | None, max_tokens: int | None = None, default_temperature: float = 1.0
+    ) -> Sampling:
+        temperature = default_temperature if self.temperature is None else self.temperature
+        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        if len(stop) > _MAX_STOPS:
+            raise field_error((*at, "stop"), f"has {len(stop):,} strings; send at most {_MAX_STOPS}")
+        return Sampling(
+            # A top_p of 0 keeps only the likeliest token, which is greedy sampling.
+            temperature=0.0 if temperature < _MIN_TEMPERATURE or self.top_p == 0 else temperature,
+            top_p=self.top_p or 1.0,
+            top_k=self.top_k if self.top_k and self.top_k > 0 else None,
+            presence_penalty=self.presence_penalty or 0.0,
+            frequency_penalty=self.frequency_penalty or 0.0,
+            repetition_penalty=self.repetition_penalty or 1.0,
+            logit_bias=_biases(self.logit_bias, (*at, "logit_bias")) if self.logit_bias else {},
+            seed=self.seed,
+            n=self.n or 1,
+            max_tokens=max_tokens or self.max_tokens,
+            stop=stop,
+            ignore_eos=bool(self.ignore_eos),
+            logprobs=logprobs,
+        )
+
+
+class ChatFields(GenerationBody):
+    max_completion_tokens: int | None = optional(
+        "a whole number from 1 to 2,147,483,647; it wins over `max_tokens`", ge=1, le=MAX_INT32
+    )
+    logprobs: bool | None = optional("true or false; true reports each token's log probability")
+    top_logprobs: int | None = optional(
+        f"a whole number from 0 to {MAX_LOGPROBS}; how many alternatives to report per token", ge=0, le=MAX_LOGPROBS
+    )
+    tools: ToolDefinitions | None = optional(TOOLS, max_length=MAX_TOOLS)
+    tool_choice: ToolChoice | None = optional(TOOL_CHOICE)
+    parallel_tool_calls: bool | None = optional("true or false; false allows one call in an answer")
+    reasoning_effort: str | None = optional('a string; the chat template gets it, and "none" turns thinking off')
+    chat_template_kwargs: dict[str, Any] | None = optional('an object such as {"enable_thinking": false}')
+
+    def chat(self, messages: list[Message], at: FieldPath, default_temperature: float = 1.0) -> GenerateRequest:
+        plain, images = read_messages(messages, at)
+        kwargs = dict(self.chat_template_kwargs or {})
+        if "chat_template" in kwargs:
+            raise field_error((*at, "chat_template_kwargs", "chat_template"), "is not supported; leave it out")
+        if self.reasoning_effort == "none":
+            kwargs.setdefault("enable_thinking", False)
+        elif self.reasoning_effort:
+            kwargs.setdefault("reasoning_effort", self.reasoning_effort)
+        return GenerateRequest(
+            messages=plain,
+            sampling=self.chat_sampling(at, default_temperature),
+            tools=read_tools(self.tools, self.tool_choice, self.parallel_tool_calls, at),
+            schema=read_schema(self.response_format, at),
+            images=images,
+            template_kwargs=kwargs or None,
+        )
+
+    def chat_sampling(self, at: FieldPath, default_temperature: float = 1.0) -> Sampling:
+        if self.top_logprobs and not self.logprobs:
+            raise field_error((*at, "top_logprobs"), "needs `logprobs`; set that to true")
+        return self.sampling(
+            at,
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            max_tokens=self.max_completion_tokens,
+            default_temperature=default_temperature,
+        )
+
+
+G = TypeVar("G", bound=GenerationBody)
+
+
+def validate_generation(model: type[G], value: Any, at: FieldPath = ()) -> G:
+    if isinstance(value, dict):
+        refuse_unsupported(value, at)
+    return validate(model, value, at)
+
+
+def refuse_unsupported(fields: dict[str, Any], at: FieldPath) -> None:
+    for name, value in fields.items():
+        if name in _UNSUPPORTED and value is not None and value not in _UNSUPPORTED[name]:
+            raise field_error((*at, name), "is not supported; leave it out")
+
+
+def _biases(biases: dict[str, Any], at: FieldPath) -> dict[int, float]:
+    for key, bias in biases.items():
+        # One spelling per id: "7" and "07" would be the same key twice.
+        if not _TOKEN_ID.fullmatch(key):
+            raise field_error(at, f'has the key `{printable(key)}`; use token ids in plain digits, such as "50"')
+        if type(bias) not in (int, float) or not -100 <= bias <= 100:
+            raise field_error((*at, key), "must be a number from -100 to 100")
+    return {int(key): float(bias) for key, bias in biases.items()}

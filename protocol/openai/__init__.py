@@ -1,0 +1,1 @@
+"""OpenAI's API: completions, responses, files, batches and webhook endpoints."""

@@ -1,0 +1,85 @@
+"""OpenAI's chat and text completion requests."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from slackwater.core.requests import GenerateRequest
+from slackwater.protocol.common.body import optional, required
+from slackwater.protocol.common.field_errors import field_error
+from slackwater.protocol.common.generation import MAX_LOGPROBS, ChatFields, GenerationBody, validate_generation
+from slackwater.protocol.common.limits import MAX_INT32
+from slackwater.protocol.common.messages import MESSAGES, Messages
+from slackwater.protocol.common.options import RequestOptions
+from slackwater.protocol.common.tools import read_schema
+from slackwater.protocol.openai.models import MODEL
+
+_MAX_CHOICES = 128
+
+_NOT_EMPTY = Field(min_length=1, fail_fast=True)
+_Text = Annotated[str, Field(min_length=1)]
+_TokenIds = Annotated[list[Annotated[int, Field(ge=0, le=MAX_INT32)]], _NOT_EMPTY]
+
+
+class ChatCompletionRequest(ChatFields):
+    model: str = required(MODEL)
+    messages: Messages = required(MESSAGES, min_length=1)
+
+
+class CompletionRequest(GenerationBody):
+    model: str = required(MODEL)
+    prompt: _Text | _TokenIds | Annotated[list[_Text], _NOT_EMPTY] | Annotated[list[_TokenIds], _NOT_EMPTY] = required(
+        "a string or a list of token ids, or a list of either, with none empty; it skips the chat template"
+    )
+    logprobs: int | None = optional(
+        f"a whole number from 0 to {MAX_LOGPROBS}; how many alternatives to report per token", ge=0, le=MAX_LOGPROBS
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class ParsedCompletion:
+    """A parsed chat or text completion request. Choice `i` of request `r` has the index `r * n + i`."""
+
+    model: str
+    requests: list[GenerateRequest]
+    request_options: RequestOptions
+    include_usage: bool
+
+    @property
+    def choices(self) -> int:
+        return sum(request.sampling.n for request in self.requests)
+
+
+def parse_chat(value: Any) -> ParsedCompletion:
+    body = validate_generation(ChatCompletionRequest, value)
+    if value.get("image") is not None:
+        raise field_error(("image",), "works only on `ai/run`; send an `image_url` part in a message")
+    return _completion(body, [body.chat(body.messages, ())])
+
+
+def parse_completion(value: Any) -> ParsedCompletion:
+    body = validate_generation(CompletionRequest, value)
+    for name in ("tools", "image", "chat_template_kwargs"):
+        if value.get(name):
+            raise field_error((name,), "needs a chat; use /v1/chat/completions")
+    sampling, schema = body.sampling((), logprobs=body.logprobs), read_schema(body.response_format, ())
+    one_prompt = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
+    prompts: list[Any] = [body.prompt] if one_prompt else list(body.prompt)
+    if (choices := len(prompts) * sampling.n) > _MAX_CHOICES:
+        problem = f"times `n` makes {choices:,} choices; ask for at most {_MAX_CHOICES}, or queue them as a batch"
+        raise field_error(("prompt",), problem)
+    requests = [
+        GenerateRequest(text=prompt, sampling=sampling, schema=schema)
+        if isinstance(prompt, str)
+        else GenerateRequest(token_ids=prompt, sampling=sampling, schema=schema)
+        for prompt in prompts
+    ]
+    return _completion(body, requests)
+
+
+def _completion(body: ChatCompletionRequest | CompletionRequest, requests: list[GenerateRequest]) -> ParsedCompletion:
+    if body.options and body.options.queueRequest:
+        raise field_error(("options", "queueRequest"), "works only on `ai/run`; submit the request there")
+    include_usage = bool(body.stream_options and body.stream_options.include_usage)
+    return ParsedCompletion(body.model, requests, body.request_options, include_usage)

@@ -1,0 +1,75 @@
+"""The requests and responses of `/v1/embeddings` and `/v1/rerank`."""
+
+import base64
+from typing import Annotated, Any, Literal
+
+from msgspec import Struct
+
+from slackwater.core.requests import EncodeRequest
+from slackwater.core.results import PoolingOutput
+from slackwater.protocol.common.body import optional, required, validate
+from slackwater.protocol.common.limits import MAX_INT32
+from slackwater.protocol.common.pooling import COUNT, MAX_TEXTS, TEXT_LIST_LIMITS, TEXTS, PoolingFields
+from slackwater.protocol.openai.completion_objects import TokenUsage
+from slackwater.protocol.openai.models import MODEL
+
+
+class EmbeddingRequest(PoolingFields):
+    model: str = required(MODEL)
+    input: str | Annotated[list[str], TEXT_LIST_LIMITS] = required(
+        f"{TEXTS} (token ids belong to another tokenizer: in LangChain, set check_embedding_ctx_length=False)"
+    )
+    encoding_format: Literal["float", "base64"] | None = optional('"float" or "base64"')
+    dimensions: int | None = optional(f"{COUNT}; vectors are cut to it and normalized", ge=1, le=MAX_INT32)
+
+
+class RerankRequest(PoolingFields):
+    model: str = required(MODEL)
+    query: str = required("a string")
+    documents: Annotated[list[str], TEXT_LIST_LIMITS] = required(f"a list of 1 to {MAX_TEXTS:,} strings")
+    top_n: int | None = optional(f"{COUNT}; how many of the best to keep", ge=1, le=MAX_INT32)
+
+
+def parse_embedding(value: Any) -> tuple[EmbeddingRequest, EncodeRequest]:
+    body = validate(EmbeddingRequest, value)
+    texts, truncate = (body.input,) if isinstance(body.input, str) else tuple(body.input), bool(body.truncate_inputs)
+    return body, EncodeRequest(texts, None, body.pooling, truncate, None, body.dimensions, body.encoding_format or "")
+
+
+def parse_rerank(value: Any) -> tuple[RerankRequest, EncodeRequest]:
+    body = validate(RerankRequest, value)
+    return body, EncodeRequest(tuple(body.documents), body.query, body.pooling, bool(body.truncate_inputs), body.top_n)
+
+
+class Embedding(Struct, tag_field="object", tag="embedding"):
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingList(Struct, tag_field="object", tag="list"):
+    data: list[Embedding]
+    model: str
+    usage: TokenUsage
+
+
+def embedding_list(model: str, output: PoolingOutput) -> EmbeddingList:
+    packed = output.form == "base64"
+    vectors: Any = [base64.b64encode(vector).decode() for vector in output.vectors] if packed else output.floats()
+    return EmbeddingList([Embedding(*pair) for pair in enumerate(vectors)], model, TokenUsage.of(output.usage))
+
+
+class Relevance(Struct):
+    index: int
+    relevance_score: float
+
+
+class Ranking(Struct):
+    """The documents' scores, best first."""
+
+    results: list[Relevance]
+    model: str
+    usage: TokenUsage
+
+
+def ranking(model: str, output: PoolingOutput) -> Ranking:
+    return Ranking([Relevance(*pair) for pair in output.scores], model, TokenUsage.of(output.usage))

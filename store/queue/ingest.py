@@ -1,0 +1,225 @@
+"""Stores a submitted batch: chunk by chunk behind a staging state, so that no lock is held for long."""
+
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from slackwater.core.addresses import parse_url
+from slackwater.core.errors import Kind, RequestError
+from slackwater.core.events import EventType
+from slackwater.store import tables
+from slackwater.store.accounts.keys import key_digest, require_budget
+from slackwater.store.codec import encode_request, encode_text
+from slackwater.store.database import Database, Now, StoreUnavailable, advisory_lock, insert_columns, upsert
+from slackwater.store.queue.batches import to_batch
+from slackwater.store.queue.doorbell import Doorbell
+from slackwater.store.queue.prefixes import PrefixOrder
+from slackwater.store.queue.retention import abandon
+from slackwater.store.tables import IS_OPEN, PENDING, STAGING, account_turns, batches, models, payloads, ranges
+from slackwater.store.types import Batch, BatchStatus, Idempotency, Key, NewItem, OpenAIOrigin, Webhook
+from slackwater.store.webhooks.endpoints import check_webhook_secret
+from slackwater.store.webhooks.outbox import announce
+
+CHUNK_ROWS = 1000
+CHUNK_BYTES = 2 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    table: sa.Table
+    columns: Mapping[str, Sequence[Any]]
+    full: bool
+
+
+class Ingest:
+    def __init__(self, database: Database, doorbell: Doorbell) -> None:
+        self._database = database
+        self._doorbell = doorbell
+
+    def submit(
+        self,
+        key: Key,
+        model: str,
+        items: Iterable[NewItem],
+        *,
+        requested_model: str | None = None,
+        idempotency: Idempotency | None = None,
+        webhook: Webhook | None = None,
+        pause: Callable[[], None] = lambda: None,
+        reserve_bytes: int = 0,
+        task: str = "generate",
+        origin: OpenAIOrigin | None = None,
+    ) -> Batch:
+        """Queue a batch, whole or not at all. `model` is a catalogue name; `requested_model`, the client's name for it.
+
+        `items` is read once, and may raise. `pause` runs between chunks, outside any transaction. A repeated
+        idempotency key gives the first batch again, or `Kind.CONFLICT` if the digest differs. It raises
+        `StoreFull` rather than leave less than `reserve_bytes` free, which accepted work needs for its results.
+        """
+        if webhook:
+            parse_url(webhook.url)
+            if webhook.secret is not None:
+                check_webhook_secret(webhook.secret)
+        if idempotency:
+            with self._database.read() as connection:
+                if earlier := earlier_batch(connection, key, idempotency):
+                    return earlier
+        require_budget(key)
+        header = {
+            **new_header(key, origin),
+            "model": model,
+            "requested_model": requested_model or model,
+            "task": task,
+            "webhook_url": webhook.url if webhook else None,
+            "webhook_secret": webhook.secret if webhook else None,
+        }
+        order = PrefixOrder()
+        staged: int | None = None
+        unwritten: list[Chunk] = []
+        try:
+            for chunk in chunks_of(items, order):
+                self._database.require_free(reserve_bytes)
+                unwritten.append(chunk)
+                if chunk.full:
+                    with self._database.write() as connection:
+                        check_queue_cap(connection, key, len(order))
+                        staged = _stage(connection, staged, header, unwritten)
+                    unwritten.clear()
+                    self._database.yield_write_lock()
+                    pause()
+            # A small batch gets this far without a write, and costs one transaction.
+            with self._database.write() as connection:
+                if idempotency:
+                    # The key is taken only now, so a submit that died half way never blocks its own retry.
+                    advisory_lock(connection, f"idempotency {key.account}")
+                    if earlier := earlier_batch(connection, key, idempotency):
+                        return earlier
+                check_queue_cap(connection, key, len(order))
+                batch = publish(
+                    connection,
+                    _stage(connection, staged, header, unwritten),
+                    len(order),
+                    idempotency_columns(idempotency),
+                )
+            staged = None
+        finally:
+            if staged is not None:
+                # If this fails too, `Retention.expire` finds the staged batch by its age.
+                with suppress(StoreUnavailable), self._database.write() as connection:
+                    abandon(connection, batches.c.public_id == header["public_id"], batches.c.state == STAGING)
+        self._doorbell.ring(model)
+        return batch
+
+
+def new_header(key: Key, origin: OpenAIOrigin | None) -> dict[str, Any]:
+    header: dict[str, Any] = {
+        "public_id": str(uuid.uuid4()),
+        "account": key.account,
+        "key_id": key.id,
+        "trusted": key.admin,
+    }
+    if origin:
+        header |= {
+            "api": origin.api,
+            "details": origin.details,
+            "deadline": origin.window_s and Now() + origin.window_s,
+        }
+    return header
+
+
+def idempotency_columns(idempotency: Idempotency | None) -> dict[str, bytes]:
+    return {"idempotency_key": key_digest(idempotency.key), "body_digest": idempotency.digest} if idempotency else {}
+
+
+def chunks_of(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[Chunk]:
+    """The payloads as they come, then the item rows, whose order is known only once every payload has been seen."""
+    rows: list[tuple[int, bytes | None, bytes]] = []
+    size = 0
+
+    def of_payloads(*, full: bool) -> Chunk:
+        return Chunk(
+            payloads, dict(zip(("number", "external_reference", "body"), zip(*rows, strict=True), strict=True)), full
+        )
+
+    for number, item in enumerate(items):
+        try:
+            body = encode_request(item.request)
+        except UnicodeEncodeError:
+            message = f"Item {number} holds half of a UTF-16 surrogate pair; send whole Unicode characters."
+            raise RequestError(Kind.INVALID_REQUEST, message, f"requests[{number}]") from None
+        reference = None if item.external_reference is None else encode_text(item.external_reference)
+        order.add(body)
+        rows.append((number, reference, body))
+        size += len(body) + len(reference or b"")
+        if len(rows) == CHUNK_ROWS or size >= CHUNK_BYTES:
+            yield of_payloads(full=True)
+            rows, size = [], 0
+    if rows:
+        yield of_payloads(full=False)
+    numbers = order.numbers()
+    if not numbers:
+        raise RequestError(Kind.INVALID_REQUEST, "`requests` is empty; send at least one request.", "requests")
+    for start in range(0, len(numbers), CHUNK_ROWS):
+        part = numbers[start : start + CHUNK_ROWS]
+        columns = {"position": range(start, start + len(part)), "number": part}
+        yield Chunk(tables.items, columns, full=len(part) == CHUNK_ROWS)
+
+
+def check_queue_cap(connection: sa.Connection, key: Key, more: int) -> None:
+    if key.max_queued_items is None:
+        return
+    advisory_lock(connection, f"cap {key.id}")
+    queued = connection.scalar(sa.select(sa.func.sum(PENDING)).where(IS_OPEN, batches.c.key_id == key.id)) or 0
+    if queued + more > key.max_queued_items:
+        limit = f"This key may have {key.max_queued_items:,} items queued and has {queued:,}"
+        raise RequestError(Kind.OVER_QUOTA, f"{limit}; send fewer, or wait for some to finish.")
+
+
+def _stage(connection: sa.Connection, batch: int | None, header: dict[str, Any], chunks: list[Chunk]) -> int:
+    if batch is None:
+        create = batches.insert().values(state=STAGING, staged_at=Now(), created_at=Now(), **header)
+        batch = int(connection.execute(create.returning(batches.c.id)).scalar_one())
+    else:
+        touch = batches.update().where(batches.c.id == batch, batches.c.state == STAGING).values(staged_at=Now())
+        if not connection.execute(touch).rowcount:
+            raise RequestError(Kind.UNAVAILABLE, "The submit stalled for too long and was dropped; send it again.")
+    for chunk in chunks:
+        insert_columns(connection, chunk.table, {"batch": [batch] * len(chunk.columns["number"]), **chunk.columns})
+    return batch
+
+
+def publish(connection: sa.Connection, batch: int, total: int, columns: Mapping[str, Any]) -> Batch:
+    row = connection.execute(
+        batches.update()
+        .where(batches.c.id == batch)
+        .values(
+            state=BatchStatus.QUEUED.value,
+            total=total,
+            staged_at=None,
+            **columns,
+        )
+        .returning(batches)
+    ).one()
+    owner = {"model": row.model, "account": row.account}
+    connection.execute(upsert(connection, account_turns).on_conflict_do_nothing(), owner)
+    # The batch joins the back of its account's queue, so a stream of new batches cannot starve an old one.
+    turn = connection.scalar(sa.select(models.c.turn).where(models.c.name == row.model)) or 0
+    connection.execute(ranges.insert(), {**owner, "batch": batch, "start": 0, "stop": total, "turn": turn})
+    announce(connection, row, EventType.QUEUED)
+    return to_batch(row)
+
+
+def earlier_batch(connection: sa.Connection, key: Key, idempotency: Idempotency) -> Batch | None:
+    row = connection.execute(
+        sa.select(batches).where(
+            batches.c.account == key.account, batches.c.idempotency_key == key_digest(idempotency.key)
+        )
+    ).first()
+    if row and row.body_digest != idempotency.digest:
+        message = "This Idempotency-Key was already used for a different request; send a new key."
+        raise RequestError(Kind.CONFLICT, message, "Idempotency-Key")
+    return to_batch(row) if row else None

@@ -1,0 +1,129 @@
+"""Batches as an operator sees them: every account's, with each item's input."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from slackwater.core.errors import Failure, Kind, RequestError
+from slackwater.core.requests import Request
+from slackwater.store.codec import decode_outcome, decode_request, decode_text
+from slackwater.store.database import Database
+from slackwater.store.queue.batches import find_batch, items_between, to_batch, unfinished_failure, visible_batches
+from slackwater.store.queue.ingest import Ingest
+from slackwater.store.tables import IS_LEASED, IS_OPEN, accounts, batches, items, payloads, results
+from slackwater.store.types import Batch, BatchStatus, Idempotency, Key, NewItem, Outcome, Webhook
+
+Filter = Literal["open", "queued", "running", "succeeded", "failed", "cancelled", "with_failures"]
+
+_ENDED_WHOLE = (batches.c.state == BatchStatus.ENDED.value) & (batches.c.cancelled == 0)
+_FILTERS: dict[Filter, sa.ColumnElement[bool]] = {
+    "open": IS_OPEN,
+    "queued": IS_OPEN & (batches.c.state == BatchStatus.QUEUED.value),
+    "running": IS_OPEN & (batches.c.state == BatchStatus.RUNNING.value),
+    "succeeded": _ENDED_WHOLE & (batches.c.succeeded > 0),
+    "failed": _ENDED_WHOLE & (batches.c.succeeded == 0),
+    "cancelled": batches.c.cancelled > 0,
+    "with_failures": batches.c.failed > 0,
+}
+_PAGE_ROWS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    index: int
+    external_reference: str | None
+    request: Request | Failure
+    outcome: Outcome | None
+    running: bool
+
+
+class Inspection:
+    def __init__(self, database: Database, ingest: Ingest) -> None:
+        self._database = database
+        self._ingest = ingest
+
+    def get(self, batch_id: str) -> Batch:
+        with self._database.read() as connection:
+            return to_batch(find_batch(connection, None, batch_id))
+
+    def search(
+        self, limit: int, *, text: str = "", status: Filter | None = None, model: str = "", after: str | None = None
+    ) -> list[Batch]:
+        """Newest first. `text` is the start of a batch's or a key's id, or part of an account's or a model's name."""
+        query = visible_batches(None).order_by(batches.c.id.desc()).limit(limit)
+        if status:
+            query = query.where(_FILTERS[status])
+        if model:
+            query = query.where(batches.c.model == model)
+        if text:
+            named = sa.select(accounts.c.id).where(accounts.c.name.icontains(text, autoescape=True))
+            query = query.where(
+                batches.c.public_id.startswith(text.lower(), autoescape=True)
+                | batches.c.key_id.startswith(text.lower(), autoescape=True)
+                | batches.c.account.in_(named)
+                | batches.c.requested_model.icontains(text, autoescape=True)
+            )
+        with self._database.read() as connection:
+            if after is not None:
+                query = query.where(batches.c.id < find_batch(connection, None, after).id)
+            return [to_batch(row) for row in connection.execute(query)]
+
+    def items(
+        self, batch_id: str, start: int, limit: int, only: Literal["failed", "running"] | None = None
+    ) -> list[Item]:
+        """The batch's items in the order in which they were submitted, from the index `start`."""
+        with self._database.read() as connection:
+            batch = find_batch(connection, None, batch_id)
+            # `+ 0` keeps the query planner off the primary key, by which it would read every item of the batch.
+            running = set(connection.scalars(sa.select(items.c.number).where(IS_LEASED, items.c.batch + 0 == batch.id)))
+            spans = [(start, min(start + limit, batch.total) - 1)]
+            if only == "running":
+                spans = [(number, number) for number in sorted(running) if number >= start][:limit]
+            elif only == "failed":
+                failed = (results.c.failed == sa.true(), results.c.batch == batch.id, results.c.number >= start)
+                numbers = sa.select(results.c.number).where(*failed).order_by(results.c.number).limit(limit)
+                spans = [(number, number) for number in connection.scalars(numbers)]
+            columns = (payloads.c.number, payloads.c.external_reference, payloads.c.body, results.c.body)
+            rows: list[Any] = [
+                row for span in spans for row in connection.execute(items_between(batch.id, *span, *columns))
+            ]
+        return [
+            Item(
+                index=number,
+                external_reference=None if reference is None else decode_text(reference),
+                request=decode_request(request),
+                outcome=decode_outcome(result) if result else unfinished_failure(batch) if batch.cancelled else None,
+                running=number in running,
+            )
+            for number, reference, request, result in rows
+        ]
+
+    def retry(self, batch_id: str, reserve_bytes: int) -> Batch:
+        """Queue an ended batch's failed and cancelled items as a new one. Asked again, it gives the same new batch."""
+        with self._database.read() as connection:
+            batch = find_batch(connection, None, batch_id)
+        if batch.ended_at is None or not (batch.failed or batch.cancelled):
+            raise RequestError(
+                Kind.CONFLICT, "Only a batch that has ended with failed or cancelled items can be retried."
+            )
+
+        def unanswered() -> Iterator[NewItem]:
+            start = 0
+            while page := self.items(batch_id, start, _PAGE_ROWS, None if batch.cancelled else "failed"):
+                for item in page:
+                    if isinstance(item.outcome, Failure) and not isinstance(item.request, Failure):
+                        yield NewItem(item.request, item.external_reference)
+                start = page[-1].index + 1
+
+        return self._ingest.submit(
+            Key(batch.key_id, batch.account, admin=batch.trusted),
+            batch.model,
+            unanswered(),
+            requested_model=batch.requested_model,
+            idempotency=Idempotency(f"\0retry {batch_id}", b""),  # No header can hold a NUL.
+            webhook=Webhook(batch.webhook_url, batch.webhook_secret) if batch.webhook_url else None,
+            reserve_bytes=reserve_bytes,
+            task=batch.task,
+        )

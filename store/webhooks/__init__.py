@@ -1,0 +1,1 @@
+"""Webhook endpoints, the outbox of events, and the log of deliveries."""

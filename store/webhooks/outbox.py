@@ -1,0 +1,241 @@
+"""Events, and one delivery of each to each of its receivers. Due times live here, never in the broker."""
+
+import uuid
+from collections import Counter
+from typing import Any
+
+import sqlalchemy as sa
+
+from slackwater.core.addresses import parse_url
+from slackwater.core.errors import Failure
+from slackwater.core.events import ENDPOINT_EVENTS, Event, EventType
+from slackwater.store.accounts.keys import default_webhook_secret
+from slackwater.store.codec import decode_failure, encode_outcome
+from slackwater.store.database import Database, Now, advisory_lock
+from slackwater.store.tables import attempts, batches, deliveries, endpoints, events
+from slackwater.store.types import Delivery, DeliveryAttempt, DeliveryLease, DeliveryState, EndReason
+
+PULLED = "queue://"
+EVENT_COLUMNS = (
+    *(events.c[name] for name in ("type", "failure", "created_at")),
+    *(batches.c[name] for name in ("account", "requested_model", "public_id", "task")),
+)
+_IS_DUE = deliveries.c.due_at <= Now()
+_ANY_DUE = sa.select(sa.exists().where(_IS_DUE))
+_IN_FLIGHT = sa.select(deliveries.c.receiver).where(
+    deliveries.c.state.in_((DeliveryState.HANDED_OUT.value, DeliveryState.SENDING.value)), ~_IS_DUE
+)
+
+
+def announce(connection: sa.Connection, batch: sa.Row[Any], kind: EventType, failure: Failure | None = None) -> None:
+    """Write an event and its deliveries, inside the transaction that makes the event true."""
+    targets = [
+        (endpoint.id, endpoint.url or pulled_url(endpoint.queue), endpoint.secret, endpoint.trusted)
+        for endpoint in connection.execute(sa.select(endpoints).where(endpoints.c.account == batch.account))
+        if kind in endpoint.event_types
+        and not endpoint.disabled
+        and endpoint.model in (None, batch.model, batch.requested_model)
+    ]
+    if batch.webhook_url is not None:
+        secret = batch.webhook_secret or default_webhook_secret(connection, batch.account)
+        targets.append((batch_subscription_id(batch.public_id), batch.webhook_url, secret, batch.trusted))
+    write_event(connection, batch, kind, failure, targets)
+
+
+def announce_end(
+    connection: sa.Connection, batch: sa.Row[Any], failure: Failure | None = None, *, cut_short: bool = False
+) -> None:
+    """`failure` is set when no item succeeded, or when the batch ended early."""
+    announce(connection, batch, EventType.FAILED if failure else EventType.SUCCEEDED, failure)
+    if batch.api == "batch":
+        outcome = {EndReason.INVALID.value: "failed", None: "completed"}.get(batch.ending, batch.ending)
+        announce(connection, batch, EventType(f"batch.{outcome}"))
+    elif batch.api == "response":
+        outcome = "failed" if failure else "incomplete" if cut_short else "completed"
+        announce(
+            connection, batch, EventType(f"response.{'cancelled' if batch.ending == EndReason.CANCELLED else outcome}")
+        )
+
+
+def pulled_url(queue: str) -> str:
+    return f"{PULLED}{queue}"
+
+
+def to_event(row: Any) -> Event:
+    """The event in a row of `EVENT_COLUMNS`. A test event keeps the type that it imitates in its batch's `task`."""
+    kind = EventType(row.task if row.type == EventType.TEST and row.task in ENDPOINT_EVENTS else row.type)
+    failure = decode_failure(row.failure) if row.failure else None
+    return Event(kind, row.account, row.requested_model, row.public_id, row.created_at, failure)
+
+
+def batch_subscription_id(batch_id: str) -> str:
+    """The subscription id for deliveries to a submit's own `webhook_url`. An endpoint's deliveries use its id."""
+    return uuid.UUID(batch_id).hex
+
+
+def write_event(
+    connection: sa.Connection,
+    batch: sa.Row[Any],
+    kind: EventType,
+    failure: Failure | None,
+    targets: list[tuple[str, str, str, bool]],
+) -> None:
+    event = connection.execute(
+        events.insert().values(created_at=Now()).returning(events.c.id),
+        {"batch": batch.id, "type": kind.value, "failure": encode_outcome(failure)[1] if failure else None},
+    ).scalar_one()
+    for subscription, url, secret, trusted in targets:
+        connection.execute(
+            deliveries.insert().values(route_to(batch.account, url)),
+            {
+                "webhook_id": "msg_" + uuid.uuid4().hex,
+                "event": event,
+                "subscription": subscription,
+                "secret": secret,
+                "trusted": trusted,
+            },
+        )
+
+
+def route_to(account: str, url: str) -> dict[str, Any]:
+    """The column values that make a delivery due now at `url`, which is an HTTP address or a pull queue."""
+    pulled = url.startswith(PULLED)
+    place = url if pulled else "{0.host} {0.port}".format(parse_url(url))
+    return {
+        "state": DeliveryState.WAITING.value,
+        "url": url,
+        # With the account in it, one account's slow path on a shared host holds up no other account.
+        "receiver": f"{account} {place}",
+        "offered_at" if pulled else "due_at": Now(),
+        "due_at" if pulled else "offered_at": None,
+    }
+
+
+class Outbox:
+    """A delivery that is handed out or being sent falls due again if nothing more is heard of it."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def hand_out(self, *, in_flight: int, per_receiver: int, valid_s: float) -> list[DeliveryLease]:
+        """Leases on due deliveries, oldest first, within both caps. With none to give, it writes nothing."""
+        with self._database.read() as connection:
+            if not connection.scalar(_ANY_DUE) or not _choose(connection, in_flight, per_receiver):
+                return []
+        with self._database.write() as connection:
+            advisory_lock(connection, "deliveries")
+            chosen = _choose(connection, in_flight, per_receiver)
+            rows = connection.execute(
+                deliveries.update()
+                .where(deliveries.c.id.in_(list(chosen)), _IS_DUE)
+                .values(state=DeliveryState.HANDED_OUT.value, token=deliveries.c.token + 1, due_at=Now() + valid_s)
+                .returning(deliveries.c.id, deliveries.c.token)
+            ).all()
+        return [DeliveryLease(row.id, row.token, chosen[row.id] == DeliveryState.HANDED_OUT) for row in sorted(rows)]
+
+    def begin(self, lease: DeliveryLease, *, lease_s: float) -> DeliveryAttempt | None:
+        """Use the lease up. None if it was used before or has been replaced, so a repeated task sends nothing."""
+        with self._database.write() as connection:
+            delivery = connection.execute(
+                _update_leased(lease, DeliveryState.HANDED_OUT)
+                .values(state=DeliveryState.SENDING.value, attempts=deliveries.c.attempts + 1, due_at=Now() + lease_s)
+                .returning(deliveries)
+            ).first()
+            if delivery is None:
+                return None
+            connection.execute(attempts.insert().values(delivery=lease.delivery, token=lease.token, at=Now()))
+            # An endpoint's secret may have been rotated since the event.
+            old_secret = sa.case((endpoints.c.old_secret_until > Now(), endpoints.c.old_secret))
+            current = sa.select(endpoints.c.secret, old_secret, endpoints.c.queue)
+            found = connection.execute(current.where(endpoints.c.id == delivery.subscription)).first()
+            *secrets, queue = found or (delivery.secret, None)
+            row = connection.execute(
+                sa.select(*EVENT_COLUMNS, Now().label("now"))
+                .join_from(events, batches)
+                .where(events.c.id == delivery.event)
+            ).one()
+        return DeliveryAttempt(
+            webhook_id=delivery.webhook_id,
+            number=delivery.attempts,
+            age_s=row.now - row.created_at,
+            event=to_event(row),
+            subscription=delivery.subscription,
+            url=delivery.url,
+            secrets=tuple(filter(None, secrets)),
+            trusted=delivery.trusted,
+            is_test=row.type == EventType.TEST,
+            to_queue=queue is not None,
+        )
+
+    def record_response(self, lease: DeliveryLease, outcome: str, excerpt: bytes, seconds: float) -> None:
+        """Store the receiver's response to an attempt, even if the lease has been replaced meanwhile."""
+        attempt = attempts.update().where(attempts.c.delivery == lease.delivery, attempts.c.token == lease.token)
+        with self._database.write() as connection:
+            connection.execute(attempt.values(outcome=outcome, excerpt=excerpt, seconds=seconds))
+
+    def delivered(self, lease: DeliveryLease, outcome: str) -> None:
+        self._settle(lease, DeliveryState.DELIVERED, outcome, None)
+
+    def retry(self, lease: DeliveryLease, outcome: str, *, after_s: float) -> None:
+        self._settle(lease, DeliveryState.WAITING, outcome, Now() + after_s)
+
+    def give_up(self, lease: DeliveryLease, outcome: str) -> None:
+        self._settle(lease, DeliveryState.FAILED, outcome, None)
+
+    def deliveries(self, account: str, batch_id: str) -> list[Delivery]:
+        """What has become of a batch's webhooks, oldest first."""
+        query = (
+            sa.select(deliveries, events.c.type)
+            .select_from(deliveries.join(events).join(batches))
+            .where(batches.c.account == account, batches.c.public_id == batch_id)
+            .order_by(deliveries.c.id)
+        )
+        with self._database.read() as connection:
+            return [
+                Delivery(
+                    row.webhook_id,
+                    EventType(row.type),
+                    DeliveryState(row.state),
+                    row.attempts,
+                    row.due_at,
+                    row.last_outcome,
+                )
+                for row in connection.execute(query)
+            ]
+
+    def _settle(
+        self, lease: DeliveryLease, state: DeliveryState, outcome: str, due_at: sa.ColumnElement[float] | None
+    ) -> None:
+        with self._database.write() as connection:
+            connection.execute(
+                _update_leased(lease, DeliveryState.SENDING).values(
+                    state=state.value, last_outcome=outcome, due_at=due_at
+                )
+            )
+
+
+def _update_leased(lease: DeliveryLease, state: DeliveryState) -> sa.Update:
+    return deliveries.update().where(
+        deliveries.c.id == lease.delivery, deliveries.c.token == lease.token, deliveries.c.state == state.value
+    )
+
+
+def _choose(connection: sa.Connection, in_flight: int, per_receiver: int) -> dict[int, str]:
+    """Due deliveries' ids and states. Each pass leaves out the receivers that are full, whatever their backlog."""
+    busy: Counter[str] = Counter(connection.scalars(_IN_FLIGHT))
+    chosen: dict[int, str] = {}
+    while (room := in_flight - busy.total()) > 0:
+        full = [receiver for receiver, count in busy.items() if count >= per_receiver]
+        rows = connection.execute(
+            sa.select(deliveries.c.id, deliveries.c.receiver, deliveries.c.state)
+            .where(_IS_DUE, deliveries.c.receiver.not_in(full), deliveries.c.id.not_in(list(chosen)))
+            .order_by(deliveries.c.due_at)
+            .limit(room)
+        ).all()
+        for row in rows:
+            if busy[row.receiver] < per_receiver:
+                busy[row.receiver] += 1
+                chosen[row.id] = row.state
+        if len(rows) < room:
+            break
+    return chosen

@@ -1,0 +1,131 @@
+"""The GPU's runner, graphs and sampling: on a GPU if there is one, and otherwise over `tests.support.cuda`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from slackwater.core.models import Controls, Device
+from slackwater.core.requests import Tier
+from slackwater.engine.execution.gpu import graphs, timeline
+from slackwater.engine.execution.gpu.loading import start_runner
+from slackwater.engine.execution.gpu.model_runner import GpuModelRunner
+from slackwater.engine.execution.gpu.sampler import start_sampling
+from slackwater.engine.execution.sampler import sample
+from slackwater.engine.messages import Load
+from slackwater.engine.models.checkpoint import fetch
+from slackwater.engine.models.loader import WeightLoader
+from slackwater.kernels.gpu import backend
+from slackwater.kernels.gpu.backend import TritonKernels
+from slackwater.kernels.reference import ReferenceKernels
+from tests.engine.harness import Rig, sequence
+from tests.engine.tiny import TINY, save_tiny
+from tests.support.cuda import CUDA, DEVICE, ON_GPU, CudaOnCpu, spare_the_interpreter
+
+SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    monkeypatch.setattr(graphs, "_PIECE_BYTES", 1)
+    if not ON_GPU:
+        spare_the_interpreter(monkeypatch.setattr)
+
+    def start(model="qwen3-yarn", cuda=CUDA, buckets=(2, 4), **load):
+        family, _, options = TINY[model]
+        checkpoint = fetch(save_tiny(tmp_path, family, torch.float16, options | SMALL), device="cuda")
+        reference = ReferenceKernels(DEVICE, torch.float16 if ON_GPU else torch.float32)
+        load = replace(Load(checkpoint, Path(), kv_cache_mb=1), **load)
+        return start_runner(load, WeightLoader(checkpoint.folder, DEVICE), reference, Device("cuda"), cuda, buckets, 2)
+
+    return start
+
+
+@pytest.mark.parametrize("model", ["qwen3-yarn", "mistral-window"])
+def test_a_tiny_model_generates_what_transformers_does(start, tmp_path, model):
+    """Eager prefill, padded graphs of decodes and prefill together, and a sync arrival between two graphs."""
+    runner = start(model)
+    assert runner.graphs is not None
+    rig, tokens = Rig(runner, blocks=runner.blocks, largest=48), np.random.default_rng(0).integers(0, 203, 60).tolist()
+    sequences = [
+        sequence(0, tokens[:45], 5, logprobs=0),
+        sequence(1, tokens[:32] + tokens[50:52], 3, logprobs=0),
+        sequence(2, tokens[57:], 2, Tier.SYNC, logprobs=0),
+    ]
+    rig.post(Controls(slack=0), *sequences[:2])
+    rig.turn(2)
+    rig.post(sequences[2], after_polls=2)
+    rig.turn()
+    assert rig.scheduler.suspended is not None
+    rig.drain()
+    assert rig.finished[1].cached_tokens == 32 and runner.clock() > 0
+
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    for one in sequences:
+        with torch.inference_mode():
+            expected = theirs(torch.tensor([one.tokens[:-1]])).logits[0, one.prompt_length - 1 :].log_softmax(1)
+        chosen = expected[range(len(expected)), rig.tokens[one.id]]
+        tolerance = 5e-2 if ON_GPU else 1e-3
+        np.testing.assert_allclose(chosen, expected.max(1).values, atol=tolerance)
+        np.testing.assert_allclose([each.logprob for each in rig.samples[one.id]], chosen, atol=tolerance)
+
+
+def test_a_kernel_that_disagrees_or_cannot_run_gives_way_to_the_reference(start, monkeypatch, caplog):
+    monkeypatch.setattr(TritonKernels, "swiglu", lambda self, x, matrix: x.new_zeros(len(x), len(matrix) // 2))
+    assert type(start().model.kernels) is ReferenceKernels
+    assert "DISAGREE with the reference on this GPU (swiglu)" in caplog.text
+    monkeypatch.setattr(backend, "launch", None)
+    assert not isinstance(start(), GpuModelRunner)
+    assert "CANNOT RUN" in caplog.text
+
+
+def test_graphs_that_read_stale_inputs_are_not_used(start, monkeypatch, caplog):
+    load = graphs.Graphs._load
+
+    def load_once(self, staged):
+        if self._owner is None:
+            load(self, staged)
+        self._owner = staged
+
+    monkeypatch.setattr(graphs.Graphs, "_load", load_once)
+    runner = start(buckets=[2])
+    assert isinstance(runner, GpuModelRunner) and runner.graphs is None
+    assert "graphs" in caplog.text and "DISAGREE" in caplog.text
+
+
+def test_the_cache_gets_the_memory_that_the_largest_step_leaves(start):
+    def cache_bytes(peak_bytes):
+        runner = start(cuda=CudaOnCpu(10 << 20, peak_bytes), kv_cache_mb=None, gpu_kernels="reference")
+        return sum(cache.nbytes for cache in runner.caches) / 2**20
+
+    assert [cache_bytes(0), cache_bytes(2 << 20)] == pytest.approx([9, 5], abs=0.05)
+
+
+def test_the_host_stays_only_a_few_pieces_ahead_of_a_queued_step():
+    line, held = timeline.Timeline(CUDA), []
+    timeline.exhaust(line.paced(held.append(len(line._spans)) for _ in range(20)))
+    assert max(held) == timeline.AHEAD - 1
+
+
+def test_sampling_on_the_device_chooses_what_the_host_would():
+    rules = [
+        {},
+        {"temperature": 1.0},
+        {"temperature": 0.3, "top_k": 3, "logprobs": 2},
+        {"temperature": 2.0, "top_p": 0.7, "logprobs": 0},
+        {"temperature": 1.0, "top_k": 10, "top_p": 0.8, "repetition_penalty": 2.0},
+        {"temperature": 1.0, "top_k": 999, "presence_penalty": 2.0, "frequency_penalty": 1.0, "logit_bias": {7: 3.0}},
+        {"logit_bias": {5: 100.0}, "logprobs": 5},
+    ]
+    sequences = [sequence(0, range(9), 1, seed=seed, **rule) for seed in range(40) for rule in rules]
+    for one in sequences:
+        one.tokens += [7, 7, 11]
+    logits = torch.randn(len(sequences), 50, generator=torch.Generator().manual_seed(0)) * 2
+    logits[1, 4], logits[8, 6] = torch.inf, torch.nan
+    for ours, row, one in zip(start_sampling(logits.to(DEVICE), sequences)(), logits.numpy(), sequences, strict=True):
+        expected = sample(row, one)
+        assert (ours.token_id, ours.logprob) == (expected.token_id, pytest.approx(expected.logprob, abs=1e-4))
+        assert dict(ours.top) == pytest.approx(dict(expected.top), abs=1e-4)

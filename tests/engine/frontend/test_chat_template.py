@@ -1,0 +1,145 @@
+"""Templates and grammars, on the real tokenizer with each family's markers and a template in its manner."""
+
+import json
+import threading
+from dataclasses import replace
+from itertools import product
+
+import jsonschema
+import numpy as np
+import pytest
+import transformers
+
+from slackwater.core.errors import RequestError
+from slackwater.core.requests import GenerateRequest, Tier, Tool, Tools
+from slackwater.core.results import Delta
+from slackwater.core.settings import FIRST_RUN_MODEL
+from slackwater.engine.execution.grammar import GrammarCompiler
+from slackwater.engine.execution.sampler import sample
+from slackwater.engine.frontend.schemas import json_rule, schema_problem
+from slackwater.engine.frontend.tokenizer import Tokenizer
+from slackwater.engine.frontend.tool_formats import ToolFormat
+from slackwater.engine.models.checkpoint import fetch
+from tests.engine.harness import Rig, sequence
+from tests.support.services import wait_for
+
+CALL = {
+    ToolFormat.HERMES: '<tool_call>\n{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}\n</tool_call>',
+    ToolFormat.LLAMA: '{{ raise_exception("one") if loop.length > 1 }}'
+    '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
+    ToolFormat.MISTRAL_LIST: '{{ raise_exception("id") if c.id | length != 9 }}[TOOL_CALLS] [{{ f | tojson }}]',
+    ToolFormat.MISTRAL_NAMED: "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
+}
+TEMPLATE = (
+    "{{ tools | tojson }}{% for m in messages %}{{ m.role }}: {{ m.content }}{% for c in m.tool_calls %}"
+    "{% set f = c.function %}CALL{% endfor %}{% endfor %}"
+    "{% if enable_thinking is false %}<think></think>{% elif forced %}<think>\n{% endif %}"
+)
+SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
+TOOLS = Tools((Tool("count", "Counts sheep.", SCHEMA), Tool('odd "one"', "", SCHEMA)))
+HISTORY = [
+    {"role": "user", "content": "Hi"},
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "x", "function": {"name": "count", "arguments": '{"n": 1}'}}] * 2,
+    },
+    *[{"role": "tool", "tool_call_id": "x", "content": "Seven."}] * 2,
+]
+
+
+@pytest.fixture(scope="module", params=ToolFormat, ids=lambda form: form.name)
+def model(request, tmp_path_factory):
+    real, folder = fetch(FIRST_RUN_MODEL), tmp_path_factory.mktemp("model")
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(real.folder)
+    tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"], special_tokens=True)
+    if request.param is ToolFormat.HERMES:
+        tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    tokenizer.chat_template = TEMPLATE.replace("CALL", CALL[request.param])
+    tokenizer.save_pretrained(folder)
+    checkpoint = replace(
+        real, folder=folder, reasoning=True, config=replace(real.config, vocab_size=len(tokenizer) + 9)
+    )
+    return request.param, Tokenizer(checkpoint), GrammarCompiler(checkpoint), checkpoint.config.vocab_size
+
+
+def test_the_format_is_found_and_a_history_of_parallel_calls_is_written_in_it(model):
+    form, tokenizer, *_ = model
+    assert (tokenizer.chat.format, tokenizer.chat.knows_tools) == (form, True)
+    text = tokenizer.chat.render(GenerateRequest(HISTORY, tools=TOOLS))
+    assert text.count('{"n": 1}') == 2 and text.count("Counts sheep.") == 1
+
+
+def babble(model, request, seed, thought=""):
+    """What a model of random logits says under the request's grammar."""
+    _, tokenizer, guides, vocab_size = model
+    prompt, random = tokenizer.prepare(request, 999), np.random.default_rng(seed)
+    one = sequence(0, prompt.token_ids, 0)
+    one.guide = guides.guide(prompt.grammar)
+    one.tokens += tokenizer._codec.encode(thought).ids
+    while one.tokens[-1] not in tokenizer.eos_token_ids:
+        assert len(one.tokens) < one.prompt_length + 900
+        one.tokens.append(sample(random.random(vocab_size, np.float32), one).token_id)
+    assert one.guide.failure is None
+    text = tokenizer.decode(one.tokens[one.prompt_length :], markers=True)
+    reader = tokenizer.chat.reader(request, prompt.thinking)
+    return reader.read(Delta(0, text, finish_reason="stop")) if reader else Delta(0, text)
+
+
+@pytest.mark.parametrize("named", [None, 'odd "one"'])
+def test_a_forced_call_is_valid_whatever_the_model_would_rather_say(model, named):
+    tools = replace(TOOLS, required=True, named=named)
+    for seed in range(3):
+        answer = babble(model, GenerateRequest(HISTORY, tools=tools, template_kwargs={"enable_thinking": False}), seed)
+        assert (answer.finish_reason, answer.text) == ("tool_calls", "")
+        assert named is None or [call.name for call in answer.calls] == [named]
+        for call in answer.calls:
+            jsonschema.validate(json.loads(call.arguments), SCHEMA)
+
+
+@pytest.mark.parametrize(("kwargs", "thought"), [({}, "<think>Hm {.</think>"), ({"forced": True}, "Hm {.</think>")])
+def test_a_schema_binds_only_what_follows_the_thought(model, kwargs, thought):
+    answer = babble(model, GenerateRequest(HISTORY[:1], schema=SCHEMA, template_kwargs=kwargs), 0, thought)
+    assert answer.reasoning == "Hm {." and json.loads(answer.text)["n"] in (1, 2)
+
+
+def test_a_template_that_knows_no_tools_is_given_them_and_their_history_as_text():
+    chat = Tokenizer(fetch(FIRST_RUN_MODEL)).chat
+    text = chat.render(GenerateRequest(HISTORY, tools=TOOLS))
+    assert text.startswith("<|im_start|>system\nYou can call") and "Counts sheep." in text
+    assert text.count('<tool_call>\n{"name": "count", "arguments": {"n": 1}}') == 2
+    assert "user\n<tool_response>\nSeven.\n</tool_response>\n<tool_response>" in text
+    with pytest.raises(RequestError, match="cannot set `tokenize`"):
+        chat.render(GenerateRequest(HISTORY, template_kwargs={"tokenize": True}))
+
+
+def test_only_dates_that_exist_fit_the_date_formats():
+    checkpoint = fetch(FIRST_RUN_MODEL)
+    guides, encode = GrammarCompiler(checkpoint), Tokenizer(checkpoint)._codec.encode
+    dates = {"2024-02-29": True, "2000-02-29": True, "0001-12-31": True, "2023-02-28": True, "2023-11-30": True}
+    dates |= dict.fromkeys(["2023-02-29", "1900-02-29", "0000-01-01", "2023-04-31"], False)
+    for (date, exists), (kind, rest) in product(dates.items(), [("date", ""), ("date-time", "T10:00:00Z")]):
+        guide = guides.guide("start: " + json_rule({"type": "string", "format": kind}))
+        guide.allowed(encode(f'"{date}{rest}"').ids)
+        assert (guide.failure is None) == exists, date
+
+
+def test_a_grammar_that_is_still_compiling_holds_up_nobody():
+    compiled = threading.Event()
+    rig, slow = Rig(prepare=lambda _: compiled.wait(30)), sequence(0, range(5), 3, Tier.SYNC)
+    slow.grammar = "start: 'a'"
+    rig.post(slow, sequence(1, range(5), 3))
+    rig.turn(4)
+    assert list(rig.finished) == [1]
+    compiled.set()
+    wait_for(lambda: rig.turn() or 0 in rig.finished)
+
+
+@pytest.mark.parametrize("link", [lambda to: to, lambda to: {"type": "array", "items": to}, lambda to: {"anyOf": [to]}])
+def test_a_chain_of_references_is_refused_before_it_can_overflow_the_stack(link):
+    def chain(length):
+        links = {str(n): link({"$ref": f"#/$defs/{n + 1}"}) for n in range(length)}
+        return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+    problems = [schema_problem(chain(length)) for length in (100, 295, 395, 595, 5000)]
+    assert problems[0] == "" and "`$ref`" in problems[-1]

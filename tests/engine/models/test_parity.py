@@ -1,0 +1,118 @@
+"""Logits and greedy text against transformers, through the real scheduler, runner and kernels."""
+
+import json
+import shutil
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from slackwater.core.errors import StartupError
+from slackwater.core.models import Controls, Device
+from slackwater.core.requests import Tier
+from slackwater.core.settings import FIRST_RUN_MODEL
+from slackwater.engine.execution.model_runner import ModelRunner
+from slackwater.engine.models.checkpoint import fetch
+from slackwater.engine.models.llama import Llama
+from slackwater.engine.models.loader import WeightLoader
+from slackwater.kernels.cpu.backend import CpuKernels
+from slackwater.kernels.reference import ReferenceKernels
+from tests.engine.harness import Rig, sequence
+from tests.engine.tiny import TINY, save_tiny
+
+BLOCKS = 8
+KERNELS = {
+    "cpu": lambda: CpuKernels(2),
+    "reference": lambda: ReferenceKernels("cpu", torch.float32),
+}
+
+
+class RecordingRunner(ModelRunner):
+    def __init__(self, checkpoint, kernels):
+        super().__init__(Llama(checkpoint.config, WeightLoader(checkpoint.folder), kernels), BLOCKS, Device("cpu"))
+        self.seen = defaultdict(dict)
+        self.rows = 0
+
+    def logits(self, chunks):
+        logits = yield from super().logits(chunks)
+        self.rows += sum(chunk.rows for chunk in chunks)
+        for index, one in enumerate(chunk.sequence for chunk in chunks if chunk.sampled):
+            self.seen[one.id][len(one.tokens)] = logits[index].copy()
+        return logits
+
+
+def assert_parity(name, kernels, prompts, tolerance):
+    """Two queued requests share a prefix and are prefilled in chunks; then a sync one takes every block."""
+    checkpoint = fetch(name)
+    rig = Rig(RecordingRunner(checkpoint, kernels), blocks=BLOCKS, largest=27)
+    sequences = [sequence(0, prompts[0], 12), sequence(1, prompts[1], 12), sequence(2, prompts[2], 12, Tier.SYNC)]
+    rig.post(Controls(slack=1), *sequences[:2])
+    while len(rig.tokens[1]) < 4:
+        rig.turn()
+    rig.post(sequences[2], after_polls=3)
+    rig.drain()
+    assert rig.finished[1].cached_tokens == 64
+    assert rig.runner.rows > sum(len(one.tokens) for one in sequences), "nothing was evicted"
+
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    for one in sequences:
+        with torch.inference_mode():
+            expected = theirs(torch.tensor([one.tokens[:-1]])).logits[0, one.prompt_length - 1 :].numpy()
+        np.testing.assert_allclose(np.stack(list(rig.runner.seen[one.id].values())), expected, atol=tolerance)
+        assert rig.tokens[one.id] == expected.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("model", TINY)
+def test_each_family_matches_transformers(tmp_path, model, kernels):
+    tokens = np.random.default_rng(0).integers(0, 203, 400).tolist()
+    prompts = [tokens[:80], tokens[:70] + tokens[100:109], tokens[160:]]
+    assert_parity(save_tiny(tmp_path, *TINY[model]), KERNELS[kernels](), prompts, 5e-4)
+
+
+def test_the_real_model_matches_transformers():
+    encode = transformers.AutoTokenizer.from_pretrained(FIRST_RUN_MODEL).encode
+    tides = encode("The tide turns twice a day, and between ebb and flood the water stands still for a while. " * 4)
+    counting = encode(", ".join(map(str, range(100))))[:240]
+    prompts = [tides[:72] + encode("\nSailors call this"), tides[:72] + encode("\nThe capital of France"), counting]
+    assert_parity(FIRST_RUN_MODEL, CpuKernels(2), prompts, 1e-3)
+
+
+def test_on_a_cpu_batching_and_chunking_change_no_bit_of_a_sampled_answer(tmp_path):
+    checkpoint = fetch(save_tiny(tmp_path, *TINY["mistral-window"]))
+    runs = []
+    for largest, neighbours in ((200, 0), (13, 2)):
+        rig = Rig(RecordingRunner(checkpoint, CpuKernels(2)), blocks=BLOCKS, largest=largest)
+        rig.post(*(sequence(id, range(id, 20), 40) for id in range(1, 1 + neighbours)))
+        rig.post(sequence(0, range(90), 20, temperature=1.0, seed=7))
+        rig.drain()
+        runs.append(np.stack(list(rig.runner.seen[0].values())))
+    np.testing.assert_array_equal(*runs)
+
+
+def test_a_config_from_before_transformers_5_reads_the_same(tmp_path):
+    current = fetch(save_tiny(tmp_path, *TINY["llama-llama3"])).config
+    raw = json.loads((tmp_path / "config.json").read_text())
+    scaling = raw.pop("rope_parameters")
+    raw |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling, "torch_dtype": raw.pop("dtype")}
+    (tmp_path / "config.json").write_text(json.dumps(raw))
+    assert fetch(str(tmp_path)).config == current
+
+
+@pytest.mark.parametrize(
+    ("change", "sentence"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "architecture GPT2LMHeadModel"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"hidden_size": 5_760_000}, "GB for its weights"),
+        ({}, r"no model\*.safetensors"),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused_by_name(tmp_path, change, sentence):
+    shutil.copyfile(fetch(FIRST_RUN_MODEL).folder / "config.json", config := tmp_path / "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(StartupError, match=sentence):
+        fetch(str(tmp_path), device="cpu")

@@ -1,0 +1,297 @@
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from slackwater.core.models import BLOCK_TOKENS, Controls
+from slackwater.core.requests import Tier
+from slackwater.engine.messages import Abort
+from slackwater.engine.scheduling.block_manager import SESSION_S, BlockManager
+from slackwater.engine.scheduling.scheduler import Scheduler
+from tests.engine.harness import EarlyRunner, EchoRunner, Rig, expected_answer, sequence, step_times
+
+SYNC = Tier.SYNC
+
+
+def prompt(seed, length):
+    return [(seed * 7 + position * position) % 50 + 50 * seed for position in range(length)]
+
+
+class CrampedRunner(EchoRunner):
+    """Runs out of memory in the middle of any step of more than `room` rows."""
+
+    room = 1000
+
+    def step(self, chunks):
+        progress = super().step(chunks)
+        yield next(progress)
+        if sum(chunk.rows for chunk in chunks) > self.room:
+            raise MemoryError
+        return (yield from progress)
+
+
+def test_running_out_of_memory_makes_steps_smaller_for_a_while_and_costs_no_sequence():
+    rig = Rig(runner := CrampedRunner())
+    runner.room = 5
+    rig.post(*(sequence(id, prompt(id, 70), 9, tier) for id, tier in enumerate([Tier.BATCH, SYNC, Tier.BATCH])))
+    rig.drain()
+    assert [rig.tokens[id] for id in range(3)] == [expected_answer(prompt(id, 70), 9) for id in range(3)]
+    runner.room = 1000
+    rig.post(sequence(3, prompt(3, 8), 500))
+    rig.drain()
+    rig.post(sequence(4, prompt(4, 64), 1))
+    rig.drain()
+    assert runner.steps[-1] == [(4, 64)]
+
+
+def test_with_no_memory_at_all_a_sync_request_is_refused_and_a_queued_one_waits():
+    rig = Rig(runner := CrampedRunner())
+    runner.room = 0
+    rig.post(sequence(1, prompt(1, 40), 4), sequence(2, prompt(2, 40), 4, SYNC))
+    rig.turn(30)
+    assert (rig.refused, rig.tokens) == ([2], {})
+    runner.room = 1000
+    rig.drain()
+    assert rig.tokens == {1: expected_answer(prompt(1, 40), 4)}
+    assert rig.scheduler.cache.unused == 64
+
+
+@pytest.mark.parametrize("limit", [{"slots": 2, "blocks": 200}, {"slots": 8, "blocks": 128}], ids=["slots", "blocks"])
+def test_a_sync_request_starts_at_the_next_step_though_queued_work_holds_everything(limit):
+    rig = Rig(**limit, largest=512)
+    rig.post(sequence(1, prompt(1, 2000), 48), sequence(2, prompt(2, 2000), 48))
+    while len(rig.tokens[2]) < 20:
+        rig.turn()
+    rig.post(sequence(3, prompt(3, 64), 4, SYNC))
+    rig.turn()
+    assert rig.runner.steps[-1][0] == (3, 64)
+    rig.drain()
+    assert rig.tokens[2] == expected_answer(prompt(2, 2000), 48)
+    assert rig.finished[2].cached_tokens == 0
+
+
+def test_evicted_work_keeps_its_tokens_and_resumes_first():
+    rig = Rig(slots=1, blocks=4)
+    rig.post(*(sequence(id, prompt(id, 10), 100) for id in range(3)))
+    for id in range(10, 30):
+        rig.turn(10)
+        rig.post(sequence(id, prompt(id, 100), 2, SYNC))
+    rig.drain()
+    assert [id for id in rig.finished if id < 3] == [0, 1, 2]
+    assert rig.tokens[0] == expected_answer(prompt(0, 10), 100)
+
+
+@pytest.mark.parametrize(("slack", "most_rows"), [(0, 1), (0.05, 3), (0.5, 8)])
+def test_queued_tokens_join_a_sync_step_only_within_the_slack(slack, most_rows):
+    rig = Rig(blocks=400, slots=64)
+    rig.post(Controls(slack=slack), *(sequence(id, prompt(id, 2000), 5) for id in range(1, 201)))
+    rig.post(sequence(0, prompt(0, 64), 30, SYNC))
+    rig.turn(30)
+    assert 0 in rig.finished
+    assert rig.runner.steps[0] == [(0, 64)]
+    assert max(sum(count for _, count in step) for step in rig.runner.steps[1:]) == most_rows
+
+
+def test_a_queued_step_gives_way_between_layers_and_goes_on_where_it_stopped():
+    rig = Rig(slots=1)
+    rig.post(Controls(slack=0), sequence(1, prompt(1, 40), 1))
+    rig.post(sequence(2, prompt(2, 9), 1, SYNC), after_polls=1)
+    rig.turn()
+    assert (rig.runner.layers_run, rig.finished) == (1, {})
+    rig.drain()
+    assert list(rig.finished) == [2, 1]
+    assert rig.runner.layers_run == 2 * EchoRunner.LAYERS
+
+
+def test_a_pause_stops_queued_work_in_mid_step_and_sync_work_goes_on():
+    rig = Rig()
+    rig.post(sequence(1, prompt(1, 40), 3))
+    rig.post(Controls(paused=True), after_polls=1)
+    rig.post(sequence(2, prompt(2, 9), 3, SYNC), after_polls=5)
+    rig.turn(20)
+    assert (list(rig.finished), rig.tokens[1]) == ([2], [])
+    rig.post(Controls())
+    rig.drain()
+    assert rig.tokens[1] == expected_answer(prompt(1, 40), 3)
+
+
+def test_flex_goes_ahead_of_batch_items_that_hold_every_slot_and_behind_sync_work():
+    rig = Rig(slots=2)
+    rig.post(*(sequence(id, prompt(id, 8), 500) for id in range(4)))
+    rig.turn(3)
+    rig.post(sequence(4, prompt(4, 200), 2, Tier.FLEX), sequence(5, prompt(5, 100), 1, SYNC))
+    rig.turn(12)
+    assert list(rig.finished) == [5, 4]
+    assert rig.tokens[4] == expected_answer(prompt(4, 200), 2)
+
+
+def test_flex_calls_that_wait_for_a_slot_do_not_hold_up_batch_items():
+    rig = Rig(slots=2)
+    rig.post(*(sequence(id, prompt(id, 8), 500, Tier.FLEX) for id in range(4)), sequence(4, prompt(4, 8), 3))
+    rig.turn(5)
+    assert (list(rig.finished), set(rig.tokens)) == ([4], {0, 1, 4})
+
+
+def test_queued_work_yields_to_another_engine_on_the_device(tmp_path):
+    ours, theirs = Rig(board_dir=tmp_path), Rig(board_dir=tmp_path)
+    theirs.board.seat = 1  # seats are locks, which one process cannot hold against itself
+    theirs.post(sequence(1, prompt(1, 9), 3, SYNC))
+    ours.post(sequence(1, prompt(1, 9), 1))
+    theirs.turn()
+    ours.turn(5)
+    assert ours.runner.steps == []
+    theirs.turn(3)
+    ours.turn()
+    assert 1 in ours.finished
+    assert ours.board.busy_s == theirs.board.busy_s > 0
+
+
+def test_a_prefix_is_computed_once_when_its_requests_arrive_together():
+    rig = Rig(slots=16, largest=100)
+    shared = prompt(0, 5 * BLOCK_TOKENS)
+    rig.post(*(sequence(id, shared + prompt(id, 7), 1) for id in range(1, 11)))
+    rig.drain()
+    assert sum(count for step in rig.runner.steps for _, count in step) == len(shared) + 10 * 7
+    assert [rig.finished[id].cached_tokens for id in range(1, 11)] == [0] + [len(shared)] * 9
+
+
+def test_one_account_never_hits_the_cache_of_another():
+    rig = Rig()
+    for id, salt in enumerate([b"a", b"b", b"a"]):
+        rig.post(sequence(id, prompt(0, 70), 1, salt=salt))
+        rig.drain()
+    assert [token.cached_tokens for token in rig.finished.values()] == [0, 0, 64]
+
+
+class Clocked:
+    """The scheduler alone, on a clock that follows its own table."""
+
+    def __init__(self, controls, blocks=16, slots=4):
+        self.scheduler = Scheduler(BlockManager(blocks), step_times(), slots)
+        self.scheduler.controls = controls
+        self.now = 0.0
+
+    def step(self):
+        plan = self.scheduler.plan(self.now)
+        seconds = self.scheduler.times.predict_s(plan.shape)
+        self.now += seconds
+        self.scheduler.spent(plan, seconds)
+        self.scheduler.commit(plan, [0 for chunk in plan.chunks if chunk.sampled])
+        return plan, seconds
+
+    def run(self, *sequences):
+        for one in sequences:
+            self.scheduler.add(one)
+        while self.scheduler.sync or self.scheduler.queued:
+            self.step()
+
+
+@pytest.mark.parametrize(("quiet_s", "cached_tokens"), [(0, 4 * BLOCK_TOKENS), (SESSION_S + 1, 0)])
+def test_queued_work_spares_the_prefix_of_a_live_session(quiet_s, cached_tokens):
+    rig = Clocked(Controls())
+    rig.run(sequence(0, prompt(0, 130), 1, SYNC))
+    rig.now += quiet_s
+    rig.run(*(sequence(id, prompt(id, 150), 4) for id in range(1, 9)))
+    rig.run(again := sequence(9, prompt(0, 140), 1, SYNC))
+    assert again.cached_tokens == cached_tokens
+
+
+@pytest.mark.parametrize("min_share", [0, 0.05, 0.2])
+def test_under_endless_sync_load_the_queue_gets_its_minimum_share_after_the_wait(min_share):
+    rig = Clocked(Controls(slack=0, min_share=min_share, max_wait_s=100), blocks=28, slots=1)
+    rig.scheduler.add(item := sequence(0, prompt(9999, 40), 600))
+    queued_s, first_at, rows = 0, None, 0
+    while rig.now < 2100:
+        if len(rig.scheduler.sync) < 2:
+            rig.scheduler.add(sequence(1, prompt(int(rig.now), 200), 20, SYNC))
+        plan, seconds = rig.step()
+        if plan.holds(item):
+            queued_s, first_at, rows = queued_s + seconds, first_at or rig.now, rows + plan.shape.rows
+    assert queued_s / 2000 == pytest.approx(min_share, rel=0.05)
+    assert first_at is None or 100 <= first_at < 120
+    assert rows == item.computed, "its KV was kept, so nothing was computed twice"
+
+
+def test_the_minimum_share_outlasts_short_pauses_and_the_gaps_between_items():
+    controls = Controls(slack=0, max_wait_s=100)
+    rig, queued_s = Clocked(controls), 0
+    for step in range(2000):
+        rig.scheduler.controls = replace(controls, paused=step % 50 == 0)
+        if not rig.scheduler.sync:
+            rig.scheduler.add(sequence(1, [1], 20, SYNC))
+        if not rig.scheduler.queued and step % 3 == 0:
+            rig.scheduler.add(sequence(0, [2], 3))
+        plan, seconds = rig.step()
+        queued_s += seconds * plan.forced
+    assert queued_s / rig.now > 0.04
+
+
+requests = st.tuples(
+    st.sampled_from([SYNC, Tier.BATCH, Tier.BATCH]),
+    st.sampled_from([b"a", b"a", b"b"]),
+    st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 13, 32, 64])), min_size=1, max_size=3),
+    st.integers(1, 60),
+)
+controls = st.builds(
+    Controls,
+    paused=st.sampled_from([False, False, True]),
+    slack=st.sampled_from([0, 0.05, 3]),
+    min_share=st.sampled_from([0, 0.3]),
+    max_wait_s=st.just(0),
+)
+events = st.tuples(requests | requests | controls | st.builds(Abort, st.integers(0, 20)), *[st.integers(0, 4)] * 2)
+
+
+@pytest.mark.parametrize("runner", [EchoRunner, EarlyRunner])
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.lists(events, min_size=5, max_size=30), st.integers(8, 20), st.integers(1, 5), st.sampled_from([8, 50, 200]))
+def test_any_traffic_finishes_correctly_with_sync_first_and_no_block_lost(runner, events, blocks, slots, largest):
+    rig = Rig(runner(), blocks=blocks, slots=slots, largest=largest)
+    scheduler, plan_step, sent, aborted = rig.scheduler, rig.scheduler.plan, {}, set()
+
+    def checked_plan(*args, **kwargs):
+        plan = plan_step(*args, **kwargs)
+        users = Counter(block for one in scheduler.sync + scheduler.queued for block in one.blocks)
+        assert users == {index: block.users for index, block in enumerate(scheduler.cache.blocks) if block.users}
+        assert len(users) + scheduler.cache.unused == blocks
+        written = [b for one, _ in (plan.chunks if plan else ()) for b in one.blocks[one.computed // BLOCK_TOKENS :]]
+        assert all(users[block] == 1 for block in written)
+        assert plan is None or plan.shape.rows <= largest
+        if scheduler.sync and not scheduler._share.starved:
+            assert plan.sync_shape.rows, "a sync request waits while the device does something else"
+            limit_s = scheduler.times.predict_s(plan.sync_shape) * (1 + scheduler.controls.slack)
+            assert scheduler.times.predict_s(plan.shape) <= limit_s
+        return plan
+
+    scheduler.plan = checked_plan
+    for id, (event, after_polls, turns) in enumerate(events):
+        if isinstance(event, Abort):
+            aborted.add(event.sequence_id)
+        elif not isinstance(event, Controls):
+            tier, salt, pieces, new_tokens = event
+            sent[id] = [token for piece in pieces for token in prompt(*piece)], new_tokens
+            event = sequence(id, *sent[id], tier, salt)
+        rig.post(event, after_polls=after_polls)
+        rig.turn(turns)
+    rig.post(Controls(), after_polls=5)
+    rig.drain()
+
+    assert scheduler.cache.unused == blocks
+    for id in sent.keys() - aborted:
+        assert rig.tokens[id] == expected_answer(*sent[id])
+        assert rig.finished[id].cached_tokens < len(sent[id][0])
+
+
+def test_a_step_is_planned_during_the_one_before_and_dropped_for_a_sync_arrival_or_a_stop():
+    rig, answer = Rig(EarlyRunner()), expected_answer(range(5), 9)
+    stopping = sequence(1, range(5), 9)
+    stopping.stop_token_ids = frozenset({answer[2]})
+    rig.post(Controls(slack=0), sequence(0, range(31), 9), stopping)
+    rig.turn()
+    assert [chunk.sequence.id for chunk in rig.engine._ready.plan.chunks] == [0, 1]
+    rig.post(sequence(2, range(3), 1, Tier.SYNC))
+    rig.drain()
+    assert rig.runner.steps[1:5] == [[(2, 3)], [(0, 1), (1, 1)], [(0, 1), (1, 1)], [(0, 1)]]
+    assert (rig.tokens[0], rig.tokens[1]) == (expected_answer(range(31), 9), answer[:3])

@@ -1,0 +1,240 @@
+"""A backend whose answers the prompt dictates, for tests of everything above the engine.
+
+One word is one token, and the answer echoes the prompt (the last message, for a chat). With `ignore_eos` the echo
+repeats up to `max_tokens`. These words act when the answer reaches them:
+
+    !block   wait until `release()`
+    !fail    fail this request
+    !die     kill the engine
+
+Thoughts and tool calls in an answer are read as Qwen writes them. A text's vector is its length and then 0.5, and its
+score is its length.
+
+`worker_thread` runs a real worker over it in this process. `python -m tests.support.scripted` runs one as a process of
+its own, set up by the usual SLACKWATER_* variables, and prints "ready" once it is registered. There, each token takes
+SCRIPTED_TOKEN_S seconds.
+"""
+
+import asyncio
+import itertools
+import os
+import re
+import signal
+import socket
+import struct
+import threading
+from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import aclosing, contextmanager
+from dataclasses import replace
+
+from slackwater.cli.config import load_settings
+from slackwater.core.errors import Kind, RequestError
+from slackwater.core.logs import start_logging
+from slackwater.core.models import Capabilities, Controls, Device, ModelInfo
+from slackwater.core.requests import EncodeRequest, GenerateRequest, Tier
+from slackwater.core.results import Delta, PoolingOutput, TokenLogprob, Usage
+from slackwater.core.settings import Settings
+from slackwater.engine.frontend.output_parser import OutputParser
+from slackwater.engine.frontend.tool_formats import Thinking, ToolFormat
+from slackwater.store import Store
+from slackwater.workers.backends.interface import Backend, BackendStatus
+from slackwater.workers.gate.policy import Probe, Reading
+from slackwater.workers.main import EngineDied, run_worker
+
+_POLL_S = 0.005
+
+
+def prompt_of(request: GenerateRequest) -> str:
+    if isinstance(request, EncodeRequest):
+        return request.texts[0]
+    if request.messages is not None:
+        return request.messages[-1]["content"]
+    if request.text is not None:
+        return request.text
+    return " ".join(map(str, request.token_ids))
+
+
+def tokens_of(text: str) -> list[str]:
+    """Words, each with the space before it. Joined, they are the text."""
+    return re.findall(r" *[^ ]+| +", text)
+
+
+def encoded(request: EncodeRequest) -> Delta:
+    usage, lengths = Usage(len(request.texts)), list(map(len, request.texts))
+    if request.query is not None:
+        return Delta(
+            usage=usage,
+            pooling_output=PoolingOutput(usage, scores=PoolingOutput.ranked(map(float, lengths), request.top_k)),
+        )
+    vectors = tuple(struct.pack("<2f", length, 0.5) for length in lengths)
+    return Delta(usage=usage, pooling_output=PoolingOutput(usage, vectors, (), request.pooling or "mean", request.form))
+
+
+class ScriptedBackend:
+    """Tests may read its fields, and call `release` and `kill`, from any thread."""
+
+    def __init__(
+        self,
+        name: str = "m",
+        *,
+        context_length: int = 8192,
+        slots: int = 4,
+        token_s: float = 0.0,
+        reply: Callable[[str], str] = lambda prompt: prompt,
+        **capabilities: object,
+    ) -> None:
+        self.model = ModelInfo(name, context_length, Capabilities(**capabilities))
+        self.device = Device("cpu")
+        self.slots = slots
+        self.token_s = token_s
+        self.reply = reply
+        self.controls = Controls()
+        self.healthy = True
+        self.stuck = False
+        self.seen: list[tuple[GenerateRequest, Tier, str]] = []
+        """Every request so far, with its tier and account."""
+        self.active = 0
+        """Requests inside the backend now, running or waiting for a slot."""
+        self.most_active = 0
+        self._queued_slots = asyncio.Semaphore(slots)
+        self._queued_tokens = 0
+        self._released = False
+        self._dead = False
+
+    @property
+    def prompts(self) -> list[str]:
+        return [prompt_of(request) for request, _, _ in self.seen]
+
+    def release(self) -> None:
+        self._released = True
+
+    def kill(self) -> None:
+        self._dead = True
+
+    async def generate(self, request: GenerateRequest, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+        self.seen.append((request, tier, account))
+        if isinstance(request, EncodeRequest):
+            await self._compute(request.texts[0], tier)
+            yield encoded(request)
+            return
+        thinking = Thinking.MAYBE if self.model.capabilities.reasoning else Thinking.NO
+        readers = [OutputParser(thinking, request.tools, ToolFormat.HERMES) for _ in range(request.choices)]
+        async with aclosing(self._echo(request, tier)) as deltas:
+            async for delta in deltas:
+                yield replace(readers[delta.index].read(delta), structured=request.schema is not None)
+
+    async def _echo(self, request: GenerateRequest, tier: Tier) -> AsyncGenerator[Delta, None]:
+        prompt_tokens = len(tokens_of(prompt_of(request)))
+        if prompt_tokens >= self.model.context_length:
+            message = f"The prompt has {prompt_tokens} tokens, but the context holds {self.model.context_length}."
+            raise RequestError(Kind.CONTEXT_LENGTH_EXCEEDED, message)
+        self.active += 1
+        self.most_active = max(self.most_active, self.active)
+        try:
+            async with self._queued_slots if tier is Tier.BATCH else asyncio.Lock():
+                sampling = request.sampling
+                script = tokens_of(self.reply(prompt_of(request)))
+                limit = min(sampling.max_tokens or self.model.context_length, self.model.context_length - prompt_tokens)
+                tokens = list(itertools.islice(itertools.cycle(script) if sampling.ignore_eos else script, limit))
+                for token in tokens:
+                    await self._compute(token.strip(), tier)
+                    logprobs = ()
+                    if sampling.logprobs is not None:
+                        logprobs = (TokenLogprob(token, -0.5, ((token, -0.5),)[: sampling.logprobs]),)
+                    for index in range(sampling.n):
+                        yield Delta(index, token, logprobs)
+                reason = "length" if sampling.ignore_eos or len(tokens) < len(script) else "stop"
+                usage = Usage(prompt_tokens, 0, len(tokens) * sampling.n)
+                for index in range(sampling.n):
+                    yield Delta(index, finish_reason=reason, usage=usage if index == sampling.n - 1 else None)
+        finally:
+            self.active -= 1
+
+    async def _compute(self, word: str, tier: Tier) -> None:
+        await asyncio.sleep(self.token_s)
+        while not self._dead and (
+            (word == "!block" and not self._released) or (tier is not Tier.SYNC and self.controls.paused)
+        ):
+            await asyncio.sleep(_POLL_S)
+        if word == "!die":
+            self.kill()
+        if self._dead:
+            raise RequestError(Kind.ENGINE_DIED, "The engine died.")
+        if word == "!fail":
+            raise RequestError(Kind.INTERNAL, "The script failed this request.")
+        self._queued_tokens += tier is Tier.BATCH
+
+    def apply_controls(self, controls: Controls) -> None:
+        self.controls = controls
+
+    def status(self) -> BackendStatus:
+        return BackendStatus(self.healthy and not self._dead, 0.0, self._queued_tokens, self.stuck)
+
+    async def died(self) -> None:
+        while not self._dead:
+            await asyncio.sleep(_POLL_S * 4)
+
+
+class ScriptedProbe:
+    """Reports `reading`, which a test may change."""
+
+    def __init__(self) -> None:
+        self.reading: Reading | None = Reading(0.0, 0.0)
+
+    def sample(self) -> Reading | None:
+        return self.reading
+
+    def memory(self) -> tuple[int, int] | None:
+        return None
+
+
+def worker_name(settings: Settings) -> str:
+    return f"{socket.gethostname()}/{settings.data_dir.name}"
+
+
+@contextmanager
+def worker_thread(
+    settings: Settings, store: Store, backend: ScriptedBackend, probe: Probe | None = None
+) -> Iterator[Future[None]]:
+    """A real worker over the backend, registered in the store by the time the block starts. Gives its outcome."""
+    ready, leave = threading.Event(), threading.Event()
+
+    async def work() -> None:
+        stop, name = asyncio.Event(), worker_name(settings)
+        working = asyncio.create_task(
+            run_worker(settings, name, store, backend, probe or ScriptedProbe(), stop, ready.set)
+        )
+        while not (leave.is_set() or working.done()):
+            await asyncio.wait([working], timeout=_POLL_S * 4)
+        stop.set()
+        await working
+
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(asyncio.run, work())
+        outcome.add_done_callback(lambda _: ready.set())
+        try:
+            ready.wait()
+            yield outcome
+        finally:
+            leave.set()
+    if not isinstance(outcome.exception(), EngineDied):
+        outcome.result()
+
+
+async def work_as_a_process(make_backend: Callable[[Settings], Backend]) -> None:
+    settings, stop = load_settings({}, os.environ), asyncio.Event()
+    start_logging(settings.log_format, "worker")
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    with Store.open(settings) as store:
+        backend, name = make_backend(settings), worker_name(settings)
+        await run_worker(settings, name, store, backend, ScriptedProbe(), stop, lambda: print("ready", flush=True))
+
+
+def main() -> None:
+    token_s = float(os.environ.get("SCRIPTED_TOKEN_S", 0))
+    asyncio.run(work_as_a_process(lambda given: ScriptedBackend(given.model[0], slots=given.slots, token_s=token_s)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,214 @@
+import asyncio
+import functools
+import re
+
+import pytest
+
+from slackwater.core.errors import Kind, RequestError
+from slackwater.core.models import Controls
+from slackwater.core.requests import EncodeRequest, GenerateRequest, Image, Sampling, Tier, Tool, Tools
+from slackwater.core.results import Usage, collect_output
+from slackwater.workers.backends.attached import admission
+from tests.workers.backends.attached.doubles import Embedder, Ollama, Sglang, Vllm, attached
+
+HI = [{"role": "user", "content": "Count now"}]
+
+
+def in_loop(test):
+    return functools.wraps(test)(lambda *args, **kwargs: asyncio.run(test(*args, **kwargs)))
+
+
+@pytest.fixture(autouse=True)
+def short_back_off(monkeypatch):
+    monkeypatch.setattr(admission, "_BACK_OFF_S", 0.02)
+
+
+def counting(tokens, n=1, **fields):
+    return GenerateRequest(**({"messages": HI} | fields), sampling=Sampling(max_tokens=tokens, n=n))
+
+
+def ask(backend, request, tier=Tier.BATCH, account="alice"):
+    async def answer():
+        return collect_output([delta async for delta in backend.generate(request, tier, account)])
+
+    return asyncio.create_task(answer())
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.002)
+
+
+def counted(tokens):
+    return "".join(f" {number}" for number in range(1, tokens + 1))
+
+
+@pytest.mark.parametrize("make", [Vllm, Sglang, lambda: Sglang(schedule_low_priority_values_first=True)])
+@in_loop
+async def test_queued_work_ranks_below_live_and_direct_and_each_account_has_a_salt(make):
+    async with attached(server := make()) as backend:
+        await ask(backend, counting(1), Tier.SYNC)
+        await ask(backend, counting(1), Tier.BATCH, "bob")
+    live, queued = server.bodies
+    assert server.outranks(live, queued) and server.outranks({}, queued)
+    assert live["cache_salt"] != queued["cache_salt"] and re.fullmatch("[0-9a-f]{64}", live["cache_salt"])
+
+
+@in_loop
+async def test_sglang_with_no_default_priority_gets_none_and_the_flag_is_advised():
+    async with attached(server := Sglang(default_priority_value=None)) as backend:
+        await ask(backend, counting(1))
+    assert not server.outranks(server.bodies[0], {}) and "--default-priority-value 0" in backend.info.advice[0]
+
+
+@pytest.mark.parametrize(
+    ("make", "fields", "can_resume"),
+    [
+        (Vllm, {}, True),
+        (Sglang, {"messages": None, "text": "Count now"}, True),
+        (Vllm, {"schema": {}}, False),
+        (Ollama, {}, False),
+    ],
+)
+@in_loop
+async def test_live_work_stops_a_queued_request_whose_answer_and_usage_do_not_show_it(make, fields, can_resume):
+    async with attached(server := make()) as backend:
+        backend.apply_controls(Controls(slack=0))
+        queued = ask(backend, counting(200, **fields))
+        for stop in (20, 40):
+            await until(lambda: backend.status().queued_tokens >= stop)  # noqa: B023
+            server.moving.clear()
+            live = ask(backend, counting(2), Tier.SYNC)
+            await until(lambda: [body["max_tokens"] for body in server.running] == [2])
+            server.moving.set()
+            await live
+        answer = await queued
+    assert (answer.choices[0].text, answer.usage) == (counted(200), Usage(2, 1, 200))
+    assert (server.bodies[-1]["max_tokens"] <= 160) == can_resume
+
+
+@pytest.mark.parametrize("make", [Vllm, Sglang])
+@in_loop
+async def test_direct_traffic_is_told_from_ours_by_the_gauges(make):
+    async with attached(server := make(), slots=4) as backend:
+        backend.apply_controls(Controls(slack=0))
+        queued = [ask(backend, counting(300)) for _ in range(3)]
+        await until(lambda: server.made > 450)
+        assert len(server.bodies) == 3
+        server.direct = 1
+        server.moving.clear()
+        await until(lambda: not server.running)
+        server.direct = 0
+        server.moving.set()
+        assert [answer.choices[0].text for answer in await asyncio.gather(*queued)] == [counted(300)] * 3
+
+
+@pytest.mark.parametrize("status", [429, 503, 500])
+@in_loop
+async def test_a_server_that_fails_everything_costs_no_item_and_refuses_live_requests(status):
+    async with attached(server := Vllm()) as backend:
+        tries = []
+        server.status = lambda body: tries.append(body) or status
+        queued = ask(backend, counting(3))
+        with pytest.raises(RequestError) as refusal:
+            await ask(backend, counting(1), Tier.SYNC)
+        await until(lambda: len(tries) > (9 if status == 500 else 4))
+        server.status = lambda _: 200
+        assert (await queued).choices[0].text == counted(3)
+    assert refusal.value.failure.kind is (Kind.INTERNAL if status == 500 else Kind.NO_CAPACITY)
+
+
+@in_loop
+async def test_a_hang_holds_the_item():
+    async with attached(server := Vllm(), hang_s=0.2) as backend:
+        server.moving.clear()
+        queued = ask(backend, counting(3))
+        await until(lambda: len(server.bodies) > 1)
+        server.moving.set()
+        assert (await queued).choices[0].text == counted(3)
+
+
+@pytest.mark.parametrize(("status", "kind"), [(400, Kind.INVALID_REQUEST), (500, Kind.INTERNAL)])
+@in_loop
+async def test_an_item_that_a_working_server_rejects_fails_alone(status, kind):
+    async with attached(server := Vllm()) as backend:
+        server.status = lambda body: status if body["max_tokens"] == 13 else 200
+        bad, good = await asyncio.gather(ask(backend, counting(13)), ask(backend, counting(3)), return_exceptions=True)
+    assert bad.failure.kind is kind and "not this one" in str(bad) and good.choices[0].text == counted(3)
+
+
+@in_loop
+async def test_tools_images_schemas_and_reasoning_pass_through():
+    def piece(index, **function):
+        return {"choices": [{"delta": {"tool_calls": [{"index": index, "id": f"c{index}", "function": function}]}}]}
+
+    server, tools = Vllm(), Tools((Tool("f", "", {}), Tool("g", "", {})), required=True, named="f")
+    server.script = [{"choices": [{"delta": {"reasoning": "Hm."}}]}, piece(0, name="f", arguments='{"a"')]
+    server.script += [
+        piece(0, arguments=": 1}"),
+        piece(1, name="g", arguments="{}"),
+        {"choices": [{"finish_reason": "stop"}]},
+    ]
+    history = [*HI, {"role": "assistant", "content": "", "tool_calls": [{"name": "f", "arguments": {"a": 0}}]}]
+    image = Image("data:image/png;base64,AAAA", 0, 5)
+    async with attached(server) as backend:
+        (choice,) = (
+            await ask(backend, counting(9, messages=history, tools=tools, schema={"type": "object"}, images=(image,)))
+        ).choices
+    assert (choice.reasoning, choice.finish_reason, choice.structured) == ("Hm.", "tool_calls", True)
+    assert [(call.id, call.name, call.arguments) for call in choice.calls] == [
+        ("c0", "f", '{"a": 1}'),
+        ("c1", "g", "{}"),
+    ]
+    (body,) = server.bodies
+    assert [part.get("text") or part["image_url"]["url"] for part in body["messages"][0]["content"]] == [
+        "Count",
+        image.url,
+        " now",
+    ]
+    assert body["messages"][1]["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"a": 0}'}
+    assert body["tool_choice"]["function"] == {"name": "f"} and body["response_format"]["json_schema"]["schema"] == {
+        "type": "object"
+    }
+
+
+@pytest.mark.parametrize("tier", Tier)
+@in_loop
+async def test_choices_share_one_prompt(tier):
+    async with attached(Vllm()) as backend:
+        answer = await ask(backend, counting(3, n=2), tier)
+    assert ([choice.text for choice in answer.choices], answer.usage) == ([counted(3)] * 2, Usage(2, 1, 6))
+
+
+@in_loop
+async def test_queued_texts_are_embedded_a_few_at_a_time_and_keep_their_order():
+    async with attached(server := Embedder()) as backend:
+        answer = await ask(backend, EncodeRequest(tuple("a" * length for length in range(40))))
+    assert [vector[0] for vector in answer.floats()] == list(range(40)) and answer.usage.prompt_tokens == 40
+    assert [len(body["input"]) for body in server.bodies[-3:]] == [16, 16, 8]
+
+
+@in_loop
+async def test_an_item_that_is_always_turned_away_holds_up_no_other():
+    async with attached(server := Vllm(), slots=1) as backend:
+        server.status = lambda body: 403 if body["max_tokens"] == 13 else 200
+        stuck = ask(backend, counting(13))
+        assert (await ask(backend, counting(3))).choices[0].text == counted(3) and stuck.cancel()
+
+
+@in_loop
+async def test_a_shared_cache_that_overflows_fails_no_item():
+    async with attached(server := Vllm()) as backend:
+        server.reason, server.status = (
+            "Context size has been exceeded.",
+            lambda _: 500 if len(server.running) > 1 else 200,
+        )
+        answers = await asyncio.gather(*(ask(backend, counting(30)) for _ in range(6)))
+    assert [answer.choices[0].text for answer in answers] == [counted(30)] * 6
+
+
+@in_loop
+async def test_a_raw_prompt_with_no_limit_may_fill_the_context():
+    async with attached(server := Vllm()) as backend:
+        server.token_s = 0
+        assert (await ask(backend, counting(None, messages=None, text="Count"))).usage.completion_tokens > 490

@@ -1,0 +1,139 @@
+"""The native backend over a real engine process and the real model."""
+
+import asyncio
+import json
+import socket
+import subprocess
+import sys
+from contextlib import aclosing
+
+import jsonschema
+import pytest
+
+from slackwater.core.errors import Kind, RequestError
+from slackwater.core.requests import GenerateRequest, Sampling, Tier
+from slackwater.core.results import Generation
+from slackwater.core.settings import FIRST_RUN_MODEL, Settings
+from slackwater.engine.models.checkpoint import fetch
+from slackwater.workers.backends.native.decoder import NativeBackend
+
+COUNTING = "1, 2, 3, 4, 5,"
+
+
+@pytest.fixture(scope="module")
+def native(tmp_path_factory):
+    ours, theirs = socket.socketpair()
+    with theirs:
+        code = f"from slackwater.engine.process import run; run({theirs.fileno()})"
+        engine = subprocess.Popen([sys.executable, "-c", code], pass_fds=[theirs.fileno()])
+    settings = Settings(data_dir=tmp_path_factory.mktemp("native"), device="cpu", threads=1, kv_cache_mb=12, slots=3)
+    with asyncio.Runner() as runner:
+        try:
+            yield runner, runner.run(NativeBackend.connect(ours, fetch(FIRST_RUN_MODEL), settings)), engine
+        finally:
+            engine.kill()
+            engine.wait()
+
+
+@pytest.fixture
+def ask(native):
+    runner, backend, _ = native
+
+    def ask(text=COUNTING, account="a", tier=Tier.SYNC, messages=None, **sampling):
+        sampling = Sampling(**{"temperature": 0, "max_tokens": 9} | sampling)
+        request = GenerateRequest(messages, None if messages else text, sampling=sampling)
+
+        async def collect():
+            return Generation.from_deltas([delta async for delta in backend.generate(request, tier, account)])
+
+        return runner.run(collect())
+
+    return ask
+
+
+def test_an_answer_ends_at_its_limit_its_stop_string_or_its_own_end(ask):
+    def ending(generation):
+        return generation.choices[0].text, generation.choices[0].finish_reason
+
+    assert ending(ask()) == (" 6, 7, 8,", "length")
+    assert ending(ask(stop=("7, 8", "never"))) == (" 6, ", "stop")
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    assert ending(ask(messages=chat, max_tokens=None)) == ("The capital of France is Paris.", "stop")
+    assert ask(messages=chat, max_tokens=20, ignore_eos=True).usage.completion_tokens == 20
+
+
+def test_seeded_choices_differ_from_each_other_and_repeat_in_either_tier(ask):
+    first, again = (
+        ask("Once upon a time", tier=tier, temperature=1.2, seed=5, n=4) for tier in (Tier.SYNC, Tier.BATCH)
+    )
+    assert first == again
+    assert len({choice.text for choice in first.choices}) == 4
+    assert (first.usage.prompt_tokens, first.usage.completion_tokens) == (4, 36)
+
+
+def test_logprobs_spell_the_answer(ask):
+    (choice,) = ask(logprobs=2).choices
+    assert "".join(entry.token for entry in choice.logprobs) == choice.text
+    assert all(entry.top[0] == (entry.token, entry.logprob) and len(entry.top) == 2 for entry in choice.logprobs)
+
+
+def test_cached_tokens_are_counted_per_account(ask):
+    assert [ask(" word" * 70, account, max_tokens=1).usage.cached_tokens for account in "xxy"] == [0, 64, 0]
+
+
+def test_a_reader_that_leaves_frees_its_slots(native, ask):
+    runner, backend, _ = native
+
+    async def leave():
+        sampling = Sampling(max_tokens=200, ignore_eos=True, n=backend.slots)
+        async with aclosing(backend.generate(GenerateRequest(text=COUNTING, sampling=sampling), Tier.BATCH, "a")) as s:
+            await anext(s)
+
+    before = backend.status().queued_tokens
+    runner.run(leave())
+    ask(tier=Tier.BATCH)
+    assert backend.status().queued_tokens - before < 300
+    status = backend.status()
+    assert status.kv_in_use == 0 < min(status.sync_s, status.queued_s, status.usage.prompt_tokens)
+
+
+def test_answers_keep_to_their_schemas_through_an_eviction(native):
+    """The cache holds 256 tokens, and the sync prompt takes nearly all of them."""
+    runner, backend, _ = native
+    schemas = [
+        {"type": "array", "items": {"type": "integer", "minimum": 10, "maximum": 99}, "minItems": 9, "maxItems": 9},
+        {
+            "properties": {"id": {"type": "string", "format": "date"}},
+            "required": ["id"],
+            "additionalProperties": False,
+            "type": "object",
+        },
+    ]
+
+    async def answer(schema):
+        request = GenerateRequest(text="JSON:", schema=schema, sampling=Sampling(seed=1, stop=(",",), ignore_eos=True))
+        deltas = []
+        async for delta in backend.generate(request, Tier.BATCH, "a"):
+            deltas.append(delta)
+            if len(deltas) == 4 and schema is schemas[0]:
+                flood = GenerateRequest(text=" sea" * 250, sampling=Sampling(max_tokens=1))
+                assert [each async for each in backend.generate(flood, Tier.SYNC, "b")]
+        return Generation.from_deltas(deltas).choices[0]
+
+    async def both():
+        return await asyncio.gather(*map(answer, schemas))
+
+    for schema, choice in zip(schemas, runner.run(both()), strict=True):
+        assert (choice.finish_reason, choice.structured) == ("stop", True)
+        jsonschema.validate(json.loads(choice.text), schema)
+
+
+def test_the_death_of_the_engine_reaches_every_reader(native, ask):
+    """Last, since it ends the shared engine."""
+    runner, backend, engine = native
+    runner.get_loop().call_later(0.2, engine.kill)
+    for _ in range(2):
+        with pytest.raises(RequestError) as death:
+            ask(max_tokens=4000, ignore_eos=True)
+        assert death.value.failure.kind is Kind.ENGINE_DIED
+    assert not backend.status().healthy

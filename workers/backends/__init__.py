@@ -1,0 +1,1 @@
+"""What runs a worker's model: Slackwater's own engine, or an attached server."""

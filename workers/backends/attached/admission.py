@@ -1,0 +1,227 @@
+"""Admission control: which queued requests may be running on an attached server now. Pure: the clock is passed in.
+
+We cannot schedule that server's steps. We decide only when to send a queued request, and when to preempt it by closing
+its connection. *Live* requests are our own sync requests and those that go straight to the server.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from slackwater.core.models import Controls
+from slackwater.core.requests import Tier
+from slackwater.workers.backends.attached.direct import DirectTraffic
+from slackwater.workers.backends.attached.discovery import Load
+from slackwater.workers.backends.attached.step_times import StepTimes
+
+EXPECT_LIVE_S = 60.0
+"""How long after a live request more of them are expected."""
+_LIVE_PREFILL_S, _QUIET_PREFILL_S = 0.1, 3.0
+"""How long queued prefills may take, with and without live traffic expected. A new live request waits for them."""
+_KV_FULL = 0.9
+_MAX_CREDIT_S = 0.5
+_BACK_OFF_S = 1.0
+
+
+@dataclass(eq=False, slots=True)
+class TrackedRequest:
+    """The admission state of one request. `notify` is called when `running` changes."""
+
+    tier: Tier
+    notify: Callable[[], None] = lambda: None
+    preemptible: bool = True
+    resumable: bool = True
+    """Whether the request keeps its generated tokens when it is preempted."""
+    running: bool = False
+    started_at: float = 0.0
+    token_at: float | None = None
+    """None until the first token of this run."""
+    progress_at: float = 0.0
+
+
+class AdmissionController:
+    def __init__(self, slots: int, clock: Callable[[], float], gauge_lag_s: float = 1.0) -> None:
+        self.controls = Controls()
+        self.reachable = True
+        self.refusing = False
+        """The server refused a queued request, and has started to answer none since."""
+        self.max_queued = slots + slots // 4
+        """A few more than the slots: they wait in the server, so that a slot is refilled without missing a step."""
+        self.busy_s = self.sync_s = self.queued_s = 0.0
+        self._slots, self._clock = slots, clock
+        self._requests: list[TrackedRequest] = []
+        self._step_times, self._direct = StepTimes(), DirectTraffic(gauge_lag_s)
+        self._kv_full = False
+        self._kv_limit = float(self.max_queued)
+        """How many queued requests fit in the KV cache. It halves when the cache overflows, and grows back slowly."""
+        self._max_prefills = 1.0
+        """How many queued requests may be in prefill at once. It grows by one and shrinks by half."""
+        self._credit_s = 0.0
+        """Time that queued prefills may take from live requests. It is earned at the rate of `slack`."""
+        self._protected: TrackedRequest | None = None
+        self._scheduled_at = clock()
+        self._live_at = self._prefill_at = self._back_off_until = self._protect_at = -math.inf
+        self._live = self._queued = self._decoding = 0
+        self._prefilling = False
+
+    @property
+    def has_queued(self) -> bool:
+        return any(request.tier is not Tier.SYNC for request in self._requests)
+
+    @property
+    def expects_live(self) -> bool:
+        """Live traffic has come lately, so more is expected."""
+        return self._clock() - self._live_at <= EXPECT_LIVE_S
+
+    def add(self, request: TrackedRequest) -> None:
+        request.progress_at, request.running = self._clock(), request.tier is Tier.SYNC
+        self._requests.append(request)
+        self.schedule()
+
+    def remove(self, request: TrackedRequest) -> None:
+        self._requests.remove(request)
+        self._end_protection(request)
+        self._kv_limit = min(self._kv_limit + 0.25 / self._kv_limit, self.max_queued)
+        self.schedule()
+
+    def on_tokens(self, request: TrackedRequest, tokens: int) -> None:
+        now, before = self._clock(), request.token_at
+        request.token_at = now
+        if request.resumable:
+            request.progress_at = now
+        if before is None:
+            self._prefill_at = now
+            if request.tier is not Tier.SYNC:
+                self.refusing = False
+                self._on_prefill_done(now - request.started_at)
+            self.schedule()
+        elif tokens > 0 and not self._prefilling and before >= self._prefill_at:
+            self._step_times.record(max(self._decoding + self._direct.requests, 1), now - before, tokens)
+
+    def on_refused(self, request: TrackedRequest, *, kv_cache_full: bool = False) -> None:
+        """Back off for a moment. The request goes to the back of the queue, in case the server will never take it."""
+        if kv_cache_full and self._clock() >= self._back_off_until:
+            self._kv_limit = max(self._queued / 2, 1)
+        self._requests.remove(request)
+        self._requests.append(request)
+        self._end_protection(request)
+        self.refusing = True
+        self._max_prefills, self._back_off_until = 1.0, self._clock() + _BACK_OFF_S
+        self._stop(request)
+        self.schedule()
+
+    def observe(self, asked_at: float, load: Load | None) -> None:
+        """Update the estimate of direct traffic. `load` is None for a server that has no metrics."""
+        if load:
+            self._direct.read_gauges(asked_at, load.requests)
+            self._kv_full = (load.kv_share or 0) > _KV_FULL
+        else:
+            self._direct.read_slowdown(self._clock(), self._step_times.take_slowdown(self.controls.slack))
+        self.schedule()
+
+    def schedule(self) -> None:
+        now = self._clock()
+        self._record_time(now)
+        queued = sorted(
+            (each for each in self._requests if each.tier is not Tier.SYNC), key=lambda t: t.tier is Tier.BATCH
+        )
+        own_live = len(self._requests) - len(queued)
+        if live := own_live + self._direct.requests:
+            if not self.expects_live:
+                self._max_prefills = 1.0
+            self._live_at = now
+        if self.controls.paused or not self.reachable:
+            for request in queued:
+                self._stop(request)
+        else:
+            limit = min(self._queued_limit(live), int(self._kv_limit))
+            self._protect_starved(queued, now)
+            self._preempt(queued, limit, arrived=live > self._live)
+            if now >= self._back_off_until:
+                self._admit(queued, limit, live, now)
+        running = [request for request in self._requests if request.running]
+        self._live, self._queued = live, len(running) - own_live
+        self._decoding = sum(request.token_at is not None for request in running)
+        self._prefilling = self._decoding < len(running)
+        self._direct.note_ours(now, len(running), self._decoding)
+
+    def _queued_limit(self, live: int) -> int:
+        """How many queued requests may run. While live traffic is expected, a slot stays free and steps stay short."""
+        if not self.expects_live:
+            return self.max_queued
+        room = max(self._slots - live - (self._slots > 2), 0)
+        if live:
+            return 0 if self._kv_full else min(room, self._step_times.max_piggybacked(live, self.controls.slack))
+        # At least two, so that one request decodes during the steps of another's prefill.
+        return min(room, max(self._step_times.max_with_short_steps(), 2))
+
+    def _preempt(self, queued: list[TrackedRequest], limit: int, *, arrived: bool) -> None:
+        """Stop the newest requests over `limit` and, if a live one has `arrived`, all that are still in prefill."""
+        preemptible = [each for each in queued if each.running and each.preemptible and each is not self._protected]
+        if arrived:
+            for request in preemptible:
+                if request.token_at is None:
+                    self._stop(request)
+        for request in [each for each in preemptible if each.running][limit:]:
+            self._stop(request)
+
+    def _admit(self, queued: list[TrackedRequest], limit: int, live: int, now: float) -> None:
+        if self._protected and not self._protected.running:
+            self._start(self._protected, now)
+        running = [request for request in queued if request.running]
+        waiting = [request for request in queued if not request.running]
+        if waiting and waiting[0].tier is Tier.FLEX and len(running) >= limit > 0:
+            batch = [t for t in running if t.tier is Tier.BATCH and t.preemptible and t is not self._protected]
+            for request in batch[-1:]:
+                self._stop(request)
+                running.remove(request)
+        prefills = int(self._max_prefills)
+        if live:
+            prefilling = any(request.token_at is None for request in self._requests if request.running)
+            prefills = int(self._credit_s > 0 and not prefilling)
+        elif self._kv_full and running:
+            prefills = 0
+        starts = min(limit - len(running), prefills - sum(request.token_at is None for request in running))
+        for request in waiting[: max(starts, 0)]:
+            self._start(request, now)
+
+    def _protect_starved(self, queued: list[TrackedRequest], now: float) -> None:
+        """Enforce `min_share`: a request that has made no progress for `max_wait_s` runs to its end unpreempted."""
+        if not self.controls.min_share:
+            self._protected = None
+        elif self._protected is None and now >= self._protect_at:
+            starved = (each for each in queued if now - each.progress_at >= self.controls.max_wait_s)
+            self._protected = next(starved, None) if self._live else None
+
+    def _end_protection(self, request: TrackedRequest) -> None:
+        """Delay the next protected request until this one's running time is only `min_share` of the time passed."""
+        if request is self._protected:
+            now, self._protected = self._clock(), None
+            if request.running and self.controls.min_share:
+                self._protect_at = now + (now - request.started_at) * (1 / self.controls.min_share - 1)
+
+    def _on_prefill_done(self, took_s: float) -> None:
+        allowed_s = _LIVE_PREFILL_S if self.expects_live else _QUIET_PREFILL_S
+        self._max_prefills = (
+            min(self._max_prefills + 1, self.max_queued) if took_s <= allowed_s else max(self._max_prefills / 2, 1)
+        )
+        if self._live:
+            self._credit_s -= took_s
+
+    def _start(self, request: TrackedRequest, now: float) -> None:
+        request.running, request.started_at, request.token_at = True, now, None
+        request.notify()
+
+    def _stop(self, request: TrackedRequest) -> None:
+        if request.running:
+            request.running = False
+            request.notify()
+
+    def _record_time(self, now: float) -> None:
+        """Split the time since the last `schedule` between live and queued work, by their numbers of requests."""
+        passed_s, self._scheduled_at = now - self._scheduled_at, now
+        if requests := self._live + self._queued:
+            self.busy_s += passed_s
+            self.sync_s += passed_s * self._live / requests
+            self.queued_s += passed_s * self._queued / requests
+        self._credit_s = min(self._credit_s + passed_s * self.controls.slack, _MAX_CREDIT_S)

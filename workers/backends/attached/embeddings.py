@@ -1,0 +1,42 @@
+"""Embeddings and scores from an attached server."""
+
+from collections.abc import Awaitable, Callable
+
+import numpy as np
+
+from slackwater.core.errors import Kind, RequestError
+from slackwater.core.requests import EncodeRequest
+from slackwater.core.results import Delta, Usage
+from slackwater.workers.backends.attached.discovery import ServerInfo, ServerKind
+from slackwater.workers.backends.attached.upstream import ServerError
+from slackwater.workers.backends.attached.wire import Body, usage_of
+from slackwater.workers.backends.pooling import to_pooling_output
+
+_QUEUED_TEXTS = 16
+"""Texts per call for queued work. A server cannot preempt a call, so this bounds how long a sync request waits."""
+
+
+async def encode(
+    request: EncodeRequest, info: ServerInfo, ask: Callable[[str, Body], Awaitable[Body]], *, queued: bool
+) -> Delta:
+    if request.pooling:
+        raise RequestError(Kind.INVALID_REQUEST, "An attached server sets its own `pooling`; leave it out.", "pooling")
+    scoring = info.capabilities.task == "rerank"
+    texts = request.texts if scoring or request.query is None else (request.query, *request.texts)
+    extra = {"truncate_prompt_tokens": -1} if request.truncate and info.kind is ServerKind.VLLM else {}
+    rows, usage, step = [], Usage(), _QUEUED_TEXTS if queued else len(texts)
+    try:
+        for start in range(0, len(texts), step):
+            some = texts[start : start + step]
+            if scoring:
+                answer = await ask("/v1/rerank", {"query": request.query, "documents": some} | extra)
+                found = {each["index"]: each["relevance_score"] for each in answer["results"]}
+            else:
+                answer = await ask("/v1/embeddings", {"input": some} | extra)
+                found = {each["index"]: each["embedding"] for each in answer["data"]}
+            rows += [found[index] for index in range(len(some))]
+            usage += usage_of(answer) or Usage()
+        values = np.array(rows, np.float32)
+    except (LookupError, TypeError, ValueError):
+        raise ServerError("an answer that is not in OpenAI's form") from None
+    return Delta(usage=usage, pooling_output=to_pooling_output(request, usage, values, rows if scoring else None, None))

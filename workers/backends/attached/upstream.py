@@ -1,0 +1,126 @@
+"""HTTP to an attached server, with each failure classified as the server's fault or the request's."""
+
+import re
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from slackwater.core.attachments import Attachment
+from slackwater.core.errors import Kind, RequestError
+
+_CONNECT_S = 5.0
+_TOO_LONG = re.compile(
+    r"context (length|size|window)|maximum model length|too large to process|input length", re.IGNORECASE
+)
+_UNAVAILABLE_STATUSES = (401, 403, 408, 429, 502, 503, 504)
+
+
+class ServerUnavailable(Exception):
+    """The server cannot work now, through no fault of the request. The text holds nothing that the server wrote."""
+
+    def __init__(self, cause: str, status: int | None = None) -> None:
+        super().__init__(cause)
+        self.status = status
+
+
+class ReadTimeout(ServerUnavailable):
+    """The server sent nothing for too long."""
+
+
+class KVCacheFull(ServerUnavailable):
+    """The server's running requests together overflowed the KV cache that they share."""
+
+
+class ServerError(Exception):
+    """The server failed in a way that may be its own fault or the request's."""
+
+
+class Upstream:
+    def __init__(self, attachment: Attachment) -> None:
+        self.root = attachment.root
+        self.keeps_connections = True
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),  # uvicorn drops an idle one after 5 s
+            headers={"authorization": f"Bearer {attachment.key}"} if attachment.key else None,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            read_bufsize=1 << 20,
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def read(self, path: str, body: object = None, timeout_s: float = 30.0) -> bytes:
+        async with self._request(path, body, timeout_s) as response:
+            return await response.read()
+
+    async def json(self, path: str, body: object = None, timeout_s: float = 30.0) -> dict[str, Any]:
+        return _object(await self.read(path, body, timeout_s))
+
+    async def events(self, path: str, body: object, timeout_s: float) -> AsyncGenerator[dict[str, Any], None]:
+        """Closing this closes the connection, which is how every one of these servers is told to stop."""
+        async with self._request(path, body, timeout_s, self.keeps_connections) as response:
+            async for line in response.content:
+                field, _, data = line.partition(b":")
+                if field in (b"data", b"error") and data.strip() != b"[DONE]":
+                    event = _object(data)
+                    if error := event.get("error", event if field == b"error" else None):
+                        code = error.get("code") if isinstance(error, dict) else None
+                        raise _classify(code if isinstance(code, int) else 500, event)
+                    yield event
+
+    @asynccontextmanager
+    async def _request(
+        self, path: str, body: object, timeout_s: float, keep: bool = True
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        options: dict[str, Any] = {
+            "data": None if body is None else msgspec.json.encode(body),
+            "headers": {"content-type": "application/json"} | ({} if keep else {"connection": "close"}),
+            "timeout": aiohttp.ClientTimeout(sock_connect=_CONNECT_S, sock_read=timeout_s),
+            "allow_redirects": False,
+        }
+        try:
+            async with self._session.request(
+                "GET" if body is None else "POST", self.root + path, **options
+            ) as response:
+                if response.status != 200:
+                    text = await response.text(errors="replace")
+                    try:
+                        raise _classify(response.status, msgspec.json.decode(text))
+                    except msgspec.DecodeError:
+                        raise _classify(response.status, text) from None
+                yield response
+        except aiohttp.SocketTimeoutError:
+            raise ReadTimeout(f"silent for {timeout_s:g} s") from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ServerUnavailable(
+                "no connection" if isinstance(error, aiohttp.ClientConnectorError) else "the connection broke"
+            ) from None
+
+
+def _object(data: bytes) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(data.decode(errors="replace"), type=dict[str, Any])
+    except msgspec.DecodeError:
+        raise ServerError("an answer that is not a JSON object") from None
+
+
+def _classify(status: int, payload: Any) -> Exception:
+    if status in _UNAVAILABLE_STATUSES:
+        return ServerUnavailable(f"HTTP {status}", status)
+    while isinstance(payload, dict) and (
+        inner := payload.get("error") or payload.get("message") or payload.get("detail")
+    ):
+        payload = inner
+    text = str(payload)[:500].removesuffix(".")
+    if status == 500 and "Context size has been exceeded" in text:  # llama.cpp then fails all running requests.
+        return KVCacheFull("its KV cache is full", status)
+    if _TOO_LONG.search(text):
+        return RequestError(
+            Kind.CONTEXT_LENGTH_EXCEEDED, f"The prompt is past the model's maximum context length: {text}."
+        )
+    if status == 501 or (400 <= status < 500 and status != 404):
+        return RequestError(Kind.INVALID_REQUEST, f"The model's server refused the request: {text}.")
+    return ServerError(f"HTTP {status}: {text}")

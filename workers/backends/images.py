@@ -1,0 +1,82 @@
+"""An image's bytes: from its data URL, or from an address that the guard permits."""
+
+import asyncio
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+
+import httpx
+
+from slackwater.core.addresses import AddressGuard
+from slackwater.core.errors import RequestError
+from slackwater.core.requests import Image, Tier
+from slackwater.core.settings import Settings
+from slackwater.protocol.common.field_errors import field_error
+from slackwater.protocol.common.images import MAX_IMAGE_BYTES, data_of, is_data_url
+from slackwater.protocol.common.limits import MB
+from slackwater.workers.pinned import send_pinned
+
+FETCH_S = 20.0
+_REDIRECTS = 3
+_CONNECT_S = 5.0
+_ACCEPT = {"accept": "image/*"}
+
+
+class ImageFetcher:
+    def __init__(self, settings: Settings, guard: AddressGuard | None = None) -> None:
+        self._remote = settings.image_urls == "remote"
+        self._guard = guard or AddressGuard(settings.webhook_allow)
+        # Sync and queued work each have a pool, so that slow DNS look-ups delay neither sync requests nor heartbeats.
+        self._threads = {sync: ThreadPoolExecutor(8, "images") for sync in (True, False)}
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        return httpx.create_ssl_context()
+
+    async def read(self, image: Image, tier: Tier) -> bytes:
+        """Errors never quote the URL, which may carry a secret."""
+        at, threads = ("messages", image.message, "content"), self._threads[tier is Tier.SYNC]
+        if is_data_url(image.url):
+            return await asyncio.get_running_loop().run_in_executor(threads, data_of, image.url, at)
+        try:
+            if not self._remote:
+                raise _Failed("this worker was started without --image-urls remote")
+            async with asyncio.timeout(FETCH_S):
+                return await self._fetch(image.url, threads)
+        except _Failed as error:
+            cause = str(error)
+        except TimeoutError:
+            cause = f"it took over {FETCH_S:g} s"
+        except (httpx.TransportError, httpx.InvalidURL, OSError, UnicodeError):
+            cause = "its host did not answer"
+        raise field_error(at, f"has an image_url that could not be fetched ({cause}); send a data URL")
+
+    async def _fetch(self, url: str, threads: ThreadPoolExecutor) -> bytes:
+        for _ in range(1 + _REDIRECTS):
+            try:
+                resolve = partial(self._guard.resolve, url, trusted=False, param="image_url")
+                addresses = await asyncio.get_running_loop().run_in_executor(threads, resolve)
+            except RequestError as error:
+                raise _Failed(str(error).removesuffix(".")) from None
+            # A transport for each hop: a pooled connection would be reused for another name on the same address.
+            async with httpx.AsyncHTTPTransport(verify=self._tls) as transport:
+                response = await send_pinned(transport, "GET", httpx.URL(url), addresses, _ACCEPT, connect_s=_CONNECT_S)
+                if not response.has_redirect_location:
+                    return await _body(response)
+            url = str(httpx.URL(url).join(response.headers["location"]))
+        raise _Failed(f"it redirects more than {_REDIRECTS} times")
+
+
+class _Failed(Exception):
+    pass
+
+
+async def _body(response: httpx.Response) -> bytes:
+    if response.status_code != 200:
+        raise _Failed(f"HTTP {response.status_code}")
+    body = bytearray()
+    async for chunk in response.aiter_raw():
+        body += chunk
+        if len(body) > MAX_IMAGE_BYTES:
+            raise _Failed(f"it is past the limit of {MAX_IMAGE_BYTES // MB} MB")
+    return bytes(body)

@@ -1,0 +1,55 @@
+"""What a worker needs from whatever runs its model."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from slackwater.core.models import Controls, Device, ModelInfo
+from slackwater.core.requests import Request, Tier
+from slackwater.core.results import Delta, Usage
+
+
+@dataclass(frozen=True, slots=True)
+class BackendStatus:
+    healthy: bool
+    """False once the engine has died, or has been given up as hung."""
+    busy_s: float
+    """Seconds that Slackwater's engines have kept this device busy. Only differences mean anything."""
+    queued_tokens: int
+    """Tokens computed for batch items so far. While it stands still, they are making no progress."""
+    stuck: bool = False
+    """The engine has work that it may run, and is not running it. It will be given up unless it moves again."""
+    flex_tokens: int = 0
+    sync_s: float = 0.0
+    """Seconds of the device that this engine has spent on sync work so far."""
+    queued_s: float = 0.0
+    kv_tokens: int | None = None
+    kv_in_use: int | None = None
+    usage: Usage = field(default_factory=Usage)
+    """The total usage of the requests that the backend has finished."""
+    unreachable: bool = False
+    """An attached server does not answer. Its items wait in this worker, which claims no more."""
+    refusing: bool = False
+    """An attached server answers, but refuses queued requests."""
+
+
+class Backend(Protocol):
+    model: ModelInfo
+    device: Device
+    slots: int
+    """How many sequences of each tier can run at once. Further requests wait inside the backend."""
+
+    def generate(self, request: Request, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+        """Answer one request, of either kind. Closing the generator, or cancelling its reader, frees the slot.
+
+        Raises `RequestError`: before the first delta for a request that can never run, and with
+        `Kind.ENGINE_DIED` at any point if the engine dies.
+        """
+
+    def apply_controls(self, controls: Controls) -> None:
+        """Apply the controls. With `paused`, queued work stays where it is and keeps its tokens."""
+
+    def status(self) -> BackendStatus: ...
+
+    async def died(self) -> None:
+        """Return once the engine is gone for good."""
