@@ -1,1 +1,1 @@
-"""The inference engine. Only `engine.process` and what it imports load torch."""
+"""The inference engine. Workers import `frontend`, `models` and the messages; only `execution` needs torch."""

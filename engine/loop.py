@@ -1,40 +1,33 @@
-"""The engine's loop: take commands, plan a step, run it, report."""
+"""The engine's loop, for decoders and encoders alike: take commands, schedule a step, execute it, send the output."""
 
 import logging
 import time
-from collections import Counter
-from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any, Final, Literal, Protocol
+from typing import Any, Protocol
 
 from slackwater.core.errors import Failure
 from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
-from slackwater.engine.execution.sampler import Sample
-from slackwater.engine.messages import Abort, Command, EngineOutput, EngineStats, Token
-from slackwater.engine.preparation import Preparation
-from slackwater.engine.scheduling.scheduler import Chunk, Scheduler, SchedulerOutput
-from slackwater.engine.scheduling.sequence import Sequence
+from slackwater.engine.execution.executor import Execution, Executor
+from slackwater.engine.execution.request_state import RequestState
+from slackwater.engine.inputs import Abort, GenerationRequest
+from slackwater.engine.messages import Command
+from slackwater.engine.outputs import Ending, EngineOutput, EngineStats, TokenOutput
+from slackwater.engine.preparation import Preparation, Prepare
+from slackwater.engine.scheduling.interface import ScheduledStep, SchedulerInterface
+from slackwater.engine.scheduling.policy import StepKind, preempts_queued_work
 from slackwater.engine.shared_state import SharedDeviceState
 
 log = logging.getLogger(__name__)
 
-_BOARD_POLL_S = 0.005
+_OTHER_ENGINES_POLL_S = 0.005
 _PREPARATION_POLL_S = 0.001
 _MEMORY_POLL_S = 0.5
 
 
-LAUNCHED: Final = "launched"
-Progress = Generator[Literal["launched"] | None, None, list[Sample]]
-"""A step under way. A device that works on its own yields `LAUNCHED` once it has been given all of the step. Up to its
-first yield, such a step only prepares: it reads no token and does not touch the device."""
-
-
-class Steps(Protocol):
-    def step(self, chunks: list[Chunk]) -> Progress: ...
-
-
 class Link(Protocol):
+    """The engine's end of the connection to its worker."""
+
     def receive(self, timeout_s: float | None) -> list[Any]:
         """What has arrived, waiting up to `timeout_s` for something. Raises EOFError once the worker is gone."""
 
@@ -43,180 +36,180 @@ class Link(Protocol):
 
 @dataclass(slots=True)
 class _Step:
-    plan: SchedulerOutput
-    progress: Progress
-    seconds: float = 0.0
-    timed_truly: bool = True
-    """False if it gave way or followed one that did: on a GPU, their times then run into each other."""
-    sampled: list[Sequence] | None = None
-    """Set once the scheduler has advanced past it."""
+    output: ScheduledStep
+    execution: Execution[Any]
+    published_s: float = 0.0
+    """How much of the execution's device time the shared state has been told of."""
+    timing_is_valid: bool = True
+    """False if this step or the one before it was preempted: a GPU then counts the time of one toward the other."""
 
 
 class EngineCore:
     def __init__(
         self,
-        scheduler: Scheduler,
-        runner: Steps,
+        scheduler: SchedulerInterface[Any, Any, Any],
+        executor: Executor[Any, Any],
         link: Link,
-        board: SharedDeviceState,
-        clock: Callable[[], float] = time.monotonic,
-        prepare: Callable[[Sequence], None] = lambda _: None,
+        shared_state: SharedDeviceState,
+        prepare: Prepare = lambda _: RequestState(),
     ) -> None:
-        """`clock` times the device's work."""
-        self._clock = clock
-        self._preparation = Preparation(prepare)
         self._scheduler = scheduler
-        self._runner = runner
+        self._executor = executor
         self._link = link
-        self._board = board
-        self._sequences: dict[int, Sequence] = {}
-        self._inbox: list[Command] = []  # what arrives during a step waits here, so that the plan stays true
-        self._left: _Step | None = None  # the step that last gave way
-        self._gave_way = False
-        self._ready: _Step | None = None  # the step that was prepared while the last one ran
-        self._tokens: Counter[Tier] = Counter()
+        self._shared_state = shared_state
+        self._preparation = Preparation(prepare)
+        self._inbox: list[Command] = []  # Commands wait here during a step, since they could invalidate it.
+        self._suspended: _Step | None = None  # the step that was preempted last, which the scheduler may resume
+        self._next: _Step | None = None  # the step that was scheduled while the device ran the one before
+        self._last_was_preempted = False
         self._sync_s = self._queued_s = 0.0
 
-    def turn(self) -> None:
-        """Run one step, or as much of it as runs before it gives way, or wait for a command."""
+    def step(self) -> None:
+        """Run one step until it ends or is preempted. With nothing to run, wait for a command."""
         scheduler = self._scheduler
         commands, self._inbox = self._inbox + self._link.receive(0), []
         for command in commands:
             self._apply(command)
         if self._preparation.pending:
             self._admit_prepared()
-        self._board.post_sync(bool(scheduler.sync))
+        self._shared_state.publish_sync(scheduler.has_sync)
 
-        started, clock_started = time.monotonic(), self._clock()
-        step, self._ready = None if commands else self._ready, None
-        plan = step.plan if step else self._plan()
-        if plan is None:
-            if any(isinstance(command, Abort) for command in commands):
-                self._report([])
-            yielding = bool(scheduler.queued) and not scheduler.controls.paused
-            wait_s = _PREPARATION_POLL_S if self._preparation.pending else _BOARD_POLL_S if yielding else None
-            self._inbox = self._link.receive(wait_s)
-            scheduler.spent(None, time.monotonic() - started)
-            return
-
+        started, had_queued = time.monotonic(), scheduler.has_queued
+        step, self._next = self._next or self._schedule(), None
         if step is None:
-            step = self._left if self._left and self._left.plan is plan else _Step(plan, self._runner.step(plan.chunks))
-        try:
-            samples = self._run(step)
-        except MemoryError:
-            return self._make_do(plan)
-        seconds = time.monotonic() - started
-        step.seconds += self._clock() - clock_started
-        scheduler.spent(plan, seconds)
-        queued_s = seconds * scheduler.queued_share(plan)
-        self._sync_s, self._queued_s = self._sync_s + seconds - queued_s, self._queued_s + queued_s
-        step.timed_truly &= not self._gave_way and samples is not None
-        self._gave_way = samples is None
-        if samples is None:
-            scheduler.suspended, self._left = plan, step
-        else:
-            self._finish(step, samples)
-
-    def _plan(self) -> SchedulerOutput | None:
-        return self._scheduler.plan(time.monotonic(), device_wanted=self._board.others_have_sync)
-
-    def _prepare_next(self) -> None:
-        """It is only prepared, never launched, so whatever arrives meanwhile waits for no more than this step."""
-        if self._inbox or (plan := self._plan()) is None:
+            if any(isinstance(command, Abort) for command in commands):
+                self._send([])
+            self._wait_for_work()
+            scheduler.policy.record(None, time.monotonic() - started, 0.0, had_queued=had_queued)
             return
-        if self._left and self._left.plan is plan:
-            self._scheduler.suspended = plan
-        else:
-            self._ready = _Step(plan, self._runner.step(plan.chunks))
-            next(self._ready.progress)
 
-    def _admit_prepared(self) -> None:
-        for sequence, failure in self._preparation.take_finished():
-            if failure:
-                del self._sequences[sequence.id]
-                self._report([], ended=((sequence.id, failure),))
-            else:
-                self._scheduler.add(sequence)
-                self._ready = None
+        try:
+            launched = self._launch(step)
+        except MemoryError:
+            return self._handle_oom(step.output)
+        result = self._await_result(step) if launched else None
+        self._record_time(step.output, time.monotonic() - started, had_queued)
+        step.timing_is_valid &= launched and not self._last_was_preempted
+        self._last_was_preempted = not launched
+        if launched:
+            self._finish(step, result)
+        else:
+            scheduler.suspend(step.output)
+            self._suspended = step
 
     def _apply(self, command: Command) -> None:
+        self._next = None
         match command:
-            case Sequence():
-                self._sequences[command.id] = command
-                (self._preparation.start if command.grammar or command.pictures else self._scheduler.add)(command)
-            case Abort(sequence_id):
-                if sequence := self._sequences.pop(sequence_id, None):
-                    preparing = sequence in self._preparation.pending
-                    (self._preparation.cancel if preparing else self._scheduler.remove)(sequence)
             case Controls():
-                self._scheduler.controls = command
+                self._scheduler.policy.controls = command
+            case Abort(request_id):
+                self._preparation.cancel(request_id)
+                self._abort(request_id)
+            case GenerationRequest() if command.grammar or command.images:
+                self._preparation.start(command)
+            case _:
+                self._scheduler.add_request(command)
 
-    def _run(self, step: _Step) -> list[Sample] | None:
-        """None if the step gave way."""
-        mark, gives_way, has_sync = self._clock(), step.plan.gives_way, bool(self._scheduler.sync)
+    def _abort(self, request_id: int) -> None:
+        self._scheduler.abort_request(request_id)
+        self._executor.remove_request(request_id)
+
+    def _admit_prepared(self) -> None:
+        for request, prepared in self._preparation.take_finished():
+            if isinstance(prepared, Failure):
+                self._send([], ended=((request.id, prepared),))
+            else:
+                self._executor.add_request(request.id, prepared)
+                self._scheduler.add_request(request)
+                self._next = None
+
+    def _wait_for_work(self) -> None:
+        """Neither a preparation that ends nor another engine that goes idle sends a command, so both are polled."""
+        timeout_s = None
+        if self._preparation.pending:
+            timeout_s = _PREPARATION_POLL_S
+        elif self._scheduler.has_queued and not self._scheduler.policy.controls.paused:
+            timeout_s = _OTHER_ENGINES_POLL_S
+        self._inbox = self._link.receive(timeout_s)
+
+    def _schedule(self) -> _Step | None:
+        output = self._scheduler.schedule(time.monotonic(), others_have_sync=self._shared_state.others_have_sync)
+        if output is None:
+            return None
+        if self._suspended and self._suspended.output.step_id == output.step_id:
+            self._suspended.output = output
+            return self._suspended
+        return _Step(output, self._executor.submit(output))
+
+    def _launch(self, step: _Step) -> bool:
+        """Hand the step to the device a segment at a time. Returns False if it was preempted before the last."""
+        output, has_sync = step.output, self._scheduler.has_sync
         while True:
             try:
-                launched = next(step.progress) == LAUNCHED
-            except StopIteration as done:
-                samples: list[Sample] = done.value
-                return samples
+                if not step.execution.run_segment():
+                    return True
             finally:
-                before, mark = mark, self._clock()
-                self._board.add_busy(mark - before)
+                self._publish_device_time(step)
             if has_sync:
-                self._board.post_sync(True)
-            if launched:
-                step.sampled = self._scheduler.advance(step.plan)
-                if not step.plan.forced:  # What comes after that depends on how long it takes.
-                    self._prepare_next()
-            elif gives_way:
-                arrived = self._link.receive(0)
-                self._inbox += arrived
-                if any(map(is_urgent, arrived)) or self._board.others_have_sync or self._preparation.has_sync_ready:
-                    return None
+                self._shared_state.publish_sync(True)
+            if output.one_segment or (output.kind is StepKind.QUEUED and self._must_preempt()):
+                return False
 
-    def _make_do(self, plan: SchedulerOutput) -> None:
-        """With no room for even one row, a sync request is refused. A queued one goes to the back, and waits."""
-        self._left = None
-        if (sequence := self._scheduler.out_of_memory(plan)) is None:
-            log.warning(
-                "The device had no memory for a step of %d rows, so steps are smaller for now.", plan.shape.rows
-            )
-        elif sequence.sync:
-            del self._sequences[sequence.id]
-            self._report([], refused=(sequence.id,))
+    def _must_preempt(self) -> bool:
+        self._inbox += (arrived := self._link.receive(0))
+        return (
+            any(map(preempts_queued_work, arrived))
+            or self._shared_state.others_have_sync
+            or self._preparation.has_sync_ready
+        )
+
+    def _await_result(self, step: _Step) -> Any:
+        """While an executor that answers late is still at work, schedule the next step.
+
+        That step is not launched yet, so a sync request that arrives meanwhile waits for the current one alone. After
+        a step under `min_share`, nothing is scheduled early: its duration decides whether the queue is still owed time.
+        """
+        self._scheduler.advance(step.output)
+        if not (step.execution.done() or self._inbox or step.output.kind is StepKind.MIN_SHARE):
+            self._next = self._schedule()
+        result = step.execution.result()
+        self._publish_device_time(step)
+        return result
+
+    def _publish_device_time(self, step: _Step) -> None:
+        device_s = step.execution.device_s
+        self._shared_state.add_busy(device_s - step.published_s)
+        step.published_s = device_s
+
+    def _record_time(self, output: ScheduledStep, seconds: float, had_queued: bool) -> None:
+        queued_s = seconds * self._scheduler.queued_share(output)
+        self._scheduler.policy.record(output.kind, seconds, queued_s, had_queued=had_queued)
+        self._sync_s, self._queued_s = self._sync_s + seconds - queued_s, self._queued_s + queued_s
+
+    def _finish(self, step: _Step, result: Any) -> None:
+        if step is self._suspended:
+            self._suspended = None
+        device_s = step.execution.device_s if step.timing_is_valid else None
+        tokens, ended = self._scheduler.update_from_output(step.output, result, device_s)
+        for request_id in [each for each, _ in ended] + [token.request_id for token in tokens if token.finish_reason]:
+            self._executor.remove_request(request_id)
+        if ended or any(token.finish_reason == "stop" for token in tokens):
+            self._next = None  # It was scheduled before this end was known, and may hold the request that ended.
+        self._send(tokens, ended=tuple(ended))
+
+    def _handle_oom(self, output: ScheduledStep) -> None:
+        """Later steps are smaller. If nothing smaller exists, a sync request is refused and a queued one waits."""
+        self._suspended = None
+        if (request_id := self._scheduler.handle_oom(output)) is None:
+            message = "The device had no memory for a step of %d tokens, so steps are smaller for now."
+            log.warning(message, output.num_tokens)
+        elif output.kind is StepKind.SYNC:
+            self._abort(request_id)
+            self._send([], refused=(request_id,))
         else:
-            self._scheduler.add(sequence)
             self._inbox += self._link.receive(_MEMORY_POLL_S)
 
-    def _finish(self, step: _Step, samples: list[Sample]) -> None:
-        scheduler, plan = self._scheduler, step.plan
-        if step.timed_truly and not any(sequence.tiles for sequence, rows in plan.chunks if rows > 1):
-            scheduler.times.observe(plan.shape, step.seconds)
-        for sequence, rows in plan.chunks:
-            self._tokens[sequence.tier] += rows
-        sampled = scheduler.advance(plan) if step.sampled is None else step.sampled
-        results = scheduler.settle(sampled, [sample.token_id for sample in samples])
-        tokens, failed = [], []
-        for sample, (sequence, finish_reason) in zip(samples, results, strict=True):
-            if finish_reason and sequence.guide and sequence.guide.failure:
-                failed.append((sequence.id, sequence.guide.failure))
-            else:
-                tokens.append(Token(sequence.id, sample, finish_reason, sequence.cached_tokens))
-            if finish_reason:
-                del self._sequences[sequence.id]
-            if finish_reason == "stop":
-                self._ready = None
-        self._report(tokens, ended=tuple(failed))
-
-    def _report(
-        self, tokens: list[Token], refused: tuple[int, ...] = (), ended: tuple[tuple[int, Failure], ...] = ()
-    ) -> None:
-        cache = self._scheduler.cache
-        queued_tokens = self._tokens[Tier.BATCH], self._tokens[Tier.FLEX]
-        tally = EngineStats(*queued_tokens, self._sync_s, self._queued_s, len(cache.blocks) - cache.unused)
-        self._link.send(EngineOutput(tokens, tally, refused, ended))
-
-
-def is_urgent(command: object) -> bool:
-    return getattr(command, "tier", None) is Tier.SYNC or (isinstance(command, Controls) and command.paused)
+    def _send(self, tokens: list[TokenOutput], refused: tuple[int, ...] = (), ended: tuple[Ending, ...] = ()) -> None:
+        computed, blocks = self._scheduler.computed_tokens, self._scheduler.blocks_in_use
+        stats = EngineStats(computed[Tier.BATCH], computed[Tier.FLEX], self._sync_s, self._queued_s, blocks)
+        self._link.send(EngineOutput(tokens, stats, refused, ended))

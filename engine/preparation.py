@@ -1,4 +1,4 @@
-"""What some sequences need before their first step, made in threads so that no other sequence waits for it."""
+"""Compiles grammars and preprocesses images in threads, so that no step waits for one request's preparation."""
 
 import os
 import threading
@@ -6,44 +6,50 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from slackwater.core.errors import Failure, Kind, RequestError
-from slackwater.engine.scheduling.sequence import Sequence
+from slackwater.core.requests import Tier
+from slackwater.engine.execution.request_state import RequestState
+from slackwater.engine.inputs import GenerationRequest
 
 _QUEUED_NICENESS = 10
 
+Prepare = Callable[[GenerationRequest], RequestState]
+"""Raises `RequestError` for a grammar or an image that cannot be used."""
+
 
 class Preparation:
-    def __init__(self, prepare: Callable[[Sequence], None]) -> None:
-        """`prepare` compiles a sequence's grammar and cuts its pictures, or raises `RequestError`."""
+    def __init__(self, prepare: Prepare) -> None:
         self._prepare = prepare
         self._for_sync = ThreadPoolExecutor(4, "prepare-sync")
-        self._for_queued = ThreadPoolExecutor(1, "prepare-queued", _stand_back)
-        self.pending: dict[Sequence, Future[None]] = {}
+        self._for_queued = ThreadPoolExecutor(1, "prepare-queued", _lower_thread_priority)
+        self.pending: dict[int, tuple[GenerationRequest, Future[RequestState]]] = {}
 
-    def start(self, sequence: Sequence) -> None:
-        self.pending[sequence] = (self._for_sync if sequence.sync else self._for_queued).submit(self._prepare, sequence)
+    def start(self, request: GenerationRequest) -> None:
+        threads = self._for_sync if request.tier is Tier.SYNC else self._for_queued
+        self.pending[request.id] = request, threads.submit(self._prepare, request)
 
-    def cancel(self, sequence: Sequence) -> None:
-        self.pending.pop(sequence).cancel()
+    def cancel(self, request_id: int) -> None:
+        if request_id in self.pending:
+            self.pending.pop(request_id)[1].cancel()
 
     @property
     def has_sync_ready(self) -> bool:
-        return any(sequence.sync and future.done() for sequence, future in self.pending.items())
+        return any(request.tier is Tier.SYNC and future.done() for request, future in self.pending.values())
 
-    def take_finished(self) -> list[tuple[Sequence, Failure | None]]:
-        finished: list[tuple[Sequence, Failure | None]] = []
-        for sequence in [sequence for sequence, future in self.pending.items() if future.done()]:
-            try:
-                self.pending.pop(sequence).result()
-                finished.append((sequence, None))
-            except RequestError as error:
-                finished.append((sequence, error.failure))
-            except Exception as error:  # Such as MemoryError. It is one request's, and must not end the engine.
-                failure = Failure(
-                    Kind.INTERNAL, f"An image or a schema could not be prepared ({type(error).__name__})."
-                )
-                finished.append((sequence, failure))
+    def take_finished(self) -> list[tuple[GenerationRequest, RequestState | Failure]]:
+        finished = [(request, _outcome(future)) for request, future in self.pending.values() if future.done()]
+        for request, _ in finished:
+            del self.pending[request.id]
         return finished
 
 
-def _stand_back() -> None:
+def _outcome(future: Future[RequestState]) -> RequestState | Failure:
+    try:
+        return future.result()
+    except RequestError as error:
+        return error.failure
+    except Exception as error:  # Such as MemoryError. One request caused it, so it must not end the engine.
+        return Failure(Kind.INTERNAL, f"An image or a schema could not be prepared ({type(error).__name__}).")
+
+
+def _lower_thread_priority() -> None:
     os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), max(os.nice(0), _QUEUED_NICENESS))

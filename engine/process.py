@@ -4,22 +4,27 @@ import contextlib
 import gc
 import select
 import socket
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from slackwater.core.errors import StartupError
-from slackwater.core.models import BLOCK_TOKENS
+from slackwater.core.models import BLOCK_TOKENS, Device
+from slackwater.engine.config import EncoderEngineConfig, EngineConfig
 from slackwater.engine.execution import calibration
-from slackwater.engine.execution.encoder_runner import start_encoder
+from slackwater.engine.execution.devices import open_device
+from slackwater.engine.execution.encoder_runner import EncoderRunner
 from slackwater.engine.execution.grammar import GrammarCompiler
-from slackwater.engine.execution.model_runner import load_runner
+from slackwater.engine.execution.loading import load_runner
+from slackwater.engine.execution.request_state import RequestState
+from slackwater.engine.execution.uniproc_executor import UniProcExecutor
+from slackwater.engine.inputs import GenerationRequest
 from slackwater.engine.loop import EngineCore
-from slackwater.engine.messages import Load, Loaded, Unframer, frame
+from slackwater.engine.messages import EngineReady, FrameDecoder, frame
 from slackwater.engine.scheduling.block_manager import BlockManager
-from slackwater.engine.scheduling.encoder_scheduler import EncoderLoad
+from slackwater.engine.scheduling.encoder_scheduler import EncoderScheduler
 from slackwater.engine.scheduling.scheduler import Scheduler
-from slackwater.engine.scheduling.sequence import Sequence
 from slackwater.engine.shared_state import SharedDeviceState
 
 
@@ -27,14 +32,14 @@ class SocketLink:
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock
         self._sock.setblocking(True)
-        self._unframer = Unframer()
+        self._decoder = FrameDecoder()
 
     def receive(self, timeout_s: float | None) -> list[Any]:
         messages = []
         while select.select([self._sock], [], [], timeout_s)[0]:
             if not (data := self._sock.recv(1 << 18)):
                 raise EOFError
-            messages += self._unframer.feed(data)
+            messages += self._decoder.feed(data)
             if messages:
                 timeout_s = 0
         return messages
@@ -46,37 +51,49 @@ class SocketLink:
 def run(fd: int) -> None:
     with socket.socket(fileno=fd) as sock, contextlib.suppress(EOFError, ConnectionError), torch.inference_mode():
         link = SocketLink(sock)
-        (load,) = link.receive(None)
+        (config,) = link.receive(None)
         try:
-            engine = start_encoder(load, link) if isinstance(load, EncoderLoad) else _start(load, link)
+            engine = _start_decoder(config, link) if isinstance(config, EngineConfig) else _start_encoder(config, link)
         except StartupError as error:
             link.send(error)
             return
         gc.freeze()
         while True:
-            engine.turn()
+            engine.step()
 
 
-def _start(load: Load, link: SocketLink) -> EngineCore:
+def _start_decoder(config: EngineConfig, link: SocketLink) -> EngineCore:
     try:
-        runner = load_runner(load)
-        times = calibration.measure(runner, load.slots)
+        runner = load_runner(config)
+        cost_model = calibration.measure(runner, config.slots)
     except (torch.OutOfMemoryError, MemoryError):
         raise StartupError(
-            f"The model {load.checkpoint.name} does not fit in memory: lower --kv-cache-mb or choose a smaller model."
+            f"The model {config.checkpoint.name} does not fit in memory: lower --kv-cache-mb or choose a smaller model."
         ) from None
-    guides = GrammarCompiler(load.checkpoint)
+    grammars = GrammarCompiler(config.checkpoint)
 
-    def prepare(sequence: Sequence) -> None:
-        if sequence.grammar:
-            sequence.guide = guides.guide(sequence.grammar)
-        if sequence.pictures and runner.eyes:
-            runner.eyes.cut(sequence)
+    def prepare(request: GenerationRequest) -> RequestState:
+        matcher = grammars.matcher(request.grammar) if request.grammar else None
+        return RequestState(matcher, runner.vision_encoder.preprocess(request) if runner.vision_encoder else [])
 
-    board = SharedDeviceState(load.board_dir, runner.device)
-    board.take_seat()
-    trained, kv_tokens = load.checkpoint.config.context_length, runner.blocks * BLOCK_TOKENS
-    link.send(Loaded(runner.device, min(trained, load.context_length or trained, kv_tokens), kv_tokens, board.seat))
-    return EngineCore(
-        Scheduler(BlockManager(runner.blocks), times, load.slots), runner, link, board, runner.clock, prepare
-    )
+    trained, kv_tokens = config.checkpoint.config.context_length, runner.blocks * BLOCK_TOKENS
+    context_length = min(trained, config.context_length or trained, kv_tokens)
+    shared_state = _announce(link, config.shared_state_dir, runner.device, context_length, kv_tokens)
+    scheduler = Scheduler(BlockManager(runner.blocks), cost_model, config.slots)
+    return EngineCore(scheduler, runner.local_executor(), link, shared_state, prepare)
+
+
+def _start_encoder(config: EncoderEngineConfig, link: SocketLink) -> EngineCore:
+    device = open_device(config.device)
+    torch.set_num_threads(config.threads or torch.get_num_threads())
+    runner = EncoderRunner(config.checkpoint, device)
+    shared_state = _announce(link, config.shared_state_dir, device, config.context_length, kv_tokens=0)
+    return EngineCore(EncoderScheduler(runner.max_step_tokens), UniProcExecutor(runner), link, shared_state)
+
+
+def _announce(link: SocketLink, folder: Path, device: Device, context_length: int, kv_tokens: int) -> SharedDeviceState:
+    """Tell the other engines of the device, and then the worker, that this engine is ready."""
+    shared_state = SharedDeviceState(folder, device)
+    shared_state.register()
+    link.send(EngineReady(device, context_length, kv_tokens, shared_state.engine_index))
+    return shared_state

@@ -1,5 +1,15 @@
-"""`Sequence` under the name that release 73b6fa9 documented."""
+"""`Sequence` under the name, and with the arguments, that release 73b6fa9 documented."""
 
-from slackwater.engine.scheduling.sequence import Sequence
+from typing import Any
 
-__all__ = ["Sequence"]
+from slackwater.core.requests import Tier
+from slackwater.engine.inputs import GenerationRequest
+from slackwater.engine.scheduling import sequence
+
+
+class Sequence(sequence.Sequence):
+    def __init__(
+        self, id: int, tier: Tier, salt: bytes, tokens: list[int], max_length: int, *args: Any, **options: Any
+    ) -> None:
+        """The other arguments are those of `GenerationRequest`."""
+        super().__init__(GenerationRequest(id, tier, salt, tokens, max_length, *args, **options))

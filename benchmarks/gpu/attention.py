@@ -37,7 +37,7 @@ def _paged_s(bench: Bench, heads: Heads, spans: list[Span]) -> float:
     rows, like = len(layout.positions), {"device": bench.where, "dtype": bench.dtype}
     cache = torch.randn(2, layout.block_tables.size, BLOCK_TOKENS, heads.kv, heads.size, **like)
     qkv = torch.randn(rows, (heads.query + 2 * heads.kv) * heads.size, **like)
-    step = kernels.step(layout, *np.ones((2, rows, heads.size // 2), np.float32))
+    step = kernels.attention_metadata(layout, *np.ones((2, rows, heads.size // 2), np.float32))
     return bench.seconds(lambda: kernels.attention(qkv, heads, cache, step, None))
 
 

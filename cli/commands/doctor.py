@@ -24,7 +24,7 @@ from slackwater.workers.backends.attached.upstream import ServerUnavailable, Ups
 
 # The device is opened in a separate process, as the engine opens it.
 _OPEN_DEVICE = """import sys
-from slackwater.engine.devices import open_device
+from slackwater.engine.execution.devices import open_device
 device = open_device(sys.argv[1])
 print(device.label + (f", {device.product}" if device.product else ""))"""
 

@@ -1,55 +1,69 @@
-"""Fill the table of step times by timing real steps at start-up. This also compiles and warms every kernel."""
+"""Fills the cost model by timing real steps at start-up. This also compiles and warms every kernel."""
 
 import time
+from collections import deque
 from itertools import accumulate, cycle, islice
 
 from slackwater.core.models import BLOCK_TOKENS
-from slackwater.core.requests import Sampling, Tier
+from slackwater.core.requests import Sampling
 from slackwater.engine.execution.model_runner import ModelRunner
 from slackwater.engine.scheduling.cost_model import BatchShape, CostModel
-from slackwater.engine.scheduling.scheduler import Chunk
-from slackwater.engine.scheduling.sequence import Sequence
+from slackwater.engine.scheduling.output import Chunk, SamplingMetadata, SchedulerOutput
+from slackwater.engine.scheduling.policy import StepKind
 
-_ROWS = (1, 2, 3, 4, 6, 8, 12, 24, 48, 96, 192, 512, 2048)
-_ROUNDS, _BUDGET_S = 5, 2.0  # each entry is the least of several rounds, as many as the time allows
-_LONG_ROWS = 48
+_STEP_SIZES = (1, 2, 3, 4, 6, 8, 12, 24, 48, 96, 192, 512, 2048)
+_ROUNDS, _BUDGET_S = 5, 2.0  # Each entry is the least of several rounds, as many as the time allows.
+_PREFILL_TOKENS = 48  # the size of the chunk that is timed at a long context
 _GREEDY = Sampling(temperature=0)
 
 
 def measure(runner: ModelRunner, slots: int) -> CostModel:
-    rows = [count for count in sorted({*_ROWS, *runner.edges()}) if count <= runner.largest_step]
-    context, long_rows = runner.long_context, min(_LONG_ROWS, rows[-1])
+    sizes = [size for size in sorted({*_STEP_SIZES, *runner.cost_jumps()}) if size <= runner.max_step_tokens]
+    context, prefill = runner.long_context, min(_PREFILL_TOKENS, sizes[-1])
     _time_s(runner, 0, 1, 1)
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + _BUDGET_S
     while len(rounds) < _ROUNDS and time.perf_counter() < deadline:
-        short = [part for count in rows for part in _time_s(runner, 0, count, min(count, slots))]
-        rounds.append([*short, *(_time_s(runner, context, count, 1)[0] for count in (1, long_rows))])
+        short = [part for size in sizes for part in _time_s(runner, 0, size, min(size, slots))]
+        rounds.append([*short, *(_time_s(runner, context, size, 1)[0] for size in (1, prefill))])
     *short, long_decode_s, long_prefill_s = map(min, zip(*rounds, strict=True))
     layers_s, output_s = (list(accumulate(short[part::2], max)) for part in (0, 1))
-    output_s = [seconds * max(1, count / slots) for count, seconds in zip(rows, output_s, strict=True)]
+    output_s = [seconds * max(1, size / slots) for size, seconds in zip(sizes, output_s, strict=True)]
 
     decode_s = max(0, long_decode_s - layers_s[0]) / context
-    prefill_s = max(0, long_prefill_s - layers_s[rows.index(long_rows)]) / context
-    kv_pair_s = max(0, prefill_s - decode_s) / (long_rows - 1)
-    for index, count in enumerate(rows):  # the table leaves out attention, which `predict_s` adds
-        pairs_s = BatchShape().plus(0, count // min(count, slots), False).kv_pairs * min(count, slots) * kv_pair_s
+    prefill_s = max(0, long_prefill_s - layers_s[sizes.index(prefill)]) / context
+    kv_pair_s = max(0, prefill_s - decode_s) / (prefill - 1)
+    for index, size in enumerate(sizes):  # The table leaves out attention, which `predict_s` adds.
+        pairs_s = BatchShape().plus(0, size // min(size, slots), False).kv_pairs * min(size, slots) * kv_pair_s
         layers_s[index] = max(layers_s[index] - pairs_s, layers_s[0])
-    return CostModel(rows, layers_s, output_s, max(0, decode_s - kv_pair_s), kv_pair_s)
+    return CostModel(sizes, layers_s, output_s, max(0, decode_s - kv_pair_s), kv_pair_s)
 
 
-def _time_s(runner: ModelRunner, context: int, rows: int, sequences: int) -> tuple[float, float]:
-    return runner.time_s(dummy_batch(runner.blocks, context, rows, sequences))
+def _time_s(runner: ModelRunner, context: int, tokens: int, sequences: int) -> tuple[float, float]:
+    """Seconds in the layers, and in the output layer and sampling.
+
+    On the host, a step ends with a segment for the output layer and one for each sample. A GPU launches a sync step in
+    one go, and its graphs run the output layer for every token, so there all of the time counts as the layers'.
+    """
+    execution = runner.local_executor().submit(dummy_batch(runner.blocks, context, tokens, sequences))
+    before_last_segments: deque[float] = deque(maxlen=sequences + 1)
+    while execution.run_segment():
+        before_last_segments.append(execution.device_s)
+    execution.result()
+    layers_s = before_last_segments[0] if before_last_segments else execution.device_s
+    return layers_s, execution.device_s - layers_s
 
 
-def dummy_batch(
-    blocks: int, context: int, rows: int, sequences: int, sampling: Sampling = _GREEDY, tier: Tier = Tier.SYNC
-) -> list[Chunk]:
-    """`rows` spread over `sequences` that each have `context` tokens cached. They share blocks only if they must."""
-    chunks, free = [], cycle(range(blocks))
+def dummy_batch(blocks: int, context: int, tokens: int, sequences: int, params: Sampling = _GREEDY) -> SchedulerOutput:
+    """A sync step of `tokens` spread over `sequences`, each sampled, and each with `context` tokens cached.
+
+    The sequences share KV blocks only if there are too few.
+    """
+    chunks, shape, free = [], BatchShape(), cycle(range(blocks))
     for index in range(sequences):
-        count = len(range(index, rows, sequences))
-        sequence = Sequence(index, tier, b"", [0] * (context + count), 0, sampling=sampling)
-        sequence.computed, sequence.blocks = context, list(islice(free, -(-(context + count) // BLOCK_TOKENS)))
-        chunks.append(Chunk(sequence, count))
-    return chunks
+        count = len(range(index, tokens, sequences))
+        block_table = list(islice(free, -(-(context + count) // BLOCK_TOKENS)))
+        sampling = SamplingMetadata(params, 0, context + count, [0], [])
+        chunks.append(Chunk(index, context, [0] * count, block_table, sampling))
+        shape = shape.plus(context, count, True)
+    return SchedulerOutput(0, StepKind.SYNC, chunks, shape, shape)

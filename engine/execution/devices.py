@@ -1,4 +1,4 @@
-"""From the operator's name for a device to the device."""
+"""Opens the device that `--device` names."""
 
 import torch
 
@@ -7,7 +7,7 @@ from slackwater.core.models import Device
 
 
 def open_device(name: str) -> Device:
-    """A GPU becomes torch's current one."""
+    """If the device is a GPU, this also makes it torch's current device."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return Device("cpu")
     index = int(name.partition(":")[2] or 0)

@@ -1,30 +1,30 @@
-"""An encoder in transformers, on its device."""
+"""The model runner for an encoder: one of transformers' models, with pooling, on its device."""
 
 import inspect
-from collections.abc import Generator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from slackwater.core.errors import StartupError
+from slackwater.core.models import Device
 from slackwater.core.requests import Pooling
-from slackwater.engine.encoder.loop import EncoderEngine
-from slackwater.engine.execution.devices import open_device
-from slackwater.engine.execution.sampler import Floats
-from slackwater.engine.execution.segments import in_pieces, make_pausable
-from slackwater.engine.messages import Loaded
+from slackwater.engine.execution.forward_pass import ForwardPass
+from slackwater.engine.execution.module_segments import ModuleSegments
+from slackwater.engine.execution.request_state import RequestState
+from slackwater.engine.inputs import TokenizedText
 from slackwater.engine.models.encoder_checkpoint import EncoderCheckpoint
-from slackwater.engine.scheduling.encoder_scheduler import EncoderLoad, Text
-from slackwater.engine.shared_state import SharedDeviceState
+from slackwater.engine.outputs import Floats
+from slackwater.engine.scheduling.encoder_scheduler import EncoderSchedulerOutput
 
-_STEP_TOKENS = {"cpu": 1024, "cuda": 16384}
+_MAX_STEP_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
-class Encoder:
-    """It computes in float32, in which vectors from any device agree."""
+class EncoderRunner:
+    """It computes in float32, so that vectors from different devices agree."""
 
-    def __init__(self, checkpoint: EncoderCheckpoint, device: str) -> None:
+    def __init__(self, checkpoint: EncoderCheckpoint, device: Device) -> None:
         import transformers  # A decoder's engine starts seconds sooner without it.
 
         transformers.logging.set_verbosity_error()
@@ -33,18 +33,19 @@ class Encoder:
         model, report = kind.from_pretrained(checkpoint.folder, dtype=torch.float32, output_loading_info=True)
         if missing := [name for name in report["missing_keys"] if checkpoint.scores or "pooler" not in name]:
             raise StartupError(f"The weights of {checkpoint.name} lack {missing[0]}: download the model again.")
-        self._model, self._checkpoint, self._device = model.to(device).eval(), checkpoint, device
+        self.max_step_tokens = _MAX_STEP_TOKENS[device.kind]
+        self._model, self._checkpoint, self._device = model.to(device.kind).eval(), checkpoint, device.kind
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
-        make_pausable(model)
+        self._segments = ModuleSegments(model)
+        self._encode([TokenizedText([0], [0])], ["mean"])  # The first call is slow, and no request should pay for it.
 
-    def encode(self, texts: list[Text], poolings: list[Pooling]) -> Generator[None, None, Floats]:
+    def prepare_step(self, output: EncoderSchedulerOutput, states: Mapping[int, RequestState]) -> ForwardPass[Floats]:
+        results: list[Floats] = []
+        segments = self._segments.of(lambda: results.append(self._encode(output.texts, output.poolings)))
+        return ForwardPass(segments, lambda: results[0])
+
+    def _encode(self, texts: list[TokenizedText], poolings: list[Pooling]) -> Floats:
         """[texts, width], or [texts, 1] for a model that scores."""
-        try:
-            return (yield from in_pieces(lambda: self._outputs(texts, poolings)))
-        except torch.OutOfMemoryError as error:
-            raise MemoryError from error
-
-    def _outputs(self, texts: list[Text], poolings: list[Pooling]) -> Floats:
         cells = np.zeros((3, len(texts), max(len(text.token_ids) for text in texts)), np.int64)
         cells[0] = self._model.config.pad_token_id or 0
         for row, text in enumerate(texts):
@@ -63,15 +64,3 @@ class Encoder:
                 result = torch.nn.functional.normalize(result)
         outputs: Floats = result.cpu().numpy()
         return outputs
-
-
-def start_encoder(load: EncoderLoad, link: Any) -> EncoderEngine:
-    device = open_device(load.device)
-    torch.set_num_threads(load.threads or torch.get_num_threads())
-    encoder = Encoder(load.checkpoint, device.kind)
-    for _ in encoder.encode([Text([0], [0])], ["mean"]):
-        pass
-    board = SharedDeviceState(load.board_dir, device)
-    board.take_seat()
-    link.send(Loaded(device, load.context_length, 0, board.seat))
-    return EncoderEngine(encoder.encode, _STEP_TOKENS[device.kind], link, board)

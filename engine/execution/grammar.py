@@ -1,4 +1,4 @@
-"""Holding an answer to a grammar: which tokens may come next."""
+"""Structured output: compiles a request's grammar, and says which tokens it allows next."""
 
 import threading
 from functools import lru_cache
@@ -13,16 +13,16 @@ from slackwater.engine.models.checkpoint import Checkpoint
 
 
 class GrammarMatcher:
-    """It follows the answer's tokens and not the KV cache, so eviction and dropped steps mean nothing to it."""
+    """Follows a request's output tokens, not its KV cache, so preemption and dropped steps do not affect it."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
-        self._followed = 0
+        self._consumed = 0
 
-    def allowed(self, answer: list[int]) -> NDArray[np.uint8]:
-        """A bit for each token, the lowest first. After a failure it allows only the end."""
-        self._matcher.consume_tokens(answer[self._followed :])
-        self._followed = len(answer)
+    def bitmask(self, output_token_ids: list[int]) -> NDArray[np.uint8]:
+        """A bit for each token that may follow, the lowest id first. After a failure, only the end is allowed."""
+        self._matcher.consume_tokens(output_token_ids[self._consumed :])
+        self._consumed = len(output_token_ids)
         return np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
 
     @property
@@ -34,21 +34,21 @@ class GrammarMatcher:
 
 
 class GrammarCompiler:
-    """llguidance lets go of the interpreter lock while it compiles, so a thread can do that beside the steps."""
+    """llguidance releases the interpreter lock while it compiles, so a thread can compile while steps run."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         ends = sorted(checkpoint.eos_token_ids) or None
-        self._tokenizer = LLTokenizer(str(checkpoint.folder / "tokenizer.json"), checkpoint.config.vocab_size, ends)
+        self._tokenizer = LLTokenizer(str(checkpoint.folder / "tokenizer.json"), checkpoint.vocab_size, ends)
         self._compiled = lru_cache(maxsize=64)(self._compile)
         self._copying = threading.Lock()
 
-    def guide(self, grammar: str) -> GrammarMatcher:
+    def matcher(self, grammar: str) -> GrammarMatcher:
         compiled = self._compiled(grammar)
         with self._copying:
-            guide = GrammarMatcher(compiled.deep_copy())
-        if guide.failure:
-            raise RequestError.of(guide.failure)
-        return guide
+            matcher = GrammarMatcher(compiled.deep_copy())
+        if matcher.failure:
+            raise RequestError.of(matcher.failure)
+        return matcher
 
     def _compile(self, grammar: str) -> LLMatcher:
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)

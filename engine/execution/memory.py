@@ -8,18 +8,12 @@ _GPU_SHARE = 0.9  # of the whole device, for all its models; the rest is for CUD
 _GPU_FREE_SHARE = 0.9  # of what is free, when other programs hold part of the device
 
 
-def free_host_bytes() -> int:
-    import psutil  # a GPU host need not have it
-
-    return int(psutil.virtual_memory().available)
-
-
 def cpu_kv_bytes(free_bytes: int, context_bytes: int, share: float) -> float:
     return min(max(_CPU_BYTES, context_bytes), free_bytes * _CPU_SHARE * share)
 
 
 def gpu_kv_bytes(free_bytes: int, total_bytes: int, weight_bytes: int, share: float, working_bytes: int = 0) -> float:
-    """The share is of the whole device and covers the weights, so it is the same whichever model loads first."""
+    """`share` is of the whole device and covers the weights, so the result is the same whichever model loads first."""
     return min(total_bytes * _GPU_SHARE * share - weight_bytes, free_bytes * _GPU_FREE_SHARE) - working_bytes
 
 

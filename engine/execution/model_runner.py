@@ -1,122 +1,150 @@
-"""The model on its device: turns a plan's chunks into sampled tokens."""
+"""A decoder on its device: turns a scheduler's output into a forward pass that ends in sampled tokens."""
 
-import time
-from collections import deque
-from collections.abc import Generator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
-from slackwater.core.models import BLOCK_TOKENS, Device
-from slackwater.engine.execution.devices import open_device
-from slackwater.engine.execution.memory import blocks_in, cpu_kv_bytes, free_host_bytes
-from slackwater.engine.execution.sampler import sample
-from slackwater.engine.loop import Progress
-from slackwater.engine.messages import Load
-from slackwater.engine.models.checkpoint import Checkpoint, require_memory
-from slackwater.engine.models.llama import Llama
-from slackwater.engine.models.loader import WeightLoader
-from slackwater.engine.scheduling.scheduler import Chunk
-from slackwater.kernels.interface import Floats, Ints, Layout
+from slackwater.core.errors import Failure
+from slackwater.core.models import Device
+from slackwater.engine.execution.executor import Executor
+from slackwater.engine.execution.forward_pass import BoundSegment, ForwardPass
+from slackwater.engine.execution.request_state import RequestState, TileState
+from slackwater.engine.execution.sampler import Bitmask, sample
+from slackwater.engine.execution.uniproc_executor import UniProcExecutor
+from slackwater.engine.models.interface import ForwardBatch, Model
+from slackwater.engine.outputs import ModelRunnerOutput, Sample
+from slackwater.engine.scheduling.output import PLACEHOLDER, Chunk, SamplingMetadata, SchedulerOutput
+from slackwater.kernels.interface import Floats, Ints, Kernels, Layout
 
-if TYPE_CHECKING:
-    from slackwater.engine.execution.vision_encoder import Patches, VisionEncoder
+if TYPE_CHECKING:  # A host that only runs the GPU report need not have Pillow.
+    from slackwater.engine.execution.vision_encoder import VisionEncoder
 
-LARGEST_STEP = {"cpu": 192, "cuda": 2048}
+MAX_STEP_TOKENS = {"cpu": 192, "cuda": 2048}
+
+
+@dataclass(slots=True)
+class StepInput:
+    """A step's chunks, with the states of those of their requests that have one."""
+
+    chunks: list[Chunk]
+    states: Mapping[int, RequestState]
+    grammar_failures: dict[int, Failure] = field(default_factory=dict)
+
+    def token_ids(self) -> Ints:
+        return np.array([token_id for chunk in self.chunks for token_id in chunk.token_ids])
+
+    def layout(self) -> tuple[Layout, Ints]:
+        """Where the step's tokens belong, and the indices of those that are sampled."""
+        chunks = self.chunks
+        tables = np.zeros((len(chunks), max(len(chunk.block_table) for chunk in chunks)), np.int64)
+        for table, chunk in zip(tables, chunks, strict=True):
+            table[: len(chunk.block_table)] = chunk.block_table
+        starts = np.cumsum([0, *(len(chunk.token_ids) for chunk in chunks)])
+        offsets = np.array([chunk.start for chunk in chunks]) - starts[:-1]
+        positions = np.arange(starts[-1]) + np.repeat(offsets, np.diff(starts))
+        return Layout(positions, starts, tables), (starts[1:] - 1)[[chunk.sampling is not None for chunk in chunks]]
+
+    def bitmask(self, request_id: int, metadata: SamplingMetadata) -> Bitmask | None:
+        """The tokens that the request's grammar allows next, if it has one. A grammar that fails is noted."""
+        if (state := self.states.get(request_id)) is None or state.matcher is None:
+            return None
+        bitmask = state.matcher.bitmask(metadata.output_token_ids)
+        if failure := state.matcher.failure:
+            self.grammar_failures[request_id] = failure
+        return bitmask
 
 
 class ModelRunner:
-    """Computes as it goes, and samples on the host."""
+    """Runs each segment as it is called, and samples on the host."""
 
     long_context = 1024
-    """Enough tokens for the cost of attention to stand out from the noise."""
+    """For calibration: enough tokens for the cost of attention to stand out from the noise."""
 
-    def __init__(self, model: Llama, blocks: int, device: Device) -> None:
+    def __init__(self, model: Model, kernels: Kernels, blocks: int, device: Device) -> None:
         self.model = model
+        self.kernels = kernels
         self.blocks = blocks
         self.device = device
-        self.largest_step = LARGEST_STEP[device.kind]
-        self.caches = model.kv_caches(blocks)
-        self.eyes: VisionEncoder | None = None
+        self.max_step_tokens = MAX_STEP_TOKENS[device.kind]
+        self.kv_caches = [spec.allocate(kernels, blocks) for spec in model.config.kv_cache]
+        self.vision_encoder: VisionEncoder | None = None
+        self._last_sampled: dict[int, int] = {}  # by request id, from the step that ended last
 
-    def clock(self) -> float:
-        """Seconds. Across a step, it advances by the time that the device worked."""
-        return time.monotonic()
+    def local_executor(self) -> Executor[SchedulerOutput, ModelRunnerOutput]:
+        """An executor that runs this runner's steps in this process."""
+        return UniProcExecutor(self)
 
-    def edges(self) -> list[int]:
-        """Counts of rows on both sides of each jump in a step's cost."""
+    def cost_jumps(self) -> list[int]:
+        """For calibration: the step sizes on both sides of each jump in a step's cost."""
         return []
 
-    def logits(self, chunks: list[Chunk]) -> Generator[None, None, Floats | None]:
-        patches = yield from self.patches(chunks)
-        return (yield from self.model.forward(token_ids_of(chunks), *layout_of(chunks), self.caches, patches))
+    def prepare_step(
+        self, output: SchedulerOutput, states: Mapping[int, RequestState]
+    ) -> ForwardPass[ModelRunnerOutput]:
+        """The model's segments, then one for each sampled token."""
+        step = StepInput(list(output.chunks), states)
+        forward = self.forward(step)
+        samples: list[Sample] = []
 
-    def patches(self, chunks: list[Chunk]) -> "Generator[None, None, Patches]":
-        return (yield from self.eyes.patches(chunks)) if self.eyes else []
+        def sample_chunk(index: int) -> None:
+            chunk = step.chunks[index]
+            assert chunk.sampling is not None, "only a chunk that is sampled gets this segment"
+            logits = forward.result()[len(samples)]
+            samples.append(sample(logits, chunk.sampling, step.bitmask(chunk.request_id, chunk.sampling)))
 
-    def step(self, chunks: list[Chunk]) -> Progress:
-        """One sample for each sampled chunk. At every yield the step may be left, and resumed or dropped.
+        sampling = [partial(sample_chunk, index) for index, chunk in enumerate(step.chunks) if chunk.sampling]
+        segments: list[BoundSegment] = [partial(self.fill_placeholders, step), *forward.segments, *sampling]
+        return ForwardPass(segments, lambda: self.finish(step, samples))
 
-        Raises `MemoryError` when the device has no room for it, which leaves every sequence as it was.
+    def forward(self, step: StepInput) -> ForwardPass[Floats]:
+        """From the step's token ids to logits [sampled tokens, vocabulary] on the host."""
+        layout, sampled = step.layout()
+        batch = ForwardBatch(self.kernels, self.kv_caches, sampled=sampled)
+
+        def load_inputs() -> None:
+            batch.token_ids = step.token_ids()
+            batch.attention_metadata = self.kernels.attention_metadata(layout, *self.model.rope.at(layout.positions))
+
+        segments = [load_inputs, *self.image_segments(step, batch), *self.model_segments(batch, len(sampled) > 0)]
+        return ForwardPass(segments, cache(lambda: self.kernels.to_host(batch.logits)))
+
+    def model_segments(self, batch: ForwardBatch, needs_logits: bool) -> Iterable[BoundSegment]:
+        return (partial(segment, batch) for segment in self.model.segments(needs_logits))
+
+    def image_segments(self, step: StepInput, batch: ForwardBatch) -> list[BoundSegment]:
+        """Give the batch the embeddings of its images.
+
+        A tile is encoded when a step first reaches it, so a tile that lies in a cached prefix never is.
         """
-        samples = []
-        try:
-            if (logits := (yield from self.logits(chunks))) is not None:
-                for row, sequence in zip(logits, (chunk.sequence for chunk in chunks if chunk.sampled), strict=True):
-                    yield None
-                    samples.append(sample(row, sequence))
-        except torch.OutOfMemoryError as error:
-            raise MemoryError from error
-        return samples
+        if self.vision_encoder is None:
+            return []
+        segments: list[BoundSegment] = []
+        row = 0
 
-    def time_s(self, chunks: list[Chunk]) -> tuple[float, float]:
-        """Seconds in the layers, and in the output layer and sampling, for a step whose every chunk is sampled."""
-        started = time.perf_counter()
-        # A step yields after its last layer and then before each sample.
-        last_yields = deque((time.perf_counter() for _ in self.step(chunks)), maxlen=len(chunks) + 1)
-        return last_yields[0] - started, time.perf_counter() - last_yields[0]
+        def place(tile: TileState, chunk: Chunk, row: int) -> None:
+            first = max(chunk.start, tile.start)
+            embeddings = tile.embeddings[first - tile.start : chunk.stop - tile.start]
+            batch.image_embeddings.append((row + first - chunk.start, embeddings))
 
+        for chunk in step.chunks:
+            state = step.states.get(chunk.request_id)
+            for tile in state.tiles if state else ():
+                if tile.start < chunk.stop and chunk.start < tile.stop:
+                    segments += self.vision_encoder.segments(tile) if tile.embeddings is None else ()
+                    segments.append(partial(place, tile, chunk, row))
+            row += len(chunk.token_ids)
+        return segments
 
-def token_ids_of(chunks: list[Chunk]) -> Ints:
-    return np.array([token for one, rows in chunks for token in one.tokens[one.computed : one.computed + rows]])
+    def fill_placeholders(self, step: StepInput) -> None:
+        """A step may be prepared while the one before is still sampling. This runs once that one has ended."""
+        for index, chunk in enumerate(step.chunks):
+            if chunk.token_ids[-1] == PLACEHOLDER:
+                step.chunks[index] = chunk.with_last_token(self._last_sampled[chunk.request_id])
 
-
-def layout_of(chunks: list[Chunk]) -> tuple[Layout, Ints]:
-    """With the rows that are sampled."""
-    tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int64)
-    for table, (sequence, _) in zip(tables, chunks, strict=True):
-        table[: len(sequence.blocks)] = sequence.blocks
-    starts = np.cumsum([0, *(chunk.rows for chunk in chunks)])
-    offsets = np.array([chunk.sequence.computed for chunk in chunks]) - starts[:-1]
-    positions = np.arange(starts[-1]) + np.repeat(offsets, np.diff(starts))
-    return Layout(positions, starts, tables), (starts[1:] - 1)[[chunk.sampled for chunk in chunks]]
-
-
-def load_runner(load: Load) -> ModelRunner:
-    """Each device's kernels are imported only for it: a GPU host need not have Numba, nor a laptop Triton."""
-    if (device := open_device(load.device)).kind == "cuda":
-        from slackwater.engine.execution.gpu.loading import load_gpu_runner
-
-        return load_gpu_runner(load, device)
-    from slackwater.kernels.cpu.backend import CpuKernels
-
-    checkpoint, config = load.checkpoint, load.checkpoint.config
-    require_memory(checkpoint.name, config, free_host_bytes())
-    kernels = CpuKernels(load.threads or torch.get_num_threads())
-    model = Llama(config, WeightLoader(checkpoint.folder, "cpu", checkpoint.decoder_prefix), kernels)
-    eyes = open_eyes(checkpoint, "cpu", torch.float32)
-    block_bytes = BLOCK_TOKENS * config.kv_values_per_token * kernels.kv_itemsize
-    context_bytes = -(-(load.context_length or config.context_length) // BLOCK_TOKENS) * block_bytes
-    kv_bytes = (load.kv_cache_mb or 0) << 20 or cpu_kv_bytes(free_host_bytes(), context_bytes, load.memory_share)
-    runner = ModelRunner(model, blocks_in(checkpoint.name, kv_bytes, block_bytes, free_host_bytes()), Device("cpu"))
-    runner.eyes = eyes
-    return runner
-
-
-def open_eyes(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> "VisionEncoder | None":
-    if checkpoint.family is None:
-        return None
-    from slackwater.engine.execution.vision_encoder import VisionEncoder
-
-    return VisionEncoder(checkpoint, device, dtype)
+    def finish(self, step: StepInput, samples: list[Sample]) -> ModelRunnerOutput:
+        sampled = (chunk.request_id for chunk in step.chunks if chunk.sampling)
+        self._last_sampled = {request_id: each.token_id for request_id, each in zip(sampled, samples, strict=True)}
+        return ModelRunnerOutput(samples, step.grammar_failures)

@@ -1,72 +1,66 @@
-"""Choose a sequence's next token from its logits."""
+"""The sampler on the host: chooses a sequence's next token from its logits."""
 
 import hashlib
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from slackwater.core.requests import Sampling
-from slackwater.engine.scheduling.sequence import Sequence
+from slackwater.engine.outputs import Floats, Sample
+from slackwater.engine.scheduling.output import SamplingMetadata
 
-Floats = NDArray[np.float32]
+Bitmask = NDArray[np.uint8]
+"""The tokens that a grammar allows: a bit for each, the lowest id first."""
 
 GREEDY_BELOW = 1e-5
 
 
-class Sample(NamedTuple):
-    token_id: int
-    logprob: float | None = None
-    top: tuple[tuple[int, float], ...] = ()
-
-
-def sample(logits: Floats, sequence: Sequence) -> Sample:
-    """Log probabilities are the model's own, before penalties, bias and temperature."""
-    sampling = sequence.sampling
-    adjusted = _adjust(logits, sequence)
-    if sampling.temperature < GREEDY_BELOW:
-        token_id = int(adjusted.argmax())
-    else:
-        token_id = _draw(adjusted, sampling, uniform(sequence))
-    if sampling.logprobs is None:
+def sample(logits: Floats, metadata: SamplingMetadata, bitmask: Bitmask | None = None) -> Sample:
+    """Log probabilities are the model's own, before penalties, bias, grammar and temperature."""
+    params = metadata.params
+    scores = _apply_penalties(logits, metadata)
+    if bitmask is not None:
+        allowed = np.unpackbits(bitmask, count=len(logits), bitorder="little").view(np.bool_)
+        scores = np.where(allowed, scores, np.float32(-np.inf))
+    token_id = int(scores.argmax()) if params.temperature < GREEDY_BELOW else _draw(scores, params, uniform(metadata))
+    if params.logprobs is None:
         return Sample(token_id)
     logprobs = logits - logits.max()
     logprobs -= np.log(np.exp(logprobs).sum())
-    count = min(sampling.logprobs, len(logits) - 1)
+    count = min(params.logprobs, len(logits) - 1)
     best = sorted(np.argpartition(-logprobs, count)[:count].tolist(), key=lambda index: -logprobs[index])
     return Sample(token_id, float(logprobs[token_id]), tuple((index, float(logprobs[index])) for index in best))
 
 
-def _adjust(logits: Floats, sequence: Sequence) -> Floats:
-    """The repetition penalty counts the prompt too, as in transformers; OpenAI's two count only the answer."""
-    sampling = sequence.sampling
-    if sampling.repetition_penalty != 1:
-        logits, seen = logits.copy(), np.unique(sequence.tokens)
-        penalty = np.where(logits[seen] > 0, 1 / sampling.repetition_penalty, sampling.repetition_penalty)
-        logits[seen] = np.clip(logits[seen] * penalty, -1e30, 1e30)
-    for token_ids, amounts in shifts(sequence):
+def _apply_penalties(logits: Floats, metadata: SamplingMetadata) -> Floats:
+    if (repetition := metadata.params.repetition_penalty) != 1:
+        logits, seen = logits.copy(), repeated_token_ids(metadata)
+        logits[seen] = np.clip(logits[seen] * np.where(logits[seen] > 0, 1 / repetition, repetition), -1e30, 1e30)
+    for token_ids, amounts in logit_offsets(metadata):
         logits = logits.copy()
         logits[token_ids] += amounts
-    if (allowed := sequence.allowed()) is not None:
-        bits = np.unpackbits(allowed, count=len(logits), bitorder="little").view(np.bool_)
-        logits = np.where(bits, logits, np.float32(-np.inf))
     return logits
 
 
-def shifts(sequence: Sequence) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
-    """Tokens, and what is added to their logits."""
-    sampling = sequence.sampling
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        seen, counts = np.unique(np.array(sequence.tokens[sequence.prompt_length :], np.int64), return_counts=True)
-        yield seen, -(sampling.presence_penalty + sampling.frequency_penalty * counts.astype(np.float64))
-    if sampling.logit_bias:
-        yield np.array(list(sampling.logit_bias)), np.array(list(sampling.logit_bias.values()), np.float64)
+def repeated_token_ids(metadata: SamplingMetadata) -> NDArray[np.int64]:
+    """The tokens that the repetition penalty applies to. As in transformers, those of the prompt count too."""
+    return np.unique(metadata.prompt_token_ids + metadata.output_token_ids)
 
 
-def uniform(sequence: Sequence) -> float:
-    """In [0, 1), from the seed and position alone, so that batching and eviction cannot change what is drawn."""
-    digest = hashlib.blake2b(f"{sequence.seed} {len(sequence.tokens)}".encode(), digest_size=6).digest()
+def logit_offsets(metadata: SamplingMetadata) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
+    """Token ids, and what is added to their logits. As at OpenAI, the two penalties here count only the output."""
+    params = metadata.params
+    if params.presence_penalty or params.frequency_penalty:
+        seen, counts = np.unique(np.array(metadata.output_token_ids, np.int64), return_counts=True)
+        yield seen, -(params.presence_penalty + params.frequency_penalty * counts.astype(np.float64))
+    if params.logit_bias:
+        yield np.array(list(params.logit_bias)), np.array(list(params.logit_bias.values()), np.float64)
+
+
+def uniform(metadata: SamplingMetadata) -> float:
+    """A number in [0, 1) from the seed and position alone, so that batching and preemption cannot change a draw."""
+    digest = hashlib.blake2b(f"{metadata.seed} {metadata.position}".encode(), digest_size=6).digest()
     return int.from_bytes(digest) / 2**48
 
 

@@ -1,67 +1,55 @@
-"""The engine's side of vision: pictures to tiles, and tiles to embeddings."""
+"""A vision model's encoder: it cuts images into tiles, and turns each tile into embeddings for the decoder."""
 
 import io
 import struct
-from collections.abc import Generator
 from contextlib import suppress
-from functools import partial
 
 import PIL.Image
 import PIL.ImageOps
 import torch
 
 from slackwater.core.errors import Kind, RequestError
-from slackwater.engine.execution.segments import in_pieces, make_pausable
+from slackwater.engine.execution.forward_pass import BoundSegment
+from slackwater.engine.execution.module_segments import ModuleSegments
+from slackwater.engine.execution.request_state import TileState
+from slackwater.engine.inputs import GenerationRequest, ImageInput
 from slackwater.engine.models.checkpoint import Checkpoint
 from slackwater.engine.models.loader import WeightLoader
-from slackwater.engine.scheduling.scheduler import Chunk
-from slackwater.engine.scheduling.sequence import ImageInput, Sequence
-
-Patches = list[tuple[int, torch.Tensor]]
-"""Rows of a step, each with the embeddings that start there."""
 
 
 class VisionEncoder:
     def __init__(self, checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> None:
-        assert checkpoint.family is not None, "only a vision model has eyes"
-        self._family, self._device = checkpoint.family(checkpoint.folder), device
-        self._encoder = self._family.encoder(WeightLoader(checkpoint.folder, device)).to(dtype).eval()
-        make_pausable(self._encoder)
+        assert checkpoint.vision is not None, "This model has no vision encoder."
+        self._vision, self._device = checkpoint.vision(checkpoint.folder), device
+        weights = WeightLoader(checkpoint.folder)
+        self._module = self._vision.encoder(lambda name: weights[name][:].to(device, dtype, copy=True)).eval()
+        self._segments = ModuleSegments(self._module)
 
-    def cut(self, sequence: Sequence) -> None:
-        """Give each of its tiles its pixels."""
-        pixels = [
-            tile for picture in sequence.pictures for tile in self._family.tiles(_open(picture), picture.low_detail)
-        ]
-        for tile, each in zip(sequence.tiles, pixels, strict=True):
-            tile.pixels = each
-        sequence.pictures = ()
+    def preprocess(self, request: GenerationRequest) -> list[TileState]:
+        """Decode the request's images, and cut them into the tiles that its prompt has tokens for."""
+        pixels = [tile for image in request.images for tile in self._vision.tiles(_open(image), image.low_detail)]
+        return [TileState(tile.start, tile.stop, each) for tile, each in zip(request.tiles, pixels, strict=True)]
 
-    def patches(self, chunks: list[Chunk]) -> Generator[None, None, Patches]:
-        """A tile is encoded when a step first reaches it, so one in a cached prefix never is."""
-        patches, row = [], 0
-        for sequence, rows in chunks:
-            start, stop = sequence.computed, sequence.computed + rows
-            for tile in sequence.tiles_in(start, stop):
-                if tile.embeddings is None:
-                    pixels = torch.from_numpy(tile.pixels).to(self._device).float()
-                    tile.embeddings, tile.pixels = (yield from in_pieces(partial(self._encoder, pixels))), None
-                first = max(start, tile.start)
-                patches.append((row + first - start, tile.embeddings[first - tile.start : stop - tile.start]))
-            row += rows
-        return patches
+    def segments(self, tile: TileState) -> list[BoundSegment]:
+        """Once all of them have run, the tile has its embeddings."""
+
+        def encode() -> None:
+            pixels = torch.from_numpy(tile.pixels).to(self._device).float()
+            tile.embeddings, tile.pixels = self._module(pixels), None
+
+        return self._segments.of(encode)
 
 
-def _open(picture: ImageInput) -> PIL.Image.Image:
-    """Upright, and on white where it is transparent."""
+def _open(given: ImageInput) -> PIL.Image.Image:
+    """The image in RGB, turned upright, with white where it is transparent."""
     try:
-        image: PIL.Image.Image = PIL.Image.open(io.BytesIO(picture.data))
+        image: PIL.Image.Image = PIL.Image.open(io.BytesIO(given.data))
         if image.format != "PNG":
-            with suppress(SyntaxError, struct.error):  # Damaged EXIF turns nothing.
+            with suppress(SyntaxError, struct.error):  # With damaged EXIF data, the image is left unturned.
                 image = PIL.ImageOps.exif_transpose(image)
         if image.mode == "I;16":  # Pillow would clip its values, not scale them.
             image = image.point(lambda value: value / 256).convert("L")
-        if image.size != picture.size:
+        if image.size != given.size:
             raise ValueError
         if not image.has_transparency_data:
             return image.convert("RGB")

@@ -1,4 +1,4 @@
-"""A chat as its model's template takes it. What the template cannot do with tools is done here, in Hermes's words."""
+"""Renders a chat with its model's template. If that knows no tools, they are added here in the Hermes format."""
 
 import hashlib
 import inspect
@@ -28,7 +28,7 @@ To call one, write its name and arguments as JSON, like this:
 </tool_call>
 The result comes back between <tool_response> tags."""
 # How a template writes the call in `_PROBE`.
-_SIGNS = {
+_CALL_PATTERNS = {
     ToolFormat.HERMES: r'<tool_call>\s*\{"name": "probe"',
     ToolFormat.MISTRAL_LIST: r'\[TOOL_CALLS\]\s*\[\{"name": "probe"',
     ToolFormat.MISTRAL_NAMED: r"\[TOOL_CALLS\]probe",
@@ -48,11 +48,15 @@ class ChatTemplate:
         self._tokenizer, self._placeholder = tokenizer, placeholder
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations"}
         written = self._probe(_normalized(_PROBE, short_ids=True), _PROBE_TOOLS.nested())
-        found = [form for form, sign in _SIGNS.items() if re.search(sign, written) and "What the probe" in written]
+        found = [
+            form
+            for form, pattern in _CALL_PATTERNS.items()
+            if re.search(pattern, written) and "What the probe" in written
+        ]
         self.knows_tools, self.format = bool(found), found[0] if found else ToolFormat.HERMES
         system = {"role": "system", "content": "Be brief."}
         self._has_system = "Be brief" in self._probe([system, _PROBE[0]], None)
-        # Some of Mistral's write it only before a last message that is the user's.
+        # Some of Mistral's templates write the system message only if the last message is the user's.
         after_call = _normalized([system, *_PROBE], short_ids=True)
         self._drops_system = "Be brief" not in self._probe(after_call, _PROBE_TOOLS.nested())
 
@@ -81,7 +85,7 @@ class ChatTemplate:
             message = f"The model's chat template refused `messages`: {error}"
             raise RequestError(Kind.INVALID_REQUEST, message, "messages") from None
 
-    def reader(self, request: GenerateRequest, thinking: Thinking) -> OutputParser | None:
+    def output_parser(self, request: GenerateRequest, thinking: Thinking) -> OutputParser | None:
         """None when the answer can only be plain text."""
         if not request.tools and thinking is Thinking.NO:
             return None
@@ -136,7 +140,7 @@ def _joined(*contents: Any) -> Any:
 
 
 def _normalized(messages: Messages, *, short_ids: bool) -> Messages:
-    """Calls are nested, with their arguments parsed. Mistral's templates take only ids of nine letters and digits."""
+    """Put tool calls in the form that templates take. `short_ids` gives the nine-character ids that Mistral's need."""
 
     def id_of(given: object) -> object:
         return hashlib.sha256(str(given).encode()).hexdigest()[:9] if short_ids else given
@@ -144,7 +148,7 @@ def _normalized(messages: Messages, *, short_ids: bool) -> Messages:
     def nested(call: dict[str, Any]) -> dict[str, Any]:
         function = call.get("function", call)
         arguments = function.get("arguments") or {}
-        with suppress(ValueError, RecursionError):  # The model wrote it so, and sees it again as it was.
+        with suppress(ValueError, RecursionError):  # Arguments that are not JSON go back as they came.
             parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
             json.dumps(parsed, ensure_ascii=False).encode()  # An escape may spell half a character.
             arguments = parsed
@@ -178,7 +182,7 @@ def _one_call_each(message: dict[str, Any]) -> Messages:
 
 
 def _calls_as_text(messages: Messages) -> Messages:
-    """Results that follow one another become one turn of the user's."""
+    """Write tool calls and results as plain text. Results that follow one another become one user message."""
     plain: Messages = []
     for are_results, group in groupby(messages, lambda message: message["role"] in ("tool", "function")):
         if are_results:

@@ -1,4 +1,4 @@
-"""Splits an answer, as it comes, into reasoning, text and tool calls. Where it is cut into pieces changes nothing."""
+"""Parses a model's streamed output into reasoning, text and tool calls. How the stream is chunked changes nothing."""
 
 import json
 import re
@@ -12,8 +12,8 @@ from slackwater.core.results import Delta, ToolCall
 from slackwater.engine.frontend.tool_formats import ARGUMENTS, CALL_ID, END_CALL, END_THINK, THINK, Thinking, ToolFormat
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
-"""It yields when it needs more text."""
+Parsing = Generator[None, None, T]
+"""A part of the parser, as a generator that yields whenever it needs more text."""
 
 _SPACE = " \t\r\n"
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
@@ -26,25 +26,25 @@ class OutputParser:
         self._buffer, self._ended = "", False
         self._text: list[str] = []
         self._reasoning: list[str] = []
-        self._pieces: list[ToolCall] = []
+        self._call_deltas: list[ToolCall] = []
         self._calls = 0
         self._whole = True  # no call has been left half written
-        self._reading = self._reply(thinking)
+        self._parsing = self._output(thinking)
 
-    def read(self, delta: Delta) -> Delta:
-        """It ends the answer itself once it has the only call that is wanted."""
+    def parse(self, delta: Delta) -> Delta:
+        """If the request allows one tool call, the delta that completes it gets a finish reason."""
         self._buffer += delta.text
         self._ended = delta.finish_reason is not None
-        done = next(self._reading, True)
+        done = next(self._parsing, True)
         reason = delta.finish_reason or ("stop" if done else None)
         if reason == "stop" and self._calls:
             reason = "tool_calls" if self._whole else "length"
-        text, reasoning, calls = "".join(self._text), "".join(self._reasoning), tuple(self._pieces)
-        for parts in (self._text, self._reasoning, self._pieces):
+        text, reasoning, calls = "".join(self._text), "".join(self._reasoning), tuple(self._call_deltas)
+        for parts in (self._text, self._reasoning, self._call_deltas):
             parts.clear()
         return replace(delta, text=text, reasoning=reasoning, calls=calls, finish_reason=reason)
 
-    def _reply(self, thinking: Thinking) -> Reading[None]:
+    def _output(self, thinking: Thinking) -> Parsing[None]:
         if thinking is Thinking.BEGUN or (thinking is Thinking.MAYBE and (yield from self._take(THINK))):
             yield from self._skip(_SPACE)
             yield from self._until(END_THINK, self._reasoning.append)
@@ -64,8 +64,8 @@ class OutputParser:
     def _wants_more(self) -> bool:
         return not self._calls or bool(self._tools and self._tools.parallel)
 
-    def _objects(self, opener: str) -> Reading[None]:
-        """One call or a list of them. If none is there, all that was read was text after all."""
+    def _objects(self, opener: str) -> Parsing[None]:
+        """Parse one JSON tool call or a list of them. If there is none, what was read is emitted as text."""
         before, passed = self._calls, opener + (yield from self._skip(_SPACE + "["))
         while self._buffer.startswith("{") and self._wants_more():
             if (other := (yield from self._object())) is not None:
@@ -77,8 +77,8 @@ class OutputParser:
         if self._calls > before and self._wants_more() and (yield from self._take(END_CALL)):
             yield from self._skip(_SPACE)
 
-    def _object(self) -> Reading[str | None]:
-        """Returns its text if it is no call. With the name first, as nearly always, the arguments are streamed."""
+    def _object(self) -> Parsing[str | None]:
+        """Parse one JSON object, returning its text if it is no tool call. Arguments after the name stream."""
         scanner, seen = _Scanner(), ""
         while self._buffer or (yield from self._more()):
             if not self._buffer:
@@ -86,9 +86,8 @@ class OutputParser:
             if self._buffer[0] == "{" and (head := _HEAD.fullmatch(seen)) and self._is_tool(head[1]):
                 self._begin(head[1])
                 yield from self._arguments()
-                if (yield from self._sees(",")) or (
-                    yield from self._sees("}")
-                ):  # Small models leave the last brace out.
+                # Small models leave the last brace out, so read on only if the object does go on.
+                if (yield from self._sees(",")) or (yield from self._sees("}")):
                     yield from self._scan(scanner, lambda _: None)
                 return None
             char, self._buffer = self._buffer[0], self._buffer[1:]
@@ -107,11 +106,11 @@ class OutputParser:
         return None
 
     def _is_tool(self, name: str) -> bool:
-        """With no marker around it, only the name tells a call from an answer in JSON."""
+        """Llama's calls have no marker around them, so only the name tells one from an answer in JSON."""
         offered = self._tools.offered if self._tools else ()
         return bool(name) and (self._form is not ToolFormat.LLAMA or any(tool.name == name for tool in offered))
 
-    def _named_call(self) -> Reading[None]:
+    def _named_call(self) -> Parsing[None]:
         parts: list[str] = []
         found = yield from self._until(ARGUMENTS, parts.append)
         if found and (name := "".join(parts).partition(CALL_ID)[0].strip()):
@@ -122,28 +121,28 @@ class OutputParser:
             self._text += [self._form.opener, *parts]
 
     def _begin(self, name: str) -> None:
-        self._pieces.append(ToolCall(self._calls, f"call_{uuid.uuid4().hex[:24]}", name))
+        self._call_deltas.append(ToolCall(self._calls, f"call_{uuid.uuid4().hex[:24]}", name))
         self._calls += 1
 
-    def _arguments(self) -> Reading[None]:
+    def _arguments(self) -> Parsing[None]:
         self._whole = yield from self._scan(_Scanner(), self._add_arguments)
 
     def _add_arguments(self, text: str) -> None:
-        if self._pieces:
-            self._pieces[-1] = replace(self._pieces[-1], arguments=self._pieces[-1].arguments + text)
+        if self._call_deltas:
+            self._call_deltas[-1] = replace(self._call_deltas[-1], arguments=self._call_deltas[-1].arguments + text)
         elif text:
-            self._pieces.append(ToolCall(self._calls - 1, arguments=text))
+            self._call_deltas.append(ToolCall(self._calls - 1, arguments=text))
 
-    def _scan(self, scanner: "_Scanner", emit: Callable[[str], None]) -> Reading[bool]:
-        """Up to the end of the scanner's value. False if the answer ends first."""
+    def _scan(self, scanner: "_Scanner", emit: Callable[[str], None]) -> Parsing[bool]:
+        """Emit text up to the end of the scanner's object. Returns False if the output ends first."""
         while True:
             end = next((at + 1 for at, char in enumerate(self._buffer) if scanner.closes(char)), None)
             emit(self._cut(end or len(self._buffer)))
             if end or not (yield from self._more()):
                 return bool(end)
 
-    def _until(self, marker: str | None, emit: Callable[[str], None]) -> Reading[bool]:
-        """Past the marker, dropping the white space before it. False if the answer ends first."""
+    def _until(self, marker: str | None, emit: Callable[[str], None]) -> Parsing[bool]:
+        """Emit text up to the marker, less the white space before it. Returns False if the output ends first."""
         while True:
             if marker and marker in self._buffer:
                 emit(self._cut(self._buffer.index(marker)).rstrip(_SPACE))
@@ -156,19 +155,19 @@ class OutputParser:
             if not (yield from self._more()):
                 return False
 
-    def _take(self, marker: str) -> Reading[bool]:
+    def _take(self, marker: str) -> Parsing[bool]:
         if found := (yield from self._sees(marker)):
             self._buffer = self._buffer.lstrip(_SPACE)[len(marker) :]
         return found
 
-    def _sees(self, marker: str) -> Reading[bool]:
-        """Whether it comes next, after any white space."""
+    def _sees(self, marker: str) -> Parsing[bool]:
+        """Whether the marker comes next, after any white space."""
         while len(ahead := self._buffer.lstrip(_SPACE)) < len(marker) and marker.startswith(ahead):
             if not (yield from self._more()):
                 return False
         return ahead.startswith(marker)
 
-    def _skip(self, chars: str) -> Reading[str]:
+    def _skip(self, chars: str) -> Parsing[str]:
         while not self._buffer.lstrip(chars) and (yield from self._more()):
             pass
         return self._cut(len(self._buffer) - len(self._buffer.lstrip(chars)))
@@ -177,7 +176,7 @@ class OutputParser:
         taken, self._buffer = self._buffer[:count], self._buffer[count:]
         return taken
 
-    def _more(self) -> Reading[bool]:
+    def _more(self) -> Parsing[bool]:
         if self._ended:
             return False
         yield

@@ -1,4 +1,4 @@
-"""JSON schemas as llguidance's grammars. The gateway checks with the same words that the engine will compile."""
+"""JSON schemas as llguidance's grammars. The gateway checks the very grammar that the engine will compile."""
 
 import json
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _MOST_REFERENCE_DEPTH = 1200
 
 
 def json_rule(schema: Any) -> str:
-    """The right side of a Lark rule."""
+    """The schema as the right side of a Lark rule."""
     return "%json " + json.dumps({**_with_real_dates(schema), "x-guidance": _OPTIONS})
 
 
@@ -35,7 +35,7 @@ def _with_real_dates(schema: Any) -> Any:
 
 
 def schema_problem(schema: Any) -> str:
-    """Why it cannot be enforced, or nothing."""
+    """Why the schema cannot be enforced, or an empty string if it can."""
     deepest = {target: depth for depth, target in sorted(_references(schema))}
     if sum(deepest.values()) > _MOST_REFERENCE_DEPTH:  # No chain passes through one target twice.
         return f"its {len(deepest):,} different `$ref`s could nest past the limit of {_MOST_REFERENCE_DEPTH:,} levels"
@@ -55,5 +55,5 @@ def _problem(rule: str) -> str:
 
 
 def first_line(error: str) -> str:
-    """The rest quotes the grammar."""
+    """The first line of one of llguidance's errors. The other lines quote the grammar."""
     return error.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]

@@ -1,64 +1,87 @@
-"""Text in and out: chat templates, tokens, and turning tokens back into text up to a stop string.
-
-This runs in the worker, so that none of it holds the engine's interpreter lock.
-"""
+"""Turns a request into a prompt's tokens, with its grammar and the places of its images."""
 
 import hashlib
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from transformers import PreTrainedTokenizerFast
 
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.requests import GenerateRequest
 from slackwater.engine.frontend.chat_template import ChatTemplate
-from slackwater.engine.frontend.output_parser import start_of_partial
 from slackwater.engine.frontend.tool_formats import END_THINK, MARKERS, THINK, Thinking, grammar_for
-from slackwater.engine.models.checkpoint import Checkpoint
-from slackwater.engine.scheduling.sequence import ImageInput, Tile
+from slackwater.engine.inputs import ImageInput, ImageTile
 
-_CONTEXT_TOKENS = 6  # of a raw prompt, decoded with the answer so that its first token keeps its leading space
-_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+CONTEXT_TOKENS = 6
+"""How much of a prompt's end is decoded with what follows, so that the first output token keeps its leading space."""
+
+
+class ImagePrompts(Protocol):
+    """How a vision model writes an image into a prompt. Each family in `models/vision` provides this."""
+
+    placeholder: str
+    tile_token_id: int
+
+    def expansion(self, size: tuple[int, int], low_detail: bool) -> str: ...
+
+
+class TokenizerSource(Protocol):
+    """The part of a `Checkpoint` that tokenizing needs."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]: ...
+
+    @property
+    def reasoning(self) -> bool: ...
+
+    @property
+    def vision(self) -> Callable[[Path], ImagePrompts] | None: ...
 
 
 class Prompt(NamedTuple):
     token_ids: list[int]
     thinking: Thinking
     grammar: str | None
-    pictures: tuple[ImageInput, ...]
-    tiles: tuple[Tile, ...]
+    images: tuple[ImageInput, ...]
+    tiles: tuple[ImageTile, ...]
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: TokenizerSource) -> None:
         loaded = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)  # AutoTokenizer would import torch
         self._codec = loaded.backend_tokenizer
         self._codec.no_truncation()
         self._codec.no_padding()
         self._longest_token = max(map(len, self._codec.get_vocab()))
-        self._vocab_size = checkpoint.config.vocab_size
+        self._vocab_size = checkpoint.vocab_size
         self.eos_token_ids = checkpoint.eos_token_ids | ({loaded.eos_token_id} - {None})
         added = self._codec.get_added_tokens_decoder()
         self._marker_ids = {token.content: id for id, token in added.items() if token.content in MARKERS}
         self._hidden = {id for id, token in added.items() if token.special and token.content not in MARKERS}
-        self._reasons = checkpoint.reasoning
-        self._family = checkpoint.family(checkpoint.folder) if checkpoint.family else None
-        self.chat = ChatTemplate(loaded, self._family.placeholder if self._family else None)
+        self._reasoning = checkpoint.reasoning
+        self._vision = checkpoint.vision(checkpoint.folder) if checkpoint.vision else None
+        self.chat_template = ChatTemplate(loaded, self._vision.placeholder if self._vision else None)
 
-    def prepare(self, request: GenerateRequest, context_length: int, pictures: Sequence[ImageInput] = ()) -> Prompt:
-        token_ids = self.prompt(request, context_length, pictures)
-        thinking = self._thinking(token_ids) if self._reasons and request.messages else Thinking.NO
-        grammar = grammar_for(request, self.chat.format, thinking, self._marker_ids)
-        return Prompt(token_ids, thinking, grammar, tuple(pictures), self._tiles(token_ids, pictures))
+    def prepare(self, request: GenerateRequest, context_length: int, images: Sequence[ImageInput] = ()) -> Prompt:
+        token_ids = self.prompt(request, context_length, images)
+        thinking = self._thinking(token_ids) if self._reasoning and request.messages else Thinking.NO
+        grammar = grammar_for(request, self.chat_template.format, thinking, self._marker_ids)
+        return Prompt(token_ids, thinking, grammar, tuple(images), self._tiles(token_ids, images))
 
-    def prompt(self, request: GenerateRequest, context_length: int, pictures: Sequence[ImageInput] = ()) -> list[int]:
+    def prompt(self, request: GenerateRequest, context_length: int, images: Sequence[ImageInput] = ()) -> list[int]:
         """The request's tokens, leaving room for at least one more."""
         param = "prompt" if request.messages is None else "messages"
         token_ids = request.token_ids
         if token_ids is None:
-            text = (request.text or "") if request.messages is None else self._render(request, pictures)
+            text = (request.text or "") if request.messages is None else self._render(request, images)
             if len(text) > context_length * self._longest_token:
                 raise _too_long(f"{len(text)} characters", context_length, param)
             # A template writes its own special tokens. The batch call is the one that releases the interpreter lock.
@@ -73,27 +96,28 @@ class Tokenizer:
                 raise RequestError(Kind.INVALID_REQUEST, message, field)
         return token_ids
 
-    def _render(self, request: GenerateRequest, pictures: Sequence[ImageInput]) -> str:
-        text = self.chat.render(request)
-        if not pictures:
+    def _render(self, request: GenerateRequest, images: Sequence[ImageInput]) -> str:
+        text = self.chat_template.render(request)
+        if not images:
             return text
-        if self._family is None or len(between := text.split(self._family.placeholder)) != len(pictures) + 1:
+        if self._vision is None or len(between := text.split(self._vision.placeholder)) != len(images) + 1:
             message = "This model has no place for the images in `messages`: put them in a user's message."
             raise RequestError(Kind.INVALID_REQUEST, message, "messages")
-        expansions = [self._family.expansion(picture.size, picture.low_detail) for picture in pictures]
+        expansions = [self._vision.expansion(image.size, image.low_detail) for image in images]
         return "".join(map(str.__add__, between, [*expansions, ""]))
 
-    def _tiles(self, token_ids: list[int], pictures: Sequence[ImageInput]) -> tuple[Tile, ...]:
-        if not pictures or self._family is None:
+    def _tiles(self, token_ids: list[int], images: Sequence[ImageInput]) -> tuple[ImageTile, ...]:
+        if not images or self._vision is None:
             return ()
         digests = []
-        for data, size, low_detail in pictures:
-            ids = self._codec.encode(self._family.expansion(size, low_detail), add_special_tokens=False).ids
+        for data, size, low_detail in images:
+            ids = self._codec.encode(self._vision.expansion(size, low_detail), add_special_tokens=False).ids
             digests += [hashlib.sha256(data).digest() + bytes([low_detail])] * len(self._runs(ids))
-        return tuple(Tile(*run, digest) for run, digest in zip(self._runs(token_ids), digests, strict=True))
+        return tuple(ImageTile(*run, digest) for run, digest in zip(self._runs(token_ids), digests, strict=True))
 
     def _runs(self, token_ids: list[int]) -> list[tuple[int, int]]:
-        tile_token_id, runs = self._family.tile_token_id if self._family else None, []
+        """Where each run of tile tokens starts and stops."""
+        tile_token_id, runs = self._vision.tile_token_id if self._vision else None, []
         for is_tile, run in groupby(enumerate(token_ids), lambda pair: pair[1] == tile_token_id):
             if is_tile:
                 positions = [position for position, _ in run]
@@ -101,13 +125,13 @@ class Tokenizer:
         return runs
 
     def _thinking(self, token_ids: list[int]) -> Thinking:
-        ending = self.decode(token_ids[-_CONTEXT_TOKENS:], markers=True).rstrip()
+        ending = self.decode(token_ids[-CONTEXT_TOKENS:], markers=True).rstrip()
         return (
             Thinking.BEGUN if ending.endswith(THINK) else Thinking.NO if ending.endswith(END_THINK) else Thinking.MAYBE
         )
 
     def decode(self, token_ids: list[int], *, markers: bool = False) -> str:
-        """Without special tokens, but for the `markers` of thoughts and calls."""
+        """The text without special tokens. With `markers`, those that mark thoughts and tool calls are kept."""
         if markers:
             return str(self._codec.decode([each for each in token_ids if each not in self._hidden], False))
         return str(self._codec.decode(token_ids, skip_special_tokens=True))
@@ -121,39 +145,3 @@ class Tokenizer:
 def _too_long(size: str, context_length: int, param: str) -> RequestError:
     message = f"`{param}` has {size}, but this model's maximum context length is {context_length} tokens: shorten it."
     return RequestError(Kind.CONTEXT_LENGTH_EXCEEDED, message, param)
-
-
-class Detokenizer:
-    """Gives text as soon as it is certain: never part of a character, nor what may yet become a stop string."""
-
-    def __init__(
-        self, tokenizer: Tokenizer, stop: tuple[str, ...], continues: list[int], *, markers: bool = False
-    ) -> None:
-        self._decode = partial(tokenizer.decode, markers=markers)
-        self._stop = stop
-        self._window = continues[-_CONTEXT_TOKENS:]  # tokens already read, then those that are not yet
-        while "\ufffd" in tokenizer.decode(self._window):  # it begins in mid-character, which would garble what follows
-            del self._window[0]
-        self._read = len(self._window)
-        self._held = ""
-        self.stopped = False
-
-    def push(self, token_id: int | None, *, last: bool) -> str:
-        if token_id is not None:
-            self._window.append(token_id)
-        text = self._held + self._decode_new(last)
-        if found := [index for stop in self._stop if (index := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
-        certain = len(text) if last else min((start_of_partial(text, stop) for stop in self._stop), default=len(text))
-        self._held = text[certain:]
-        return text[:certain]
-
-    def _decode_new(self, last: bool) -> str:
-        before, after = self._decode(self._window[: self._read]), self._decode(self._window)
-        unfinished = after.endswith("\ufffd") and len(self._window) - self._read < 4 * _LONGEST_CHARACTER
-        if (unfinished and not last) or len(after) <= len(before):
-            return ""
-        self._window = self._window[self._read :]
-        self._read = len(self._window)
-        return after[len(before) :]

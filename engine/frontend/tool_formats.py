@@ -31,6 +31,8 @@ MARKERS = frozenset({THINK, END_THINK, END_CALL, ARGUMENTS, CALL_ID, *(each.open
 
 
 class Thinking(Enum):
+    """Whether the output may begin with a thought."""
+
     NO = auto()
     MAYBE = auto()
     BEGUN = auto()
@@ -40,7 +42,10 @@ class Thinking(Enum):
 def grammar_for(
     request: GenerateRequest, form: ToolFormat, thinking: Thinking, marker_ids: Mapping[str, int]
 ) -> str | None:
-    """In llguidance's Lark. `marker_ids` has the markers that are tokens of their own, which text cannot spell."""
+    """The request's grammar in llguidance's Lark, or None if its output is free.
+
+    `marker_ids` has the markers that are tokens of their own, which a grammar must name by id.
+    """
     tools = request.tools
     if request.schema is None and not (tools and tools.required):
         return None

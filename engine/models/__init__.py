@@ -1,1 +1,1 @@
-"""Model families, written in the operations of `kernels.interface`."""
+"""Model families and their checkpoints. Workers read configs from here too, so only `loader` imports torch."""

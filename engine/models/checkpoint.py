@@ -1,4 +1,4 @@
-"""Find a model by folder or hub name. What cannot run is refused before its weights are downloaded."""
+"""Finds a model by folder or hub name. What cannot run is refused before its weights are downloaded."""
 
 import json
 import shutil
@@ -8,10 +8,10 @@ from typing import Any
 
 from slackwater.core.errors import StartupError
 from slackwater.core.models import Capabilities, ModelInfo
-from slackwater.engine.execution.memory import free_host_bytes
-from slackwater.engine.models.config import ModelConfig, parse_config
+from slackwater.engine.models.config import ModelConfig
 from slackwater.engine.models.encoder_checkpoint import ENCODERS, EncoderCheckpoint, read_encoder
-from slackwater.engine.models.vision import Family, family_of
+from slackwater.engine.models.registry import parse_config, vision_class
+from slackwater.engine.models.vision.interface import VisionModel
 
 WEIGHT_FILES = "model*.safetensors"  # Mistral's repositories hold a second copy, as consolidated.safetensors
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
@@ -23,19 +23,22 @@ class Checkpoint:
     folder: Path
     config: ModelConfig
     eos_token_ids: frozenset[int]
-    family: type[Family] | None = None
-    """Of a vision model."""
+    vision: type[VisionModel] | None = None
     reasoning: bool = False
 
     @property
     def info(self) -> ModelInfo:
         return ModelInfo(
-            self.name, self.config.context_length, Capabilities("generate", bool(self.family), self.reasoning)
+            self.name, self.config.context_length, Capabilities("generate", bool(self.vision), self.reasoning)
         )
 
     @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
     def decoder_prefix(self) -> str:
-        return self.family.decoder_prefix if self.family else "model."
+        return self.vision.decoder_prefix if self.vision else "model."
 
 
 def fetch_any(name: str, *, device: str = "auto") -> Checkpoint | EncoderCheckpoint:
@@ -48,10 +51,10 @@ def fetch_any(name: str, *, device: str = "auto") -> Checkpoint | EncoderCheckpo
 
 
 def fetch(name: str, *, device: str = "auto") -> Checkpoint:
-    """A model that generates text."""
+    """Like `fetch_any`, for a model that must be a decoder."""
     raw = _read_json(name, _folder(name, ["config.json"]) / "config.json")
-    family = family_of(raw.get("model_type"))
-    config = parse_config(name, family.decoder_config(raw) if family else raw)
+    vision = vision_class(raw)
+    config = parse_config(name, vision.decoder_config(raw) if vision else raw)
     if device == "cpu" or (device == "auto" and not shutil.which("nvidia-smi")):
         require_memory(name, config, free_host_bytes())
     folder = _with_weights(name)
@@ -64,7 +67,7 @@ def fetch(name: str, *, device: str = "auto") -> Checkpoint:
     tokenizer = optional("tokenizer_config.json")
     eos |= {each["id"] for each in _added_tokens(name, folder, tokenizer) if each["content"] == _eos_text(tokenizer)}
     templates = [str(tokenizer.get("chat_template")), *(path.read_text() for path in folder.glob("*.jinja"))]
-    return Checkpoint(name, folder, config, frozenset(eos), family, any("</think>" in each for each in templates))
+    return Checkpoint(name, folder, config, frozenset(eos), vision, any("</think>" in each for each in templates))
 
 
 def _eos_text(tokenizer: dict[str, Any]) -> object:
@@ -87,6 +90,12 @@ def _with_weights(name: str) -> Path:
         if not any(folder.glob(pattern)):
             raise StartupError(f"The model {name} has no {pattern}: choose a checkpoint that transformers saved.")
     return folder
+
+
+def free_host_bytes() -> int:
+    import psutil  # A host that only runs the GPU report need not have it.
+
+    return int(psutil.virtual_memory().available)
 
 
 def require_memory(name: str, config: ModelConfig, free_bytes: int) -> None:

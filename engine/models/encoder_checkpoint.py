@@ -8,8 +8,9 @@ from typing import Any
 from slackwater.core.errors import StartupError
 from slackwater.core.models import Capabilities, ModelInfo
 from slackwater.core.requests import Pooling
+from slackwater.engine.models.config import unsupported
 
-# Each with the positions that its embedding table sets aside.
+# By `model_type`, each with the number of position embeddings that no token can use.
 ENCODERS = {"bert": 0, "distilbert": 0, "electra": 0, "modernbert": 0, "mpnet": 2, "roberta": 2, "xlm-roberta": 2}
 _POOLINGS: dict[str, Pooling] = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
 
@@ -20,7 +21,7 @@ class EncoderCheckpoint:
     folder: Path
     context_length: int
     scores: bool
-    """It reads a query and a text together, and gives one number."""
+    """Whether it is a cross-encoder, which reads a query and a text together and gives one score."""
     pooling: Pooling
     normalizes: bool
     sigmoid: bool
@@ -36,7 +37,7 @@ def read_encoder(name: str, folder: Path, raw: dict[str, Any]) -> EncoderCheckpo
         return json.loads((folder / file).read_bytes()) if (folder / file).exists() else {}
 
     def refuse(what: str) -> StartupError:
-        return StartupError(f"The model {name} {what}, which Slackwater cannot run: choose another.")
+        return unsupported(name, what, "choose another")
 
     scores = any(each.endswith("ForSequenceClassification") for each in raw.get("architectures") or ())
     if scores and len(raw.get("id2label", "ab")) != 1:

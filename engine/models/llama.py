@@ -1,103 +1,111 @@
-"""The Llama decoder. Mistral adds a sliding window to it, Qwen2 attention biases, and Qwen3 a norm on each head."""
+"""Llama: a dense decoder with grouped-query attention, RMSNorm and a SwiGLU feed-forward network."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from slackwater.engine.models.config import ModelConfig
-from slackwater.engine.models.layers.rope import Rope
-from slackwater.engine.models.loader import WeightLoader
-from slackwater.kernels.interface import Floats, Heads, Ints, Kernels, Layout
+from slackwater.engine.models.config import ModelConfig, unsupported
+from slackwater.engine.models.interface import ForwardBatch, Segment, Weights
+from slackwater.engine.models.kv_cache_spec import AttentionSpec
+from slackwater.engine.models.layers.attention import Attention
+from slackwater.engine.models.layers.linear import Embedding, GateUpLinear, Linear
+from slackwater.engine.models.layers.norm import RMSNorm
+from slackwater.engine.models.layers.rope import Rope, context_length_of, rope_parameters
+from slackwater.kernels.interface import Heads, Kernels
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
-    attention_norm: Any
-    qkv: Any
-    head_norms: tuple[Any, ...]
-    out: Any
-    mlp_norm: Any
-    gate_up: Any
-    down: Any
-    window: int | None
+class LlamaConfig(ModelConfig):
+    kv_cache: tuple[AttentionSpec, ...]
+    norm_eps: float
+    rope: dict[str, Any]
+    tied_embeddings: bool
 
 
-class Llama:
-    def __init__(self, config: ModelConfig, weights: WeightLoader, kernels: Kernels) -> None:
+class LlamaDecoderLayer:
+    def __init__(self, config: LlamaConfig, index: int, weights: Weights, kernels: Kernels) -> None:
+        layer, eps = f"model.layers.{index}", config.norm_eps
+        self.is_last = index == len(config.kv_cache) - 1
+        self.input_layernorm = RMSNorm(kernels, weights, f"{layer}.input_layernorm", eps)
+        self.qkv_proj = Linear(kernels, weights, *(f"{layer}.self_attn.{name}_proj" for name in "qkv"))
+        self.attn = Attention(config.kv_cache[index], index)
+        self.o_proj = Linear(kernels, weights, f"{layer}.self_attn.o_proj")
+        self.post_attention_layernorm = RMSNorm(kernels, weights, f"{layer}.post_attention_layernorm", eps)
+        self.gate_up_proj = GateUpLinear(kernels, weights, f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj")
+        self.down_proj = Linear(kernels, weights, f"{layer}.mlp.down_proj")
+
+    def segments(self) -> list[Segment]:
+        """One for each matrix product. Only the first writes to the KV cache."""
+        return [self.write_kv, self.attend, self.mlp_up, self.mlp_down]
+
+    def project_qkv(self, batch: ForwardBatch) -> Any:
+        """[tokens, (query heads + 2 * KV heads) * head size], before the rotary embedding."""
+        return self.qkv_proj(batch, self.input_layernorm(batch))
+
+    def write_kv(self, batch: ForwardBatch) -> None:
+        batch.hidden_states = self.project_qkv(batch)
+        self.attn.rotate_and_cache(batch, batch.hidden_states)
+
+    def attend(self, batch: ForwardBatch) -> None:
+        x = self.attn(batch, batch.hidden_states)  # [tokens, query heads * head size]
+        if self.is_last:  # The tokens that are not sampled were needed only for their keys and values.
+            x, batch.residual = batch.kernels.take(x, batch.sampled), batch.kernels.take(batch.residual, batch.sampled)
+        batch.hidden_states = self.o_proj(batch, x)
+
+    def mlp_up(self, batch: ForwardBatch) -> None:
+        batch.hidden_states = self.gate_up_proj(batch, self.post_attention_layernorm(batch))  # [tokens, intermediate]
+
+    def mlp_down(self, batch: ForwardBatch) -> None:
+        batch.hidden_states = self.down_proj(batch, batch.hidden_states)
+
+
+class LlamaForCausalLM:
+    layer_class = LlamaDecoderLayer
+
+    def __init__(self, config: LlamaConfig, weights: Weights, kernels: Kernels) -> None:
         self.config = config
-        self.kernels = kernels
-        self.heads = Heads(config.query_heads, config.kv_heads, config.head_size)
-        self.rope = Rope(config.rope, config.head_size)
-        self.embedding = kernels.matrix(weights["model.embed_tokens.weight"])
-        self.layers = [self._layer(weights, index) for index in range(len(config.windows))]
-        self.norm = kernels.vector(weights["model.norm.weight"])
-        self.output = self.embedding if config.tied_embeddings else kernels.matrix(weights["lm_head.weight"])
+        self.rope = Rope(config.rope, config.heads.size)
+        self.embed_tokens = Embedding(kernels, weights, "model.embed_tokens")
+        self.layers = [self.layer_class(config, index, weights, kernels) for index in range(len(config.kv_cache))]
+        self.norm = RMSNorm(kernels, weights, "model.norm", config.norm_eps)
+        self.lm_head = self.embed_tokens if config.tied_embeddings else Linear(kernels, weights, "lm_head")
 
-    def _layer(self, weights: WeightLoader, index: int) -> Layer:
-        k, layer = self.kernels, f"model.layers.{index}"
+    def segments(self, needs_logits: bool) -> Sequence[Segment]:
+        *others, last = self.layers
+        ending = [*last.segments(), self.compute_logits] if needs_logits else [last.write_kv]
+        return [self.embed, *(segment for layer in others for segment in layer.segments()), *ending]
 
-        def merged(*names: str) -> Any:
-            paths = [f"{layer}.{name}_proj" for name in names]
-            bias = torch.cat([weights[f"{path}.bias"] for path in paths]) if f"{paths[0]}.bias" in weights else None
-            return k.matrix(torch.cat([weights[f"{path}.weight"] for path in paths]), bias)
+    def embed(self, batch: ForwardBatch) -> None:
+        batch.residual = self.embed_tokens.look_up(batch)
 
-        head_norms = [f"{layer}.self_attn.{name}_norm.weight" for name in "qk"]
-        return Layer(
-            attention_norm=k.vector(weights[f"{layer}.input_layernorm.weight"]),
-            qkv=merged("self_attn.q", "self_attn.k", "self_attn.v"),
-            head_norms=tuple(k.vector(weights[name]) for name in head_norms if name in weights),
-            out=merged("self_attn.o"),
-            mlp_norm=k.vector(weights[f"{layer}.post_attention_layernorm.weight"]),
-            gate_up=k.gated_matrix(weights[f"{layer}.mlp.gate_proj.weight"], weights[f"{layer}.mlp.up_proj.weight"]),
-            down=merged("mlp.down"),
-            window=self.config.windows[index],
+    def compute_logits(self, batch: ForwardBatch) -> None:
+        batch.logits = self.lm_head(batch, self.norm(batch))
+
+    @classmethod
+    def parse_config(cls, name: str, raw: dict[str, Any]) -> LlamaConfig:
+        if raw.get("hidden_act", "silu") != "silu" or raw.get("mlp_bias"):
+            raise unsupported(name, "sets hidden_act or mlp_bias", "choose one with a plain SwiGLU")
+        rope, hidden, query_heads = rope_parameters(name, raw), raw["hidden_size"], raw["num_attention_heads"]
+        kv_heads, head_size = raw.get("num_key_value_heads") or query_heads, raw.get("head_dim")
+        heads = Heads(query_heads, kv_heads, head_size or hidden // query_heads)
+        windows, tied = cls.sliding_windows(raw), raw.get("tie_word_embeddings", False)
+        layer_width = 2 * (heads.query + heads.kv) * heads.size + 3 * raw["intermediate_size"]
+        return LlamaConfig(
+            architecture=raw["architectures"][0],
+            vocab_size=raw["vocab_size"],
+            hidden_size=hidden,
+            intermediate_size=raw["intermediate_size"],
+            heads=heads,
+            context_length=context_length_of(raw, rope),
+            dtype=raw.get("dtype") or raw.get("torch_dtype") or "float32",
+            parameters=hidden * (len(windows) * layer_width + raw["vocab_size"] * (1 if tied else 2)),
+            kv_cache=tuple(AttentionSpec(heads, window) for window in windows),
+            norm_eps=raw.get("rms_norm_eps", 1e-6),
+            rope=rope,
+            tied_embeddings=tied,
         )
 
-    def kv_caches(self, blocks: int) -> list[Any]:
-        return [self.kernels.kv_cache(blocks, self.heads) for _ in self.layers]
-
-    def forward(
-        self,
-        token_ids: Ints,
-        layout: Layout,
-        sampled: Ints,
-        caches: list[Any],
-        patches: Iterable[tuple[int, torch.Tensor]] = (),
-    ) -> Generator[None, None, Floats | None]:
-        """Returns logits [sampled, vocab], or None if no row is sampled. It yields wherever a step may give way."""
-        k = self.kernels
-        step = k.step(layout, *self.rope.at(layout.positions))
-        logits = yield from self.compute(self.embed(token_ids, patches), step, sampled, caches)
-        return None if logits is None else k.to_host(logits)
-
-    def embed(self, token_ids: Any, patches: Iterable[tuple[int, torch.Tensor]]) -> Any:
-        """Each patch is a row, and the embeddings of a picture that replace those from there on."""
-        embedded = self.kernels.embed(self.embedding, token_ids)
-        for row, embeddings in patches:
-            embedded[row : row + len(embeddings)] = self.kernels.vector(embeddings)
-        return embedded
-
-    def compute(self, residual: Any, step: Any, sampled: Any, caches: list[Any]) -> Generator[None, None, Any]:
-        """`forward`, from embeddings [rows, hidden] to logits that stay on the device. It yields four times a layer."""
-        k, heads, eps, x = self.kernels, self.heads, self.config.norm_eps, None
-        for layer, cache in zip(self.layers, caches, strict=True):
-            last = layer is self.layers[-1]
-            qkv = k.linear(k.add_rms_norm(x, residual, layer.attention_norm, eps), layer.qkv)
-            if layer.head_norms:
-                k.head_norm(qkv, heads, layer.head_norms[0], layer.head_norms[1], eps)
-            k.rope_store(qkv, heads, cache, step)
-            if last and not len(sampled):
-                return None
-            yield
-            x = k.attention(qkv, heads, cache, step, layer.window)  # [rows, query heads * head size]
-            if last:  # the other rows were needed only for their keys and values
-                x, residual = k.take(x, sampled), k.take(residual, sampled)
-            x = k.linear(x, layer.out)
-            yield
-            x = k.swiglu(k.add_rms_norm(x, residual, layer.mlp_norm, eps), layer.gate_up)  # [rows, intermediate]
-            yield
-            x = k.linear(x, layer.down)
-            yield
-        return k.linear(k.add_rms_norm(x, residual, self.norm, eps), self.output)
+    @staticmethod
+    def sliding_windows(raw: dict[str, Any]) -> list[int | None]:
+        """Each layer's sliding window, or None for full attention."""
+        return [None for _ in range(raw["num_hidden_layers"])]

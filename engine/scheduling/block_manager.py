@@ -1,4 +1,4 @@
-"""Which KV block holds what. The tensors themselves belong to the model."""
+"""Which KV block holds what, and the prefix cache. The tensors themselves belong to the model runner."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -12,17 +12,17 @@ SESSION_S = 300.0
 
 @dataclass(slots=True)
 class Block:
-    users: int = 0
+    ref_count: int = 0
     hash: bytes | None = None
     protected_until: float = 0.0
 
 
 class BlockManager:
-    """A block that no sequence uses is in exactly one of three pools, which are drawn on in this order:
+    """A free block, which no sequence uses, is in exactly one of three pools. Allocation takes from them in this order:
 
     empty      holds nothing worth keeping
-    cached     a reusable prefix, least recently used first
-    protected  the same, of a live sync session. At most half of all blocks, so that queued work can always run.
+    cached     holds a reusable prefix; the least recently used is evicted first
+    protected  holds the prefix of a recent sync request. At most half of all blocks, so that queued work can run.
     """
 
     def __init__(self, blocks: int) -> None:
@@ -34,16 +34,16 @@ class BlockManager:
         self._now = 0.0
 
     @property
-    def spare(self) -> int:
-        """Blocks that can be had without harm to a live session."""
-        return len(self._empty) + len(self._cached)
+    def num_free(self) -> int:
+        return self.num_unprotected + len(self._protected)
 
     @property
-    def unused(self) -> int:
-        return self.spare + len(self._protected)
+    def num_unprotected(self) -> int:
+        """Free blocks that can be allocated without evicting the prefix of a recent sync request."""
+        return len(self._empty) + len(self._cached)
 
-    def age(self, now: float) -> None:
-        """Take protection from the sessions that have gone quiet, and from the oldest when there are too many."""
+    def expire_protection(self, now: float) -> None:
+        """Unprotect the blocks of sessions that have gone quiet, and the oldest blocks when too many are protected."""
         self._now = now
         while self._protected:
             oldest = next(iter(self._protected))
@@ -53,50 +53,51 @@ class BlockManager:
             self.blocks[oldest].protected_until = 0.0
             self._cached[oldest] = None
 
-    def adopt(self, sequence: Sequence) -> None:
-        """Advance a sequence over every next block that is already computed."""
-        while (wanted := sequence.next_shareable_hash()) and (index := self._by_hash.get(wanted)) is not None:
-            self.blocks[index].users += 1
+    def match_prefix(self, sequence: Sequence) -> None:
+        """Give a sequence each of its next blocks that the prefix cache holds, and count their tokens as computed."""
+        while (wanted := sequence.next_cacheable_hash()) and (index := self._by_hash.get(wanted)) is not None:
+            self.blocks[index].ref_count += 1
             self._cached.pop(index, None)
             self._protected.pop(index, None)
-            own = sequence.computed // BLOCK_TOKENS
-            self._release(sequence.blocks[own:])  # set aside for a step that was dropped
-            sequence.blocks[own:] = [index]
+            position = sequence.computed // BLOCK_TOKENS
+            self._free(sequence.block_table[position:])  # These were allocated for a step that was then dropped.
+            sequence.block_table[position:] = [index]
             sequence.computed += BLOCK_TOKENS
 
-    def shortfall(self, sequence: Sequence, count: int) -> int:
+    def blocks_needed(self, sequence: Sequence, count: int) -> int:
         """How many more blocks the sequence needs before it can compute `count` tokens."""
-        return -(-(sequence.computed + count) // BLOCK_TOKENS) - len(sequence.blocks)
+        return -(-(sequence.computed + count) // BLOCK_TOKENS) - len(sequence.block_table)
 
-    def grow(self, sequence: Sequence, count: int) -> None:
-        for _ in range(self.shortfall(sequence, count)):
+    def allocate(self, sequence: Sequence, count: int) -> None:
+        """Give the sequence room for `count` more tokens. The caller has made sure that enough blocks are free."""
+        for _ in range(self.blocks_needed(sequence, count)):
             index = self._empty.pop() if self._empty else (self._cached or self._protected).popitem(last=False)[0]
-            if forgotten := self.blocks[index].hash:
-                del self._by_hash[forgotten]
-            self.blocks[index] = Block(users=1)
-            sequence.blocks.append(index)
+            if evicted := self.blocks[index].hash:
+                del self._by_hash[evicted]
+            self.blocks[index] = Block(ref_count=1)
+            sequence.block_table.append(index)
 
-    def advance(self, sequence: Sequence, count: int) -> None:
-        """Record that `count` more tokens are computed, and offer the blocks that they filled to others."""
+    def mark_computed(self, sequence: Sequence, count: int) -> None:
+        """Record that `count` more tokens are computed, and put the blocks that they filled in the prefix cache."""
         first = sequence.computed // BLOCK_TOKENS
         sequence.computed += count
         for position in range(first, sequence.computed // BLOCK_TOKENS):
-            name, index = sequence.block_hash(position), sequence.blocks[position]
+            name, index = sequence.block_hash(position), sequence.block_table[position]
             if self._by_hash.setdefault(name, index) == index:
                 self.blocks[index].hash = name
 
-    def release(self, sequence: Sequence) -> None:
+    def free(self, sequence: Sequence) -> None:
         if sequence.sync:
-            for index in sequence.blocks:
+            for index in sequence.block_table:
                 self.blocks[index].protected_until = self._now + SESSION_S
-        self._release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        self._free(sequence.block_table)
+        sequence.block_table, sequence.computed = [], 0
 
-    def _release(self, indices: list[int]) -> None:
-        for index in reversed(indices):  # a prefix loses its tail first; without its head it is worth nothing
+    def _free(self, indices: list[int]) -> None:
+        for index in reversed(indices):  # The tail of a prefix is evicted first: without its head, nothing matches it.
             block = self.blocks[index]
-            block.users -= 1
-            if block.users:
+            block.ref_count -= 1
+            if block.ref_count:
                 continue
             if block.hash is None:
                 self._empty.append(index)

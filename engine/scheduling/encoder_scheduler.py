@@ -1,99 +1,113 @@
-"""An encoder's work, and which of it goes into a step."""
+"""The encoder's scheduler: which texts run in the next step. An encoder keeps no KV cache, so a text runs whole."""
 
-from bisect import bisect_left, insort
-from collections import deque
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
 
 from slackwater.core.requests import Pooling, Tier
-from slackwater.engine.models.encoder_checkpoint import EncoderCheckpoint
+from slackwater.engine.inputs import PoolingRequest, TokenizedText
+from slackwater.engine.outputs import Ending, Floats, TokenOutput
+from slackwater.engine.scheduling.length_queue import LengthQueue, TextRef
+from slackwater.engine.scheduling.policy import Policy, StepKind
 
-_PADDING, _FREE_PADDING = 0.06, 32  # of a step's tokens, and in tokens
-
-
-@dataclass(frozen=True, slots=True)
-class EncoderLoad:
-    checkpoint: EncoderCheckpoint
-    board_dir: Path
-    device: str
-    threads: int | None
-    context_length: int
+_REGROW = 1.01  # After a step ran out of memory, the token budget grows by this factor with each step that fits.
 
 
-class Text(NamedTuple):
-    token_ids: list[int]
-    type_ids: list[int]
-
-
-@dataclass(eq=False, slots=True)
-class Job:
-    id: int
+class EncoderSchedulerOutput(NamedTuple):
+    step_id: int
+    kind: StepKind
     tier: Tier
-    texts: list[Text]
-    pooling: Pooling
-    outputs: dict[int, Any] = field(default_factory=dict)
+    refs: list[TextRef]
+    texts: list[TokenizedText]
+    poolings: list[Pooling]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(ref.length for ref in self.refs)
+
+    @property
+    def one_segment(self) -> bool:
+        """A text cannot be cut into chunks, so a step under `min_share` is kept short by running a segment a turn."""
+        return self.kind is StepKind.MIN_SHARE
 
 
-class Row(NamedTuple):
-    length: int
-    job: int
-    number: int
+class EncoderScheduler:
+    """Implements `SchedulerInterface`. A step has texts of one tier."""
 
+    blocks_in_use = 0
 
-class Line:
-    """One tier's texts. A step takes the one whose turn it is, and those nearest to it in length."""
+    def __init__(self, max_step_tokens: int) -> None:
+        self.policy = Policy()
+        self.computed_tokens: Counter[Tier] = Counter()
+        self._max_step_tokens = max_step_tokens
+        self._token_budget = float(max_step_tokens)
+        self._queues = {tier: LengthQueue(round_robin=tier is Tier.SYNC) for tier in Tier}
+        self._requests: dict[int, PoolingRequest] = {}
+        self._outputs: dict[int, dict[int, Floats]] = {}  # by request id, then by the number of the text
+        self._suspended: EncoderSchedulerOutput | None = None
+        self._step_id = 0
 
-    def __init__(self, take_turns: bool) -> None:
-        """With `take_turns`, a large job holds up no small one. Without, jobs finish in their order."""
-        self._take_turns = take_turns
-        self._by_length: list[Row] = []
-        self._by_job: dict[int, deque[Row]] = {}
+    @property
+    def has_sync(self) -> bool:
+        return bool(self._queues[Tier.SYNC])
 
-    def __bool__(self) -> bool:
-        return bool(self._by_length)
+    @property
+    def has_queued(self) -> bool:
+        return bool(self._queues[Tier.FLEX] or self._queues[Tier.BATCH])
 
-    def add(self, job: Job) -> None:
-        rows = [Row(len(text.token_ids), job.id, number) for number, text in enumerate(job.texts)]
-        self._by_job[job.id] = deque(sorted(rows))
-        for row in rows:
-            insort(self._by_length, row)
+    def add_request(self, request: PoolingRequest) -> None:
+        self._requests[request.id], self._outputs[request.id] = request, {}
+        self._queues[request.tier].add(request)
 
-    def remove(self, job_id: int) -> None:
-        self.finish(list(self._by_job.pop(job_id, ())))
+    def abort_request(self, request_id: int) -> None:
+        if request := self._requests.pop(request_id, None):
+            del self._outputs[request_id]
+            self._queues[request.tier].remove_request(request_id)
 
-    def finish(self, rows: list[Row]) -> None:
-        for row in rows:
-            if (at := self._find(row)) is not None:
-                del self._by_length[at]
+    def schedule(self, now: float, *, others_have_sync: bool = False) -> EncoderSchedulerOutput | None:
+        policy = self.policy
+        kind = policy.next_step(has_sync=self.has_sync, has_queued=self.has_queued, others_have_sync=others_have_sync)
+        if kind is None:
+            return None
+        if kind is not StepKind.SYNC and self._suspended:
+            return self._suspended._replace(kind=kind)
+        # Flex goes ahead of batch items, except in the time that `min_share` is there to give them.
+        queued = (Tier.BATCH, Tier.FLEX) if kind is StepKind.MIN_SHARE else (Tier.FLEX, Tier.BATCH)
+        tier = Tier.SYNC if kind is StepKind.SYNC else next(tier for tier in queued if self._queues[tier])
+        refs = self._queues[tier].next_batch(int(self._token_budget))
+        texts = [self._requests[ref.request_id].texts[ref.number] for ref in refs]
+        poolings = [self._requests[ref.request_id].pooling for ref in refs]
+        self._step_id += 1
+        return EncoderSchedulerOutput(self._step_id, kind, tier, refs, texts, poolings)
 
-    def next_step(self, most_tokens: int) -> list[Row]:
-        """The rows stay in line until they are finished, so a step can be dropped."""
-        while True:
-            job_id, own = next(iter(self._by_job.items()))
-            while own and self._find(own[0]) is None:
-                own.popleft()
-            if own:
-                break
-            del self._by_job[job_id]
-        if self._take_turns:
-            self._by_job[job_id] = self._by_job.pop(job_id)
-        rows, low = self._by_length, bisect_left(self._by_length, own[0])
-        high, tokens = low + 1, own[0].length
-        while True:
-            wider = [
-                (start, stop) for start, stop in ((low - 1, high), (low, high + 1)) if start >= 0 and stop <= len(rows)
-            ]
-            options = []
-            for start, stop in wider:
-                real = tokens + rows[start if start < low else high].length
-                padded = rows[stop - 1].length * (stop - start)
-                if padded <= min(most_tokens, real * (1 + _PADDING) + _FREE_PADDING):
-                    options.append((padded - real, start, stop, real))
-            if not options:
-                return rows[low:high]
-            _, low, high, tokens = min(options)
+    def suspend(self, output: EncoderSchedulerOutput) -> None:
+        self._suspended = output
 
-    def _find(self, row: Row) -> int | None:
-        at = bisect_left(self._by_length, row)
-        return at if self._by_length[at : at + 1] == [row] else None
+    def advance(self, output: EncoderSchedulerOutput) -> None:
+        if output.kind is not StepKind.SYNC:
+            self._suspended = None
+        self._token_budget = min(self._token_budget * _REGROW + 1, self._max_step_tokens)
+        self._queues[output.tier].remove(output.refs)
+        self.computed_tokens[output.tier] += output.num_tokens
+
+    def update_from_output(
+        self, output: EncoderSchedulerOutput, result: Floats, device_s: float | None
+    ) -> tuple[list[TokenOutput], list[Ending]]:
+        ended: list[Ending] = []
+        for ref, vector in zip(output.refs, result, strict=True):
+            if (request := self._requests.get(ref.request_id)) is None:  # It was aborted while the step was suspended.
+                continue
+            outputs = self._outputs[request.id]
+            outputs[ref.number] = vector
+            if len(outputs) == len(request.texts):
+                ended.append((request.id, np.stack([outputs[number] for number in range(len(outputs))])))
+                self.abort_request(request.id)
+        return [], ended
+
+    def handle_oom(self, output: EncoderSchedulerOutput) -> int | None:
+        self._suspended, self._token_budget = None, output.num_tokens / 2
+        return output.refs[0].request_id if len(output.refs) == 1 else None
+
+    def queued_share(self, output: EncoderSchedulerOutput) -> float:
+        return 0.0 if output.kind is StepKind.SYNC else 1.0

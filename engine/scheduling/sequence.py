@@ -1,107 +1,91 @@
-"""One stream of tokens in the engine. Prefill and decode are the same thing: `computed` catching up with `tokens`."""
+"""A request's tokens in the scheduler. Prefill and decode are one thing: `computed` catching up with `tokens`."""
 
 import hashlib
 from array import array
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
 
-from slackwater.core.errors import Failure
 from slackwater.core.models import BLOCK_TOKENS
-from slackwater.core.requests import Sampling, Tier
-
-UNKNOWN = -1
-"""Holds the place of a token that the device is still choosing."""
-
-
-class Guide(Protocol):
-    def allowed(self, answer: list[int]) -> Any:
-        """The tokens that may follow, as packed bits."""
-
-    @property
-    def failure(self) -> Failure | None: ...
+from slackwater.core.requests import Tier
+from slackwater.engine.inputs import GenerationRequest, ImageTile
+from slackwater.engine.scheduling.output import PLACEHOLDER, Chunk, SamplingMetadata
 
 
-class ImageInput(NamedTuple):
-    data: bytes
-    size: tuple[int, int]
-    low_detail: bool
-
-
-@dataclass(slots=True)
-class Tile:
-    """A part of a picture, whose embeddings replace those of the tokens from `start` to `stop`."""
-
-    start: int
-    stop: int
-    digest: bytes
-    pixels: Any = None
-    embeddings: Any = None
-
-
-@dataclass(eq=False, slots=True)
 class Sequence:
-    id: int
-    tier: Tier
-    salt: bytes
-    """Starts the chain of block hashes, so that one account never hits another's cache."""
-    tokens: list[int]
-    max_length: int
-    stop_token_ids: frozenset[int] = frozenset()
-    sampling: Sampling = field(default_factory=Sampling)
-    seed: int = 0
-
-    prompt_length: int = field(init=False)
-    computed: int = 0
-    """How many tokens have their keys and values in `blocks`."""
-    blocks: list[int] = field(default_factory=list)
-    furthest: int = 0
-    """The most that `computed` has ever been. Work below it is recomputation, which is never counted."""
-    cached_tokens: int = 0
-    _hashes: list[bytes] = field(default_factory=list)
-
-    grammar: str | None = None
-    guide: Guide | None = None
-    pictures: tuple[ImageInput, ...] = ()
-    tiles: tuple[Tile, ...] = ()
-
-    def __post_init__(self) -> None:
+    def __init__(self, request: GenerationRequest) -> None:
+        self.id = request.id
+        self.tier = request.tier
+        self.sync = request.tier is Tier.SYNC
+        self.tokens = list(request.prompt_token_ids)
+        """The prompt and the output so far. The last is `PLACEHOLDER` while the device is still sampling it."""
         self.prompt_length = len(self.tokens)
+        self.max_length = request.max_length
+        self.stop_token_ids = request.stop_token_ids
+        self.tiles = request.tiles
+        self.encoded_tiles: set[ImageTile] = set()
+        """The tiles that a step has reached, so that the model runner holds their embeddings."""
 
-    @property
-    def sync(self) -> bool:
-        return self.tier is Tier.SYNC
+        self.computed = 0
+        """How many tokens have their keys and values in the KV cache."""
+        self.max_computed = 0
+        """The most that `computed` has ever been. Work below it is recomputation, which usage never counts."""
+        self.cached_tokens = 0
+        """How many tokens of the prompt came from the prefix cache."""
+        self.block_table: list[int] = []
+
+        self._cache_salt = request.cache_salt
+        self._hashes: list[bytes] = []
+        self._sampling, self._seed = (sampling := request.sampling), request.seed
+        self._needs_prompt = sampling.repetition_penalty != 1
+        self._needs_output = bool(
+            self._needs_prompt or sampling.presence_penalty or sampling.frequency_penalty or request.grammar
+        )
 
     @property
     def pending(self) -> int:
+        """How many tokens are still to be computed before the next one can be sampled."""
         return len(self.tokens) - self.computed
 
     @property
     def known(self) -> int:
-        return len(self.tokens) - (self.tokens[-1] == UNKNOWN)
+        """How many tokens there are, not counting a `PLACEHOLDER`."""
+        return len(self.tokens) - (self.tokens[-1] == PLACEHOLDER)
 
-    def tiles_in(self, start: int, stop: int) -> list[Tile]:
+    def next_chunk(self, count: int) -> Chunk:
+        """The next `count` tokens to compute, copied so that the chunk stays as it is when the sequence moves on."""
+        tokens, stop, sampling = self.tokens, self.computed + count, None
+        if stop == len(tokens):
+            prompt = tokens[: self.prompt_length] if self._needs_prompt else []
+            output = tokens[self.prompt_length :] if self._needs_output else []
+            sampling = SamplingMetadata(self._sampling, self._seed, stop, prompt, output)
+        return Chunk(self.id, self.computed, tokens[self.computed : stop], self.block_table.copy(), sampling)
+
+    def tiles_in(self, start: int, stop: int) -> list[ImageTile]:
         return [tile for tile in self.tiles if tile.start < stop and start < tile.stop]
 
-    def rows_before_encoding(self) -> int:
+    def tokens_before_vision_encoder(self) -> int:
         """How many of the pending tokens can be computed without running the vision encoder."""
-        waiting = (tile.start for tile in self.tiles if tile.embeddings is None and tile.stop > self.computed)
-        return max(next(waiting, len(self.tokens)) - self.computed, 0)
-
-    def allowed(self) -> Any:
-        return self.guide.allowed(self.tokens[self.prompt_length :]) if self.guide else None
+        starts = (tile.start for tile in self.tiles if tile.stop > self.computed and tile not in self.encoded_tiles)
+        return max(next(starts, len(self.tokens)) - self.computed, 0)
 
     def block_hash(self, index: int) -> bytes:
-        """Names a full block by every token and picture up to its end. It is cryptographic, so equal means the same."""
+        """Names a full block by every token and image up to its end. Being SHA-256, it needs no check of the tokens."""
         while len(self._hashes) <= index:
             start = len(self._hashes) * BLOCK_TOKENS
-            parent = self._hashes[-1] if self._hashes else hashlib.sha256(self.salt).digest()
+            parent = self._hashes[-1] if self._hashes else hashlib.sha256(self._cache_salt).digest()
             block = array("i", self.tokens[start : start + BLOCK_TOKENS])
-            seen = b"".join(tile.digest for tile in self.tiles_in(start, start + BLOCK_TOKENS))
-            self._hashes.append(hashlib.sha256(parent + block.tobytes() + seen).digest())
+            images = b"".join(tile.digest for tile in self.tiles_in(start, start + BLOCK_TOKENS))
+            self._hashes.append(hashlib.sha256(parent + block.tobytes() + images).digest())
         return self._hashes[index]
 
-    def next_shareable_hash(self) -> bytes | None:
-        """The hash of the block at `computed`, if another's copy would do. The last token must run, for its logits."""
+    def next_cacheable_hash(self) -> bytes | None:
+        """The hash of the block that starts at `computed`, if the prefix cache could supply that block.
+
+        It cannot supply the block with the last token, which has to run to give logits.
+        """
         if self.computed % BLOCK_TOKENS or self.pending <= BLOCK_TOKENS:
             return None
         return self.block_hash(self.computed // BLOCK_TOKENS)
+
+    def hashes_written_by(self, count: int) -> list[bytes]:
+        """Of the blocks that computing the next `count` tokens writes to, leaving out any not yet full of tokens."""
+        stop = min(-(-(self.computed + count) // BLOCK_TOKENS), self.known // BLOCK_TOKENS)
+        return [self.block_hash(index) for index in range(self.computed // BLOCK_TOKENS, stop)]

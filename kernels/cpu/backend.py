@@ -1,6 +1,7 @@
 """The CPU kernels behind the common interface. Activations are float32 NumPy arrays throughout."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.kernels.cpu import attention, linear, norm
+from slackwater.kernels.cpu.simd import LANES
 from slackwater.kernels.cpu.tile import CACHE_LINE, PANEL
-from slackwater.kernels.interface import Floats, Heads, Ints, Layout
+from slackwater.kernels.interface import Floats, Heads, Ints, Layout, Weight
+from slackwater.kernels.weights import row_slices, total_rows
 
 Cache = tuple[Floats, Floats]
 
@@ -28,7 +31,7 @@ class Matrix:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class AttentionMetadata:
     layout: Layout
     cache_slots: Ints
     cos: Floats
@@ -46,7 +49,7 @@ class CpuKernels:
         self._tickets = np.zeros(1, np.int64)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        """Aligned. Cutting from large slabs gets huge pages, which NumPy asks for only on big arrays."""
+        """An array on a cache line. It is cut from a large slab, since NumPy asks for huge pages only for those."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if len(self._slab) < size + CACHE_LINE:
             self._slab = np.empty(max(size + CACHE_LINE, _SLAB_BYTES), np.uint8)
@@ -54,20 +57,28 @@ class CpuKernels:
         array, self._slab = self._slab[start : start + size], self._slab[start + size :]
         return array.view(dtype).reshape(shape)
 
-    def _pack(self, weight: torch.Tensor) -> linear.Panels:
-        packed = linear.pack(weight)
-        panels = self._allocate(packed.shape, packed.dtype)
-        panels[:] = packed
+    def _pack(self, count: int, slices: Iterable[torch.Tensor]) -> linear.Panels:
+        """`count` panels, from consecutive slices of a weight's rows. All slices but the last are of whole panels."""
+        filled = 0
+        for packed in map(linear.pack, slices):
+            if not filled:
+                panels = self._allocate((count, *packed.shape[1:]), packed.dtype)
+            panels[filled : filled + len(packed)] = packed
+            filled += len(packed)
         return panels
 
-    def vector(self, weight: torch.Tensor) -> Floats:
-        return weight.float().numpy().copy()
+    def vector(self, values: torch.Tensor) -> Floats:
+        return values.float().numpy().copy()
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
-        return Matrix(self._pack(weight), len(weight), None if bias is None else self.vector(bias))
+    def matrix(self, weights: Sequence[Weight], biases: Sequence[Weight] = ()) -> Matrix:
+        outputs = total_rows(weights)
+        panels = self._pack(-(-outputs // PANEL), (rows for _, rows in row_slices(weights, PANEL)))
+        return Matrix(panels, outputs, self.vector(torch.cat([bias[:] for bias in biases])) if biases else None)
 
-    def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> Matrix:
-        return Matrix(self._pack(linear.interleave(gate, up)), len(gate))
+    def gated_matrix(self, gate: Weight, up: Weight) -> Matrix:
+        outputs, pairs = gate.shape[0], zip(row_slices([gate], LANES), row_slices([up], LANES), strict=True)
+        slices = (linear.interleave(gate_rows, up_rows) for (_, gate_rows), (_, up_rows) in pairs)
+        return Matrix(self._pack(-(-outputs // LANES), slices), outputs)
 
     def kv_cache(self, blocks: int, heads: Heads) -> Cache:
         keys = self._allocate((blocks, heads.kv, BLOCK_TOKENS // PANEL, heads.size, PANEL), np.float32)
@@ -75,8 +86,8 @@ class CpuKernels:
         keys[:] = values[:] = 0  # the page faults come now, not in someone's first token
         return keys, values
 
-    def step(self, layout: Layout, cos: Floats, sin: Floats) -> Step:
-        return Step(layout, layout.cache_slots(), cos, sin, layout.sequences())
+    def attention_metadata(self, layout: Layout, cos: Floats, sin: Floats) -> AttentionMetadata:
+        return AttentionMetadata(layout, layout.cache_slots(), cos, sin, layout.sequences())
 
     def embed(self, matrix: Matrix, token_ids: Ints) -> Floats:
         return linear.unpack_rows(matrix.panels, token_ids)
@@ -103,12 +114,14 @@ class CpuKernels:
             by_head = np.ascontiguousarray(part).reshape(-1, heads.size)
             part[:] = norm.add_rms_norm(None, by_head, weight, eps).reshape(part.shape)
 
-    def rope_store(self, qkv: Floats, heads: Heads, cache: Cache, step: Step) -> None:
-        attention.rope_store(qkv, *cache, step.cache_slots, step.cos, step.sin)
+    def rope_store(self, qkv: Floats, heads: Heads, cache: Cache, metadata: AttentionMetadata) -> None:
+        attention.rope_store(qkv, *cache, metadata.cache_slots, metadata.cos, metadata.sin)
 
-    def attention(self, qkv: Floats, heads: Heads, cache: Cache, step: Step, window: int | None) -> Floats:
+    def attention(
+        self, qkv: Floats, heads: Heads, cache: Cache, metadata: AttentionMetadata, window: int | None
+    ) -> Floats:
         out = np.empty((len(qkv), heads.query * heads.size), np.float32)
-        where = step.layout.positions, step.sequences, step.layout.block_tables
+        where = metadata.layout.positions, metadata.sequences, metadata.layout.block_tables
         attention.attend(qkv, *cache, *where, window or _NO_WINDOW, out, self._tickets, self.threads)
         return out
 

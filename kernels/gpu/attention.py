@@ -1,7 +1,9 @@
 """Paged, causal, grouped-query attention with an online softmax, in base 2.
 
-A program takes one tile (some adjacent rows of one sequence) and one KV head. The query heads that share that head lie
-along the same axis as the rows, so each key is read once for all of them. A tall tile reads its whole context. Short
+A program takes one tile (some adjacent tokens of one sequence, one to a row) and one KV head. The query heads that
+share that head lie along the same axis as the rows, so each key is read once for all of them.
+
+A tall tile reads its whole context. Short
 tiles are too few to fill the device that way, so several programs split the context, and `merge` joins their parts.
 """
 

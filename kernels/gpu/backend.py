@@ -11,7 +11,7 @@ from triton import cdiv, next_power_of_2
 
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.kernels.gpu import attention, pointwise
-from slackwater.kernels.gpu.staging import Staged, Step, stage
+from slackwater.kernels.gpu.staging import DeviceInputs, StagedInputs, stage
 from slackwater.kernels.interface import Floats, Heads, Ints, Layout
 from slackwater.kernels.reference import TorchKernels
 
@@ -39,14 +39,14 @@ class TritonKernels(TorchKernels):
         self._head = {"SIZE": heads.size, "PADDED": max(16, next_power_of_2(heads.size))}
         self._heads = {"QUERY": heads.query, "KV": heads.kv, **self._head}
 
-    def stage(self, layout: Layout, cos: Floats, sin: Floats, sampled: Ints, bucket: int | None = None) -> Staged:
+    def stage(self, layout: Layout, cos: Floats, sin: Floats, sampled: Ints, bucket: int | None = None) -> StagedInputs:
         heights = self._short_lanes // self._group, _TALL_LANES // self._group
         return stage(layout, cos, sin, sampled, heights, bucket, self.pinned)
 
-    def upload(self, staged: Staged) -> Step:
+    def upload(self, staged: StagedInputs) -> DeviceInputs:
         return staged.views(staged.buffer.to(self.device, non_blocking=True))
 
-    def step(self, layout: Layout, cos: Floats, sin: Floats) -> Step:
+    def attention_metadata(self, layout: Layout, cos: Floats, sin: Floats) -> DeviceInputs:
         return self.upload(self.stage(layout, cos, sin, np.zeros(0, np.int64)))
 
     def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -67,30 +67,36 @@ class TritonKernels(TorchKernels):
         grid = len(qkv), cdiv(heads.query + heads.kv, _HEADS)
         launch(pointwise.head_norm, grid, qkv, q_weight, k_weight, eps, HEADS=_HEADS, **self._heads)
 
-    def rope_store(self, qkv: Tensor, heads: Heads, cache: Tensor, step: Step) -> None:
+    def rope_store(self, qkv: Tensor, heads: Heads, cache: Tensor, inputs: DeviceInputs) -> None:
         grid = len(qkv), cdiv(heads.query + 2 * heads.kv, _HEADS)
-        arguments = qkv, cache[0], cache[1], step.cache_slots, step.cos, step.sin
+        arguments = qkv, cache[0], cache[1], inputs.cache_slots, inputs.cos, inputs.sin
         launch(pointwise.rope_store, grid, *arguments, HEADS=_HEADS, **self._heads)
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, step: Step, window: int | None) -> Tensor:
+    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, inputs: DeviceInputs, window: int | None) -> Tensor:
         out = qkv.new_empty(len(qkv), heads.query * heads.size)
 
         def attend(tiles: Tensor, splits: int, into: Tensor, log_weights: Tensor, **constants: int) -> None:
-            where = tiles, step.positions, step.tables, window or _NO_WINDOW, math.log2(math.e) / math.sqrt(heads.size)
+            where = (
+                tiles,
+                inputs.positions,
+                inputs.tables,
+                window or _NO_WINDOW,
+                math.log2(math.e) / math.sqrt(heads.size),
+            )
             constants |= {"BLOCK": BLOCK_TOKENS, "KEYS": _KEYS, **self._heads}
             grid = heads.kv, len(tiles) // 4, splits
             launch(attention.attend, grid, qkv, cache[0], cache[1], into, log_weights, *where, **constants)
 
-        if len(step.tall_tiles):
+        if len(inputs.tall_tiles):
             attend(
-                step.tall_tiles, 1, out, out, LANES=_TALL_LANES, SPLIT=False, num_warps=8, num_stages=self.tall_stages
+                inputs.tall_tiles, 1, out, out, LANES=_TALL_LANES, SPLIT=False, num_warps=8, num_stages=self.tall_stages
             )
-        if count := len(step.part_rows):
-            splits = min(_MOST_SPLITS, cdiv(_PROGRAMS, heads.kv * len(step.short_tiles) // 4))
+        if count := len(inputs.part_rows):
+            splits = min(_MOST_SPLITS, cdiv(_PROGRAMS, heads.kv * len(inputs.short_tiles) // 4))
             parts = qkv.new_empty(count, heads.query, splits, heads.size, dtype=torch.float32)
             log_weights = parts.new_empty(count, heads.query, splits)
             attend(
-                step.short_tiles,
+                inputs.short_tiles,
                 splits,
                 parts,
                 log_weights,
@@ -100,5 +106,7 @@ class TritonKernels(TorchKernels):
                 num_stages=5,
             )
             constants = {"QUERY": heads.query, "MOST_SPLITS": _MOST_SPLITS, **self._head}
-            launch(attention.merge, (count, heads.query), parts, log_weights, out, step.part_rows, splits, **constants)
+            launch(
+                attention.merge, (count, heads.query), parts, log_weights, out, inputs.part_rows, splits, **constants
+            )
         return out

@@ -12,10 +12,10 @@ from slackwater.kernels.interface import Heads, Layout
 from slackwater.kernels.reference import ReferenceKernels
 
 Span = tuple[int, int]
-"""A sequence's tokens that are cached, and its rows in the step."""
+"""How many of a sequence's tokens are cached, and how many are in the step."""
 
 SPANS = ((0, 1), (31, 1), (600, 1), (254, 5), (70, 130))
-"""A first token, the end of a block, a context in several splits, rows across a split, and tall tiles."""
+"""A first token, the end of a block, a context in several splits, tokens across a split, and tall tiles."""
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 
@@ -40,9 +40,9 @@ def disagreements(
 
 def shuffled_layout(spans: Sequence[Span]) -> Layout:
     width = -(-max(map(sum, spans)) // BLOCK_TOKENS)
-    positions = np.concatenate([np.arange(cached, cached + rows) for cached, rows in spans])
+    positions = np.concatenate([np.arange(cached, cached + count) for cached, count in spans])
     tables = np.random.default_rng(0).permutation(len(spans) * width).reshape(-1, width)
-    return Layout(positions, np.cumsum([0, *(rows for _, rows in spans)]), tables)
+    return Layout(positions, np.cumsum([0, *(count for _, count in spans)]), tables)
 
 
 def _results(
@@ -76,12 +76,13 @@ def _results(
     layout = shuffled_layout(spans)
     angles = np.random.default_rng(0).uniform(0, 7, (len(layout.positions), heads.size // 2)).astype(np.float32)
     turns = np.cos(angles), np.sin(angles)
-    our_step, their_step = kernels.step(layout, *turns), reference.step(layout, *turns)
+    our_metadata = kernels.attention_metadata(layout, *turns)
+    their_metadata = reference.attention_metadata(layout, *turns)
     qkv, cache = random(len(angles), width), random(2, layout.block_tables.size, BLOCK_TOKENS, heads.kv, heads.size)
-    kernels.rope_store(ours := qkv.clone(), heads, our_cache := cache.clone(), our_step)
-    reference.rope_store(qkv, heads, cache, their_step)
+    kernels.rope_store(ours := qkv.clone(), heads, our_cache := cache.clone(), our_metadata)
+    reference.rope_store(qkv, heads, cache, their_metadata)
     yield "rope_store", ours, qkv
     yield "rope_store's write", our_cache, cache
     for window in windows:
-        expected = reference.attention(qkv, heads, cache, their_step, window)
-        yield "attention", kernels.attention(qkv, heads, cache, our_step, window), expected
+        expected = reference.attention(qkv, heads, cache, their_metadata, window)
+        yield "attention", kernels.attention(qkv, heads, cache, our_metadata, window), expected

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from slackwater.kernels.interface import Floats, Ints, Layout
 
-_SHORT_UP_TO = 32  # rows of one sequence
+_SHORT_UP_TO = 32  # A sequence with at most this many tokens in the step gets short attention tiles.
 _ALIGNMENT = 4  # in int32s. Triton compiles a kernel again for a pointer that is not on 16 bytes.
 
 
-class Step(NamedTuple):
+class DeviceInputs(NamedTuple):
     """Flat int32 views of the buffer, in its order. `cos` and `sin` are float32."""
 
     token_ids: Tensor
@@ -25,17 +25,17 @@ class Step(NamedTuple):
     cos: Tensor
     sin: Tensor
     short_tiles: Tensor
-    """Four numbers a tile: its first row, its rows, where its sequence's table starts, and its first part."""
+    """Four numbers a tile: its first token, how many it has, where its block table starts, and its first part."""
     tall_tiles: Tensor
     part_rows: Tensor
-    """The rows that lie in short tiles."""
+    """The indices of the tokens that lie in short tiles."""
     tables: Tensor
     """Last, because it alone differs in size between two steps of one bucket."""
 
 
 @dataclass(frozen=True, slots=True)
-class Staged:
-    """A step on the host. Its token ids come first, so that they can be written at the last moment."""
+class StagedInputs:
+    """The buffer on the host. The token ids come first, so that they can be written at the last moment."""
 
     buffer: Tensor
     starts: list[int]
@@ -44,19 +44,19 @@ class Staged:
     def set_token_ids(self, token_ids: Ints) -> None:
         self.buffer.numpy()[: len(token_ids)] = token_ids
 
-    def views(self, on_device: Tensor) -> Step:
+    def views(self, on_device: Tensor) -> DeviceInputs:
         views = [on_device[start : start + size] for start, size in zip(self.starts, self.sizes, strict=True)]
-        step = Step(*views[:-1], on_device[self.starts[-1] :])  # type: ignore[call-arg]
+        step = DeviceInputs(*views[:-1], on_device[self.starts[-1] :])  # type: ignore[call-arg]
         return step._replace(cos=step.cos.view(torch.float32), sin=step.sin.view(torch.float32))
 
 
 def stage(
     layout: Layout, cos: Floats, sin: Floats, sampled: Ints, heights: tuple[int, int], bucket: int | None, pin: bool
-) -> Staged:
-    """`heights` are the most rows in a short and a tall tile.
+) -> StagedInputs:
+    """`heights` are the most tokens in a short and a tall tile.
 
-    With a `bucket`, every array is padded to that many rows and every tile is short. So one graph serves any step that
-    fits, whether its rows are decodes, prefill chunks or both.
+    With a `bucket`, every array is padded to that many tokens and every tile is short. So one graph serves any step
+    that fits, whether its tokens are decodes, prefill chunks or both.
     """
     counts = np.diff(layout.starts)
     short = counts <= (bucket or _SHORT_UP_TO)
@@ -87,7 +87,7 @@ def stage(
     cells = buffer.numpy()
     for array, start in zip(arrays, starts, strict=True):
         cells[start : start + array.size] = array.ravel()
-    return Staged(buffer, starts, sizes)
+    return StagedInputs(buffer, starts, sizes)
 
 
 def _tiles(layout: Layout, chosen: NDArray[np.bool_], height: int) -> Ints:

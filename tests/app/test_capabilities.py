@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from slackwater.core.models import Capabilities, ModelInfo
-from tests.support.images import image_part, picture
+from tests.support.images import image_file, image_part
 
 WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
 CALLS = "".join(
@@ -88,11 +88,15 @@ def test_a_schema_that_cannot_be_enforced_is_refused_at_submit_with_the_reason(s
 
 
 def test_an_image_keeps_its_place_and_needs_a_vision_model(site):
-    content = [{"type": "text", "text": "Left"}, image_part(picture(), detail="low"), {"type": "text", "text": "right"}]
+    content = [
+        {"type": "text", "text": "Left"},
+        image_part(image_file(), detail="low"),
+        {"type": "text", "text": "right"},
+    ]
     assert site.run({"messages": says(content)}, model="thinker").is_success
     left, image, right = site.thinker.seen[-1][0].parts(0)
     assert (left, image.low_detail, right) == ("Left", True, "right")
-    assert site.run({"prompt": "What?", "image": list(picture())}, model="thinker").is_success
+    assert site.run({"prompt": "What?", "image": list(image_file())}, model="thinker").is_success
     assert site.thinker.seen[-1][0].parts(0)[0].url == image.url
     with pytest.raises(openai.BadRequestError, match="reads only text"):
         site.openai().chat.completions.create(model="m", messages=says(content))
@@ -102,9 +106,9 @@ def test_an_image_keeps_its_place_and_needs_a_vision_model(site):
     ("image", "reason"),
     [
         (lambda: b"not a picture", "not an image"),
-        (lambda: picture(format="BMP"), "PNG, JPEG"),
-        (lambda: picture(size=(8000, 7000), format="JPEG"), "pixels"),
-        (lambda: picture(size=(70_000, 1)), "on a side"),
+        (lambda: image_file(format="BMP"), "PNG, JPEG"),
+        (lambda: image_file(size=(8000, 7000), format="JPEG"), "pixels"),
+        (lambda: image_file(size=(70_000, 1)), "on a side"),
         (lambda: "data:image/png,raw", "base64"),
         (lambda: "http://127.0.0.1:1/a.png", "--image-urls"),
     ],

@@ -1,33 +1,44 @@
 """Drives the real engine loop in this process, over a scripted link."""
 
+import pickle
 import tempfile
-from collections import defaultdict
+from collections import defaultdict, deque
+from functools import partial
 from pathlib import Path
 
 from slackwater.core.models import BLOCK_TOKENS, Device
 from slackwater.core.requests import Sampling, Tier
-from slackwater.engine.execution.sampler import Sample
-from slackwater.engine.loop import LAUNCHED, EngineCore
+from slackwater.engine.execution.forward_pass import ForwardPass
+from slackwater.engine.execution.uniproc_executor import UniProcExecutor
+from slackwater.engine.inputs import GenerationRequest
+from slackwater.engine.loop import EngineCore
+from slackwater.engine.outputs import ModelRunnerOutput, Sample
 from slackwater.engine.scheduling.block_manager import BlockManager
 from slackwater.engine.scheduling.cost_model import CostModel
+from slackwater.engine.scheduling.output import PLACEHOLDER, SamplingMetadata
 from slackwater.engine.scheduling.scheduler import Scheduler
-from slackwater.engine.scheduling.sequence import Sequence
 from slackwater.engine.shared_state import SharedDeviceState
 
 
-class FixedTimes(CostModel):
+class FixedCosts(CostModel):
     def observe(self, shape, seconds):
         """Real timings would make tests differ from run to run."""
 
 
-def step_times(largest=64):
-    """A device on which a second row costs 2% and, past four, each row costs a tenth of the first."""
-    return FixedTimes([1, 4, largest], [1.0, 1.06, 1.06 + (largest - 4) / 10], [0.0] * 3, 0.0, 0.0)
+def cost_model(largest=64):
+    """A device on which a second token costs 2% and, past four, each token costs a tenth of the first."""
+    return FixedCosts([1, 4, largest], [1.0, 1.06, 1.06 + (largest - 4) / 10], [0.0] * 3, 0.0, 0.0)
 
 
-def sequence(id, prompt, new_tokens, tier=Tier.BATCH, salt=b"", **sampling):
+def request(id, prompt, new_tokens, tier=Tier.BATCH, salt=b"", **sampling):
     sampling = Sampling(**{"temperature": 0} | sampling)
-    return Sequence(id, tier, salt, list(prompt), len(prompt) + new_tokens, sampling=sampling, seed=sampling.seed or 0)
+    length = len(prompt) + new_tokens
+    return GenerationRequest(id, tier, salt, list(prompt), length, sampling=sampling, seed=sampling.seed or 0)
+
+
+def sampling_metadata(prompt, output=(), **sampling):
+    params = Sampling(**{"temperature": 0} | sampling)
+    return SamplingMetadata(params, params.seed or 0, len(prompt) + len(output), list(prompt), list(output))
 
 
 def next_token(tokens):
@@ -50,48 +61,81 @@ class EchoRunner:
         self.cells = {}
         self.steps = []
         self.layers_run = 0
+        self._last_sampled = {}
 
-    def step(self, chunks):
-        self.steps.append([(chunk.sequence.id, chunk.rows) for chunk in chunks])
+    def local_executor(self):
+        return UniProcExecutor(self)
 
-        def cell(layer, sequence, position):
-            return layer, sequence.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
+    def prepare_step(self, output, states):
+        chunks, contexts = list(output.chunks), defaultdict(set)
 
-        for layer in range(self.LAYERS):
+        def run_layer(layer):
+            if layer == 0:
+                self.steps.append([(chunk.request_id, len(chunk.token_ids)) for chunk in chunks])
+                for index, chunk in enumerate(chunks):
+                    if chunk.token_ids[-1] == PLACEHOLDER:
+                        chunks[index] = chunk.with_last_token(self._last_sampled[chunk.request_id])
             self.layers_run += 1
-            for sequence, count in chunks:
-                for position in range(sequence.computed, sequence.computed + count):
-                    self.cells[cell(layer, sequence, position)] = (sequence.salt, sequence.tokens[position])
-                seen = [self.cells[cell(layer, sequence, position)] for position in range(sequence.computed + count)]
-                assert seen == [(sequence.salt, token) for token in sequence.tokens[: len(seen)]]
-            yield
-        return [Sample(next_token(chunk.sequence.tokens)) for chunk in chunks if chunk.sampled]
+            for chunk in chunks:
+                places = [(layer, chunk.block_table[at // BLOCK_TOKENS], at % BLOCK_TOKENS) for at in range(chunk.stop)]
+                self.cells.update(zip(places[chunk.start :], chunk.token_ids, strict=True))
+                contexts[chunk.request_id].add(tuple(self.cells[place] for place in places))
+
+        def result():
+            assert all(len(seen) == 1 for seen in contexts.values()), "the layers read different tokens"
+            sampled = [chunk.request_id for chunk in chunks if chunk.sampling]
+            self._last_sampled = {id: next_token(*contexts[id]) for id in sampled}
+            return ModelRunnerOutput([Sample(token_id) for token_id in self._last_sampled.values()], {})
+
+        return ForwardPass([partial(run_layer, layer) for layer in range(self.LAYERS)], result)
 
 
-class EarlyRunner(EchoRunner):
-    """The same model on a device that works on its own, so that the engine plans each step during the one before."""
+class LateExecutor(UniProcExecutor):
+    """Like a device behind a wire: it gets a step as bytes, and runs nothing until someone waits for a result."""
 
-    def step(self, chunks):
-        prepared = [(one.computed, list(one.blocks), rows) for one, rows in chunks]
-        yield
-        assert all((one.computed, one.blocks, rows) == then for (one, rows), then in zip(chunks, prepared, strict=True))
-        samples = yield from super().step(chunks)
-        yield LAUNCHED
-        return samples
+    def __init__(self, runner):
+        super().__init__(runner)
+        self.launched = deque()
+        self.submitted_early = 0
+
+    def submit(self, output):
+        self.submitted_early += bool(self.launched)
+        return LateExecution(self._runner.prepare_step(pickle.loads(pickle.dumps(output)), self._states), self.launched)
+
+
+class LateExecution:
+    device_s = 0.0
+
+    def __init__(self, forward, launched):
+        self._forward, self._launched, self._segments = forward, launched, deque(forward.segments)
+
+    def run_segment(self):
+        self._launched.append(self._segments.popleft())
+        return bool(self._segments)
+
+    def done(self):
+        return not self._launched
+
+    def result(self):
+        while self._launched:
+            self._launched.popleft()()
+        return self._forward.result()
 
 
 class Rig:
     """An engine, and the worker's end of its link."""
 
-    def __init__(self, runner=None, *, blocks=64, slots=4, largest=64, board_dir=None, **options):
+    def __init__(self, runner=None, *, late=False, blocks=64, slots=4, largest=64, scheduler=None, **options):
         self.runner = runner or EchoRunner()
-        self.scheduler = Scheduler(BlockManager(blocks), step_times(largest), slots)
+        self.executor = LateExecutor(self.runner) if late else self.runner.local_executor()
+        self.scheduler = scheduler or Scheduler(BlockManager(blocks), cost_model(largest), slots)
         with tempfile.TemporaryDirectory() as folder:
-            self.board = SharedDeviceState(board_dir or Path(folder), Device("cpu"))
-        self.engine = EngineCore(self.scheduler, self.runner, self, self.board, **options)
+            self.shared_state = SharedDeviceState(options.pop("shared_state_dir", Path(folder)), Device("cpu"))
+        self.engine = EngineCore(self.scheduler, self.executor, self, self.shared_state, **options)
         self.tokens = defaultdict(list)
         self.samples = defaultdict(list)
         self.finished = {}
+        self.ended = {}
         self.refused = []
         self._outbox = []
 
@@ -104,21 +148,22 @@ class Rig:
         self._outbox = [[polls - 1, command] for polls, command in self._outbox if polls > 0]
         return arrived
 
-    def send(self, report):
-        self.refused += report.refused
-        for token in report.tokens:
-            self.tokens[token.sequence_id].append(token.sample.token_id)
-            self.samples[token.sequence_id].append(token.sample)
+    def send(self, output):
+        self.refused += output.refused
+        self.ended.update(output.ended)
+        for token in output.tokens:
+            self.tokens[token.request_id].append(token.sample.token_id)
+            self.samples[token.request_id].append(token.sample)
             if token.finish_reason:
-                self.finished[token.sequence_id] = token
+                self.finished[token.request_id] = token
 
-    def turn(self, count=1):
+    def step(self, count=1):
         for _ in range(count):
-            self.engine.turn()
+            self.engine.step()
 
     def drain(self, limit=20_000):
         for _ in range(limit):
-            self.turn()
-            if not (self._outbox or self.engine._inbox or self.scheduler.sync or self.scheduler.queued):
+            self.step()
+            if not (self._outbox or self.engine._inbox or self.scheduler.has_sync or self.scheduler.has_queued):
                 return
-        raise AssertionError("some sequence never finished")
+        raise AssertionError("some request never finished")

@@ -32,11 +32,13 @@ def test_linear_swiglu_and_embed_match_the_reference(cpu, dtype, outputs, inputs
     bias = torch.randn(outputs)
     for rows in [*range(1, 14), 25, 131]:
         x = torch.randn(rows, inputs) * 3
-        assert_close(cpu.linear(x.numpy(), cpu.matrix(up, bias)), reference.linear(x, reference.matrix(up, bias)))
+        assert_close(
+            cpu.linear(x.numpy(), cpu.matrix([up], [bias])), reference.linear(x, reference.matrix([up], [bias]))
+        )
         expected = reference.swiglu(x, reference.gated_matrix(gate, up))
         assert_close(cpu.swiglu(x.numpy(), cpu.gated_matrix(gate, up)), expected)
     ids = np.arange(outputs)[::-1]
-    np.testing.assert_array_equal(cpu.embed(cpu.matrix(up), ids), up.float().numpy()[ids])
+    np.testing.assert_array_equal(cpu.embed(cpu.matrix([up]), ids), up.float().numpy()[ids])
 
 
 def test_swiglu_holds_at_extreme_gates(cpu):
@@ -70,7 +72,7 @@ def test_attention_matches_the_reference_on_ragged_steps_over_shuffled_blocks(cp
         qkv = torch.randn(len(positions), (heads.query + 2 * heads.kv) * heads.size)
         results = []
         for kernels, cache, x in zip((cpu, reference), caches, (qkv.numpy().copy(), qkv), strict=True):
-            step = kernels.step(layout, np.cos(angles), np.sin(angles))
+            step = kernels.attention_metadata(layout, np.cos(angles), np.sin(angles))
             kernels.head_norm(x, heads, kernels.vector(q_weight), kernels.vector(k_weight), 1e-6)
             kernels.rope_store(x, heads, cache, step)
             results.append(kernels.attention(x, heads, cache, step, window))
@@ -88,8 +90,8 @@ def test_attention_matches_the_reference_when_some_sequences_share_a_prefix(cpu,
     results = []
     for kernels, array in ((cpu, torch.Tensor.numpy), (reference, torch.clone)):
         cache, ones = kernels.kv_cache(tables.size, heads), np.ones((len(stored), 16), np.float32)
-        kernels.rope_store(array(stored), heads, cache, kernels.step(fill, ones, ones * 0))
-        step = kernels.step(Layout(lengths - 1, np.arange(len(lengths) + 1), tables), ones, ones)
+        kernels.rope_store(array(stored), heads, cache, kernels.attention_metadata(fill, ones, ones * 0))
+        step = kernels.attention_metadata(Layout(lengths - 1, np.arange(len(lengths) + 1), tables), ones, ones)
         results.append(kernels.attention(array(qkv), heads, cache, step, window))
     assert_close(*results)
 

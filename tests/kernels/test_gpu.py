@@ -54,9 +54,9 @@ def test_blocks_past_two_billion_values_are_reached_and_what_lies_around_them_is
     qkv, results = torch.randn(40, 4 * 128, device=DEVICE).half(), []
     for each, cache in ((kernels, huge), (reference, reference.kv_cache(2, heads))):
         table = np.array([[cache.shape[1] - 1, cache.shape[1] - 2]])
-        step = each.step(Layout(np.arange(40), np.array([0, 40]), table), *turns)
+        step = each.attention_metadata(Layout(np.arange(40), np.array([0, 40]), table), *turns)
         each.rope_store(qkv, heads, cache, step)
-        decode = each.step(Layout(np.array([39]), np.array([0, 1]), table), turns[0][:1], turns[1][:1])
+        decode = each.attention_metadata(Layout(np.array([39]), np.array([0, 1]), table), turns[0][:1], turns[1][:1])
         attended = each.attention(qkv, heads, cache, step, None), each.attention(qkv[-1:], heads, cache, decode, None)
         results.append(torch.cat(attended))
     assert check.error(*results) < 5e-3
@@ -68,7 +68,9 @@ def test_a_row_at_the_end_of_256k_tokens_sees_its_window():
     qkv, turns = torch.randn(1, 4 * 64, device=DEVICE).half(), [np.ones((1, 32), np.float32)] * 2
     table = np.arange(length // BLOCK_TOKENS)[None] % 16
     ours, theirs = (
-        each.attention(qkv, heads, cache, each.step(Layout(np.array([end - 1]), np.arange(2), table), *turns), 500)
+        each.attention(
+            qkv, heads, cache, each.attention_metadata(Layout(np.array([end - 1]), np.arange(2), table), *turns), 500
+        )
         for each, end in ((kernels, length), (ReferenceKernels(DEVICE, HALF), 512))
     )
     assert check.error(ours, theirs) < 5e-3

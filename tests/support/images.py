@@ -5,7 +5,7 @@ import PIL.Image
 import PIL.ImageDraw
 
 
-def picture(colour="red", size=(96, 40), format="PNG", **options):
+def image_file(colour="red", size=(96, 40), format="PNG", **options):
     """A disc on white."""
     image, file = PIL.Image.new("RGB", size, "white"), io.BytesIO()
     PIL.ImageDraw.Draw(image).circle((size[0] / 2, size[1] / 2), min(size) / 2.5, colour)

@@ -122,7 +122,7 @@ class ScriptedBackend:
         readers = [OutputParser(thinking, request.tools, ToolFormat.HERMES) for _ in range(request.choices)]
         async with aclosing(self._echo(request, tier)) as deltas:
             async for delta in deltas:
-                yield replace(readers[delta.index].read(delta), structured=request.schema is not None)
+                yield replace(readers[delta.index].parse(delta), structured=request.schema is not None)
 
     async def _echo(self, request: GenerateRequest, tier: Tier) -> AsyncGenerator[Delta, None]:
         prompt_tokens = len(tokens_of(prompt_of(request)))

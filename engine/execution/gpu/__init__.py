@@ -1,1 +1,1 @@
-"""Running a model on a GPU: graphs, timing by events, and sampling on the device."""
+"""Running a model on a GPU: CUDA graphs, an executor that answers late, and sampling on the device."""

@@ -1,45 +1,43 @@
-"""CUDA graphs of the model, one set for each bucket of rows.
+"""CUDA graphs of the model, one set for each bucket of step sizes.
 
-A step is a row of graphs, not one, so that a queued step can give way between them.
+A step is captured as several graphs, each of some of the model's segments, so that it can be preempted between them.
 """
 
 import gc
 from bisect import bisect_left
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from slackwater.engine.execution.gpu.timeline import exhaust
-from slackwater.engine.models.llama import Llama
+from slackwater.engine.execution.forward_pass import BoundSegment, ForwardPass, fuse
+from slackwater.engine.models.interface import ForwardBatch, Model
 from slackwater.kernels.gpu.backend import TritonKernels
-from slackwater.kernels.gpu.staging import Staged, Step
+from slackwater.kernels.gpu.staging import DeviceInputs, StagedInputs
 from slackwater.kernels.interface import Layout
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-_PIECE_BYTES = 400 << 20  # of weights: reading them takes several times as long as launching a graph
-_YIELDS_PER_LAYER = 4
-_TABLE_CELLS = 1 << 20
+_GRAPH_BYTES = 400 << 20  # of weights in one graph: reading them takes several times as long as launching the graph
+_MAX_TABLE_ENTRIES = 1 << 20
 
 
 class Graphs:
     def __init__(
-        self, model: Llama, kernels: TritonKernels, caches: list[Any], buckets: Sequence[int], cuda: Any
+        self, model: Model, kernels: TritonKernels, kv_caches: list[Any], buckets: Sequence[int], cuda: Any
     ) -> None:
-        self._model, self._caches, self._cuda = model, caches, cuda
+        self._model, self._kernels, self._kv_caches, self._cuda = model, kernels, kv_caches, cuda
         self.buckets = buckets
-        self._pieces: dict[int, list[Any]] = {}
+        self._graphs: dict[int, list[Any]] = {}
         self._logits: dict[int, Tensor] = {}
-        self._owner: Staged | None = None  # the step whose inputs and activations the buffers hold
+        self._owner: StagedInputs | None = None  # the step whose inputs and activations the graphs' buffers hold
 
         none = np.zeros(0, np.int64)
-        nothing = Layout(none, np.zeros(1, np.int64), np.zeros((0, 0), np.int64))
-        blanks = {bucket: kernels.stage(nothing, *model.rope.at(none), none, bucket) for bucket in buckets}
-        self._inputs = torch.zeros(
-            len(blanks[buckets[-1]].buffer) + _TABLE_CELLS, dtype=torch.int32, device=kernels.device
-        )
+        empty = Layout(none, np.zeros(1, np.int64), np.zeros((0, 0), np.int64))
+        blanks = {bucket: kernels.stage(empty, *model.rope.at(none), none, bucket) for bucket in buckets}
+        size = len(blanks[buckets[-1]].buffer) + _MAX_TABLE_ENTRIES
+        self._inputs = torch.zeros(size, dtype=torch.int32, device=kernels.device)
         gc.collect()  # Freeing device memory in the middle of a capture would break it.
         cuda.synchronize()
         pool = cuda.graph_pool_handle()
@@ -50,48 +48,43 @@ class Graphs:
         cuda.synchronize()
 
     def bucket_for(self, layout: Layout) -> int | None:
-        rows = len(layout.positions)
-        fits = rows <= self.buckets[-1] and layout.block_tables.size <= _TABLE_CELLS
-        return self.buckets[bisect_left(self.buckets, rows)] if fits else None
+        tokens = len(layout.positions)
+        fits = tokens <= self.buckets[-1] and layout.block_tables.size <= _MAX_TABLE_ENTRIES
+        return self.buckets[bisect_left(self.buckets, tokens)] if fits else None
 
-    def replay(self, staged: Staged, bucket: int) -> Generator[None, None, Tensor]:
-        """Logits [bucket, vocab], good until the next replay. If another step runs in a pause, this starts again."""
-        pieces, done = self._pieces[bucket], 0
-        while True:
-            if self._owner is not staged:
-                self._load(staged)
-                done = 0
-            pieces[done].replay()
-            if (done := done + 1) == len(pieces):
-                return self._logits[bucket]
-            yield
+    def forward(self, staged: StagedInputs, bucket: int) -> ForwardPass[Tensor]:
+        """A segment for each graph. The logits are [bucket, vocabulary], and valid until the next replay."""
+        replays: list[BoundSegment] = [graph.replay for graph in self._graphs[bucket]]
+        replays[0] = fuse(lambda: self._load(staged), replays[0])
+        return ForwardPass(replays, lambda: self._logits[bucket], overwritten=lambda: self._owner is not staged)
 
-    def _load(self, staged: Staged) -> None:
+    def _load(self, staged: StagedInputs) -> None:
         self._inputs[: len(staged.buffer)].copy_(staged.buffer, non_blocking=True)
         self._owner = staged
 
-    def _capture(self, bucket: int, step: Step, pool: Any) -> None:
-        exhaust(run(self._model, step, self._caches))  # Neither Triton nor cuBLAS can set itself up in a capture.
+    def _capture(self, bucket: int, inputs: DeviceInputs, pool: Any) -> None:
+        def new_batch() -> ForwardBatch:
+            return ForwardBatch(self._kernels, self._kv_caches, inputs.token_ids, inputs, inputs.sampled)
+
+        segments, batch = self._model.segments(needs_logits=True), new_batch()
+        for segment in segments:  # Neither Triton nor cuBLAS can set itself up inside a capture, so run it once first.
+            segment(batch)
         self._cuda.synchronize()
-        layers = len(self._model.layers)
-        layers_each = min(layers + 1, -(-_PIECE_BYTES * layers // self._model.config.weight_bytes))
-        progress, self._pieces[bucket] = run(self._model, step, self._caches), []
-        while bucket not in self._logits:
+
+        batch, self._graphs[bucket], each = new_batch(), [], self._segments_per_graph(len(segments))
+        for first in range(0, len(segments), each):
             graph = self._cuda.CUDAGraph()
             graph.capture_begin(pool)
             try:
-                for _ in range(layers_each * _YIELDS_PER_LAYER):
-                    next(progress)
-            except StopIteration as done:
-                self._logits[bucket] = done.value
+                for segment in segments[first : first + each]:
+                    segment(batch)
             finally:
                 graph.capture_end()
-            self._pieces[bucket].append(graph)
+            self._graphs[bucket].append(graph)
+        self._logits[bucket] = batch.logits
 
-
-def run(
-    model: Llama, step: Step, caches: list[Any], patches: Sequence[tuple[int, Tensor]] = ()
-) -> Generator[None, None, Any]:
-    """The whole model, from inputs that are all on the device."""
-    embedded = model.embed(step.token_ids, patches)
-    return (yield from model.compute(embedded, step, step.sampled, caches))
+    def _segments_per_graph(self, segments: int) -> int:
+        """As many as there are in the fewest whole layers that hold `_GRAPH_BYTES` of weights."""
+        config = self._model.config
+        layers = len(config.kv_cache)
+        return -(-_GRAPH_BYTES * layers // config.weight_bytes) * (segments // layers)

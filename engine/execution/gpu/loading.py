@@ -1,92 +1,82 @@
-"""Start a model on a GPU with the fastest code that proves itself there, and give the rest of the memory to KV."""
+"""Starts a model on a GPU with the fastest code that passes its check there, and gives the spare memory to KV."""
 
 import copy
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from slackwater.core.models import BLOCK_TOKENS, Device
 from slackwater.core.requests import Sampling
+from slackwater.engine.config import EngineConfig
 from slackwater.engine.execution.calibration import dummy_batch
+from slackwater.engine.execution.executor import run_to_end
+from slackwater.engine.execution.forward_pass import ForwardPass, fuse
 from slackwater.engine.execution.gpu.graphs import BUCKETS, Graphs
 from slackwater.engine.execution.gpu.model_runner import GpuModelRunner
-from slackwater.engine.execution.gpu.timeline import exhaust
 from slackwater.engine.execution.memory import blocks_in, gpu_kv_bytes
-from slackwater.engine.execution.model_runner import LARGEST_STEP, ModelRunner, open_eyes
-from slackwater.engine.messages import Load
-from slackwater.engine.models.checkpoint import require_memory
+from slackwater.engine.execution.model_runner import MAX_STEP_TOKENS, ModelRunner, StepInput
 from slackwater.engine.models.config import ModelConfig
-from slackwater.engine.models.llama import Llama
-from slackwater.engine.models.loader import WeightLoader
+from slackwater.engine.models.interface import Weights
+from slackwater.engine.models.kv_cache_spec import AttentionSpec
+from slackwater.engine.models.registry import model_class
 from slackwater.kernels.gpu import check
 from slackwater.kernels.gpu.backend import TritonKernels
-from slackwater.kernels.interface import Heads
 from slackwater.kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _PROFILE_BLOCKS = 8
-_GRAPH_TOLERANCE = 0.2  # 16-bit rounding through every layer gives a few hundredths; a stale input gives about 1
-
-
-def load_gpu_runner(load: Load, device: Device) -> ModelRunner:
-    checkpoint, where = load.checkpoint, f"cuda:{torch.cuda.current_device()}"
-    require_memory(checkpoint.name, checkpoint.config, torch.cuda.mem_get_info()[0])
-    half = checkpoint.config.dtype == "float16" or not torch.cuda.is_bf16_supported(including_emulation=False)
-    reference = ReferenceKernels(where, torch.float16 if half else torch.bfloat16)
-    eyes = open_eyes(checkpoint, where, reference.dtype)
-    runner = start_runner(
-        load, WeightLoader(checkpoint.folder, where, checkpoint.decoder_prefix), reference, device, torch.cuda
-    )
-    runner.eyes = eyes
-    return runner
+_GRAPH_TOLERANCE = 0.2  # 16-bit rounding through every layer gives a few hundredths; a stale input gives about 1.
 
 
 def start_runner(
-    load: Load,
-    weights: Any,
+    config: EngineConfig,
+    weights: Weights,
     reference: ReferenceKernels,
     device: Device,
     cuda: Any,
     buckets: Sequence[int] = BUCKETS,
-    largest_step: int = LARGEST_STEP["cuda"],
+    max_step_tokens: int = MAX_STEP_TOKENS["cuda"],
 ) -> ModelRunner:
-    name, config = load.checkpoint.name, load.checkpoint.config
-    heads = Heads(config.query_heads, config.kv_heads, config.head_size)
-    kernels = TritonKernels(reference.device, reference.dtype, heads)
-    fast = load.gpu_kernels != "reference" and _proven(
-        f"The Triton kernels for {name}",
-        "plain torch, many times slower",
-        lambda: _kernel_faults(kernels, heads, config),
+    name, model_config = config.checkpoint.name, config.checkpoint.config
+    triton = TritonKernels(reference.device, reference.dtype, model_config.heads)
+    fast = config.gpu_kernels != "reference" and _passes_check(
+        f"The Triton kernels for {name}", "plain torch, many times slower", lambda: _kernel_faults(triton, model_config)
     )
-    model = Llama(config, weights, kernels if fast else reference)
+    model = model_class(model_config.architecture)(model_config, weights, reference)  # Both store weights alike.
 
     def runner_with(blocks: int) -> ModelRunner:
-        runner = GpuModelRunner(model, kernels, blocks, device, cuda) if fast else ModelRunner(model, blocks, device)
-        runner.largest_step = largest_step
+        runner = (
+            GpuModelRunner(model, triton, blocks, device, cuda)
+            if fast
+            else ModelRunner(model, reference, blocks, device)
+        )
+        runner.max_step_tokens = max_step_tokens
         return runner
 
-    # Twice, because the graphs keep their activations apart from those of other steps.
-    working_bytes = 2 * _peak_bytes(runner_with(_PROFILE_BLOCKS), load.slots, cuda)
+    # Twice the peak, because the graphs keep their activations apart from those of other steps.
+    working_bytes = 2 * _peak_bytes(runner_with(_PROFILE_BLOCKS), config.slots, cuda)
     cuda.empty_cache()
     free_bytes, total_bytes = cuda.mem_get_info()
-    kv_bytes = gpu_kv_bytes(free_bytes, total_bytes, config.weight_bytes, load.memory_share, working_bytes)
-    block_bytes = BLOCK_TOKENS * config.kv_values_per_token * reference.kv_itemsize
-    runner = runner_with(blocks_in(name, (load.kv_cache_mb or 0) << 20 or kv_bytes, block_bytes, free_bytes))
-    if isinstance(runner, GpuModelRunner) and load.gpu_kernels == "graphs":
+    kv_bytes = gpu_kv_bytes(free_bytes, total_bytes, model_config.weight_bytes, config.memory_share, working_bytes)
+    block_bytes = model_config.block_bytes(reference.kv_itemsize)
+    runner = runner_with(blocks_in(name, (config.kv_cache_mb or 0) << 20 or kv_bytes, block_bytes, free_bytes))
+    if isinstance(runner, GpuModelRunner) and config.gpu_kernels == "graphs":
 
         def capture() -> list[str]:
-            runner.graphs = Graphs(model, kernels, runner.caches, buckets, cuda)
+            runner.graphs = Graphs(model, triton, runner.kv_caches, buckets, cuda)
             return _graph_faults(runner, reference, buckets)
 
-        if not _proven(f"The CUDA graphs for {name}", "no graphs, slower for small steps", capture):
+        if not _passes_check(f"The CUDA graphs for {name}", "no graphs, slower for small steps", capture):
             runner.graphs = None
     return runner
 
 
-def _proven(subject: str, instead: str, faults: Callable[[], list[str]]) -> bool:
+def _passes_check(subject: str, instead: str, faults: Callable[[], list[str]]) -> bool:
     try:
         if not (found := faults()):
             return True
@@ -97,35 +87,40 @@ def _proven(subject: str, instead: str, faults: Callable[[], list[str]]) -> bool
     return False
 
 
-def _kernel_faults(kernels: TritonKernels, heads: Heads, config: ModelConfig) -> list[str]:
-    windows = [None, 100] if any(config.windows) else [None]
-    return check.disagreements(kernels, heads, (config.hidden_size, config.intermediate_size), windows)
+def _kernel_faults(kernels: TritonKernels, config: ModelConfig) -> list[str]:
+    has_window = any(isinstance(spec, AttentionSpec) and spec.sliding_window for spec in config.kv_cache)
+    widths = config.hidden_size, config.intermediate_size
+    return check.disagreements(kernels, config.heads, widths, [None, 100] if has_window else [None])
 
 
 def _graph_faults(runner: GpuModelRunner, reference: ReferenceKernels, buckets: Sequence[int]) -> list[str]:
-    """Each bucket, with as much padding as it can have, on inputs that its capture never saw."""
+    """Compare each bucket with the reference, with as much padding as it can have, on inputs that are new to it."""
     plain = copy.copy(runner)
-    plain.model = copy.copy(runner.model)
-    plain.model.kernels = reference
+    plain.kernels = reference
     faults = []
     for below, bucket in zip((0, *buckets), buckets, strict=False):
         if below >= (runner.blocks - 2) * BLOCK_TOKENS:
             break
-        chunks = dummy_batch(runner.blocks, 0, below + 1, min(below + 1, 2))
-        for sequence, rows in chunks:
-            sequence.tokens = torch.randint(runner.model.config.vocab_size, (rows,)).tolist()
-        ours = exhaust(runner.pieces(chunks))
-        assert ours is not None, "every chunk is sampled"
-        if check.error(ours[: len(chunks)].cpu(), torch.tensor(exhaust(plain.logits(chunks)))) > _GRAPH_TOLERANCE:
-            faults.append(f"{bucket} rows")
+        chunks = dummy_batch(runner.blocks, 0, below + 1, min(below + 1, 2)).chunks
+        for chunk in chunks:
+            chunk.token_ids[:] = torch.randint(runner.model.config.vocab_size, (len(chunk.token_ids),)).tolist()
+        step = StepInput(chunks, {})
+        ours = _run(runner.forward_on_device(step))[: len(chunks)].cpu()
+        if check.error(ours, torch.tensor(_run(plain.forward(step)))) > _GRAPH_TOLERANCE:
+            faults.append(f"{bucket} tokens")
     return faults
 
 
+def _run(forward: ForwardPass[T]) -> T:
+    fuse(*forward.segments)()
+    return forward.result()
+
+
 def _peak_bytes(runner: ModelRunner, slots: int, cuda: Any) -> int:
-    """Of the largest step, with a row for every slot of every tier, all sampled in the costliest way."""
-    costliest = Sampling(top_p=0.5, repetition_penalty=1.1, logprobs=1)
-    chunks = dummy_batch(runner.blocks, 0, runner.largest_step, min(runner.largest_step, 3 * slots), costliest)
+    """The memory that the largest step takes, with every slot of every tier sampled in the costliest way."""
+    costliest, tokens = Sampling(top_p=0.5, repetition_penalty=1.1, logprobs=1), runner.max_step_tokens
+    output = dummy_batch(runner.blocks, 0, tokens, min(tokens, 3 * slots), costliest)
     cuda.reset_peak_memory_stats()
     before = cuda.memory_allocated()
-    exhaust(runner.step(chunks))
+    run_to_end(runner.local_executor().submit(output))
     return int(cuda.max_memory_allocated() - before)

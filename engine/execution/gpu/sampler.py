@@ -1,4 +1,4 @@
-"""`engine.sampling` for all of a step's rows at once, on the device. Nothing here waits for it."""
+"""The sampler on the device: what `execution.sampler` does, for all of a step's sequences at once, with no wait."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,19 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slackwater.engine.execution.sampler import GREEDY_BELOW, Sample, shifts, uniform
-from slackwater.engine.scheduling.sequence import Sequence
+from slackwater.engine.execution.sampler import GREEDY_BELOW, Bitmask, logit_offsets, repeated_token_ids, uniform
+from slackwater.engine.outputs import Sample
+from slackwater.engine.scheduling.output import SamplingMetadata
 
 
-def start_sampling(logits: Tensor, sequences: list[Sequence]) -> Callable[[], list[Sample]]:
-    """Call the result once the device has caught up."""
-    scores = _adjusted(logits, sequences)
+def start_sampling(
+    logits: Tensor, sequences: list[SamplingMetadata], bitmasks: dict[int, Bitmask]
+) -> Callable[[], list[Sample]]:
+    """Launches the work, and returns what to call once the device has done it. `bitmasks` is by row of `logits`."""
+    scores = _adjusted(logits, sequences, bitmasks)
     token_ids = scores.argmax(1)
-    if drawn := [row for row, one in enumerate(sequences) if one.sampling.temperature >= GREEDY_BELOW]:
+    if drawn := [row for row, one in enumerate(sequences) if one.params.temperature >= GREEDY_BELOW]:
         rows = _upload(drawn, logits)
         token_ids[rows] = _draw(scores[rows].float(), [sequences[row] for row in drawn])
 
-    counts = {row: one.sampling.logprobs for row, one in enumerate(sequences) if one.sampling.logprobs is not None}
+    counts = {row: one.params.logprobs for row, one in enumerate(sequences) if one.params.logprobs is not None}
     results = [token_ids]
     if counts:
         rows = _upload(list(counts), logits)
@@ -39,21 +42,20 @@ def start_sampling(logits: Tensor, sequences: list[Sequence]) -> Callable[[], li
 
 
 def _upload(values: Any, beside: Tensor) -> Tensor:
-    """From pageable memory, a copy would wait for everything before it."""
+    """Through pinned memory: a copy from pageable memory would wait for all the work that the device has queued."""
     tensor = torch.from_numpy(np.asarray(values))
     return tensor.pin_memory().to(beside.device, non_blocking=True) if beside.is_cuda else tensor
 
 
-def _adjusted(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+def _adjusted(logits: Tensor, sequences: list[SamplingMetadata], bitmasks: dict[int, Bitmask]) -> Tensor:
     scaled, shifted = [], []
     for row, one in enumerate(sequences):
         start = row * logits.shape[1]
-        if one.sampling.repetition_penalty != 1:
-            seen = np.unique(one.tokens)
-            scaled.append((start + seen, np.full(len(seen), one.sampling.repetition_penalty)))
-        shifted += [(start + token_ids, amounts) for token_ids, amounts in shifts(one)]
-    guided = [row for row, one in enumerate(sequences) if one.guide]
-    if not scaled and not shifted and not guided:
+        if one.params.repetition_penalty != 1:
+            seen = repeated_token_ids(one)
+            scaled.append((start + seen, np.full(len(seen), one.params.repetition_penalty)))
+        shifted += [(start + token_ids, amounts) for token_ids, amounts in logit_offsets(one)]
+    if not scaled and not shifted and not bitmasks:
         return logits
     scores = logits.to(torch.float32, copy=True)
     cells = scores.view(-1)
@@ -63,18 +65,18 @@ def _adjusted(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     if shifted:
         at, amounts = (_upload(np.concatenate(parts), logits) for parts in zip(*shifted, strict=True))
         cells.index_add_(0, at, amounts.float())
-    if guided:
-        rows, packed = _upload(guided, logits), _upload([sequences[row].allowed() for row in guided], logits)
+    if bitmasks:
+        rows, packed = _upload(list(bitmasks), logits), _upload(list(bitmasks.values()), logits)
         bits = (packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1
         scores[rows] = scores[rows].masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
     return scores
 
 
-def _draw(scores: Tensor, sequences: list[Sequence]) -> Tensor:
-    """By the inverse of the distribution in the vocabulary's order, so a seed draws what it would on a CPU."""
+def _draw(scores: Tensor, sequences: list[SamplingMetadata]) -> Tensor:
+    """Inverts the cumulative distribution in the order of token ids, so that a seed draws what it would on a CPU."""
     last = scores.shape[1] - 1
     rules = [
-        (one.sampling.temperature, one.sampling.top_p, min((one.sampling.top_k or last + 1) - 1, last), uniform(one))
+        (one.params.temperature, one.params.top_p, min((one.params.top_k or last + 1) - 1, last), uniform(one))
         for one in sequences
     ]
     temperature, top_p, last_kept, chance = _upload(rules, scores).split(1, dim=1)  # each [rows, 1]

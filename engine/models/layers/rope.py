@@ -6,8 +6,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slackwater.engine.models.config import unsupported
+
 # "dynamic" scaling begins past max_position_embeddings, which no request reaches, so it equals "default" here.
 ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+
+
+def rope_parameters(name: str, raw: dict[str, Any]) -> dict[str, Any]:
+    """From a `config.json`. transformers 5 writes `rope_parameters`; before that, the same facts lay in three keys."""
+    rope = {"rope_theta": raw.get("rope_theta", 1e4)} | (raw.get("rope_parameters") or raw.get("rope_scaling") or {})
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    if rope["rope_type"] not in ROPE_TYPES:
+        raise unsupported(name, f"uses {rope['rope_type']} RoPE scaling", f"choose one with {', '.join(ROPE_TYPES)}")
+    rope.setdefault("original_max_position_embeddings", raw["max_position_embeddings"])
+    return rope
+
+
+def context_length_of(raw: dict[str, Any], rope: dict[str, Any]) -> int:
+    """Checkpoints that add YaRN often leave `max_position_embeddings` at the length that they were trained on."""
+    stretched = rope["factor"] * rope["original_max_position_embeddings"] if rope["rope_type"] == "yarn" else 0
+    return int(max(raw["max_position_embeddings"], stretched))
 
 
 class Rope:

@@ -1,21 +1,19 @@
 """SmolVLM. An image is stretched over a grid of square tiles, and a last tile shows all of it."""
 
 import json
+from collections.abc import Callable
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
 
-if TYPE_CHECKING:
-    from slackwater.engine.models.loader import WeightLoader
-
 _AROUND = "<fake_token_around_image>"
 
 
-class Family:
+class Idefics3:
     decoder_prefix = "model.text_model."
     placeholder = "<image>"
 
@@ -23,12 +21,12 @@ class Family:
         self._folder = folder
         config = json.loads((folder / "config.json").read_bytes())
         older = folder / "preprocessor_config.json"
-        self._rules = (
+        self._processor = (
             json.loads(older.read_bytes())
             if older.exists()
             else json.loads((folder / "processor_config.json").read_bytes())["image_processor"]
         )
-        self._side: int = self._rules["max_image_size"]["longest_edge"]
+        self._side: int = self._processor["max_image_size"]["longest_edge"]
         self._tile_tokens: int = (self._side // config["vision_config"]["patch_size"] // config["scale_factor"]) ** 2
         self.tile_token_id: int = config["image_token_id"]
 
@@ -39,15 +37,15 @@ class Family:
         return decoder
 
     def _scaled(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The longer side becomes the model's, and the shorter one is made even."""
-        longest, ratio = self._rules["size"]["longest_edge"], size[0] / size[1]
+        """The size with the longer side scaled to the model's `longest_edge`, and the shorter side made even."""
+        longest, ratio = self._processor["size"]["longest_edge"], size[0] / size[1]
         shorter = int(longest / ratio if ratio >= 1 else longest * ratio)
         shorter = max(shorter + shorter % 2, 1)
         return (longest, shorter) if ratio >= 1 else (shorter, longest)
 
     def _grid(self, size: tuple[int, int], low_detail: bool) -> tuple[int, int]:
-        """Columns and rows."""
-        if low_detail or not self._rules["do_image_splitting"]:
+        """How many columns and rows of tiles the image is cut into."""
+        if low_detail or not self._processor["do_image_splitting"]:
             return 1, 1
         width, height = self._scaled(size)
         along, ratio = -(-max(width, height) // self._side), width / height
@@ -67,7 +65,7 @@ class Family:
 
     def tiles(self, image: Image, low_detail: bool) -> list[NDArray[Any]]:
         (columns, rows), side = self._grid(image.size, low_detail), self._side
-        resample = Resampling(self._rules["resample"])
+        resample = Resampling(self._processor["resample"])
         image = image.resize(self._scaled(image.size), resample).resize((columns * side, rows * side), resample)
         corners = [(column * side, row * side) for row, column in product(range(rows), range(columns))]
         tiles = [image.crop((left, top, left + side, top + side)) for left, top in corners]
@@ -75,12 +73,12 @@ class Family:
             tiles.append(image.resize((side, side), resample))
         return [np.array(tile) for tile in tiles]
 
-    def encoder(self, weights: "WeightLoader") -> Any:
+    def encoder(self, read_tensor: Callable[[str], Any]) -> Any:
         import torch
         from transformers.models.idefics3 import Idefics3Config, modeling_idefics3
 
         config: Any = Idefics3Config.from_pretrained(self._folder)
-        rules = self._rules
+        processor = self._processor
         config.vision_config._attn_implementation = "sdpa"
 
         class Encoder(torch.nn.Module):
@@ -90,11 +88,11 @@ class Family:
                 self.connector = modeling_idefics3.Idefics3Connector(config)
 
             def forward(self, pixels: torch.Tensor) -> Any:
-                mean, deviation = pixels.new_tensor(rules["image_mean"]), pixels.new_tensor(rules["image_std"])
-                scaled = ((pixels * rules["rescale_factor"] - mean) / deviation).permute(2, 0, 1)
+                mean, deviation = pixels.new_tensor(processor["image_mean"]), pixels.new_tensor(processor["image_std"])
+                scaled = ((pixels * processor["rescale_factor"] - mean) / deviation).permute(2, 0, 1)
                 return self.connector(self.vision_model(scaled[None].to(self.vision_model.dtype)).last_hidden_state)[0]
 
         with torch.device("meta"):
             encoder = Encoder()
-        encoder.load_state_dict({name: weights[f"model.{name}"] for name in encoder.state_dict()}, assign=True)
+        encoder.load_state_dict({name: read_tensor(f"model.{name}") for name in encoder.state_dict()}, assign=True)
         return encoder

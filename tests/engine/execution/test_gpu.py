@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,18 +11,21 @@ import transformers
 
 from slackwater.core.models import Controls, Device
 from slackwater.core.requests import Tier
-from slackwater.engine.execution.gpu import graphs, timeline
+from slackwater.engine.config import EngineConfig
+from slackwater.engine.execution.executor import run_to_end
+from slackwater.engine.execution.forward_pass import ForwardPass
+from slackwater.engine.execution.gpu import executor, graphs
 from slackwater.engine.execution.gpu.loading import start_runner
 from slackwater.engine.execution.gpu.model_runner import GpuModelRunner
 from slackwater.engine.execution.gpu.sampler import start_sampling
 from slackwater.engine.execution.sampler import sample
-from slackwater.engine.messages import Load
 from slackwater.engine.models.checkpoint import fetch
 from slackwater.engine.models.loader import WeightLoader
+from slackwater.engine.scheduling.policy import StepKind
 from slackwater.kernels.gpu import backend
 from slackwater.kernels.gpu.backend import TritonKernels
 from slackwater.kernels.reference import ReferenceKernels
-from tests.engine.harness import Rig, sequence
+from tests.engine.harness import Rig, request, sampling_metadata
 from tests.engine.tiny import TINY, save_tiny
 from tests.support.cuda import CUDA, DEVICE, ON_GPU, CudaOnCpu, spare_the_interpreter
 
@@ -30,16 +34,16 @@ SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads"
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    monkeypatch.setattr(graphs, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(graphs, "_GRAPH_BYTES", 1)
     if not ON_GPU:
         spare_the_interpreter(monkeypatch.setattr)
 
-    def start(model="qwen3-yarn", cuda=CUDA, buckets=(2, 4), **load):
+    def start(model="qwen3-yarn", cuda=CUDA, buckets=(2, 4), **settings):
         family, _, options = TINY[model]
         checkpoint = fetch(save_tiny(tmp_path, family, torch.float16, options | SMALL), device="cuda")
         reference = ReferenceKernels(DEVICE, torch.float16 if ON_GPU else torch.float32)
-        load = replace(Load(checkpoint, Path(), kv_cache_mb=1), **load)
-        return start_runner(load, WeightLoader(checkpoint.folder, DEVICE), reference, Device("cuda"), cuda, buckets, 2)
+        config = replace(EngineConfig(checkpoint, Path(), kv_cache_mb=1), **settings)
+        return start_runner(config, WeightLoader(checkpoint.folder), reference, Device("cuda"), cuda, buckets, 2)
 
     return start
 
@@ -50,32 +54,34 @@ def test_a_tiny_model_generates_what_transformers_does(start, tmp_path, model):
     runner = start(model)
     assert runner.graphs is not None
     rig, tokens = Rig(runner, blocks=runner.blocks, largest=48), np.random.default_rng(0).integers(0, 203, 60).tolist()
-    sequences = [
-        sequence(0, tokens[:45], 5, logprobs=0),
-        sequence(1, tokens[:32] + tokens[50:52], 3, logprobs=0),
-        sequence(2, tokens[57:], 2, Tier.SYNC, logprobs=0),
+    requests = [
+        request(0, tokens[:45], 5, logprobs=0),
+        request(1, tokens[:32] + tokens[50:52], 3, logprobs=0),
+        request(2, tokens[57:], 2, Tier.SYNC, logprobs=0),
     ]
-    rig.post(Controls(slack=0), *sequences[:2])
-    rig.turn(2)
-    rig.post(sequences[2], after_polls=2)
-    rig.turn()
+    rig.post(Controls(slack=0), *requests[:2])
+    rig.step(2)
+    rig.post(requests[2], after_polls=1)
+    rig.step()
     assert rig.scheduler.suspended is not None
     rig.drain()
-    assert rig.finished[1].cached_tokens == 32 and runner.clock() > 0
+    assert rig.finished[1].cached_tokens == 32 and rig.shared_state.busy_s > 0
 
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    for one in sequences:
+    for one in requests:
+        prompt = one.prompt_token_ids
         with torch.inference_mode():
-            expected = theirs(torch.tensor([one.tokens[:-1]])).logits[0, one.prompt_length - 1 :].log_softmax(1)
+            logits = theirs(torch.tensor([prompt + rig.tokens[one.id][:-1]])).logits
+        expected = logits[0, len(prompt) - 1 :].log_softmax(1)
         chosen = expected[range(len(expected)), rig.tokens[one.id]]
         tolerance = 5e-2 if ON_GPU else 1e-3
         np.testing.assert_allclose(chosen, expected.max(1).values, atol=tolerance)
         np.testing.assert_allclose([each.logprob for each in rig.samples[one.id]], chosen, atol=tolerance)
 
 
-def test_a_kernel_that_disagrees_or_cannot_run_gives_way_to_the_reference(start, monkeypatch, caplog):
+def test_a_kernel_that_disagrees_or_cannot_run_falls_back_to_the_reference(start, monkeypatch, caplog):
     monkeypatch.setattr(TritonKernels, "swiglu", lambda self, x, matrix: x.new_zeros(len(x), len(matrix) // 2))
-    assert type(start().model.kernels) is ReferenceKernels
+    assert type(start().kernels) is ReferenceKernels
     assert "DISAGREE with the reference on this GPU (swiglu)" in caplog.text
     monkeypatch.setattr(backend, "launch", None)
     assert not isinstance(start(), GpuModelRunner)
@@ -99,15 +105,17 @@ def test_graphs_that_read_stale_inputs_are_not_used(start, monkeypatch, caplog):
 def test_the_cache_gets_the_memory_that_the_largest_step_leaves(start):
     def cache_bytes(peak_bytes):
         runner = start(cuda=CudaOnCpu(10 << 20, peak_bytes), kv_cache_mb=None, gpu_kernels="reference")
-        return sum(cache.nbytes for cache in runner.caches) / 2**20
+        return sum(cache.nbytes for cache in runner.kv_caches) / 2**20
 
     assert [cache_bytes(0), cache_bytes(2 << 20)] == pytest.approx([9, 5], abs=0.05)
 
 
-def test_the_host_stays_only_a_few_pieces_ahead_of_a_queued_step():
-    line, held = timeline.Timeline(CUDA), []
-    timeline.exhaust(line.paced(held.append(len(line._spans)) for _ in range(20)))
-    assert max(held) == timeline.AHEAD - 1
+def test_the_host_stays_only_a_few_segments_ahead_of_a_queued_step():
+    in_flight = []
+    forward = ForwardPass([lambda: in_flight.append(len(cuda_executor._stream._in_flight))] * 20, lambda: None)
+    cuda_executor = executor.CudaExecutor(SimpleNamespace(prepare_step=lambda *_: forward), CUDA)
+    run_to_end(cuda_executor.submit(SimpleNamespace(kind=StepKind.QUEUED)))
+    assert max(in_flight) == executor.MAX_IN_FLIGHT - 1
 
 
 def test_sampling_on_the_device_chooses_what_the_host_would():
@@ -120,12 +128,12 @@ def test_sampling_on_the_device_chooses_what_the_host_would():
         {"temperature": 1.0, "top_k": 999, "presence_penalty": 2.0, "frequency_penalty": 1.0, "logit_bias": {7: 3.0}},
         {"logit_bias": {5: 100.0}, "logprobs": 5},
     ]
-    sequences = [sequence(0, range(9), 1, seed=seed, **rule) for seed in range(40) for rule in rules]
-    for one in sequences:
-        one.tokens += [7, 7, 11]
+    sequences = [sampling_metadata(range(9), [7, 7, 11], seed=seed, **rule) for seed in range(40) for rule in rules]
     logits = torch.randn(len(sequences), 50, generator=torch.Generator().manual_seed(0)) * 2
     logits[1, 4], logits[8, 6] = torch.inf, torch.nan
-    for ours, row, one in zip(start_sampling(logits.to(DEVICE), sequences)(), logits.numpy(), sequences, strict=True):
-        expected = sample(row, one)
+    bitmasks = {row: np.full(7, 0b01010101, np.uint8) for row in range(0, len(sequences), 5)}
+    samples = start_sampling(logits.to(DEVICE), sequences, bitmasks)()
+    for row, (ours, one) in enumerate(zip(samples, sequences, strict=True)):
+        expected = sample(logits[row].numpy(), one, bitmasks.get(row))
         assert (ours.token_id, ours.logprob) == (expected.token_id, pytest.approx(expected.logprob, abs=1e-4))
         assert dict(ours.top) == pytest.approx(dict(expected.top), abs=1e-4)

@@ -1,13 +1,4 @@
-from types import SimpleNamespace
-
-import pytest
-import torch
-
-from slackwater.core.models import Device
 from slackwater.engine.execution.memory import gpu_kv_bytes
-from slackwater.engine.execution.model_runner import ModelRunner
-from slackwater.engine.scheduling.scheduler import Chunk
-from tests.engine.harness import sequence
 
 
 def test_a_models_part_of_a_gpu_is_the_same_whichever_model_loads_first():
@@ -26,16 +17,3 @@ def test_a_models_part_of_a_gpu_is_the_same_whichever_model_loads_first():
 
 def test_a_cache_fits_in_what_another_program_leaves_of_a_gpu():
     assert 0 < gpu_kv_bytes(10e9, 80e9, 2e9, 1.0) < 10e9
-
-
-def test_torchs_out_of_memory_reaches_the_loop_as_a_memory_error():
-    def forward(*_):
-        yield
-        raise torch.OutOfMemoryError
-
-    runner, one = (
-        ModelRunner(SimpleNamespace(kv_caches=lambda _: [], forward=forward), 1, Device("cpu")),
-        sequence(1, [1], 1),
-    )
-    with pytest.raises(MemoryError):
-        list(runner.step([Chunk(one, 1)]))

@@ -1,4 +1,4 @@
-"""Templates and grammars, on the real tokenizer with each family's markers and a template in its manner."""
+"""Templates and grammars, on the real tokenizer with each family's markers and a template in its style."""
 
 import json
 import threading
@@ -15,12 +15,13 @@ from slackwater.core.requests import GenerateRequest, Tier, Tool, Tools
 from slackwater.core.results import Delta
 from slackwater.core.settings import FIRST_RUN_MODEL
 from slackwater.engine.execution.grammar import GrammarCompiler
+from slackwater.engine.execution.request_state import RequestState
 from slackwater.engine.execution.sampler import sample
 from slackwater.engine.frontend.schemas import json_rule, schema_problem
 from slackwater.engine.frontend.tokenizer import Tokenizer
 from slackwater.engine.frontend.tool_formats import ToolFormat
 from slackwater.engine.models.checkpoint import fetch
-from tests.engine.harness import Rig, sequence
+from tests.engine.harness import Rig, request, sampling_metadata
 from tests.support.services import wait_for
 
 CALL = {
@@ -65,25 +66,24 @@ def model(request, tmp_path_factory):
 
 def test_the_format_is_found_and_a_history_of_parallel_calls_is_written_in_it(model):
     form, tokenizer, *_ = model
-    assert (tokenizer.chat.format, tokenizer.chat.knows_tools) == (form, True)
-    text = tokenizer.chat.render(GenerateRequest(HISTORY, tools=TOOLS))
+    assert (tokenizer.chat_template.format, tokenizer.chat_template.knows_tools) == (form, True)
+    text = tokenizer.chat_template.render(GenerateRequest(HISTORY, tools=TOOLS))
     assert text.count('{"n": 1}') == 2 and text.count("Counts sheep.") == 1
 
 
-def babble(model, request, seed, thought=""):
+def babble(model, asked, seed, thought=""):
     """What a model of random logits says under the request's grammar."""
-    _, tokenizer, guides, vocab_size = model
-    prompt, random = tokenizer.prepare(request, 999), np.random.default_rng(seed)
-    one = sequence(0, prompt.token_ids, 0)
-    one.guide = guides.guide(prompt.grammar)
-    one.tokens += tokenizer._codec.encode(thought).ids
-    while one.tokens[-1] not in tokenizer.eos_token_ids:
-        assert len(one.tokens) < one.prompt_length + 900
-        one.tokens.append(sample(random.random(vocab_size, np.float32), one).token_id)
-    assert one.guide.failure is None
-    text = tokenizer.decode(one.tokens[one.prompt_length :], markers=True)
-    reader = tokenizer.chat.reader(request, prompt.thinking)
-    return reader.read(Delta(0, text, finish_reason="stop")) if reader else Delta(0, text)
+    _, tokenizer, grammars, vocab_size = model
+    prompt, random = tokenizer.prepare(asked, 999), np.random.default_rng(seed)
+    matcher, output = grammars.matcher(prompt.grammar), tokenizer._codec.encode(thought).ids
+    while not (output and output[-1] in tokenizer.eos_token_ids):
+        assert len(output) < 900
+        logits = random.random(vocab_size, np.float32)
+        output.append(sample(logits, sampling_metadata(prompt.token_ids, output), matcher.bitmask(output)).token_id)
+    assert matcher.failure is None
+    text = tokenizer.decode(output, markers=True)
+    parser = tokenizer.chat_template.output_parser(asked, prompt.thinking)
+    return parser.parse(Delta(0, text, finish_reason="stop")) if parser else Delta(0, text)
 
 
 @pytest.mark.parametrize("named", [None, 'odd "one"'])
@@ -104,7 +104,7 @@ def test_a_schema_binds_only_what_follows_the_thought(model, kwargs, thought):
 
 
 def test_a_template_that_knows_no_tools_is_given_them_and_their_history_as_text():
-    chat = Tokenizer(fetch(FIRST_RUN_MODEL)).chat
+    chat = Tokenizer(fetch(FIRST_RUN_MODEL)).chat_template
     text = chat.render(GenerateRequest(HISTORY, tools=TOOLS))
     assert text.startswith("<|im_start|>system\nYou can call") and "Counts sheep." in text
     assert text.count('<tool_call>\n{"name": "count", "arguments": {"n": 1}}') == 2
@@ -115,24 +115,24 @@ def test_a_template_that_knows_no_tools_is_given_them_and_their_history_as_text(
 
 def test_only_dates_that_exist_fit_the_date_formats():
     checkpoint = fetch(FIRST_RUN_MODEL)
-    guides, encode = GrammarCompiler(checkpoint), Tokenizer(checkpoint)._codec.encode
+    grammars, encode = GrammarCompiler(checkpoint), Tokenizer(checkpoint)._codec.encode
     dates = {"2024-02-29": True, "2000-02-29": True, "0001-12-31": True, "2023-02-28": True, "2023-11-30": True}
     dates |= dict.fromkeys(["2023-02-29", "1900-02-29", "0000-01-01", "2023-04-31"], False)
     for (date, exists), (kind, rest) in product(dates.items(), [("date", ""), ("date-time", "T10:00:00Z")]):
-        guide = guides.guide("start: " + json_rule({"type": "string", "format": kind}))
-        guide.allowed(encode(f'"{date}{rest}"').ids)
-        assert (guide.failure is None) == exists, date
+        matcher = grammars.matcher("start: " + json_rule({"type": "string", "format": kind}))
+        matcher.bitmask(encode(f'"{date}{rest}"').ids)
+        assert (matcher.failure is None) == exists, date
 
 
 def test_a_grammar_that_is_still_compiling_holds_up_nobody():
     compiled = threading.Event()
-    rig, slow = Rig(prepare=lambda _: compiled.wait(30)), sequence(0, range(5), 3, Tier.SYNC)
+    rig, slow = Rig(prepare=lambda _: compiled.wait(30) and RequestState()), request(0, range(5), 3, Tier.SYNC)
     slow.grammar = "start: 'a'"
-    rig.post(slow, sequence(1, range(5), 3))
-    rig.turn(4)
+    rig.post(slow, request(1, range(5), 3))
+    rig.step(4)
     assert list(rig.finished) == [1]
     compiled.set()
-    wait_for(lambda: rig.turn() or 0 in rig.finished)
+    wait_for(lambda: rig.step() or 0 in rig.finished)
 
 
 @pytest.mark.parametrize("link", [lambda to: to, lambda to: {"type": "array", "items": to}, lambda to: {"anyOf": [to]}])

@@ -20,7 +20,7 @@ def read(text, form=ToolFormat.HERMES, thinking=Thinking.NO, tools=TOOLS, cuts=N
     reader, deltas = OutputParser(thinking, tools, form), []
     edges = sorted({0, len(text), *(range(len(text)) if cuts is None else (min(cut, len(text)) for cut in cuts))})
     for delta in [*(Delta(0, text[start:stop]) for start, stop in pairwise(edges)), Delta(finish_reason=reason)]:
-        deltas.append(reader.read(delta))
+        deltas.append(reader.parse(delta))
         if deltas[-1].finish_reason:
             break
     (choice,) = Generation.from_deltas(deltas).choices
@@ -116,7 +116,7 @@ def test_where_an_answer_is_cut_into_tokens_changes_nothing(parts, form, thinkin
 
 def test_a_marker_inside_a_structured_answer_is_text():
     answer = '{"s": "<tool_call>"}'
-    delta = OutputParser(Thinking.NO, TOOLS, ToolFormat.HERMES, structured=True).read(
+    delta = OutputParser(Thinking.NO, TOOLS, ToolFormat.HERMES, structured=True).parse(
         Delta(0, answer, finish_reason="stop")
     )
     assert (delta.text, delta.calls) == (answer, ())

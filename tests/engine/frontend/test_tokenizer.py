@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.requests import GenerateRequest, Sampling
 from slackwater.core.settings import FIRST_RUN_MODEL
-from slackwater.engine.frontend.tokenizer import Detokenizer, Tokenizer
+from slackwater.engine.frontend.detokenizer import Detokenizer
+from slackwater.engine.frontend.tokenizer import Tokenizer
 from slackwater.engine.models.checkpoint import fetch
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)

@@ -15,11 +15,11 @@ from slackwater.core.requests import Tier
 from slackwater.core.settings import FIRST_RUN_MODEL
 from slackwater.engine.execution.model_runner import ModelRunner
 from slackwater.engine.models.checkpoint import fetch
-from slackwater.engine.models.llama import Llama
 from slackwater.engine.models.loader import WeightLoader
+from slackwater.engine.models.registry import model_class
 from slackwater.kernels.cpu.backend import CpuKernels
 from slackwater.kernels.reference import ReferenceKernels
-from tests.engine.harness import Rig, sequence
+from tests.engine.harness import Rig, request
 from tests.engine.tiny import TINY, save_tiny
 
 BLOCKS = 8
@@ -30,36 +30,41 @@ KERNELS = {
 
 
 class RecordingRunner(ModelRunner):
-    def __init__(self, checkpoint, kernels):
-        super().__init__(Llama(checkpoint.config, WeightLoader(checkpoint.folder), kernels), BLOCKS, Device("cpu"))
-        self.seen = defaultdict(dict)
-        self.rows = 0
+    """Keeps the logits of every sampled token, by request and position."""
 
-    def logits(self, chunks):
-        logits = yield from super().logits(chunks)
-        self.rows += sum(chunk.rows for chunk in chunks)
-        for index, one in enumerate(chunk.sequence for chunk in chunks if chunk.sampled):
-            self.seen[one.id][len(one.tokens)] = logits[index].copy()
-        return logits
+    def __init__(self, checkpoint, kernels):
+        model = model_class(checkpoint.config.architecture)(checkpoint.config, WeightLoader(checkpoint.folder), kernels)
+        super().__init__(model, kernels, BLOCKS, Device("cpu"))
+        self.seen = defaultdict(dict)
+
+    def forward(self, step):
+        def record():
+            for index, chunk in enumerate(chunk for chunk in step.chunks if chunk.sampling):
+                self.seen[chunk.request_id][chunk.stop] = forward.result()[index].copy()
+
+        forward = super().forward(step)
+        forward.segments.append(record)
+        return forward
 
 
 def assert_parity(name, kernels, prompts, tolerance):
     """Two queued requests share a prefix and are prefilled in chunks; then a sync one takes every block."""
     checkpoint = fetch(name)
     rig = Rig(RecordingRunner(checkpoint, kernels), blocks=BLOCKS, largest=27)
-    sequences = [sequence(0, prompts[0], 12), sequence(1, prompts[1], 12), sequence(2, prompts[2], 12, Tier.SYNC)]
-    rig.post(Controls(slack=1), *sequences[:2])
+    requests = [request(0, prompts[0], 12), request(1, prompts[1], 12), request(2, prompts[2], 12, Tier.SYNC)]
+    rig.post(Controls(slack=1), *requests[:2])
     while len(rig.tokens[1]) < 4:
-        rig.turn()
-    rig.post(sequences[2], after_polls=3)
+        rig.step()
+    rig.post(requests[2], after_polls=3)
     rig.drain()
     assert rig.finished[1].cached_tokens == 64
-    assert rig.runner.rows > sum(len(one.tokens) for one in sequences), "nothing was evicted"
+    assert rig.scheduler.computed_tokens.total() > sum(one.max_length for one in requests), "nothing was preempted"
 
     theirs = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
-    for one in sequences:
+    for one in requests:
+        prompt = one.prompt_token_ids
         with torch.inference_mode():
-            expected = theirs(torch.tensor([one.tokens[:-1]])).logits[0, one.prompt_length - 1 :].numpy()
+            expected = theirs(torch.tensor([prompt + rig.tokens[one.id][:-1]])).logits[0, len(prompt) - 1 :].numpy()
         np.testing.assert_allclose(np.stack(list(rig.runner.seen[one.id].values())), expected, atol=tolerance)
         assert rig.tokens[one.id] == expected.argmax(1).tolist()
 
@@ -85,8 +90,8 @@ def test_on_a_cpu_batching_and_chunking_change_no_bit_of_a_sampled_answer(tmp_pa
     runs = []
     for largest, neighbours in ((200, 0), (13, 2)):
         rig = Rig(RecordingRunner(checkpoint, CpuKernels(2)), blocks=BLOCKS, largest=largest)
-        rig.post(*(sequence(id, range(id, 20), 40) for id in range(1, 1 + neighbours)))
-        rig.post(sequence(0, range(90), 20, temperature=1.0, seed=7))
+        rig.post(*(request(id, range(id, 20), 40) for id in range(1, 1 + neighbours)))
+        rig.post(request(0, range(90), 20, temperature=1.0, seed=7))
         rig.drain()
         runs.append(np.stack(list(rig.runner.seen[0].values())))
     np.testing.assert_array_equal(*runs)

@@ -9,14 +9,16 @@ import transformers
 
 from slackwater.core.models import Controls
 from slackwater.core.requests import GenerateRequest, Image, Tier
-from slackwater.engine.execution.model_runner import load_runner
+from slackwater.engine.config import EngineConfig
+from slackwater.engine.execution.loading import load_runner
+from slackwater.engine.execution.request_state import RequestState
 from slackwater.engine.frontend.tokenizer import Tokenizer
-from slackwater.engine.messages import Load
+from slackwater.engine.inputs import ImageInput
 from slackwater.engine.models.checkpoint import fetch
-from slackwater.engine.scheduling.sequence import ImageInput
+from slackwater.engine.scheduling.sequence import Sequence
 from slackwater.protocol.common.images import size_of
-from tests.engine.harness import Rig, sequence
-from tests.support.images import picture
+from tests.engine.harness import Rig, request
+from tests.support.images import image_file
 from tests.support.services import wait_for
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -36,33 +38,34 @@ def their_inputs(processor, data):
 
 
 def our_prompt(tokenizer, data, text=QUESTION):
-    request = GenerateRequest([{"role": "user", "content": text}], images=(Image("", 0, 0),))
-    return tokenizer.prepare(request, 8192, [ImageInput(data, size_of(data, ()), False)])
+    asked = GenerateRequest([{"role": "user", "content": text}], images=(Image("", 0, 0),))
+    return tokenizer.prepare(asked, 8192, [ImageInput(data, size_of(data, ()), False)])
 
 
-def seeing(id, prompt, new_tokens, tier=Tier.BATCH):
-    one = sequence(id, prompt.token_ids, new_tokens, tier)
-    one.pictures, one.tiles = prompt.pictures, prompt.tiles
+def image_request(id, prompt, new_tokens, tier=Tier.BATCH):
+    one = request(id, prompt.token_ids, new_tokens, tier)
+    one.images, one.tiles = prompt.images, prompt.tiles
     return one
 
 
 def test_tokens_and_pixels_are_those_of_transformers_for_any_shape():
     checkpoint = fetch(MODEL)
-    tokenizer, processor, family = (
+    tokenizer, processor, vision = (
         Tokenizer(checkpoint),
         processor_of(checkpoint.folder),
-        checkpoint.family(checkpoint.folder),
+        checkpoint.vision(checkpoint.folder),
     )
     for size in [(64, 64), (301, 77), (50, 333), (2500, 9)]:
-        data = picture(size=size)
-        theirs, tiles = their_inputs(processor, data), family.tiles(PIL.Image.open(io.BytesIO(data)), False)
+        data = image_file(size=size)
+        theirs, tiles = their_inputs(processor, data), vision.tiles(PIL.Image.open(io.BytesIO(data)), False)
         assert our_prompt(tokenizer, data).token_ids == theirs["input_ids"][0].tolist()
         np.testing.assert_allclose(
             np.stack(tiles) / 127.5 - 1, theirs["pixel_values"][0].permute(0, 2, 3, 1), atol=1e-5
         )
 
     red, blue = (
-        seeing(0, our_prompt(tokenizer, picture(colour), "Is <image> a tag?"), 1) for colour in ("red", "blue")
+        Sequence(image_request(0, our_prompt(tokenizer, image_file(colour), "Is <image> a tag?"), 1))
+        for colour in ("red", "blue")
     )
     assert red.tokens == blue.tokens
     assert all(red.block_hash(index) != blue.block_hash(index) for index in range(len(red.tokens) // 32))
@@ -81,25 +84,24 @@ def coarse(tmp_path):
     return fetch(str(tmp_path))
 
 
-def test_greedy_text_matches_transformers_and_a_queued_image_gives_way(coarse, tmp_path):
-    data, tokenizer = picture("blue"), Tokenizer(coarse)
+def test_greedy_text_matches_transformers_and_a_queued_image_is_preempted(coarse, tmp_path):
+    data, tokenizer = image_file("blue"), Tokenizer(coarse)
     with torch.inference_mode():
-        runner = load_runner(Load(coarse, tmp_path, "cpu", kv_cache_mb=32))
-        rig, queued = (
-            Rig(runner, blocks=runner.blocks, largest=100, prepare=runner.eyes.cut),
-            seeing(0, our_prompt(tokenizer, data), 4),
-        )
+        runner = load_runner(EngineConfig(coarse, tmp_path, "cpu", kv_cache_mb=32))
+        queued = image_request(0, our_prompt(tokenizer, data), 4)
+        state = RequestState(tiles=runner.vision_encoder.preprocess(queued))
+        rig = Rig(runner, blocks=runner.blocks, largest=100, prepare=lambda _: state)
         rig.post(Controls(paused=True), queued)
-        wait_for(lambda: rig.turn() or rig.scheduler.queued)
+        wait_for(lambda: rig.step() or rig.scheduler.queued)
         rig.post(Controls(slack=100))
-        rig.post(sequence(1, range(9), 3, Tier.SYNC), after_polls=5)
-        wait_for(lambda: rig.turn() or 1 in rig.finished)
-        assert queued.tiles[0].embeddings is None, "the sync request waited for the encoder, or carried it"
+        rig.post(request(1, range(9), 3, Tier.SYNC), after_polls=5)
+        wait_for(lambda: rig.step() or 1 in rig.finished)
+        assert state.tiles[0].embeddings is None, "the sync request waited for the encoder, or carried it"
         rig.drain()
 
         model = transformers.Idefics3ForConditionalGeneration.from_pretrained(coarse.folder, dtype=torch.float32)
         theirs = model.generate(
             **their_inputs(processor_of(coarse.folder), data), max_new_tokens=4, min_new_tokens=0, do_sample=False
         )[0]
-    answer = theirs[queued.prompt_length :].tolist()
+    answer = theirs[len(queued.prompt_token_ids) :].tolist()
     assert rig.tokens[0][: len(answer)] == answer and "blue" in tokenizer.decode(answer).lower()

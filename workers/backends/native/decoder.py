@@ -1,4 +1,4 @@
-"""The backend for Slackwater's own engine: text to token ids, over a socket to the engine process, and back."""
+"""The backend for a decoder on Slackwater's own engine: it tokenizes, calls the engine process, and detokenizes."""
 
 import secrets
 import socket
@@ -10,27 +10,29 @@ from slackwater.core.errors import Failure, RequestError
 from slackwater.core.requests import GenerateRequest, Request, Tier
 from slackwater.core.results import Delta, TokenLogprob, Usage
 from slackwater.core.settings import Settings
-from slackwater.engine.execution.sampler import Sample
+from slackwater.engine.config import EngineConfig
+from slackwater.engine.frontend.detokenizer import Detokenizer
 from slackwater.engine.frontend.output_parser import OutputParser
-from slackwater.engine.frontend.tokenizer import Detokenizer, Prompt, Tokenizer
-from slackwater.engine.messages import Load, Loaded, Token
+from slackwater.engine.frontend.tokenizer import Prompt, Tokenizer
+from slackwater.engine.inputs import GenerationRequest, ImageInput
+from slackwater.engine.messages import EngineReady
 from slackwater.engine.models.checkpoint import Checkpoint
-from slackwater.engine.scheduling.sequence import ImageInput, Sequence
+from slackwater.engine.outputs import Sample, TokenOutput
 from slackwater.protocol.common.images import size_of
 from slackwater.workers.backends.images import ImageFetcher
-from slackwater.workers.backends.native.engine_client import WRONG_TASK, Connection, EngineBackend
+from slackwater.workers.backends.native.engine_client import WRONG_TASK, EngineBackend, EngineClient
 
 
 class _Choice(NamedTuple):
     detokenizer: Detokenizer
-    reader: OutputParser | None
+    parser: OutputParser | None
 
 
 class NativeBackend(EngineBackend):
     def __init__(
-        self, connection: Connection, tokenizer: Tokenizer, checkpoint: Checkpoint, loaded: Loaded, settings: Settings
+        self, engine: EngineClient, tokenizer: Tokenizer, checkpoint: Checkpoint, ready: EngineReady, settings: Settings
     ) -> None:
-        super().__init__(connection, replace(checkpoint.info, context_length=loaded.context_length), loaded, settings)
+        super().__init__(engine, replace(checkpoint.info, context_length=ready.context_length), ready, settings)
         self._tokenizer = tokenizer
         self._images = ImageFetcher(settings)
 
@@ -38,7 +40,7 @@ class NativeBackend(EngineBackend):
     async def connect(
         cls, sock: socket.socket, checkpoint: Checkpoint, settings: Settings, memory_share: float = 1.0
     ) -> "NativeBackend":
-        load = Load(
+        config = EngineConfig(
             checkpoint,
             settings.data_dir / "devices",
             settings.device,
@@ -49,81 +51,83 @@ class NativeBackend(EngineBackend):
             memory_share,
             settings.gpu_kernels,
         )
-        connection, loaded, tokenizer = await Connection.open(sock, load, lambda: Tokenizer(checkpoint))
-        return cls(connection, tokenizer, checkpoint, loaded, settings)
+        engine, ready, tokenizer = await EngineClient.open(sock, config, lambda: Tokenizer(checkpoint))
+        return cls(engine, tokenizer, checkpoint, ready, settings)
 
     async def generate(self, request: Request, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
         if not isinstance(request, GenerateRequest):
             raise RequestError.of(WRONG_TASK)
         prompt = await self._prompt(request, tier)
-        sequences = self._sequences(request, prompt, tier, account)
-        first_id, structured = sequences[0].id, request.schema is not None
-        unfinished = {sequence.id: self._choice(request, prompt) for sequence in sequences}
-        news = self._connection.start(tier, *sequences)
+        choices = self._engine_requests(request, prompt, tier, account)
+        first_id, structured = choices[0].id, request.schema is not None
+        unfinished = {each.id: self._choice(request, prompt) for each in choices}
+        outputs = self._engine.start(tier, *choices)
         cached_tokens = completion_tokens = 0
         try:
             while unfinished:
-                token: Token | Failure = await news.get()
+                token: TokenOutput | Failure = await outputs.get()
                 if isinstance(token, Failure):
                     raise RequestError.of(token)
-                sequence_id, sample, finish_reason, cached = token
-                if (choice := unfinished.get(sequence_id)) is None:
-                    continue  # made after its end was found here, before the abort reached the engine
+                request_id, sample, finish_reason, cached = token
+                if (choice := unfinished.get(request_id)) is None:
+                    continue  # The choice has ended here, and the engine made this token before it got the abort.
                 completion_tokens += 1
-                cached_tokens = cached if sequence_id == first_id else cached_tokens
+                cached_tokens = cached if request_id == first_id else cached_tokens
                 shown = None if finish_reason == "stop" else sample.token_id
                 text = choice.detokenizer.push(shown, last=finish_reason is not None)
                 if choice.detokenizer.stopped:
                     finish_reason = "stop"
                 delta = Delta(
-                    sequence_id - first_id, text, self._logprobs(sample) if shown is not None else (), finish_reason
+                    request_id - first_id, text, self._logprobs(sample) if shown is not None else (), finish_reason
                 )
-                if choice.reader:
-                    delta = choice.reader.read(delta)
+                if choice.parser:
+                    delta = choice.parser.parse(delta)
                 if delta.finish_reason:
-                    self._connection.abort(sequence_id)
-                    del unfinished[sequence_id]
+                    self._engine.abort(request_id)
+                    del unfinished[request_id]
                     usage = None if unfinished else Usage(len(prompt.token_ids), cached_tokens, completion_tokens)
                     self._usage += usage or Usage()
                     yield replace(delta, usage=usage, structured=structured)
                 elif delta.text or delta.logprobs or delta.reasoning or delta.calls:
                     yield delta
         finally:
-            for sequence_id in unfinished:
-                self._connection.abort(sequence_id)
+            for request_id in unfinished:
+                self._engine.abort(request_id)
 
     async def _prompt(self, request: GenerateRequest, tier: Tier) -> Prompt:
         files = [await self._images.read(image, tier) for image in request.images]
 
         def prepare() -> Prompt:
-            pictures = [
+            images = [
                 ImageInput(data, size_of(data, ("messages", image.message, "content")), image.low_detail)
                 for image, data in zip(request.images, files, strict=True)
             ]
-            return self._tokenizer.prepare(request, self.model.context_length, pictures)
+            return self._tokenizer.prepare(request, self.model.context_length, images)
 
         extras = 1 << 20 if files or request.tools or request.schema else 20 * len(request.messages or ())
         return await self._tokenized(prepare, tier, request.characters + extras)
 
     def _choice(self, request: GenerateRequest, prompt: Prompt) -> _Choice:
-        """A stop string would cut what a grammar is there to keep whole."""
-        reader = self._tokenizer.chat.reader(request, prompt.thinking) if request.messages else None
+        """Under a grammar, stop strings are ignored: they would cut the output that the grammar keeps valid."""
+        parser = self._tokenizer.chat_template.output_parser(request, prompt.thinking) if request.messages else None
         stop, continues = () if prompt.grammar else request.sampling.stop, [] if request.messages else prompt.token_ids
-        return _Choice(Detokenizer(self._tokenizer, stop, continues, markers=reader is not None), reader)
+        return _Choice(Detokenizer(self._tokenizer, stop, continues, markers=parser is not None), parser)
 
-    def _sequences(self, request: GenerateRequest, prompt: Prompt, tier: Tier, account: str) -> list[Sequence]:
+    def _engine_requests(
+        self, request: GenerateRequest, prompt: Prompt, tier: Tier, account: str
+    ) -> list[GenerationRequest]:
         sampling, context_length = request.sampling, self.model.context_length
         max_length = min(context_length, len(prompt.token_ids) + (sampling.max_tokens or context_length))
         stop_ids = frozenset() if sampling.ignore_eos and not prompt.grammar else self._tokenizer.eos_token_ids
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         shared = tier, account.encode(), prompt.token_ids, max_length, stop_ids, sampling
         return [
-            Sequence(
+            GenerationRequest(
                 next(self._ids),
                 *shared,
                 seed + (n << 65),
                 grammar=prompt.grammar,
-                pictures=prompt.pictures,
+                images=prompt.images,
                 tiles=prompt.tiles,
             )
             for n in range(sampling.n)

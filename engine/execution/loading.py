@@ -1,0 +1,56 @@
+"""Loads a decoder onto its device, with a KV cache in the memory that is left."""
+
+import torch
+
+from slackwater.core.models import BLOCK_TOKENS, Device
+from slackwater.engine.config import EngineConfig
+from slackwater.engine.execution.devices import open_device
+from slackwater.engine.execution.memory import blocks_in, cpu_kv_bytes
+from slackwater.engine.execution.model_runner import ModelRunner
+from slackwater.engine.execution.vision_encoder import VisionEncoder
+from slackwater.engine.models.checkpoint import Checkpoint, free_host_bytes, require_memory
+from slackwater.engine.models.loader import WeightLoader
+from slackwater.engine.models.registry import model_class
+from slackwater.kernels.reference import ReferenceKernels
+
+
+def load_runner(config: EngineConfig) -> ModelRunner:
+    """Each device's kernels are imported only for it: a GPU host need not have Numba, nor a laptop Triton."""
+    device = open_device(config.device)
+    return _load_on_gpu(config, device) if device.kind == "cuda" else _load_on_cpu(config, device)
+
+
+def _load_on_cpu(config: EngineConfig, device: Device) -> ModelRunner:
+    from slackwater.kernels.cpu.backend import CpuKernels
+
+    checkpoint, model_config = config.checkpoint, config.checkpoint.config
+    require_memory(checkpoint.name, model_config, free_host_bytes())
+    kernels = CpuKernels(config.threads or torch.get_num_threads())
+    weights = WeightLoader(checkpoint.folder, checkpoint.decoder_prefix)
+    model = model_class(model_config.architecture)(model_config, weights, kernels)
+    vision_encoder = _vision_encoder(checkpoint, "cpu", torch.float32)
+    block_bytes = model_config.block_bytes(kernels.kv_itemsize)
+    context_bytes = -(-(config.context_length or model_config.context_length) // BLOCK_TOKENS) * block_bytes
+    kv_bytes = (config.kv_cache_mb or 0) << 20 or cpu_kv_bytes(free_host_bytes(), context_bytes, config.memory_share)
+    runner = ModelRunner(model, kernels, blocks_in(checkpoint.name, kv_bytes, block_bytes, free_host_bytes()), device)
+    runner.vision_encoder = vision_encoder
+    return runner
+
+
+def _load_on_gpu(config: EngineConfig, device: Device) -> ModelRunner:
+    from slackwater.engine.execution.gpu.loading import start_runner
+
+    checkpoint, where = config.checkpoint, f"cuda:{torch.cuda.current_device()}"
+    require_memory(checkpoint.name, checkpoint.config, torch.cuda.mem_get_info()[0])
+    half = checkpoint.config.dtype == "float16" or not torch.cuda.is_bf16_supported(including_emulation=False)
+    reference = ReferenceKernels(where, torch.float16 if half else torch.bfloat16)
+    vision_encoder = _vision_encoder(checkpoint, where, reference.dtype)
+    weights = WeightLoader(checkpoint.folder, checkpoint.decoder_prefix)
+    runner = start_runner(config, weights, reference, device, torch.cuda)
+    runner.vision_encoder = vision_encoder
+    return runner
+
+
+def _vision_encoder(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> VisionEncoder | None:
+    """It is loaded before the KV cache is sized, so that the cache gets only the memory that it leaves."""
+    return VisionEncoder(checkpoint, device, dtype) if checkpoint.vision else None

@@ -1,0 +1,60 @@
+"""The requests that a worker sends to its engine, already tokenized."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from slackwater.core.requests import Pooling, Sampling, Tier
+
+
+class ImageInput(NamedTuple):
+    data: bytes
+    """The image file, as the client sent it."""
+    size: tuple[int, int]
+    low_detail: bool
+
+
+class ImageTile(NamedTuple):
+    """A part of an image, whose embeddings replace those of the prompt's tokens from `start` to `stop`."""
+
+    start: int
+    stop: int
+    digest: bytes
+    """Of the whole image. It goes into the hashes of the KV blocks that hold the tile."""
+
+
+@dataclass(slots=True)
+class GenerationRequest:
+    """One choice for a decoder to generate."""
+
+    id: int
+    tier: Tier
+    cache_salt: bytes
+    """Starts the chain of block hashes, so that one account never hits another's prefix cache."""
+    prompt_token_ids: list[int]
+    max_length: int
+    """Of the prompt and the output together."""
+    stop_token_ids: frozenset[int] = frozenset()
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+    grammar: str | None = None
+    images: tuple[ImageInput, ...] = ()
+    tiles: tuple[ImageTile, ...] = ()
+
+
+class TokenizedText(NamedTuple):
+    token_ids: list[int]
+    type_ids: list[int]
+
+
+@dataclass(slots=True)
+class PoolingRequest:
+    """Texts for an encoder to embed or score."""
+
+    id: int
+    tier: Tier
+    texts: list[TokenizedText]
+    pooling: Pooling
+
+
+class Abort(NamedTuple):
+    request_id: int

@@ -1,0 +1,62 @@
+"""What a model family provides, and what its segments work on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from slackwater.engine.models.config import ModelConfig
+from slackwater.engine.models.layers.rope import Rope
+from slackwater.kernels.interface import Kernels, Weight
+
+
+@dataclass(slots=True)
+class ForwardBatch:
+    """One step's inputs, and the activations that pass from one segment to the next. Arrays are the kernels' own."""
+
+    kernels: Kernels
+    kv_caches: list[Any]
+    """One for each layer."""
+    token_ids: Any = None
+    attention_metadata: Any = None
+    sampled: Any = None
+    """The indices of the tokens that need logits."""
+    image_embeddings: list[tuple[int, Any]] = field(default_factory=list)
+    """Each has the index of a token, and embeddings that replace those of the tokens from there on."""
+
+    hidden_states: Any = None
+    residual: Any = None
+    logits: Any = None
+    """[sampled tokens, vocabulary]"""
+
+
+Segment = Callable[[ForwardBatch], None]
+"""A part of a forward pass. A step can be preempted, or cut into CUDA graphs, only between two segments."""
+
+
+class Weights(Protocol):
+    """A checkpoint's tensors by name."""
+
+    def __contains__(self, name: str, /) -> bool: ...
+
+    def __getitem__(self, name: str, /) -> Weight: ...
+
+
+class Model(Protocol):
+    def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
+        """`config` is what `parse_config` returned."""
+
+    @classmethod
+    def parse_config(cls, name: str, raw: dict[str, Any]) -> ModelConfig:
+        """Read a `config.json`. Raises `StartupError` for an option that the family cannot run, naming the model."""
+
+    @property
+    def config(self) -> ModelConfig: ...
+
+    @property
+    def rope(self) -> Rope: ...
+
+    def segments(self, needs_logits: bool) -> Sequence[Segment]:
+        """The forward pass. The last segment is the output layer.
+
+        When no token is sampled, the list may end as soon as every layer has written its KV cache.
+        """

@@ -1,0 +1,48 @@
+"""Finds a checkpoint's family. Each entry is `file:class` within this folder, and is imported only when it is used."""
+
+import pkgutil
+from typing import Any
+
+from slackwater.core.errors import StartupError
+from slackwater.engine.models.config import ModelConfig, unsupported
+from slackwater.engine.models.interface import Model
+from slackwater.engine.models.vision.interface import VisionModel
+
+DECODERS = {
+    "LlamaForCausalLM": "llama:LlamaForCausalLM",
+    "MistralForCausalLM": "mistral:MistralForCausalLM",
+    "Qwen2ForCausalLM": "qwen2:Qwen2ForCausalLM",
+    "Qwen3ForCausalLM": "qwen3:Qwen3ForCausalLM",
+}
+"""By the `architectures` of a `config.json`."""
+
+VISION_MODELS = {
+    "idefics3": "vision.idefics3:Idefics3",
+}
+"""By the `model_type` of a `config.json`."""
+
+
+def model_class(architecture: str) -> type[Model]:
+    found: type[Model] = pkgutil.resolve_name(f"{__package__}.{DECODERS[architecture]}")
+    return found
+
+
+def vision_class(raw: dict[str, Any]) -> type[VisionModel] | None:
+    """None for a model without a vision encoder."""
+    entry = VISION_MODELS.get(str(raw.get("model_type")))
+    return pkgutil.resolve_name(f"{__package__}.{entry}") if entry else None
+
+
+def parse_config(name: str, raw: dict[str, Any]) -> ModelConfig:
+    """Read a decoder's `config.json`, refusing by name whatever the engine cannot run."""
+    architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
+    if architecture not in DECODERS:
+        others = "SmolVLM, or an encoder such as BERT; or serve it with another engine and --attach that"
+        raise unsupported(name, f"has the architecture {architecture}", f"choose {', '.join(DECODERS)}, {others}")
+    if quantization := raw.get("quantization_config"):
+        method = quantization.get("quant_method")
+        raise unsupported(name, f"is quantized with {method}", "choose its 16-bit checkpoint")
+    try:
+        return model_class(architecture).parse_config(name, raw | {"architectures": [architecture]})
+    except KeyError as missing:
+        raise StartupError(f"The config.json of {name} has no {missing}: download the model again.") from None

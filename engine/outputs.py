@@ -1,0 +1,56 @@
+"""What a step produces, on its way from the model runner through the scheduler to the worker."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slackwater.core.errors import Failure
+from slackwater.core.results import FinishReason
+
+Floats = NDArray[np.float32]
+
+
+class Sample(NamedTuple):
+    token_id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+    """The likeliest token ids with their log probabilities, best first."""
+
+
+class ModelRunnerOutput(NamedTuple):
+    samples: list[Sample]
+    """One for each chunk of the step that is sampled, in the step's order."""
+    grammar_failures: dict[int, Failure]
+    """By request id. A grammar that has failed allows only the end of the output."""
+
+
+class TokenOutput(NamedTuple):
+    request_id: int
+    sample: Sample
+    finish_reason: FinishReason | None
+    cached_tokens: int
+
+
+Ending = tuple[int, Failure | Floats]
+"""A request's id, with the failure that ended it or, from an encoder, one output for each of its texts."""
+
+
+class EngineStats(NamedTuple):
+    """Totals since the engine started, except `blocks_in_use`, which is the current figure."""
+
+    batch_tokens: int = 0
+    flex_tokens: int = 0
+    sync_s: float = 0.0
+    queued_s: float = 0.0
+    blocks_in_use: int = 0
+
+
+class EngineOutput(NamedTuple):
+    """Sent to the worker after every step, and when an abort has left nothing to run."""
+
+    tokens: list[TokenOutput]
+    stats: EngineStats
+    refused: tuple[int, ...] = ()
+    """The ids of sync requests that were dropped because the device has no memory left."""
+    ended: tuple[Ending, ...] = ()

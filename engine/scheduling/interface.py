@@ -1,0 +1,78 @@
+"""What the engine's loop needs from a scheduler, whether it serves a decoder or an encoder."""
+
+from collections import Counter
+from typing import Protocol, TypeVar
+
+from slackwater.core.requests import Tier
+from slackwater.engine.outputs import Ending, TokenOutput
+from slackwater.engine.scheduling.policy import Policy, StepKind
+
+
+class ScheduledStep(Protocol):
+    """The part of a scheduler's output that the loop reads. The rest is for the executor."""
+
+    @property
+    def step_id(self) -> int:
+        """A step that was suspended has the same id when it is scheduled again."""
+
+    @property
+    def kind(self) -> StepKind: ...
+
+    @property
+    def num_tokens(self) -> int: ...
+
+    @property
+    def one_segment(self) -> bool:
+        """Whether the step is to be suspended after each segment, so that the scheduler chooses again."""
+
+
+Request = TypeVar("Request", contravariant=True)
+Output = TypeVar("Output", bound=ScheduledStep)
+Result = TypeVar("Result", contravariant=True)
+
+
+class SchedulerInterface(Protocol[Request, Output, Result]):
+    """A step that is scheduled is then suspended, dropped, or advanced and updated from its result.
+
+    Requests are added and aborted only between steps. A step that has not begun to run may simply be dropped.
+    """
+
+    policy: Policy
+    computed_tokens: Counter[Tier]
+
+    @property
+    def has_sync(self) -> bool: ...
+
+    @property
+    def has_queued(self) -> bool: ...
+
+    @property
+    def blocks_in_use(self) -> int: ...
+
+    def add_request(self, request: Request) -> None: ...
+
+    def abort_request(self, request_id: int) -> None:
+        """Does nothing for a request that is not here, such as one that has just finished."""
+
+    def schedule(self, now: float, *, others_have_sync: bool = False) -> Output | None:
+        """The next step, or None when nothing may run. `others_have_sync`: another engine here has sync work."""
+
+    def suspend(self, output: Output) -> None:
+        """The step was preempted. `schedule` returns it again when queued work may run, if it is still valid."""
+
+    def advance(self, output: Output) -> None:
+        """The whole step has been launched. The next one can be scheduled from here on, before this one's result."""
+
+    def update_from_output(
+        self, output: Output, result: Result, device_s: float | None
+    ) -> tuple[list[TokenOutput], list[Ending]]:
+        """Apply the result of an advanced step. `device_s` is how long it took, if that could be measured."""
+
+    def handle_oom(self, output: Output) -> int | None:
+        """Drop a step that the device had no memory for, and make the next ones smaller.
+
+        If the step was already as small as a step can be, returns the id of its one request.
+        """
+
+    def queued_share(self, output: Output) -> float:
+        """The part of the step's time that is spent on queued work."""

@@ -1,0 +1,65 @@
+"""A decoder's step as plain data. It refers to none of the scheduler's state, so it can be sent to other processes."""
+
+from typing import NamedTuple
+
+from slackwater.core.requests import Sampling
+from slackwater.engine.scheduling.cost_model import BatchShape
+from slackwater.engine.scheduling.policy import StepKind
+
+PLACEHOLDER = -1
+"""Stands for the token that the step before is still sampling. The model runner puts the real one in its place."""
+
+
+class SamplingMetadata(NamedTuple):
+    """All that choosing one sequence's next token depends on, besides its logits and its grammar."""
+
+    params: Sampling
+    seed: int
+    position: int
+    """Of the token to be chosen."""
+    prompt_token_ids: list[int]
+    """Empty unless a repetition penalty needs them."""
+    output_token_ids: list[int]
+    """Empty unless a penalty or a grammar needs them. The last may be `PLACEHOLDER`."""
+
+
+class Chunk(NamedTuple):
+    """One sequence's part of a step: a chunk of its prompt, or the one token of a decode."""
+
+    request_id: int
+    start: int
+    """The position of the first token. The keys and values of all the tokens before it are in the KV cache."""
+    token_ids: list[int]
+    """The last may be `PLACEHOLDER`."""
+    block_table: list[int]
+    sampling: SamplingMetadata | None
+    """None if the sequence has more tokens to compute before its next one is sampled."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.token_ids)
+
+    def with_last_token(self, token_id: int) -> "Chunk":
+        """This chunk, with `token_id` in the place of its `PLACEHOLDER`."""
+        sampling = self.sampling
+        if sampling and sampling.output_token_ids:
+            sampling = sampling._replace(output_token_ids=[*sampling.output_token_ids[:-1], token_id])
+        return Chunk(self.request_id, self.start, [*self.token_ids[:-1], token_id], self.block_table, sampling)
+
+
+class SchedulerOutput(NamedTuple):
+    step_id: int
+    kind: StepKind
+    chunks: list[Chunk]
+    shape: BatchShape
+    sync_shape: BatchShape
+    """Of the sync chunks alone."""
+
+    @property
+    def num_tokens(self) -> int:
+        return self.shape.tokens
+
+    @property
+    def one_segment(self) -> bool:
+        """Never: a decoder's step under `min_share` is kept short by having few tokens."""
+        return False
