@@ -1,7 +1,6 @@
 """Who may see and do what, over every route that the OpenAPI document has."""
 
 import re
-import uuid
 
 import pytest
 
@@ -34,7 +33,8 @@ def test_no_route_lets_an_account_read_change_or_detect_anothers_things(site_on_
         "response_id": site.openai().responses.create(model="m", input="alice's", background=True).id,
         "subscription_id": site.http.post(SUBSCRIPTIONS, json=subscription).json()["result"]["id"],
     }
-    nobodys = {name: re.sub(r"[0-9a-f]{8}", uuid.uuid4().hex[:8], id) for name, id in hers.items()}
+    # The ids keep some letters: where `after` is a number, an id of digits alone would be read as one.
+    nobodys = {name: re.sub(r"[0-9a-f]{8}", "0123abcd", id) for name, id in hers.items()}
     private = [*hers.values(), "alice", site.key.account, site.store.keys.webhook_secret(site.key.account)]
 
     def ask(method, path, ids):
