@@ -4,6 +4,9 @@ PACKAGES := app cli client core engine kernels migrations protocol store workers
 LINT := .tools/lint
 CLIENTS := .tools/clients
 MARKS := not slow
+INSTALL := "$(BIN)/python" .ci/install.py
+# More than a small machine has cores, because many tests wait on a server or a timer.
+TEST_PROCESSES ?= 4
 
 # Modules are compiled as they are first imported, and the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
@@ -13,27 +16,40 @@ unexport PYTHONDONTWRITEBYTECODE
 serve: .venv/.serve
 	@exec "$(BIN)/slackwater" serve $(ARGS)
 
-# The static checks run beside the tests, in the time that those spend waiting.
+# The static checks, the downloads and the compiling run side by side.
 test: .venv/.dev
-	@$(MAKE) --no-print-directory --jobs 3 lint pytest
+	@$(MAKE) --no-print-directory --jobs 5 lint pytest
 
 test-all:
 	@$(MAKE) --no-print-directory test MARKS=
+	@$(MAKE) --no-print-directory test-clients
 
-pytest: services browser
-	"$(BIN)/pytest" --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
+pytest: services browser .venv/.imported .venv/.started
+	"$(BIN)/pytest" --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
 
 services browser: .venv/.dev
 	"$(BIN)/python" -m tests.support.$@
+
+# Compiles the modules that the tests import. Otherwise every test process would compile them all, at the same time.
+# A test file that cannot be imported is left for the test run to report.
+.venv/.imported: .venv/.dev
+	"$(BIN)/pytest" --collect-only > /dev/null || true
+	@touch $@
+
+# The service's first start downloads the model and compiles the CPU kernels, which every later start then loads.
+.venv/.started: .venv/.dev $(wildcard kernels/cpu/*.py)
+	"$(BIN)/python" -m tests.support.serving
+	@touch $@
 
 # Other people's clients, which need Node.js. autobatcher and inspect_ai need different releases of `openai`.
 test-clients: services $(CLIENTS)/.installed
 	"$(BIN)/pytest" tests/clients $(ARGS)
 
-$(CLIENTS)/.installed: tests/clients/package.json tests/clients/requirements.txt
+$(CLIENTS)/.installed: tests/clients/package.json tests/clients/requirements.txt | .venv/bin/uv
 	mkdir -p $(CLIENTS) && cp tests/clients/package.json $(CLIENTS) && npm install --prefix $(CLIENTS)
-	$(PYTHON) -m venv $(CLIENTS)/venv && $(CLIENTS)/venv/bin/pip install --no-compile -r tests/clients/requirements.txt
-	$(PYTHON) -m venv $(CLIENTS)/autobatcher && $(CLIENTS)/autobatcher/bin/pip install --no-compile autobatcher
+	for name in venv autobatcher; do $(PYTHON) -m venv --without-pip $(CLIENTS)/$$name; done
+	$(INSTALL) --python $(CLIENTS)/venv --requirement tests/clients/requirements.txt
+	$(INSTALL) --python $(CLIENTS)/autobatcher autobatcher
 	@touch $@
 
 # mypy and import-linter cannot follow an editable install, so they read a folder of links laid out as the wheel is.
@@ -51,10 +67,13 @@ lock: .venv/.dev
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv
 
+.venv/bin/uv: | .venv/bin/pip
+	"$(BIN)/pip" install --quiet --constraint constraints.txt uv
+
 .venv/.serve: pyproject.toml constraints.txt | .venv/bin/pip
 	"$(BIN)/pip" install --constraint constraints.txt --editable .
 	@touch $@
 
-.venv/.dev: pyproject.toml constraints.txt | .venv/bin/pip
-	"$(BIN)/pip" install --no-compile --constraint constraints.txt --editable ".[dev]"
+.venv/.dev: pyproject.toml constraints.txt | .venv/bin/uv
+	$(INSTALL) --python .venv --constraint constraints.txt --editable ".[dev]"
 	@touch $@ .venv/.serve

@@ -1,10 +1,14 @@
-"""The real `slackwater serve`, run as a user runs it."""
+"""The real `slackwater serve`, run as a user runs it.
+
+`python -m tests.support.serving` starts and stops it once, which downloads the model and compiles the CPU kernels.
+"""
 
 import os
 import re
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -113,3 +117,8 @@ class Serve:
         self._client.close()
         if self.process and self.process.poll() is None:
             self.kill_everything()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, Serve(Path(folder)) as server:
+        server.start()
