@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from slackwater.core.settings import FIRST_RUN_MODEL
 from slackwater.engine.models.checkpoint import fetch
-from tests.support.services import TOOLS, Server, program
+from tests.support.services import PLAIN_HTTP, TOOLS, Server, program
 
 
 def converted() -> Path:
@@ -61,6 +61,6 @@ class LlamaServer(Server):
 
     def answers(self) -> bool:
         try:
-            return httpx.get(f"http://127.0.0.1:{self.port}/health", trust_env=False).is_success
+            return httpx.get(f"http://127.0.0.1:{self.port}/health", trust_env=False, verify=PLAIN_HTTP).is_success
         except httpx.TransportError:
             return False

@@ -35,6 +35,9 @@ PACKAGES = {
     "llama-server": "llama.cpp",
 }
 _BUILDS = {"llama.cpp": "llama.cpp * cpu*"}
+_PORTS = iter(range(21_000, 32_768))
+PLAIN_HTTP = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+"""The `verify` of a client that only speaks HTTP. It trusts nobody, which saves loading the system's certificates."""
 
 
 def wait_for(condition: Callable[[], T], timeout_s: float = 60.0) -> T:
@@ -48,9 +51,18 @@ def wait_for(condition: Callable[[], T], timeout_s: float = 60.0) -> T:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A TCP port that stays free until its caller listens on it, also across that server's restarts.
+
+    It lies below the range from which the system hands out ports. The UDP port of the same number is held for as long
+    as this process lives, which keeps other test processes from choosing it.
+    """
+    for port in _PORTS:
+        with suppress(OSError), socket.socket() as probe, socket.socket(type=socket.SOCK_DGRAM) as claim:
+            claim.bind(("127.0.0.1", port))
+            probe.bind(("127.0.0.1", port))
+            claim.detach()
+            return port
+    raise RuntimeError("No port is free.")
 
 
 def find_program(name: str) -> Path | None:
@@ -160,10 +172,10 @@ class Postgres(Server):
         return f"postgresql://postgres@127.0.0.1:{self.port}/{name}"
 
     @contextmanager
-    def database(self) -> Iterator[str]:
-        """The URL of a new, empty database."""
+    def database(self, template: str = "template1") -> Iterator[str]:
+        """The URL of a new database: an empty one, or a copy of the database named `template`."""
         name = f"test_{uuid.uuid4().hex}"
-        self._execute(f"CREATE DATABASE {name}")
+        self._execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         try:
             yield self.url(name)
         finally:

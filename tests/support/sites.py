@@ -5,17 +5,17 @@ import threading
 from contextlib import contextmanager
 from dataclasses import replace
 
+import cloudflare
 import httpx
+import openai
 import uvicorn
-from cloudflare import Cloudflare
-from openai import OpenAI
 
 from slackwater.app.main import create_app
 from slackwater.core.models import ModelInfo
 from slackwater.store import Store
 from slackwater.workers.tasks import run_tasks
 from tests.support.scripted import ScriptedBackend, worker_thread
-from tests.support.services import wait_for
+from tests.support.services import PLAIN_HTTP, wait_for
 
 
 @contextmanager
@@ -53,14 +53,17 @@ class Site:
 
     def client(self, secret, url=None):
         headers = {"authorization": f"Bearer {secret}"} if secret else {}
-        client = httpx.Client(base_url=url or self.url, headers=headers, timeout=60, trust_env=False)
+        client = httpx.Client(base_url=url or self.url, headers=headers, timeout=60, trust_env=False, verify=PLAIN_HTTP)
         return self.stack.enter_context(client)
 
     def openai(self, prefix=""):
-        return self.stack.enter_context(OpenAI(base_url=f"{self.url}{prefix}/v1", api_key=self.secret, max_retries=0))
+        http = openai.DefaultHttpxClient(verify=PLAIN_HTTP)
+        client = openai.OpenAI(base_url=f"{self.url}{prefix}/v1", api_key=self.secret, max_retries=0, http_client=http)
+        return self.stack.enter_context(client)
 
     def cloudflare(self):
-        client = Cloudflare(base_url=f"{self.url}/client/v4", api_token=self.secret, max_retries=0)
+        url, http = f"{self.url}/client/v4", cloudflare.DefaultHttpxClient(verify=PLAIN_HTTP)
+        client = cloudflare.Cloudflare(base_url=url, api_token=self.secret, max_retries=0, http_client=http)
         return self.stack.enter_context(client)
 
     def worker(self, stack=None, name="worker", drain_s=0.1, probe=None, model="m", **script):

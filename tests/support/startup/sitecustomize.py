@@ -1,0 +1,11 @@
+"""Runs at the start of every Python process that a test starts, because conftest.py puts this folder on PYTHONPATH.
+
+With its default settings, the garbage collector takes a third of the time of a process that imports the service's
+libraries and exits. The tests start hundreds of those.
+"""
+
+import atexit
+import gc
+
+gc.set_threshold(50_000)
+atexit.register(gc.freeze)
