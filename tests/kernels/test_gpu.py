@@ -16,6 +16,11 @@ HALF, OTHER = torch.float16, torch.bfloat16 if ON_GPU else torch.float32
 EDGES = ((0, 33), (63, 1), (64, 1), (255, 2), (512, 1), (95, 34))
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.mark.parametrize(
     ("heads", "dtype", "spans", "windows"),
     [
