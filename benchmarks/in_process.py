@@ -43,40 +43,42 @@ def transformers_batch(batch: list[tuple[str, int]]) -> int:
 
 
 def transformers_stream(batch: list[tuple[str, int]]) -> tuple[float, float]:
-    started, stamps = time.monotonic(), _Stopwatch()
-    count = _generate(batch, stamps)
-    return stamps[1] - started, (stamps[-1] - stamps[1]) / (count - 1)
+    started, token_times = time.monotonic(), _Stopwatch()
+    count = _generate(batch, token_times)
+    return token_times[1] - started, (token_times[-1] - token_times[1]) / (count - 1)
 
 
 @functools.cache
-def _model() -> Any:
-    from slackwater.engine.execution.model_runner import load_runner
-    from slackwater.engine.messages import Load
+def _runner() -> Any:
+    from slackwater.engine.config import EngineConfig
+    from slackwater.engine.execution.loading import load_runner
     from slackwater.engine.models.checkpoint import fetch
 
-    return load_runner(Load(fetch(FIRST_RUN_MODEL), Path(), device="cpu", kv_cache_mb=8)).model
+    return load_runner(EngineConfig(fetch(FIRST_RUN_MODEL), Path(), device="cpu", kv_cache_mb=8))
 
 
 def linear_floor() -> dict[str, float]:
     """Output tokens per second if attention, sampling, scheduling and HTTP were free."""
-    model = _model()
-    kernels = model.kernels
+    from slackwater.engine.models.interface import ForwardBatch
 
-    def step_s(rows: int, sampled: int) -> float:
-        x = np.ones((rows, model.config.hidden_size), np.float32)
+    runner = _runner()
+    model, batch = runner.model, ForwardBatch(runner.kernels, runner.kv_caches)
+
+    def step_s(tokens: int, sampled: int) -> float:
+        x = np.ones((tokens, model.config.hidden_size), np.float32)
 
         def step() -> None:
             for layer in model.layers:
-                kernels.linear(x, layer.qkv)
-                kernels.linear(x, layer.out)
-                kernels.linear(kernels.swiglu(x, layer.gate_up), layer.down)
+                layer.qkv_proj(batch, x)
+                layer.o_proj(batch, x)
+                layer.down_proj(batch, layer.gate_up_proj(batch, x))
             if sampled:
-                kernels.linear(x[:sampled], model.output)
+                model.lm_head(batch, x[:sampled])
 
         return statistics.median(timeit.repeat(step, number=1, repeat=9))
 
-    prefill_row_s, decode_s = step_s(192, 0) / 192, step_s(32, 32)
+    prefill_token_s, decode_s = step_s(192, 0) / 192, step_s(32, 32)
     return {
-        "bulk": 32 * 64 / (32 * 128 * prefill_row_s + 63 * decode_s),
-        "prefix": 32 * 32 / ((512 + 32 * 32) * prefill_row_s + 31 * decode_s),
+        "bulk": 32 * 64 / (32 * 128 * prefill_token_s + 63 * decode_s),
+        "prefix": 32 * 32 / ((512 + 32 * 32) * prefill_token_s + 31 * decode_s),
     }

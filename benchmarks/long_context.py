@@ -19,41 +19,41 @@ import transformers
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.core.requests import Sampling, Tier
 from slackwater.core.settings import FIRST_RUN_MODEL
+from slackwater.engine.config import EngineConfig
 from slackwater.engine.execution import calibration
-from slackwater.engine.execution.model_runner import load_runner
-from slackwater.engine.messages import Load
+from slackwater.engine.execution.loading import load_runner
+from slackwater.engine.inputs import GenerationRequest
 from slackwater.engine.models.checkpoint import fetch
 from slackwater.engine.scheduling.block_manager import BlockManager
 from slackwater.engine.scheduling.scheduler import Scheduler
-from slackwater.engine.scheduling.sequence import Sequence
 
 DECODES = 24
+GREEDY = Sampling(temperature=0)
 
 
 def grow(name: str, lengths: list[int], kv_cache_mb: int) -> dict[int, Any]:
     """One prompt, longer each time; what was prefilled before comes from the cache."""
-    runner = load_runner(Load(fetch(name), Path(), device="cpu", kv_cache_mb=kv_cache_mb))
+    runner = load_runner(EngineConfig(fetch(name), Path(), device="cpu", kv_cache_mb=kv_cache_mb))
     scheduler = Scheduler(BlockManager(runner.blocks), calibration.measure(runner, 1), 1)
+    executor = runner.local_executor()
     tokens = np.random.default_rng(0).integers(0, runner.model.config.vocab_size, max(lengths)).tolist()
-    token_bytes = runner.model.config.kv_values_per_token * runner.model.kernels.kv_itemsize
+    token_bytes = runner.model.config.block_bytes(runner.kernels.kv_itemsize) // BLOCK_TOKENS
     process, results = psutil.Process(), {}
     for length in lengths:
         before = peak = process.memory_info().rss
         cached = max(results, default=0) // BLOCK_TOKENS * BLOCK_TOKENS
-        scheduler.add(Sequence(0, Tier.SYNC, b"", tokens[:length], length + DECODES, sampling=Sampling(temperature=0)))
+        scheduler.add_request(GenerationRequest(0, Tier.SYNC, b"", tokens[:length], length + DECODES, sampling=GREEDY))
         steps_s: deque[float] = deque(maxlen=DECODES - 1)
         while True:
             started = time.perf_counter()
-            if not (plan := scheduler.plan(0)):
+            if (output := scheduler.schedule(0)) is None:
                 break
-            step = runner.step(plan.chunks)
-            try:
-                while True:
-                    next(step)
-                    if plan.shape.rows > 1:
-                        peak = max(peak, process.memory_info().rss)
-            except StopIteration as done:
-                scheduler.commit(plan, [sample.token_id for sample in done.value])
+            execution = executor.submit(output)
+            while execution.run_segment():
+                if output.num_tokens > 1:
+                    peak = max(peak, process.memory_info().rss)
+            scheduler.advance(output)
+            scheduler.update_from_output(output, execution.result(), None)
             steps_s.append(time.perf_counter() - started)
         results[length] = {
             "decode_ms": round(1000 * statistics.median(steps_s), 2),

@@ -26,24 +26,24 @@ def figures(bench: Bench, heads: Heads, bytes_per_s: float) -> Iterator[Figure]:
         read = sequences * context * 2 * heads.kv * heads.size * bench.dtype.itemsize / seconds
         detail = f"{read / 1e9:,.0f} of {bytes_per_s / 1e9:,.0f} GB/s"
         yield Figure(f"Decode attention, {sequences} x {context:,} tokens", read / bytes_per_s, detail, least=0.75)
-    for rows in bench.size.prefills:
-        ours_s, fused_s = _paged_s(bench, heads, [(0, rows)]), _fused_s(bench, heads, rows)
+    for tokens in bench.size.prefills:
+        ours_s, fused_s = _paged_s(bench, heads, [(0, tokens)]), _fused_s(bench, heads, tokens)
         detail = f"{1000 * ours_s:.3f} ms, and torch's {1000 * fused_s:.3f}"
-        yield Figure(f"Prefill attention, {rows:,} tokens", fused_s / ours_s, detail, least=0.7)
+        yield Figure(f"Prefill attention, {tokens:,} tokens", fused_s / ours_s, detail, least=0.7)
 
 
 def _paged_s(bench: Bench, heads: Heads, spans: list[Span]) -> float:
     kernels, layout = TritonKernels(bench.where, bench.dtype, heads), shuffled_layout(spans)
-    rows, like = len(layout.positions), {"device": bench.where, "dtype": bench.dtype}
+    tokens, like = len(layout.positions), {"device": bench.where, "dtype": bench.dtype}
     cache = torch.randn(2, layout.block_tables.size, BLOCK_TOKENS, heads.kv, heads.size, **like)
-    qkv = torch.randn(rows, (heads.query + 2 * heads.kv) * heads.size, **like)
-    step = kernels.attention_metadata(layout, *np.ones((2, rows, heads.size // 2), np.float32))
-    return bench.seconds(lambda: kernels.attention(qkv, heads, cache, step, None))
+    qkv = torch.randn(tokens, (heads.query + 2 * heads.kv) * heads.size, **like)
+    metadata = kernels.attention_metadata(layout, *np.ones((2, tokens, heads.size // 2), np.float32))
+    return bench.seconds(lambda: kernels.attention(qkv, heads, cache, metadata, None))
 
 
-def _fused_s(bench: Bench, heads: Heads, rows: int) -> float:
+def _fused_s(bench: Bench, heads: Heads, tokens: int) -> float:
     q, k, v = (
-        torch.randn(1, count, rows, heads.size, device=bench.where, dtype=bench.dtype)
+        torch.randn(1, count, tokens, heads.size, device=bench.where, dtype=bench.dtype)
         for count in (heads.query, heads.kv, heads.kv)
     )
     return bench.seconds(lambda: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))

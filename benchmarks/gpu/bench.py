@@ -11,25 +11,25 @@ import torch
 from slackwater.core.models import Device
 
 
-class Load(NamedTuple):
+class Workload(NamedTuple):
     requests: int
-    prompt: int
-    answer: int
+    prompt_tokens: int
+    output_tokens: int
 
 
 @dataclass(frozen=True)
 class Size:
     model: dict[str, Any]
     buckets: tuple[int, ...] | None
-    largest_step: int
+    max_step_tokens: int
     repeats: int
     bandwidth_bytes: int
     decodes: list[tuple[int, int]]
     """Sequences and their context."""
     prefills: list[int]
-    stream: Load
-    bulk: Load
-    sync: Load
+    stream: Workload
+    bulk: Workload
+    sync: Workload
     alone_s: float
 
 
@@ -41,17 +41,17 @@ def _shape(vocab: int, hidden: int, intermediate: int, layers: int, heads: int, 
 FULL = Size(
     model=_shape(128256, 4096, 14336, 32, 32, 8),
     buckets=None,
-    largest_step=2048,
+    max_step_tokens=2048,
     repeats=9,
     bandwidth_bytes=2 << 30,
     decodes=[(64, 4096), (16, 32768), (1, 262144)],
     prefills=[2048, 8192],
-    stream=Load(1, 128, 256),
-    bulk=Load(256, 128, 256),
-    sync=Load(250, 256, 16),
+    stream=Workload(1, 128, 256),
+    bulk=Workload(256, 128, 256),
+    sync=Workload(250, 256, 16),
     alone_s=10.0,
 )
-TOY = Size(_shape(64, 16, 16, 1, 1, 1), (2,), 2, 1, 1 << 20, [(1, 64)], [33], *[Load(2, 2, 2)] * 3, alone_s=0.5)
+TOY = Size(_shape(64, 16, 16, 1, 1, 1), (2,), 2, 1, 1 << 20, [(1, 64)], [33], *[Workload(2, 2, 2)] * 3, alone_s=0.5)
 
 
 @dataclass(frozen=True)

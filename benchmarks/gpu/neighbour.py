@@ -28,8 +28,8 @@ _IDLE = "import time; print(flush=True); time.sleep(60)"
 
 def figures(bench: Bench, driver: Driver, on_neighbour: Callable[[int | None], None]) -> Iterator[Figure]:
     us = SimpleNamespace(members={os.getpid(): None}, refresh=lambda: None)
-    gate = Gate(NvmlProbe(bench.device.uuid, driver.runner.clock, us), time.monotonic, "the report")
     session = Session(driver, 64, [], min(bench.size.bulk.requests, 64))
+    gate = Gate(NvmlProbe(bench.device.uuid, lambda: session.shared_state.busy_s, us), time.monotonic, "the report")
 
     def seconds_until(done: Callable[[], bool], patience_s: float = _PATIENCE_S) -> float:
         began = time.monotonic()
@@ -37,7 +37,7 @@ def figures(bench: Bench, driver: Driver, on_neighbour: Callable[[int | None], N
             if (now := time.monotonic()) > began + patience_s:
                 return float("inf")
             while time.monotonic() < now + SAMPLE_S:
-                session.engine.turn() if gate.open else time.sleep(0.01)
+                session.engine.step() if gate.open else time.sleep(0.01)
             gate.update(Controls())
         return time.monotonic() - began
 

@@ -21,7 +21,7 @@ def random_model(bench: Bench, layers: int | None) -> Any:
 
 def tokens_per_s(bench: Bench, model: Any, prompts: list[list[int]]) -> dict[str, float | str]:
     """By its way of batching. One that this installation cannot run has the reason in place of a figure."""
-    count = bench.size.bulk.answer
+    count = bench.size.bulk.output_tokens
 
     def static(prompts: list[list[int]]) -> int:
         ids = torch.tensor(prompts, device=bench.where)
@@ -32,7 +32,7 @@ def tokens_per_s(bench: Bench, model: Any, prompts: list[list[int]]) -> dict[str
         config = transformers.GenerationConfig(do_sample=False, max_new_tokens=count, eos_token_id=-1)
         tokens = len(prompts) * (len(prompts[0]) + count)
         cache = transformers.ContinuousBatchingConfig(
-            block_size=32, num_blocks=tokens // 32 + len(prompts), max_batch_tokens=max(bench.size.largest_step, 32)
+            block_size=32, num_blocks=tokens // 32 + len(prompts), max_batch_tokens=max(bench.size.max_step_tokens, 32)
         )
         outputs = model.generate_batch(
             prompts, config, continuous_batching_config=cache, progress_bar=False, persistent_manager=True

@@ -17,11 +17,11 @@ from benchmarks.gpu import attention, neighbour, peer
 from benchmarks.gpu.bench import FULL, TOY, Bench, Figure
 from benchmarks.gpu.serving import Driver
 from slackwater.core.models import Device
+from slackwater.engine.config import EngineConfig
 from slackwater.engine.execution.gpu.graphs import BUCKETS
 from slackwater.engine.execution.gpu.loading import start_runner
-from slackwater.engine.messages import Load
 from slackwater.engine.models.checkpoint import Checkpoint
-from slackwater.engine.models.config import parse_config
+from slackwater.engine.models.registry import parse_config
 from slackwater.kernels.interface import Heads
 from slackwater.kernels.reference import ReferenceKernels
 from tests.support.cuda import CudaOnCpu, spare_the_interpreter
@@ -57,15 +57,18 @@ class Parts:
     def speed(self) -> Iterator[Figure]:
         bench, size = self.bench, self.bench.size
         model = peer.random_model(bench, self._layers)
-        prompts = torch.randint(model.config.vocab_size, (size.bulk.requests, size.bulk.prompt)).tolist()
+        prompts = torch.randint(model.config.vocab_size, (size.bulk.requests, size.bulk.prompt_tokens)).tolist()
         rates = peer.tokens_per_s(bench, model, prompts)
 
         config = parse_config("random", model.config.to_dict() | {"dtype": str(bench.dtype).removeprefix("torch.")})
-        load = Load(Checkpoint("the random model", Path(), config, frozenset()), Path(), slots=size.bulk.requests)
+        checkpoint = Checkpoint("the random model", Path(), config, frozenset())
+        engine_config = EngineConfig(checkpoint, Path(), slots=size.bulk.requests)
         reference, weights = ReferenceKernels(bench.where, bench.dtype), model.state_dict()
         buckets = size.buckets or BUCKETS
-        runner = start_runner(load, weights, reference, bench.device, bench.cuda, buckets, size.largest_step)
-        runner.long_context = min(runner.long_context, 8 * size.largest_step)
+        runner = start_runner(
+            engine_config, weights, reference, bench.device, bench.cuda, buckets, size.max_step_tokens
+        )
+        runner.long_context = min(runner.long_context, 8 * size.max_step_tokens)
         passed = bool(getattr(runner, "graphs", None))
         yield Figure("Kernels and graphs passed their start-up check", passed, f"{runner.blocks:,} KV blocks", least=1)
         if not passed:

@@ -10,32 +10,36 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.gpu.bench import Bench, Figure, Load
+from benchmarks.gpu.bench import Bench, Figure, Workload
 from slackwater.core.requests import Sampling, Tier
 from slackwater.engine.execution import calibration
 from slackwater.engine.execution.model_runner import ModelRunner
+from slackwater.engine.inputs import GenerationRequest
 from slackwater.engine.loop import EngineCore
-from slackwater.engine.messages import Command, EngineOutput, EngineStats
+from slackwater.engine.messages import Command
+from slackwater.engine.outputs import EngineOutput, EngineStats
 from slackwater.engine.scheduling.block_manager import BlockManager
 from slackwater.engine.scheduling.scheduler import Scheduler
-from slackwater.engine.scheduling.sequence import Sequence
 from slackwater.engine.shared_state import SharedDeviceState
 
 _BACKLOG_SLOTS = 64
+_GREEDY = Sampling(temperature=0)
 
 
 class Session:
     """An engine with an empty cache, and the worker's end of its link."""
 
-    def __init__(self, driver: "Driver", slots: int, arrivals: list[tuple[float, Sequence]], backlog: int = 0) -> None:
+    def __init__(
+        self, driver: "Driver", slots: int, arrivals: list[tuple[float, GenerationRequest]], backlog: int = 0
+    ) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            board = SharedDeviceState(Path(folder), driver.runner.device)
-        scheduler = Scheduler(BlockManager(driver.runner.blocks), driver.times, slots)
-        self.engine = EngineCore(scheduler, driver.runner, self, board, driver.runner.clock)
-        self.stamps: dict[int, list[float]] = defaultdict(list)
-        self.tally = EngineStats()
-        self._driver, self._owed = driver, backlog
-        self._arrivals, self._unfinished = deque(arrivals), {sequence.id for _, sequence in arrivals}
+            self.shared_state = SharedDeviceState(Path(folder), driver.runner.device)
+        scheduler = Scheduler(BlockManager(driver.runner.blocks), driver.cost_model, slots)
+        self.engine = EngineCore(scheduler, driver.runner.local_executor(), self, self.shared_state)
+        self.token_times: dict[int, list[float]] = defaultdict(list)
+        self.stats = EngineStats()
+        self._driver, self._backlog_to_send = driver, backlog
+        self._arrivals, self._unfinished = deque(arrivals), {request.id for _, request in arrivals}
         self._began = time.perf_counter()
 
     @property
@@ -45,24 +49,26 @@ class Session:
     def receive(self, timeout_s: float | None) -> list[Command]:
         if timeout_s is None and self._arrivals:
             time.sleep(max(self._arrivals[0][0] - self.now, 0))
-        arrived: list[Command] = [self._driver.sequence(self._driver.size.bulk, Tier.BATCH) for _ in range(self._owed)]
-        self._owed = 0
+        arrived: list[Command] = [
+            self._driver.request(self._driver.size.bulk, Tier.BATCH) for _ in range(self._backlog_to_send)
+        ]
+        self._backlog_to_send = 0
         while self._arrivals and self._arrivals[0][0] <= self.now:
             arrived.append(self._arrivals.popleft()[1])
         return arrived
 
-    def send(self, report: EngineOutput) -> None:
-        self.tally, now = report.tally, self.now
-        for token in report.tokens:
-            if token.sequence_id in self._unfinished:
-                self.stamps[token.sequence_id].append(now)
+    def send(self, output: EngineOutput) -> None:
+        self.stats, now = output.stats, self.now
+        for token in output.tokens:
+            if token.request_id in self._unfinished:
+                self.token_times[token.request_id].append(now)
             if token.finish_reason:
-                self._owed += token.sequence_id not in self._unfinished
-                self._unfinished.discard(token.sequence_id)
+                self._backlog_to_send += token.request_id not in self._unfinished
+                self._unfinished.discard(token.request_id)
 
     def run(self, at_least_s: float = 0.0) -> "Session":
         while self._unfinished or self.now < at_least_s:
-            self.engine.turn()
+            self.engine.step()
         self.seconds = self.now
         return self
 
@@ -70,41 +76,43 @@ class Session:
 class Driver:
     def __init__(self, bench: Bench, runner: ModelRunner) -> None:
         self.size, self.runner = bench.size, runner
-        self.times = calibration.measure(runner, _BACKLOG_SLOTS)
+        self.cost_model = calibration.measure(runner, _BACKLOG_SLOTS)
         self._ids, self._random = itertools.count(), np.random.default_rng(0)
 
-    def prompt(self, load: Load) -> list[int]:
-        return list(map(int, self._random.integers(0, self.runner.model.config.vocab_size, load.prompt)))
+    def prompt(self, load: Workload) -> list[int]:
+        return list(map(int, self._random.integers(0, self.runner.model.config.vocab_size, load.prompt_tokens)))
 
-    def sequence(self, load: Load, tier: Tier) -> Sequence:
-        length = load.prompt + load.answer
-        return Sequence(next(self._ids), tier, b"", self.prompt(load), length, sampling=Sampling(temperature=0))
+    def request(self, load: Workload, tier: Tier) -> GenerationRequest:
+        length = load.prompt_tokens + load.output_tokens
+        return GenerationRequest(next(self._ids), tier, b"", self.prompt(load), length, sampling=_GREEDY)
 
-    def stream_s(self, load: Load) -> tuple[float, float]:
-        """To the first token, and for each after it."""
-        (stamps,) = Session(self, 1, [(0, self.sequence(load, Tier.SYNC))]).run().stamps.values()
-        return stamps[0], (stamps[-1] - stamps[0]) / (len(stamps) - 1)
+    def stream_s(self, load: Workload) -> tuple[float, float]:
+        """The time to the first token, and the time per output token."""
+        (token_times,) = Session(self, 1, [(0, self.request(load, Tier.SYNC))]).run().token_times.values()
+        return token_times[0], (token_times[-1] - token_times[0]) / (len(token_times) - 1)
 
     def bulk_tokens_per_s(self) -> float:
         load = self.size.bulk
-        session = Session(self, load.requests, [(0, self.sequence(load, Tier.BATCH)) for _ in range(load.requests)])
-        return load.requests * load.answer / session.run().seconds
+        session = Session(self, load.requests, [(0, self.request(load, Tier.BATCH)) for _ in range(load.requests)])
+        return load.requests * load.output_tokens / session.run().seconds
 
     def coserving(self) -> Iterator[Figure]:
         """Poisson arrivals, at the rate that keeps a sync request in flight half of the time."""
         load, depth = self.size.sync, min(self.size.bulk.requests, _BACKLOG_SLOTS)
         first_s, per_token_s = self.stream_s(load)
-        starts = self._random.exponential((first_s + per_token_s * load.answer) / math.log(2), load.requests).cumsum()
+        starts = self._random.exponential(
+            (first_s + per_token_s * load.output_tokens) / math.log(2), load.requests
+        ).cumsum()
 
         def replay(backlog: int) -> tuple[Session, dict[str, list[float]], float]:
-            arrivals = [(start, self.sequence(load, Tier.SYNC)) for start in starts]
+            arrivals = [(start, self.request(load, Tier.SYNC)) for start in starts]
             session = Session(self, _BACKLOG_SLOTS, arrivals, backlog).run()
-            spans = [(start, session.stamps[sequence.id]) for start, sequence in arrivals]
+            spans = [(start, session.token_times[request.id]) for start, request in arrivals]
             latencies = {
-                "first token": [stamps[0] - start for start, stamps in spans],
-                "per token": [(stamps[-1] - stamps[0]) / (len(stamps) - 1) for _, stamps in spans],
+                "first token": [token_times[0] - start for start, token_times in spans],
+                "per token": [(token_times[-1] - token_times[0]) / (len(token_times) - 1) for _, token_times in spans],
             }
-            busy_until = itertools.accumulate((stamps[-1] for _, stamps in spans), max, initial=0.0)
+            busy_until = itertools.accumulate((token_times[-1] for _, token_times in spans), max, initial=0.0)
             idle_s = sum(max(start - until, 0) for start, until in zip(starts, busy_until, strict=False))
             return session, latencies, idle_s / session.seconds
 
@@ -114,6 +122,6 @@ class Driver:
             detail = f"{taxed:.2f} over {base:.2f} ms; a second empty replay gave {repeat / base:.2f}"
             yield Figure(f"Sync tax, {measure}, p{percentile}", taxed / base, detail, most=most)
         alone = Session(self, _BACKLOG_SLOTS, [], depth).run(self.size.alone_s)
-        beside_rate, alone_rate = (session.tally.batch_tokens / session.seconds for session in (beside, alone))
+        beside_rate, alone_rate = (session.stats.batch_tokens / session.seconds for session in (beside, alone))
         detail = f"{beside_rate:,.0f} tokens/s, against {alone_rate:,.0f} alone and {idle_share:.0%} idle"
         yield Figure("Harvest", beside_rate / (alone_rate * idle_share), detail, least=1.0)
