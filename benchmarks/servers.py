@@ -20,6 +20,7 @@ from typing import Any
 import httpx
 import psutil
 
+from benchmarks.revisions import Code
 from slackwater.cli.bench.target import Target
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import FIRST_RUN_MODEL
@@ -92,6 +93,13 @@ def slackwater(*flags: Any, ablation: str | None = None, model: str = FIRST_RUN_
     environment = {"PYTHONPATH": str(HERE / "ablations"), "ABLATION": ablation} if ablation else {}
     command = [Path(sys.executable).with_name("slackwater"), "serve", "--device", "cpu", "--model", model, *flags]
     return _serve(ablation or "slackwater", command, f"/health/ready?model={model}", environment)
+
+
+def slackwater_at(code: Code, name: str, *flags: Any) -> Running:
+    """Slackwater from the working tree or from a commit. `name` names its log."""
+    command = [sys.executable, "-P", "-c", code.console_script(), "serve", "--device", "cpu"]
+    command += ["--model", FIRST_RUN_MODEL, *flags]
+    return _serve(name, command, f"/health/ready?model={FIRST_RUN_MODEL}", code.environment)
 
 
 def attached(upstream: Server) -> Running:

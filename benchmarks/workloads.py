@@ -89,9 +89,13 @@ async def start(stack: AsyncExitStack, name: str) -> Runner:
         runner = Runner(partial(call, in_process.transformers_stream), partial(call, in_process.transformers_batch))
     else:
         runner = await over_http((await stack.enter_async_context(SERVERS[name]())).target)
+    await warm_up(runner)
+    return runner
+
+
+async def warm_up(runner: Runner) -> None:
     await runner.one_stream(single())
     await runner.whole_batch([(prompt, 2) for prompt, _ in bulk()[:8]])
-    return runner
 
 
 async def main(names: list[str]) -> None:
