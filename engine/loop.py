@@ -134,12 +134,12 @@ class EngineCore:
 
     def _schedule(self) -> _Step | None:
         output = self._scheduler.schedule(time.monotonic(), others_have_sync=self._shared_state.others_have_sync)
-        if output is None:
-            return None
-        if self._suspended and self._suspended.output.step_id == output.step_id:
+        if output and self._suspended and self._suspended.output.step_id == output.step_id:
             self._suspended.output = output
             return self._suspended
-        return _Step(output, self._executor.submit(output))
+        if not self._scheduler.has_queued or (output and output.kind is not StepKind.SYNC):
+            self._suspended = None  # It will not be resumed, and it holds activations and image embeddings.
+        return _Step(output, self._executor.submit(output)) if output else None
 
     def _launch(self, step: _Step) -> bool:
         """Hand the step to the device a segment at a time. Returns False if it was preempted before the last."""
@@ -150,8 +150,8 @@ class EngineCore:
                     return True
             finally:
                 self._publish_device_time(step)
-            if has_sync:
-                self._shared_state.publish_sync(True)
+                if has_sync:  # Other engines ignore a publication that is old, and a segment can take long.
+                    self._shared_state.publish_sync(True)
             if output.one_segment or (output.kind is StepKind.QUEUED and self._must_preempt()):
                 return False
 
@@ -171,7 +171,9 @@ class EngineCore:
         """
         self._scheduler.advance(step.output)
         if not (step.execution.done() or self._inbox or step.output.kind is StepKind.MIN_SHARE):
-            self._next = self._schedule()
+            # A suspended step needs no preparing, so the choice to resume it waits until this step's time is recorded.
+            following = self._schedule()
+            self._next = None if following is self._suspended else following
         result = step.execution.result()
         self._publish_device_time(step)
         return result

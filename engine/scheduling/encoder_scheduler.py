@@ -28,7 +28,7 @@ class EncoderSchedulerOutput(NamedTuple):
 
     @property
     def one_segment(self) -> bool:
-        """A text cannot be cut into chunks, so a step under `min_share` is kept short by running a segment a turn."""
+        """A text cannot be cut into chunks, so a step under `min_share` is suspended after every segment."""
         return self.kind is StepKind.MIN_SHARE
 
 
@@ -64,6 +64,8 @@ class EncoderScheduler:
         if request := self._requests.pop(request_id, None):
             del self._outputs[request_id]
             self._queues[request.tier].remove_request(request_id)
+            if self._suspended and not any(ref.request_id in self._requests for ref in self._suspended.refs):
+                self._suspended = None
 
     def schedule(self, now: float, *, others_have_sync: bool = False) -> EncoderSchedulerOutput | None:
         policy = self.policy

@@ -52,6 +52,16 @@ def test_a_queued_step_is_preempted_and_then_goes_on_where_it_was():
     assert (list(rig.ended), rig.runner.steps) == ([1, 0], [[5], [7]])
 
 
+def test_a_suspended_step_is_dropped_when_all_of_its_requests_are_aborted():
+    rig = encoder_rig()
+    rig.post(request(0, [5]))
+    rig.post(request(1, [7], Tier.SYNC), Abort(0), after_polls=2)
+    rig.step(2)
+    rig.post(request(2, [9]))
+    rig.step()
+    assert (list(rig.ended), rig.runner.steps) == ([1, 2], [[5], [7], [9]])
+
+
 def test_a_paused_queue_waits_and_a_starved_one_gets_its_share():
     rig = encoder_rig()
     rig.post(Controls(paused=True), request(0, [5]))
