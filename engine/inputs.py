@@ -19,7 +19,7 @@ class ImageTile(NamedTuple):
     start: int
     stop: int
     digest: bytes
-    """Of the whole image. It goes into the hashes of the KV blocks that hold the tile."""
+    """A hash of the whole image. It goes into the hashes of the KV blocks that hold the tile."""
 
 
 @dataclass(slots=True)
@@ -32,7 +32,7 @@ class GenerationRequest:
     """Starts the chain of block hashes, so that one account never hits another's prefix cache."""
     prompt_token_ids: list[int]
     max_length: int
-    """Of the prompt and the output together."""
+    """The most tokens in the prompt and the output together."""
     stop_token_ids: frozenset[int] = frozenset()
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0

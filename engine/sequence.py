@@ -1,4 +1,7 @@
-"""`Sequence` under the name, and with the arguments, that release 73b6fa9 documented."""
+"""Keeps the import path and the arguments that `Sequence` had in release 73b6fa9.
+
+Nothing in the engine uses this file. The scheduler's `Sequence` is in `engine/scheduling/sequence.py`.
+"""
 
 from typing import Any
 

@@ -22,7 +22,7 @@ _MAX_STEP_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
 class EncoderRunner:
-    """It computes in float32, so that vectors from different devices agree."""
+    """An encoder computes in float32, so that vectors from different devices agree."""
 
     def __init__(self, checkpoint: EncoderCheckpoint, device: Device) -> None:
         import transformers  # A decoder's engine starts seconds sooner without it.

@@ -52,5 +52,5 @@ def _load_on_gpu(config: EngineConfig, device: Device) -> ModelRunner:
 
 
 def _vision_encoder(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> VisionEncoder | None:
-    """It is loaded before the KV cache is sized, so that the cache gets only the memory that it leaves."""
+    """Call this before sizing the KV cache, so that the cache gets only the memory that the encoder leaves."""
     return VisionEncoder(checkpoint, device, dtype) if checkpoint.vision else None

@@ -122,24 +122,24 @@ class ModelRunner:
         if self.vision_encoder is None:
             return []
         segments: list[BoundSegment] = []
-        row = 0
+        offset = 0  # of the chunk's first token in the step
 
-        def place(tile: TileState, chunk: Chunk, row: int) -> None:
+        def place(tile: TileState, chunk: Chunk, offset: int) -> None:
             first = max(chunk.start, tile.start)
             embeddings = tile.embeddings[first - tile.start : chunk.stop - tile.start]
-            batch.image_embeddings.append((row + first - chunk.start, embeddings))
+            batch.image_embeddings.append((offset + first - chunk.start, embeddings))
 
         for chunk in step.chunks:
             state = step.states.get(chunk.request_id)
             for tile in state.tiles if state else ():
                 if tile.start < chunk.stop and chunk.start < tile.stop:
                     segments += self.vision_encoder.segments(tile) if tile.embeddings is None else ()
-                    segments.append(partial(place, tile, chunk, row))
-            row += len(chunk.token_ids)
+                    segments.append(partial(place, tile, chunk, offset))
+            offset += len(chunk.token_ids)
         return segments
 
     def fill_placeholders(self, step: StepInput) -> None:
-        """A step may be prepared while the one before is still sampling. This runs once that one has ended."""
+        """Replace each `PLACEHOLDER` with the token that the step before sampled. That step must have ended."""
         for index, chunk in enumerate(step.chunks):
             if chunk.token_ids[-1] == PLACEHOLDER:
                 step.chunks[index] = chunk.with_last_token(self._last_sampled[chunk.request_id])

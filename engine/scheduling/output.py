@@ -16,7 +16,7 @@ class SamplingMetadata(NamedTuple):
     params: Sampling
     seed: int
     position: int
-    """Of the token to be chosen."""
+    """The position in the sequence of the token to be chosen."""
     prompt_token_ids: list[int]
     """Empty unless a repetition penalty needs them."""
     output_token_ids: list[int]
@@ -53,7 +53,7 @@ class SchedulerOutput(NamedTuple):
     chunks: list[Chunk]
     shape: BatchShape
     sync_shape: BatchShape
-    """Of the sync chunks alone."""
+    """The shape of the sync chunks alone, without the piggybacked tokens."""
 
     @property
     def num_tokens(self) -> int:
@@ -61,5 +61,5 @@ class SchedulerOutput(NamedTuple):
 
     @property
     def one_segment(self) -> bool:
-        """Never: a decoder's step under `min_share` is kept short by having few tokens."""
+        """Always False: a decoder's step under `min_share` is kept short by having few tokens."""
         return False

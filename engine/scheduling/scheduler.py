@@ -153,7 +153,7 @@ class Scheduler:
         return tokens, ended
 
     def handle_oom(self, output: SchedulerOutput) -> int | None:
-        """A sequence of which not even one token fitted goes to the back, so that it holds up no other."""
+        """Halve the token budget. If not even one token fitted, its sequence goes to the back of its list."""
         self._drop_suspended()
         self._token_budget, self._steps_since_oom = max(output.num_tokens // 2, 1), 0
         if output.num_tokens > 1:

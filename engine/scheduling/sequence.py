@@ -86,6 +86,6 @@ class Sequence:
         return self.block_hash(self.computed // BLOCK_TOKENS)
 
     def hashes_written_by(self, count: int) -> list[bytes]:
-        """Of the blocks that computing the next `count` tokens writes to, leaving out any not yet full of tokens."""
+        """The hashes of the blocks that the next `count` tokens write to, if all of a block's tokens are known."""
         stop = min(-(-(self.computed + count) // BLOCK_TOKENS), self.known // BLOCK_TOKENS)
         return [self.block_hash(index) for index in range(self.computed // BLOCK_TOKENS, stop)]

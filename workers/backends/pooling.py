@@ -1,4 +1,4 @@
-"""From a model's vectors or scores to the answer that was asked for."""
+"""Turns a model's vectors or scores into the embeddings or the ranking that a request asked for."""
 
 import numpy as np
 from numpy.typing import NDArray

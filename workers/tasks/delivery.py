@@ -68,5 +68,5 @@ def _message(attempt: DeliveryAttempt) -> tuple[dict[str, str], bytes]:
     if attempt.to_queue:
         return {"authorization": f"Bearer {''.join(attempt.secrets)}"}, b'{"body":%b}' % body
     signatures = (Webhook(secret).sign(attempt.webhook_id, now, body.decode()) for secret in attempt.secrets)
-    stamp = {"webhook-id": attempt.webhook_id, "webhook-timestamp": str(int(now.timestamp()))}
-    return stamp | {"webhook-signature": " ".join(signatures)}, body
+    headers = {"webhook-id": attempt.webhook_id, "webhook-timestamp": str(int(now.timestamp()))}
+    return headers | {"webhook-signature": " ".join(signatures)}, body

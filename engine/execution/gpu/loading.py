@@ -47,7 +47,8 @@ def start_runner(
     fast = config.gpu_kernels != "reference" and _passes_check(
         f"The Triton kernels for {name}", "plain torch, many times slower", lambda: _kernel_faults(triton, model_config)
     )
-    model = model_class(model_config.architecture)(model_config, weights, reference)  # Both store weights alike.
+    # The Triton kernels read weights in the reference's layout, so one model serves both.
+    model = model_class(model_config.architecture)(model_config, weights, reference)
 
     def runner_with(blocks: int) -> ModelRunner:
         runner = (

@@ -81,7 +81,7 @@ def test_a_sync_request_starts_at_the_next_step_though_queued_work_holds_everyth
     assert rig.finished[2].cached_tokens == 0
 
 
-def test_evicted_work_keeps_its_tokens_and_resumes_first():
+def test_preempted_work_keeps_its_tokens_and_resumes_first():
     rig = Rig(slots=1, blocks=4)
     rig.post(*(request(id, prompt(id, 10), 100) for id in range(3)))
     for id in range(10, 30):

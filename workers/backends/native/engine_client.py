@@ -42,7 +42,7 @@ class EngineClient(asyncio.Protocol):
         self.ready: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self.lost = asyncio.Event()
         self.readers: dict[int, tuple[Tier, asyncio.Queue[Any]]] = {}
-        """By id, for the requests that the engine has yet to finish."""
+        """The tier and the output queue of each request that the engine has yet to finish, by id."""
         self.stats = EngineStats()
         self._decoder = FrameDecoder()
 
