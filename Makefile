@@ -4,7 +4,7 @@ PACKAGES := app cli client core engine kernels migrations protocol store workers
 LINT := .tools/lint
 CLIENTS := .tools/clients
 MARKS := not slow
-INSTALL := "$(BIN)/python" .ci/install.py
+INSTALL := "$(BIN)/python" .ci/install.py --quiet
 # More than a small machine has cores, because many tests wait on a server or a timer.
 TEST_PROCESSES ?= 4
 

@@ -34,6 +34,10 @@ def pytest_collection_finish():
     gc.freeze()  # Later collections need not walk through everything that the test files have imported.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session")
 def postgres():
     with Postgres() as server:
