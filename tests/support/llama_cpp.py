@@ -16,14 +16,14 @@ def converted() -> Path:
     if (path := TOOLS / "first-run.gguf").exists():
         return path
     checkpoint = fetch(FIRST_RUN_MODEL)
-    config, folder, layers = checkpoint.config, checkpoint.folder, len(checkpoint.config.windows)
+    config, folder, layers = checkpoint.config, checkpoint.folder, len(checkpoint.config.kv_cache)
     writer = gguf.GGUFWriter(unfinished := path.with_suffix(".part"), "llama")
     writer.add_block_count(layers)
     writer.add_context_length(config.context_length)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.query_heads)
-    writer.add_head_count_kv(config.kv_heads)
+    writer.add_head_count(config.heads.query)
+    writer.add_head_count_kv(config.heads.kv)
     writer.add_layer_norm_rms_eps(config.norm_eps)
     writer.add_rope_freq_base(config.rope["rope_theta"])
 
@@ -39,7 +39,7 @@ def converted() -> Path:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     for name, weight in load_file(folder / "model.safetensors").items():
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbouring values, not the two halves of a head.
-            weight = weight.unflatten(0, (-1, 2, config.head_size // 2)).transpose(1, 2).flatten(0, 2)
+            weight = weight.unflatten(0, (-1, 2, config.heads.size // 2)).transpose(1, 2).flatten(0, 2)
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
