@@ -22,12 +22,13 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), os.geten
 # A shell makes its background jobs ignore Ctrl-C, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-_SLOWEST_FIRST = ("tests/fleet/", "tests/e2e/", "tests/kernels/", "tests/engine/models/", "tests/cli/")
+# Long files start first, and those that mostly wait run beside those that compute, so that no core idles at the end.
+# The engine's tests come well after the kernels' tests, and so find every kernel compiled.
+_FIRST = ("fleet/", "e2e/", "kernels/", "engine/models/test_vision", "workers/", "cli/", "app/", "engine/models/")
 
 
 def pytest_collection_modifyitems(items):
-    """Long files start first, so that no test process is still busy with one when the others have finished."""
-    items.sort(key=lambda item: [not item.nodeid.startswith(folder) for folder in _SLOWEST_FIRST])
+    items.sort(key=lambda item: [not item.nodeid.startswith(f"tests/{prefix}") for prefix in _FIRST])
 
 
 def pytest_collection_finish():
