@@ -180,7 +180,7 @@ if __name__ == "__main__":
     parser.add_argument("revision", nargs="?", default=revisions.BASELINE)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--trace", type=Path, help="Arrivals for the sync tax. The default is a synthetic trace.")
-    parser.add_argument("--requests", type=int, default=48, help=f"Of the trace. A p99 needs {figures.P99_NEEDS}.")
+    parser.add_argument("--requests", type=int, default=figures.P99_NEEDS, help="How many of the trace to replay.")
     parser.add_argument("--single-rounds", type=int, default=12)
     parser.add_argument("--bulk-rounds", type=int, default=6)
     parser.add_argument("--tax-rounds", type=int, default=3)
