@@ -1,12 +1,14 @@
 """Checks that a model can serve a request, as far as that is known before a worker sees it."""
 
-from dataclasses import dataclass, replace
+import asyncio
+from dataclasses import dataclass, field, replace
+from weakref import WeakValueDictionary
 
 from anyio import CapacityLimiter, to_thread
 
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.requests import EncodeRequest, GenerateRequest, Request
-from slackwater.engine.frontend.schemas import schema_problem
+from slackwater.engine.frontend.schema_check import schema_problem
 from slackwater.protocol.common.field_errors import FieldPath, field_error, printable
 from slackwater.protocol.common.images import is_data_url
 from slackwater.store.types import Model
@@ -23,6 +25,7 @@ class Admission:
     image_guard: AddressGuard | None
     """None when images are not fetched."""
     threads: CapacityLimiter
+    _turns: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
     def admit(self, name: str, model: Model, request: Request, at: FieldPath = ()) -> Request:
         """Check the request, and return it with its alias's defaults applied.
@@ -43,9 +46,11 @@ class Admission:
             return request
         raise field_error(at, f"does not suit `{printable(name)}`, which {_TASK_HINTS[task]}")
 
-    async def admit_async(self, name: str, model: Model, request: Request) -> Request:
+    async def admit_async(self, account: str, name: str, model: Model, request: Request) -> Request:
+        """An account has one request's schemas checked at a time, so that it cannot take every thread or core."""
         if isinstance(request, GenerateRequest) and (request.schema is not None or request.tools):
-            return await to_thread.run_sync(self.admit, name, model, request, limiter=self.threads)
+            async with self._turns.setdefault(account, asyncio.Lock()):
+                return await to_thread.run_sync(self.admit, name, model, request, limiter=self.threads)
         return self.admit(name, model, request)
 
     def _check_images(self, name: str, model: Model, request: GenerateRequest, at: FieldPath) -> None:

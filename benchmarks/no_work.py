@@ -20,7 +20,9 @@ class NoWork(ScriptedBackend):
         )
         self._dice = np.random.default_rng(0)
 
-    async def generate(self, request: Request, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+    async def generate(
+        self, request: Request, tier: Tier, account: str, *, alone: bool = False
+    ) -> AsyncGenerator[Delta, None]:
         if isinstance(request, EncodeRequest):
             yield Delta(
                 usage=Usage(1),

@@ -1,6 +1,7 @@
 """The requests that a worker sends to its engine, already tokenized."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from slackwater.core.requests import Pooling, Sampling, Tier
@@ -9,6 +10,14 @@ from slackwater.core.requests import Pooling, Sampling, Tier
 class ImageInput(NamedTuple):
     data: bytes
     """The image file, as the client sent it."""
+    size: tuple[int, int]
+    low_detail: bool
+
+
+class ImageFile(NamedTuple):
+    """An image on disk. Sent down the engine's socket, its bytes would hold up the live requests behind it."""
+
+    path: Path
     size: tuple[int, int]
     low_detail: bool
 
@@ -37,8 +46,10 @@ class GenerationRequest:
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     grammar: str | None = None
-    images: tuple[ImageInput, ...] = ()
+    images: tuple[ImageFile, ...] = ()
     tiles: tuple[ImageTile, ...] = ()
+    alone: bool = False
+    """It shares no step with another request, because it is suspected of having killed an engine."""
 
 
 class TokenizedText(NamedTuple):

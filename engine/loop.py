@@ -2,17 +2,20 @@
 
 import logging
 import time
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from slackwater.core.errors import Failure
+from slackwater.core.errors import Failure, Kind
 from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
 from slackwater.engine.execution.executor import Execution, Executor
-from slackwater.engine.execution.request_state import RequestState
+from slackwater.engine.execution.grammar import GrammarPool
+from slackwater.engine.execution.request_state import RequestState, TileState
 from slackwater.engine.inputs import Abort, GenerationRequest
-from slackwater.engine.messages import Command
-from slackwater.engine.outputs import Ending, EngineOutput, EngineStats, TokenOutput
+from slackwater.engine.messages import Command, LiveWork
+from slackwater.engine.outputs import Ending, EngineOutput, EngineStats, ModelRunnerOutput, TokenOutput
 from slackwater.engine.preparation import Preparation, Prepare
 from slackwater.engine.scheduling.interface import ScheduledStep, SchedulerInterface
 from slackwater.engine.scheduling.policy import StepKind, preempts_queued_work
@@ -23,6 +26,11 @@ log = logging.getLogger(__name__)
 _OTHER_ENGINES_POLL_S = 0.005
 _PREPARATION_POLL_S = 0.001
 _MEMORY_POLL_S = 0.5
+_OOM_ATTEMPTS = 3
+
+_NEVER_FITS = Failure(
+    Kind.TOO_LARGE, "This request ran out of device memory each time, although others fit; make it smaller."
+)
 
 
 class Link(Protocol):
@@ -31,7 +39,7 @@ class Link(Protocol):
     def receive(self, timeout_s: float | None) -> list[Any]:
         """What has arrived, waiting up to `timeout_s` for something. Raises EOFError once the worker is gone."""
 
-    def send(self, message: EngineOutput) -> None: ...
+    def send(self, message: EngineOutput | LiveWork) -> None: ...
 
 
 @dataclass(slots=True)
@@ -51,13 +59,20 @@ class EngineCore:
         executor: Executor[Any, Any],
         link: Link,
         shared_state: SharedDeviceState,
-        prepare: Prepare = lambda _: RequestState(),
+        prepare: Prepare = lambda _: [],
+        grammars: GrammarPool | None = None,
+        memory_is_free: Callable[[], bool] = lambda: False,
     ) -> None:
+        """`memory_is_free` says whether the device has the memory that was set aside for steps."""
         self._scheduler = scheduler
         self._executor = executor
         self._link = link
         self._shared_state = shared_state
         self._preparation = Preparation(prepare)
+        self._grammars = grammars
+        self._memory_is_free = memory_is_free
+        self._ooms: Counter[int] = Counter()  # by request id: how often it alone did not fit in free memory
+        self._live_work = False
         self._inbox: list[Command] = []  # Commands wait here during a step, since they could invalidate it.
         self._suspended: _Step | None = None  # the step that was preempted last, which the scheduler may resume
         self._next: _Step | None = None  # the step that was scheduled while the device ran the one before
@@ -72,7 +87,11 @@ class EngineCore:
             self._apply(command)
         if self._preparation.pending:
             self._admit_prepared()
-        self._shared_state.publish_sync(scheduler.has_sync)
+        if self._grammars:
+            self._grammars.poll()
+        self._shared_state.publish_sync(has_sync := scheduler.has_sync)
+        if has_sync and self._next and self._next.output.kind is StepKind.QUEUED:
+            self._next = None  # A sync request's grammar mask has arrived since it was scheduled.
 
         started, had_queued = time.monotonic(), scheduler.has_queued
         step, self._next = self._next or self._schedule(), None
@@ -83,6 +102,7 @@ class EngineCore:
             scheduler.policy.record(None, time.monotonic() - started, 0.0, had_queued=had_queued)
             return
 
+        self._report_live_work(self._preparation.has_live or not scheduler.only_batch_items(step.output))
         try:
             launched = self._launch(step)
         except MemoryError:
@@ -99,34 +119,51 @@ class EngineCore:
 
     def _apply(self, command: Command) -> None:
         self._next = None
+        if getattr(command, "tier", Tier.BATCH) is not Tier.BATCH:
+            self._report_live_work(True)
         match command:
             case Controls():
                 self._scheduler.policy.controls = command
             case Abort(request_id):
                 self._preparation.cancel(request_id)
                 self._abort(request_id)
-            case GenerationRequest() if command.grammar or command.images:
+            case GenerationRequest() if command.images:
                 self._preparation.start(command)
+            case GenerationRequest() if command.grammar:
+                self._admit(command, [])
             case _:
                 self._scheduler.add_request(command)
 
     def _abort(self, request_id: int) -> None:
         self._scheduler.abort_request(request_id)
         self._executor.remove_request(request_id)
+        del self._ooms[request_id]
+
+    def _report_live_work(self, running: bool) -> None:
+        if running != self._live_work:
+            self._live_work = running
+            self._link.send(LiveWork(running))
+
+    def _admit(self, request: GenerationRequest, tiles: list[TileState]) -> None:
+        matcher = self._grammars.matcher(request) if self._grammars and request.grammar else None
+        self._executor.add_request(request.id, RequestState(matcher, tiles))
+        self._scheduler.add_request(request)
 
     def _admit_prepared(self) -> None:
         for request, prepared in self._preparation.take_finished():
             if isinstance(prepared, Failure):
                 self._send([], ended=((request.id, prepared),))
             else:
-                self._executor.add_request(request.id, prepared)
-                self._scheduler.add_request(request)
+                self._admit(request, prepared)
                 self._next = None
 
     def _wait_for_work(self) -> None:
-        """Neither a preparation that ends nor another engine that goes idle sends a command, so both are polled."""
+        """No command announces a mask, a preprocessed image or another engine that goes idle, so those are polled."""
         timeout_s = None
-        if self._preparation.pending:
+        if self._grammars and self._grammars.pending:
+            timeout_s = _PREPARATION_POLL_S
+            self._shared_state.mark_alive()
+        elif self._preparation.pending:
             timeout_s = _PREPARATION_POLL_S
         elif self._scheduler.has_queued and not self._scheduler.policy.controls.paused:
             timeout_s = _OTHER_ENGINES_POLL_S
@@ -137,7 +174,7 @@ class EngineCore:
         if output and self._suspended and self._suspended.output.step_id == output.step_id:
             self._suspended.output = output
             return self._suspended
-        if not self._scheduler.has_queued or (output and output.kind is not StepKind.SYNC):
+        if not self._scheduler.has_queued or (output and output.num_tokens and output.kind is not StepKind.SYNC):
             self._suspended = None  # It will not be resumed, and it holds activations and image embeddings.
         return _Step(output, self._executor.submit(output)) if output else None
 
@@ -152,15 +189,18 @@ class EngineCore:
                 self._publish_device_time(step)
                 if has_sync:  # Other engines ignore a publication that is old, and a segment can take long.
                     self._shared_state.publish_sync(True)
-            if output.one_segment or (output.kind is StepKind.QUEUED and self._must_preempt()):
+            if output.one_segment or (output.kind is StepKind.QUEUED and self._must_preempt(has_sync)):
                 return False
 
-    def _must_preempt(self) -> bool:
+    def _must_preempt(self, had_sync: bool) -> bool:
         self._inbox += (arrived := self._link.receive(0))
+        if self._grammars:
+            self._grammars.poll()
         return (
             any(map(preempts_queued_work, arrived))
             or self._shared_state.others_have_sync
             or self._preparation.has_sync_ready
+            or (self._scheduler.has_sync and not had_sync)
         )
 
     def _await_result(self, step: _Step) -> Any:
@@ -194,13 +234,17 @@ class EngineCore:
         device_s = step.execution.device_s if step.timing_is_valid else None
         tokens, ended = self._scheduler.update_from_output(step.output, result, device_s)
         for request_id in [each for each, _ in ended] + [token.request_id for token in tokens if token.finish_reason]:
-            self._executor.remove_request(request_id)
-        if ended or any(token.finish_reason == "stop" for token in tokens):
-            self._next = None  # It was scheduled before this end was known, and may hold the request that ended.
+            self._abort(request_id)
+        deferred = isinstance(result, ModelRunnerOutput) and None in result.samples
+        if ended or deferred or any(token.finish_reason == "stop" for token in tokens):
+            self._next = None  # It was scheduled before this was known, and may hold a request that has no next token.
         self._send(tokens, ended=tuple(ended))
 
     def _handle_oom(self, output: ScheduledStep) -> None:
-        """Later steps are smaller. If nothing smaller exists, a sync request is refused and a queued one waits."""
+        """Later steps are smaller. If nothing smaller exists, a sync request is refused.
+
+        A queued one waits while another program holds the memory, and fails if the memory is there.
+        """
         self._suspended = None
         if (request_id := self._scheduler.handle_oom(output)) is None:
             message = "The device had no memory for a step of %d tokens, so steps are smaller for now."
@@ -208,8 +252,13 @@ class EngineCore:
         elif output.kind is StepKind.SYNC:
             self._abort(request_id)
             self._send([], refused=(request_id,))
-        else:
+        elif not self._memory_is_free():
             self._inbox += self._link.receive(_MEMORY_POLL_S)
+        else:
+            self._ooms[request_id] += 1
+            if self._ooms[request_id] == _OOM_ATTEMPTS:
+                self._abort(request_id)
+                self._send([], ended=((request_id, _NEVER_FITS),))
 
     def _send(self, tokens: list[TokenOutput], refused: tuple[int, ...] = (), ended: tuple[Ending, ...] = ()) -> None:
         computed, blocks = self._scheduler.computed_tokens, self._scheduler.blocks_in_use

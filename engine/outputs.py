@@ -19,10 +19,12 @@ class Sample(NamedTuple):
 
 
 class ModelRunnerOutput(NamedTuple):
-    samples: list[Sample]
-    """One for each chunk of the step that is sampled, in the step's order."""
-    grammar_failures: dict[int, Failure]
-    """By request id. A grammar that has failed allows only the end of the output."""
+    samples: list[Sample | Failure | None]
+    """One for each chunk of the step that is sampled, in the step's order.
+
+    A failure is that of the request's grammar. None means that its mask was late: the runner keeps the logits, and
+    sampling is deferred until the scheduler sends a chunk with no tokens.
+    """
 
 
 class TokenOutput(NamedTuple):

@@ -1,4 +1,4 @@
-"""Compiles grammars and preprocesses images in threads, so that no step waits for one request's preparation."""
+"""Preprocesses images in threads, so that no step waits for one request's preparation."""
 
 import os
 import threading
@@ -7,13 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from slackwater.core.errors import Failure, Kind, RequestError
 from slackwater.core.requests import Tier
-from slackwater.engine.execution.request_state import RequestState
+from slackwater.engine.execution.request_state import TileState
 from slackwater.engine.inputs import GenerationRequest
 
 _QUEUED_NICENESS = 10
 
-Prepare = Callable[[GenerationRequest], RequestState]
-"""Raises `RequestError` for a grammar or an image that cannot be used."""
+Prepare = Callable[[GenerationRequest], list[TileState]]
+"""Raises `RequestError` for an image that cannot be used."""
 
 
 class Preparation:
@@ -21,7 +21,7 @@ class Preparation:
         self._prepare = prepare
         self._for_sync = ThreadPoolExecutor(4, "prepare-sync")
         self._for_queued = ThreadPoolExecutor(1, "prepare-queued", _lower_thread_priority)
-        self.pending: dict[int, tuple[GenerationRequest, Future[RequestState]]] = {}
+        self.pending: dict[int, tuple[GenerationRequest, Future[list[TileState]]]] = {}
 
     def start(self, request: GenerationRequest) -> None:
         threads = self._for_sync if request.tier is Tier.SYNC else self._for_queued
@@ -35,20 +35,24 @@ class Preparation:
     def has_sync_ready(self) -> bool:
         return any(request.tier is Tier.SYNC and future.done() for request, future in self.pending.values())
 
-    def take_finished(self) -> list[tuple[GenerationRequest, RequestState | Failure]]:
+    @property
+    def has_live(self) -> bool:
+        return any(request.tier is not Tier.BATCH for request, _ in self.pending.values())
+
+    def take_finished(self) -> list[tuple[GenerationRequest, list[TileState] | Failure]]:
         finished = [(request, _outcome(future)) for request, future in self.pending.values() if future.done()]
         for request, _ in finished:
             del self.pending[request.id]
         return finished
 
 
-def _outcome(future: Future[RequestState]) -> RequestState | Failure:
+def _outcome(future: Future[list[TileState]]) -> list[TileState] | Failure:
     try:
         return future.result()
     except RequestError as error:
         return error.failure
     except Exception as error:  # Such as MemoryError. One request caused it, so it must not end the engine.
-        return Failure(Kind.INTERNAL, f"An image or a schema could not be prepared ({type(error).__name__}).")
+        return Failure(Kind.INTERNAL, f"An image could not be prepared ({type(error).__name__}).")
 
 
 def _lower_thread_priority() -> None:

@@ -13,15 +13,17 @@ from slackwater.core.errors import StartupError
 from slackwater.core.models import BLOCK_TOKENS, Device
 from slackwater.engine.config import EncoderEngineConfig, EngineConfig
 from slackwater.engine.execution import calibration
-from slackwater.engine.execution.devices import open_device
+from slackwater.engine.execution.devices import free_bytes, open_device
 from slackwater.engine.execution.encoder_runner import EncoderRunner
-from slackwater.engine.execution.grammar import GrammarCompiler
+from slackwater.engine.execution.grammar import GRAMMAR_MB, GrammarPool
 from slackwater.engine.execution.loading import load_runner
-from slackwater.engine.execution.request_state import RequestState
+from slackwater.engine.execution.memory import WORKING_BYTES
 from slackwater.engine.execution.uniproc_executor import UniProcExecutor
-from slackwater.engine.inputs import GenerationRequest
+from slackwater.engine.framing import FrameDecoder, frame
+from slackwater.engine.frontend.grammar_worker import GrammarWorker
+from slackwater.engine.frontend.sandbox import ForkServer
 from slackwater.engine.loop import EngineCore
-from slackwater.engine.messages import EngineReady, FrameDecoder, frame
+from slackwater.engine.messages import EngineReady
 from slackwater.engine.scheduling.block_manager import BlockManager
 from slackwater.engine.scheduling.encoder_scheduler import EncoderScheduler
 from slackwater.engine.scheduling.scheduler import Scheduler
@@ -63,32 +65,40 @@ def run(fd: int) -> None:
 
 
 def _start_decoder(config: EngineConfig, link: SocketLink) -> EngineCore:
+    checkpoint = config.checkpoint
+    vocabulary = checkpoint.folder / "tokenizer.json", checkpoint.vocab_size, checkpoint.eos_token_ids
+    grammars = GrammarPool(ForkServer(GRAMMAR_MB << 20, GrammarWorker, *vocabulary))
     try:
         runner = load_runner(config)
         cost_model = calibration.measure(runner, config.slots)
     except (torch.OutOfMemoryError, MemoryError):
         raise StartupError(
-            f"The model {config.checkpoint.name} does not fit in memory: lower --kv-cache-mb or choose a smaller model."
+            f"The model {checkpoint.name} does not fit in memory: lower --kv-cache-mb or choose a smaller model."
         ) from None
-    grammars = GrammarCompiler(config.checkpoint)
-
-    def prepare(request: GenerationRequest) -> RequestState:
-        matcher = grammars.matcher(request.grammar) if request.grammar else None
-        return RequestState(matcher, runner.vision_encoder.preprocess(request) if runner.vision_encoder else [])
-
-    trained, kv_tokens = config.checkpoint.config.context_length, runner.blocks * BLOCK_TOKENS
+    trained, kv_tokens = checkpoint.config.context_length, runner.blocks * BLOCK_TOKENS
     context_length = min(trained, config.context_length or trained, kv_tokens)
-    shared_state = _announce(link, config.shared_state_dir, runner.device, context_length, kv_tokens)
-    scheduler = Scheduler(BlockManager(runner.blocks), cost_model, config.slots)
-    return EngineCore(scheduler, runner.local_executor(), link, shared_state, prepare)
+    return EngineCore(
+        Scheduler(BlockManager(runner.blocks), cost_model, config.slots, grammars.has_mask),
+        runner.local_executor(),
+        link,
+        _announce(link, config.shared_state_dir, runner.device, context_length, kv_tokens),
+        lambda request: runner.vision_encoder.preprocess(request) if runner.vision_encoder else [],
+        grammars,
+        lambda: free_bytes(runner.device) >= runner.working_bytes,
+    )
 
 
 def _start_encoder(config: EncoderEngineConfig, link: SocketLink) -> EngineCore:
     device = open_device(config.device)
     torch.set_num_threads(config.threads or torch.get_num_threads())
     runner = EncoderRunner(config.checkpoint, device)
-    shared_state = _announce(link, config.shared_state_dir, device, config.context_length, kv_tokens=0)
-    return EngineCore(EncoderScheduler(runner.max_step_tokens), UniProcExecutor(runner), link, shared_state)
+    return EngineCore(
+        EncoderScheduler(runner.max_step_tokens),
+        UniProcExecutor(runner),
+        link,
+        _announce(link, config.shared_state_dir, device, config.context_length, kv_tokens=0),
+        memory_is_free=lambda: free_bytes(device) >= WORKING_BYTES,
+    )
 
 
 def _announce(link: SocketLink, folder: Path, device: Device, context_length: int, kv_tokens: int) -> SharedDeviceState:

@@ -38,6 +38,10 @@ class SharedDeviceState:
     def add_busy(self, seconds: float) -> None:
         self._cells[_BUSY_S + self.engine_index] += seconds
 
+    def mark_alive(self) -> None:
+        """Show the worker's watchdog, which follows the busy time, that the engine is waiting and has not hung."""
+        self.add_busy(1e-7)
+
     def publish_sync(self, running: bool) -> None:
         self._cells[_SYNC_AT + self.engine_index] = time.monotonic() if running else 0.0
 

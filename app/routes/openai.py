@@ -79,7 +79,8 @@ async def _answer(
     caller = Caller.of(request)
     options, model = request_options(request, completion.request_options), await caller.model(completion.model)
     requests = [
-        await caller.gateway.admission.admit_async(completion.model, model, each) for each in completion.requests
+        await caller.gateway.admission.admit_async(caller.key.account, completion.model, model, each)
+        for each in completion.requests
     ]
     answer = caller.gateway.sync.generate(caller.key, model.name, requests, options)
     meta = caller.response_meta(completion.model, options.tier)

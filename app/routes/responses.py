@@ -44,7 +44,7 @@ async def create_response(request: Request) -> Response:
         request_options(request, parsed.request_options),
         await caller.model(parsed.model),
     )
-    admitted = await gateway.admission.admit_async(parsed.model, model, parsed.request)
+    admitted = await gateway.admission.admit_async(caller.key.account, parsed.model, model, parsed.request)
     if parsed.background:
 
         def submit() -> ResponseObject:

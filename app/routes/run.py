@@ -101,7 +101,7 @@ async def _run(request: Request, name: str, wrap: Wrap, within: str | None = Non
 
 async def _answer(caller: Caller, name: str, sync: ParsedSync, options: RequestOptions, wrap: Wrap) -> Response:
     gateway, model, meta = caller.gateway, await caller.model(name), caller.response_meta(name)
-    request = await gateway.admission.admit_async(name, model, sync.request)
+    request = await gateway.admission.admit_async(caller.key.account, name, model, sync.request)
     answer = gateway.sync.generate(caller.key, model.name, [request], options)
     if not options.stream or isinstance(request, EncodeRequest):
         return DeltaResponse.whole(answer, lambda whole: wrap(run_output(meta, whole)))

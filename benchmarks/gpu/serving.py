@@ -16,7 +16,7 @@ from slackwater.engine.execution import calibration
 from slackwater.engine.execution.model_runner import ModelRunner
 from slackwater.engine.inputs import GenerationRequest
 from slackwater.engine.loop import EngineCore
-from slackwater.engine.messages import Command
+from slackwater.engine.messages import Command, LiveWork
 from slackwater.engine.outputs import EngineOutput, EngineStats
 from slackwater.engine.scheduling.block_manager import BlockManager
 from slackwater.engine.scheduling.scheduler import Scheduler
@@ -57,7 +57,9 @@ class Session:
             arrived.append(self._arrivals.popleft()[1])
         return arrived
 
-    def send(self, output: EngineOutput) -> None:
+    def send(self, output: EngineOutput | LiveWork) -> None:
+        if isinstance(output, LiveWork):
+            return
         self.stats, now = output.stats, self.now
         for token in output.tokens:
             if token.request_id in self._unfinished:

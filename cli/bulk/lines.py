@@ -9,7 +9,7 @@ from slackwater.cli.bulk.writers import Column
 from slackwater.client import Answer
 from slackwater.core.errors import RequestError, SlackwaterError
 from slackwater.core.requests import EncodeRequest
-from slackwater.engine.frontend.schemas import schema_problem
+from slackwater.engine.frontend.schema_check import schema_problem
 from slackwater.protocol.workers_ai.run import read_request
 
 

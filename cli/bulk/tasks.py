@@ -16,7 +16,7 @@ from slackwater.cli.bulk.columns import position
 from slackwater.cli.bulk.writers import Column
 from slackwater.client import Answer
 from slackwater.core.errors import SlackwaterError
-from slackwater.engine.frontend.schemas import schema_problem
+from slackwater.engine.frontend.schema_check import schema_problem
 
 Fields = dict[str, Any]
 

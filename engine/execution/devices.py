@@ -4,6 +4,7 @@ import torch
 
 from slackwater.core.errors import StartupError
 from slackwater.core.models import Device
+from slackwater.engine.models.checkpoint import free_host_bytes
 
 
 def open_device(name: str) -> Device:
@@ -16,3 +17,11 @@ def open_device(name: str) -> Device:
     torch.cuda.set_device(index)
     gpu = torch.cuda.get_device_properties(index)
     return Device("cuda", f"GPU-{gpu.uuid}", f"GPU {index}", gpu.name)
+
+
+def free_bytes(device: Device) -> int:
+    """Counting what torch has cached and is not using."""
+    if device.kind == "cpu":
+        return free_host_bytes()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]

@@ -46,9 +46,7 @@ def _load_on_gpu(config: EngineConfig, device: Device) -> ModelRunner:
     reference = ReferenceKernels(where, torch.float16 if half else torch.bfloat16)
     vision_encoder = _vision_encoder(checkpoint, where, reference.dtype)
     weights = WeightLoader(checkpoint.folder, checkpoint.decoder_prefix)
-    runner = start_runner(config, weights, reference, device, torch.cuda)
-    runner.vision_encoder = vision_encoder
-    return runner
+    return start_runner(config, weights, reference, device, torch.cuda, vision_encoder=vision_encoder)
 
 
 def _vision_encoder(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> VisionEncoder | None:

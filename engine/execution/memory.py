@@ -2,6 +2,7 @@
 
 from slackwater.core.errors import StartupError
 
+WORKING_BYTES = 256 << 20  # what a step is taken to need where that has not been measured
 _CPU_BYTES = 1 << 30  # unless one full context needs more
 _CPU_SHARE = 0.25  # of the free memory
 _GPU_SHARE = 0.9  # of the whole device, for all its models; the rest is for CUDA itself and for fragmentation

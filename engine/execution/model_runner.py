@@ -1,22 +1,24 @@
 """A decoder on its device: turns a scheduler's output into a forward pass that ends in sampled tokens."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from slackwater.core.errors import Failure
 from slackwater.core.models import Device
 from slackwater.engine.execution.executor import Executor
-from slackwater.engine.execution.forward_pass import BoundSegment, ForwardPass
+from slackwater.engine.execution.forward_pass import BoundSegment, ForwardPass, fuse
+from slackwater.engine.execution.grammar import GrammarMatcher
+from slackwater.engine.execution.memory import WORKING_BYTES
 from slackwater.engine.execution.request_state import RequestState, TileState
-from slackwater.engine.execution.sampler import Bitmask, sample
+from slackwater.engine.execution.sampler import sample
 from slackwater.engine.execution.uniproc_executor import UniProcExecutor
 from slackwater.engine.models.interface import ForwardBatch, Model
 from slackwater.engine.outputs import ModelRunnerOutput, Sample
-from slackwater.engine.scheduling.output import PLACEHOLDER, Chunk, SamplingMetadata, SchedulerOutput
+from slackwater.engine.scheduling.output import PLACEHOLDER, Chunk, SchedulerOutput
 from slackwater.kernels.interface import Floats, Ints, Kernels, Layout
 
 if TYPE_CHECKING:  # A host that only runs the GPU report need not have Pillow.
@@ -31,7 +33,6 @@ class StepInput:
 
     chunks: list[Chunk]
     states: Mapping[int, RequestState]
-    grammar_failures: dict[int, Failure] = field(default_factory=dict)
 
     def token_ids(self) -> Ints:
         return np.array([token_id for chunk in self.chunks for token_id in chunk.token_ids])
@@ -47,14 +48,13 @@ class StepInput:
         positions = np.arange(starts[-1]) + np.repeat(offsets, np.diff(starts))
         return Layout(positions, starts, tables), (starts[1:] - 1)[[chunk.sampling is not None for chunk in chunks]]
 
-    def bitmask(self, request_id: int, metadata: SamplingMetadata) -> Bitmask | None:
-        """The tokens that the request's grammar allows next, if it has one. A grammar that fails is noted."""
-        if (state := self.states.get(request_id)) is None or state.matcher is None:
-            return None
-        bitmask = state.matcher.bitmask(metadata.output_token_ids)
-        if failure := state.matcher.failure:
-            self.grammar_failures[request_id] = failure
-        return bitmask
+    def matcher(self, request_id: int) -> GrammarMatcher | None:
+        state = self.states.get(request_id)
+        return state.matcher if state else None
+
+    def logits_kept(self) -> list[Any]:
+        """For a step that only does deferred sampling: each chunk's logits, from the step that computed them."""
+        return [self.states[chunk.request_id].deferred_logits for chunk in self.chunks]
 
 
 class ModelRunner:
@@ -70,6 +70,8 @@ class ModelRunner:
         self.device = device
         self.max_step_tokens = MAX_STEP_TOKENS[device.kind]
         self.kv_caches = [spec.allocate(kernels, blocks) for spec in model.config.kv_cache]
+        self.working_bytes = WORKING_BYTES
+        """The memory that a step needs besides the weights and the KV cache."""
         self.vision_encoder: VisionEncoder | None = None
         self._last_sampled: dict[int, int] = {}  # by request id, from the step that ended last
 
@@ -86,17 +88,26 @@ class ModelRunner:
     ) -> ForwardPass[ModelRunnerOutput]:
         """The model's segments, then one for each sampled token."""
         step = StepInput(list(output.chunks), states)
-        forward = self.forward(step)
-        samples: list[Sample] = []
+        forward = self.forward(step) if output.num_tokens else ForwardPass([], step.logits_kept)
+        samples: list[Sample | Failure | None] = []
 
         def sample_chunk(index: int) -> None:
             chunk = step.chunks[index]
             assert chunk.sampling is not None, "only a chunk that is sampled gets this segment"
-            logits = forward.result()[len(samples)]
-            samples.append(sample(logits, chunk.sampling, step.bitmask(chunk.request_id, chunk.sampling)))
+            logits, matcher = forward.result()[len(samples)], step.matcher(chunk.request_id)
+            if matcher is None:
+                return samples.append(sample(logits, chunk.sampling))
+            if matcher.mask is None:
+                matcher.pool.poll()
+            if matcher.mask is None:
+                states[chunk.request_id].deferred_logits = logits.copy()
+            mask = matcher.mask
+            samples.append(sample(logits, chunk.sampling, mask) if isinstance(mask, bytes) else mask)
 
         sampling = [partial(sample_chunk, index) for index, chunk in enumerate(step.chunks) if chunk.sampling]
         segments: list[BoundSegment] = [partial(self.fill_placeholders, step), *forward.segments, *sampling]
+        if not output.num_tokens:  # Such a step is never suspended, so it is one segment.
+            segments = [fuse(*sampling)]
         return ForwardPass(segments, lambda: self.finish(step, samples))
 
     def forward(self, step: StepInput) -> ForwardPass[Floats]:
@@ -144,7 +155,13 @@ class ModelRunner:
             if chunk.token_ids[-1] == PLACEHOLDER:
                 step.chunks[index] = chunk.with_last_token(self._last_sampled[chunk.request_id])
 
-    def finish(self, step: StepInput, samples: list[Sample]) -> ModelRunnerOutput:
-        sampled = (chunk.request_id for chunk in step.chunks if chunk.sampling)
-        self._last_sampled = {request_id: each.token_id for request_id, each in zip(sampled, samples, strict=True)}
-        return ModelRunnerOutput(samples, step.grammar_failures)
+    def finish(self, step: StepInput, samples: list[Sample | Failure | None]) -> ModelRunnerOutput:
+        """The next masks start here, so that they are computed during the next forward pass."""
+        sampled = zip((chunk.request_id for chunk in step.chunks if chunk.sampling), samples, strict=True)
+        self._last_sampled = {request_id: each.token_id for request_id, each in sampled if isinstance(each, Sample)}
+        for request_id in self._last_sampled.keys() & step.states.keys():
+            state = step.states[request_id]
+            state.deferred_logits = None
+            if state.matcher:
+                state.matcher.advance(self._last_sampled[request_id])
+        return ModelRunnerOutput(samples)

@@ -1,10 +1,9 @@
 """What an executor keeps for a request from step to step, because it is too large or too costly to send with each."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:  # A host that only runs the GPU report need not have llguidance.
-    from slackwater.engine.execution.grammar import GrammarMatcher
+from slackwater.engine.execution.grammar import GrammarMatcher
 
 
 @dataclass(slots=True)
@@ -17,7 +16,9 @@ class TileState:
     embeddings: Any = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RequestState:
-    matcher: "GrammarMatcher | None" = None
+    matcher: GrammarMatcher | None = None
     tiles: list[TileState] = field(default_factory=list)
+    deferred_logits: Any = None
+    """Of the next token, while its sampling waits for a grammar mask."""

@@ -10,7 +10,7 @@ from slackwater.core.requests import Sampling
 from slackwater.engine.outputs import Floats, Sample
 from slackwater.engine.scheduling.output import SamplingMetadata
 
-Bitmask = NDArray[np.uint8]
+Bitmask = bytes
 """The tokens that a grammar allows: a bit for each, the lowest id first."""
 
 GREEDY_BELOW = 1e-5
@@ -21,7 +21,7 @@ def sample(logits: Floats, metadata: SamplingMetadata, bitmask: Bitmask | None =
     params = metadata.params
     scores = _apply_penalties(logits, metadata)
     if bitmask is not None:
-        allowed = np.unpackbits(bitmask, count=len(logits), bitorder="little").view(np.bool_)
+        allowed = np.unpackbits(np.frombuffer(bitmask, np.uint8), count=len(logits), bitorder="little").view(np.bool_)
         scores = np.where(allowed, scores, np.float32(-np.inf))
     token_id = int(scores.argmax()) if params.temperature < GREEDY_BELOW else _draw(scores, params, uniform(metadata))
     if params.logprobs is None:

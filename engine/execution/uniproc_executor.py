@@ -26,7 +26,8 @@ class UniProcExecutor(Generic[Output, Result]):
         self._states[request_id] = state
 
     def remove_request(self, request_id: int) -> None:
-        self._states.pop(request_id, None)
+        if (state := self._states.pop(request_id, None)) and state.matcher:
+            state.matcher.close()
 
     def submit(self, output: Output) -> Execution[Result]:
         return _BlockingExecution(self._runner.prepare_step(output, self._states))

@@ -12,7 +12,7 @@ from slackwater.core.errors import Kind, RequestError
 from slackwater.engine.execution.forward_pass import BoundSegment
 from slackwater.engine.execution.module_segments import ModuleSegments
 from slackwater.engine.execution.request_state import TileState
-from slackwater.engine.inputs import GenerationRequest, ImageInput
+from slackwater.engine.inputs import GenerationRequest, ImageFile
 from slackwater.engine.models.checkpoint import Checkpoint
 from slackwater.engine.models.loader import WeightLoader
 
@@ -30,6 +30,10 @@ class VisionEncoder:
         pixels = [tile for image in request.images for tile in self._vision.tiles(_open(image), image.low_detail)]
         return [TileState(tile.start, tile.stop, each) for tile, each in zip(request.tiles, pixels, strict=True)]
 
+    def dummy_tile(self) -> TileState:
+        """For measuring the memory that encoding takes. All of a model's tiles have one size."""
+        return TileState(0, 0, self._vision.tiles(PIL.Image.new("RGB", (64, 64)), True)[0])
+
     def segments(self, tile: TileState) -> list[BoundSegment]:
         """Once all of them have run, the tile has its embeddings."""
 
@@ -40,10 +44,10 @@ class VisionEncoder:
         return self._segments.of(encode)
 
 
-def _open(given: ImageInput) -> PIL.Image.Image:
+def _open(given: ImageFile) -> PIL.Image.Image:
     """The image in RGB, turned upright, with white where it is transparent."""
     try:
-        image: PIL.Image.Image = PIL.Image.open(io.BytesIO(given.data))
+        image: PIL.Image.Image = PIL.Image.open(io.BytesIO(given.path.read_bytes()))
         if image.format != "PNG":
             with suppress(SyntaxError, struct.error):  # With damaged EXIF data, the image is left unturned.
                 image = PIL.ImageOps.exif_transpose(image)

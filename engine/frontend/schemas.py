@@ -1,14 +1,12 @@
 """JSON schemas as llguidance's grammars. The gateway checks the very grammar that the engine will compile."""
 
 import json
-from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLParserLimits
 
-LIMITS = LLParserLimits(verbose_errors=False)
-"""Verbose errors would quote the answer so far."""
+LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=2_000_000, verbose_errors=False)
+"""The default number of items refuses 500 optional properties. Verbose errors would quote the answer so far."""
 
 # White space stands only beside a separator, and only this much, so that a model cannot spend its tokens on it.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": r",( |\n {0,16})?", "key_separator": ": ?"}
@@ -16,8 +14,6 @@ _OPTIONS = {"whitespace_flexible": False, "item_separator": r",( |\n {0,16})?", 
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
 _YEAR = "([1-9]...|0[1-9]..|00[1-9].|000[1-9])"
 _REAL_DATE = f"^({_YEAR}-(0[^2]-|1.-|02-([01]|2[0-8]))|(..{_FOURS}|{_FOURS}00)-02-29)"
-_MOST_REFERENCE_DEPTH = 1200
-"""llguidance follows references by recursion, and a long enough chain of them overflows the stack."""
 
 
 def json_rule(schema: Any) -> str:
@@ -32,26 +28,6 @@ def _with_real_dates(schema: Any) -> Any:
         return schema
     real = {"pattern": _REAL_DATE} if schema.get("format") in ("date", "date-time") else {}
     return real | {key: value if key in ("const", "enum") else _with_real_dates(value) for key, value in schema.items()}
-
-
-def schema_problem(schema: Any) -> str:
-    """Why the schema cannot be enforced, or an empty string if it can."""
-    deepest = {target: depth for depth, target in sorted(_references(schema))}
-    if sum(deepest.values()) > _MOST_REFERENCE_DEPTH:  # No chain passes through one target twice.
-        return f"its {len(deepest):,} different `$ref`s could nest past the limit of {_MOST_REFERENCE_DEPTH:,} levels"
-    return _problem(json_rule(schema))
-
-
-def _references(schema: Any, depth: int = 0) -> Iterator[tuple[int, str]]:
-    if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
-        yield depth, schema["$ref"]
-    for each in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
-        yield from _references(each, depth + 1)
-
-
-@lru_cache(maxsize=32)
-def _problem(rule: str) -> str:
-    return first_line(LLMatcher.validate_grammar(f"start: {rule}", limits=LIMITS))
 
 
 def first_line(error: str) -> str:

@@ -50,7 +50,6 @@ class Prompt(NamedTuple):
     token_ids: list[int]
     thinking: Thinking
     grammar: str | None
-    images: tuple[ImageInput, ...]
     tiles: tuple[ImageTile, ...]
 
 
@@ -74,7 +73,7 @@ class Tokenizer:
         token_ids = self.prompt(request, context_length, images)
         thinking = self._thinking(token_ids) if self._reasoning and request.messages else Thinking.NO
         grammar = grammar_for(request, self.chat_template.format, thinking, self._marker_ids)
-        return Prompt(token_ids, thinking, grammar, tuple(images), self._tiles(token_ids, images))
+        return Prompt(token_ids, thinking, grammar, self._tiles(token_ids, images))
 
     def prompt(self, request: GenerateRequest, context_length: int, images: Sequence[ImageInput] = ()) -> list[int]:
         """The request's tokens, leaving room for at least one more."""

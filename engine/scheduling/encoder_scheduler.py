@@ -10,8 +10,7 @@ from slackwater.engine.inputs import PoolingRequest, TokenizedText
 from slackwater.engine.outputs import Ending, Floats, TokenOutput
 from slackwater.engine.scheduling.length_queue import LengthQueue, TextRef
 from slackwater.engine.scheduling.policy import Policy, StepKind
-
-_REGROW = 1.01  # After a step ran out of memory, the token budget grows by this factor with each step that fits.
+from slackwater.engine.scheduling.token_budget import TokenBudget
 
 
 class EncoderSchedulerOutput(NamedTuple):
@@ -40,8 +39,7 @@ class EncoderScheduler:
     def __init__(self, max_step_tokens: int) -> None:
         self.policy = Policy()
         self.computed_tokens: Counter[Tier] = Counter()
-        self._max_step_tokens = max_step_tokens
-        self._token_budget = float(max_step_tokens)
+        self._budgets = {tier: TokenBudget(max_step_tokens) for tier in Tier}
         self._queues = {tier: LengthQueue(round_robin=tier is Tier.SYNC) for tier in Tier}
         self._requests: dict[int, PoolingRequest] = {}
         self._outputs: dict[int, dict[int, Floats]] = {}  # by request id, then by the number of the text
@@ -77,7 +75,7 @@ class EncoderScheduler:
         # Flex goes ahead of batch items, except in the time that `min_share` is there to give them.
         queued = (Tier.BATCH, Tier.FLEX) if kind is StepKind.MIN_SHARE else (Tier.FLEX, Tier.BATCH)
         tier = Tier.SYNC if kind is StepKind.SYNC else next(tier for tier in queued if self._queues[tier])
-        refs = self._queues[tier].next_batch(int(self._token_budget))
+        refs = self._queues[tier].next_batch(self._budgets[tier].tokens)
         texts = [self._requests[ref.request_id].texts[ref.number] for ref in refs]
         poolings = [self._requests[ref.request_id].pooling for ref in refs]
         self._step_id += 1
@@ -89,7 +87,7 @@ class EncoderScheduler:
     def advance(self, output: EncoderSchedulerOutput) -> None:
         if output.kind is not StepKind.SYNC:
             self._suspended = None
-        self._token_budget = min(self._token_budget * _REGROW + 1, self._max_step_tokens)
+        self._budgets[output.tier].step_fitted()
         self._queues[output.tier].remove(output.refs)
         self.computed_tokens[output.tier] += output.num_tokens
 
@@ -108,8 +106,15 @@ class EncoderScheduler:
         return [], ended
 
     def handle_oom(self, output: EncoderSchedulerOutput) -> int | None:
-        self._suspended, self._token_budget = None, output.num_tokens / 2
-        return output.refs[0].request_id if len(output.refs) == 1 else None
+        self._suspended = None
+        if len(output.refs) > 1:
+            self._budgets[output.tier].halve(output.num_tokens)
+            return None
+        self._budgets[output.tier].reset()
+        return output.refs[0].request_id
+
+    def only_batch_items(self, output: EncoderSchedulerOutput) -> bool:
+        return output.tier is Tier.BATCH
 
     def queued_share(self, output: EncoderSchedulerOutput) -> float:
         return 0.0 if output.kind is StepKind.SYNC else 1.0

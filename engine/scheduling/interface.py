@@ -74,5 +74,8 @@ class SchedulerInterface(Protocol[Request, Output, Result]):
         If the step was already as small as a step can be, returns the id of its one request.
         """
 
+    def only_batch_items(self, output: Output) -> bool:
+        """Whether the step has nothing of a sync or flex request."""
+
     def queued_share(self, output: Output) -> float:
         """The part of the step's time that is spent on queued work."""

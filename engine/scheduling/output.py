@@ -20,7 +20,7 @@ class SamplingMetadata(NamedTuple):
     prompt_token_ids: list[int]
     """Empty unless a repetition penalty needs them."""
     output_token_ids: list[int]
-    """Empty unless a penalty or a grammar needs them. The last may be `PLACEHOLDER`."""
+    """Empty unless a penalty needs them. The last may be `PLACEHOLDER`."""
 
 
 class Chunk(NamedTuple):
@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
     start: int
     """The position of the first token. The keys and values of all the tokens before it are in the KV cache."""
     token_ids: list[int]
-    """The last may be `PLACEHOLDER`."""
+    """The last may be `PLACEHOLDER`. In a step that only does deferred sampling, no chunk has any."""
     block_table: list[int]
     sampling: SamplingMetadata | None
     """None if the sequence has more tokens to compute before its next one is sampled."""

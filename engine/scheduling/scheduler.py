@@ -3,21 +3,26 @@
 import math
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from slackwater.core.errors import Failure
 from slackwater.core.requests import Tier
 from slackwater.core.results import FinishReason
 from slackwater.engine.inputs import GenerationRequest
 from slackwater.engine.outputs import Ending, ModelRunnerOutput, TokenOutput
 from slackwater.engine.scheduling.block_manager import BlockManager
 from slackwater.engine.scheduling.cost_model import BatchShape, CostModel
-from slackwater.engine.scheduling.output import PLACEHOLDER, SchedulerOutput
+from slackwater.engine.scheduling.fair_share import FairShare, blocks_by_account, holds_more
+from slackwater.engine.scheduling.output import PLACEHOLDER, Chunk, SchedulerOutput
 from slackwater.engine.scheduling.policy import Policy, StepKind
 from slackwater.engine.scheduling.sequence import Sequence
+from slackwater.engine.scheduling.token_budget import TokenBudget
 
 _ALONE_EVERY = 16  # One sync step in this many has no piggybacked tokens, so the cost model knows its time alone.
 _MIN_SHARE_STEP = 2.0  # A step under `min_share` stalls live streams, so it lasts at most this many one-token steps.
-_REGROW_EVERY = 100  # After a step ran out of memory, the token budget doubles each time this many steps have fitted.
+_MOST_SUSPECTS = 16  # A step of more decodes than this that runs out of memory is taken to have been too large.
+_ALONE_AFTER_OOM = 100  # sync steps with no piggybacked tokens, after a step that had some ran out of memory
 
 
 @dataclass(slots=True)
@@ -37,7 +42,14 @@ class Scheduler:
     A sequence that is preempted loses its KV blocks, and keeps its tokens and its place.
     """
 
-    def __init__(self, block_manager: BlockManager, cost_model: CostModel, slots: int) -> None:
+    def __init__(
+        self,
+        block_manager: BlockManager,
+        cost_model: CostModel,
+        slots: int,
+        has_mask: Callable[[int], bool] = lambda _: True,
+    ) -> None:
+        """`has_mask` says whether a request's grammar mask has arrived."""
         self.block_manager = block_manager
         self.cost_model = cost_model
         self.slots = slots
@@ -53,16 +65,23 @@ class Scheduler:
         self._suspended_batch = _Batch()
         self._step_id = 0
         self._sync_steps = 0
-        self._token_budget = cost_model.tokens[-1]
-        self._steps_since_oom = 0
+        self._piggyback_from = 0  # the first sync step that may have piggybacked tokens
+        self._budgets = {sync: TokenBudget(cost_model.tokens[-1]) for sync in (True, False)}
+        self._suspects: dict[Sequence, TokenBudget | None] = {}
+        """Each runs a step alone, since one that it was in ran out of memory. If that step does too, the sequence gets
+        a budget of its own, and stays alone until its prompt is done."""
+        self._loner_ran_last = {True: False, False: False}  # for sync work, and for queued work
+        self._shares = {tier: FairShare() for tier in Tier}
+        self._has_mask = has_mask
+        self._deferred: dict[Sequence, Chunk] = {}  # those that wait for a grammar mask, with what is to be sampled
 
     @property
     def has_sync(self) -> bool:
-        return bool(self.sync)
+        return self._has_work(sync=True)
 
     @property
     def has_queued(self) -> bool:
-        return bool(self.queued)
+        return self._has_work(sync=False)
 
     @property
     def blocks_in_use(self) -> int:
@@ -74,19 +93,24 @@ class Scheduler:
 
     def abort_request(self, request_id: int) -> None:
         if sequence := self.sequences.pop(request_id, None):
-            self._dequeue(sequence)
+            self._deferred.pop(sequence, None)
+            if not sequence.is_full:  # `advance` has already dequeued a sequence that is full.
+                self._dequeue(sequence)
 
     def schedule(self, now: float, *, others_have_sync: bool = False) -> SchedulerOutput | None:
         self.block_manager.expire_protection(now)
-        policy, batch, has_queued = self.policy, _Batch(), bool(self.queued)
-        kind = policy.next_step(has_sync=bool(self.sync), has_queued=has_queued, others_have_sync=others_have_sync)
+        policy, batch, has_queued = self.policy, _Batch(), self.has_queued
+        kind = policy.next_step(has_sync=self.has_sync, has_queued=has_queued, others_have_sync=others_have_sync)
+        if kind and (chunks := self._ready_to_sample(sync=kind is StepKind.SYNC)):
+            self._step_id += 1
+            return SchedulerOutput(self._step_id, kind, chunks, BatchShape(), BatchShape())
         if kind is StepKind.MIN_SHARE:
             self._fill_min_share(batch)
             return self._output(kind, batch, BatchShape())
         if kind is StepKind.SYNC:
-            self._fill(batch, self.sync, math.inf)
+            self._fill_step(batch, self.sync)
             if (sync_shape := batch.shape).tokens:
-                if policy.queue_may_run(others_have_sync):
+                if policy.queue_may_run(others_have_sync) and not any(map(self._runs_alone, batch.counts)):
                     self._piggyback(batch)
                 return self._output(kind, batch, sync_shape)
             # No sync sequence fits beside the KV that `min_share` reserves, so queued work may use the device.
@@ -95,7 +119,7 @@ class Scheduler:
             return None
         if self.suspended:
             return self.suspended
-        self._fill(batch, self.queued, math.inf)
+        self._fill_step(batch, self.queued)
         return self._output(kind, batch, BatchShape())
 
     def suspend(self, output: SchedulerOutput) -> None:
@@ -106,9 +130,17 @@ class Scheduler:
     def advance(self, output: SchedulerOutput) -> None:
         if output is self.suspended:
             self._drop_suspended()
-        self._steps_since_oom += 1
-        if not self._steps_since_oom % _REGROW_EVERY:
-            self._token_budget = min(2 * self._token_budget, self.cost_model.tokens[-1])
+        if not output.num_tokens:
+            for chunk in output.chunks:
+                del self._deferred[self.sequences[chunk.request_id]]
+            return
+        first = self.sequences[output.chunks[0].request_id]
+        self._budgets[first.sync].step_fitted()
+        self._loner_ran_last[first.sync] = self._runs_alone(first)
+        if (own_budget := self._suspects.get(first)) and not output.chunks[0].sampling:
+            own_budget.step_fitted()
+        else:
+            self._suspects.pop(first, None)
         sampled = []
         for chunk in output.chunks:
             sequence, count = self.sequences[chunk.request_id], len(chunk.token_ids)
@@ -117,13 +149,14 @@ class Scheduler:
             self.block_manager.mark_computed(sequence, count)
             sequence.max_computed = max(sequence.max_computed, sequence.computed)
             self.computed_tokens[sequence.tier] += count
+            self._shares[sequence.tier].charge(sequence, count)
             if sequence.tiles:
                 sequence.encoded_tiles.update(sequence.tiles_in(chunk.start, chunk.stop))
             if chunk.sampling:
                 sampled.append(sequence)
         for sequence in sampled:
             sequence.tokens.append(PLACEHOLDER)
-            if len(sequence.tokens) >= sequence.max_length:
+            if sequence.is_full:
                 self._dequeue(sequence)
 
     def update_from_output(
@@ -132,42 +165,73 @@ class Scheduler:
         sequences = self.sequences
         # The cost model knows nothing of the vision encoder, which a prefill with images may have run.
         prefills = (sequences[chunk.request_id] for chunk in output.chunks if len(chunk.token_ids) > 1)
-        if device_s is not None and not any(sequence.tiles for sequence in prefills):
+        if device_s is not None and output.num_tokens and not any(sequence.tiles for sequence in prefills):
             self.cost_model.observe(output.shape, device_s)
 
         tokens: list[TokenOutput] = []
         ended: list[Ending] = []
-        sampled = [sequences[chunk.request_id] for chunk in output.chunks if chunk.sampling]
-        for sequence, sample in zip(sampled, result.samples, strict=True):
-            sequence.tokens[-1] = sample.token_id
-            full, stopped = len(sequence.tokens) >= sequence.max_length, sample.token_id in sequence.stop_token_ids
-            reason: FinishReason | None = "stop" if stopped else "length" if full else None
-            if reason:
-                del sequences[sequence.id]
-            if stopped and not full:  # `advance` has already dequeued a sequence that is full.
-                self._dequeue(sequence)
-            if reason and (failure := result.grammar_failures.get(sequence.id)):
-                ended.append((sequence.id, failure))
+        for chunk, sample in zip((each for each in output.chunks if each.sampling), result.samples, strict=True):
+            sequence = sequences[chunk.request_id]
+            if sample is None:
+                self._deferred[sequence] = Chunk(sequence.id, chunk.stop, [], [], chunk.sampling)
+            elif isinstance(sample, Failure):
+                self.abort_request(sequence.id)
+                ended.append((sequence.id, sample))
             else:
+                sequence.tokens[-1] = sample.token_id
+                stopped = sample.token_id in sequence.stop_token_ids
+                reason: FinishReason | None = "stop" if stopped else "length" if sequence.is_full else None
+                if reason:
+                    self.abort_request(sequence.id)
                 tokens.append(TokenOutput(sequence.id, sample, reason, sequence.cached_tokens))
         return tokens, ended
 
     def handle_oom(self, output: SchedulerOutput) -> int | None:
-        """Halve the token budget. If not even one token fitted, its sequence goes to the back of its list."""
+        """The step's prefills each run alone next, which finds one that can never fit.
+
+        A sequence of which not even one token fitted goes to the back, so that it holds up no other.
+        """
         self._drop_suspended()
-        self._token_budget, self._steps_since_oom = max(output.num_tokens // 2, 1), 0
-        if output.num_tokens > 1:
+        if output.sync_shape.tokens and output.shape != output.sync_shape:
+            self._piggyback_from = self._sync_steps + _ALONE_AFTER_OOM
             return None
-        self._dequeue(sequence := self.sequences[output.chunks[0].request_id])
-        self._enqueue(sequence)
-        return sequence.id
+        budget = self._budgets[output.kind is StepKind.SYNC]
+        sequences = [self.sequences[chunk.request_id] for chunk in output.chunks]
+        if output.num_tokens > 1 and sequences[0] in self._suspects:
+            self._suspects[sequences[0]] = own_budget = TokenBudget(budget.tokens)
+            own_budget.halve(output.num_tokens)
+            return None
+        if output.num_tokens > 1:
+            budget.halve(output.num_tokens)
+            prefills = [each for each in sequences if each.computed < each.prompt_length]
+            self._suspects |= dict.fromkeys(prefills or (sequences if len(sequences) <= _MOST_SUSPECTS else ()))
+            return None
+        budget.reset()
+        if output.num_tokens:
+            self._dequeue(sequences[0])
+            self._enqueue(sequences[0])
+        return sequences[0].id
+
+    def only_batch_items(self, output: SchedulerOutput) -> bool:
+        return all(self.sequences[chunk.request_id].tier is Tier.BATCH for chunk in output.chunks)
 
     def queued_share(self, output: SchedulerOutput) -> float:
         if output.shape == output.sync_shape:
             return 0.0
         return max(0, 1 - self.cost_model.predict_s(output.sync_shape) / self.cost_model.predict_s(output.shape))
 
+    def _has_work(self, *, sync: bool) -> bool:
+        sequences = self.sync if sync else self.queued
+        return any(each not in self._deferred for each in sequences) or bool(self._ready_to_sample(sync=sync))
+
+    def _runs_alone(self, sequence: Sequence) -> bool:
+        return sequence.alone or sequence in self._suspects
+
+    def _ready_to_sample(self, *, sync: bool) -> list[Chunk]:
+        return [chunk for each, chunk in self._deferred.items() if each.sync is sync and self._has_mask(each.id)]
+
     def _enqueue(self, sequence: Sequence) -> None:
+        self._shares[sequence.tier].add(sequence)
         if sequence.tier is Tier.FLEX:
             self.queued.insert(sum(other.tier is Tier.FLEX for other in self.queued), sequence)
         else:
@@ -176,6 +240,8 @@ class Scheduler:
     def _dequeue(self, sequence: Sequence) -> None:
         self._preempt(sequence)
         (self.sync if sequence.sync else self.queued).remove(sequence)
+        self._shares[sequence.tier].remove(sequence)
+        self._suspects.pop(sequence, None)
 
     def _output(self, kind: StepKind, batch: _Batch, sync_shape: BatchShape) -> SchedulerOutput | None:
         if not batch.counts:
@@ -187,9 +253,10 @@ class Scheduler:
     @property
     def _reserved(self) -> Sequence | None:
         """While the queue is starved, its oldest batch item, or else flex call, outranks sync work for KV blocks."""
-        if not (self.queued and self.policy.queue_is_starved):
+        if not self.policy.queue_is_starved:
             return None
-        return next((sequence for sequence in self.queued if sequence.tier is Tier.BATCH), self.queued[0])
+        ready = [sequence for sequence in self.queued if sequence not in self._deferred]
+        return next((sequence for sequence in ready if sequence.tier is Tier.BATCH), ready[0] if ready else None)
 
     def _fill_min_share(self, batch: _Batch) -> None:
         reserved = self._reserved
@@ -197,32 +264,56 @@ class Scheduler:
         self._drop_suspended()
         limit_s = _MIN_SHARE_STEP * self.cost_model.predict_s(BatchShape(tokens=1, sampled=1))
         self._add(batch, reserved, limit_s, at_least=1)
-        self._fill(batch, [other for other in self.queued if other is not reserved], limit_s)
+        if not self._runs_alone(reserved):
+            self._fill(batch, [other for other in self.queued if other is not reserved], limit_s)
 
     def _piggyback(self, batch: _Batch) -> None:
         """Add queued tokens to a sync step, for as long as they lengthen it by no more than `slack`."""
         self._sync_steps += 1
-        if (slack := self.policy.controls.slack) and self._sync_steps % _ALONE_EVERY:
+        slack = self.policy.controls.slack
+        if slack and self._sync_steps % _ALONE_EVERY and self._sync_steps >= self._piggyback_from:
             idle = [sequence for sequence in self.queued if sequence not in self._suspended_batch.counts]
             self._fill(batch, idle, self.cost_model.predict_s(batch.shape) * (1 + slack))
 
+    def _fill_step(self, batch: _Batch, sequences: list[Sequence]) -> None:
+        """Fill an empty step. Sequences that must run alone take turns with the rest."""
+        loners = [each for each in sequences if self._runs_alone(each) and each not in self._deferred]
+        if loners and self._loner_ran_last[loners[0].sync]:
+            self._fill(batch, sequences, math.inf)
+        for sequence in loners:
+            if not batch.counts and (sequence in self.running or self._has_slot(sequence)):
+                self._add(batch, sequence, math.inf)
+        if not batch.counts:
+            self._fill(batch, sequences, math.inf)
+
     def _fill(self, batch: _Batch, sequences: list[Sequence], limit_s: float) -> None:
-        """Add decodes, then prefill chunks, oldest first, while the step's predicted time stays within `limit_s`."""
-        decodes = [sequence for sequence in sequences if sequence.pending == 1 and sequence in self.running]
-        prefills = [sequence for sequence in sequences if sequence.pending > 1 or sequence not in self.running]
+        """Add decodes, then prefill chunks, while the step's predicted time stays within `limit_s`.
+
+        Prefills go in the order of their tiers, then of the least served account, then of their age.
+        """
+        ready = [each for each in sequences if not (self._runs_alone(each) or each in self._deferred)]
+        decodes = [sequence for sequence in ready if sequence.pending == 1 and sequence in self.running]
+        prefills = [sequence for sequence in ready if sequence.pending > 1 or sequence not in self.running]
         for sequence in decodes:
             if sequence in self.running and not self._add(batch, sequence, limit_s) and limit_s < math.inf:
                 break
-        admitting = True  # No sequence overtakes one that waits for room, or that one might wait for ever.
-        without_slots: set[Tier] = set()  # But a tier that has filled its own slots holds up no other tier.
+        if any(share.contended for share in self._shares.values()):
+            prefills.sort(key=lambda each: (each.tier is Tier.BATCH, self._shares[each.tier].served(each)))
+        # No sequence overtakes one of its account that waits for room, or that one might wait for ever. Nor does one
+        # of another account, if the account that waits has nothing running.
+        waiting: set[bytes] = set()
+        admitting = True
+        without_slots: set[tuple[Tier, bytes]] = set()
         for sequence in prefills:
             if sequence not in self.running:
-                if not admitting or sequence.tier in without_slots:
+                if not admitting or sequence.account in waiting or (sequence.tier, sequence.account) in without_slots:
                     continue
                 if not self._has_slot(sequence):
-                    without_slots.add(sequence.tier)
+                    without_slots.add((sequence.tier, sequence.account))
                     continue
-            admitting &= self._add(batch, sequence, limit_s)
+            if not self._add(batch, sequence, limit_s):
+                waiting.add(sequence.account)
+                admitting &= any(other.account == sequence.account for other in self.running)
 
     def _add(self, batch: _Batch, sequence: Sequence, limit_s: float, at_least: int = 0) -> bool:
         """Add as many of a sequence's tokens as time and KV blocks allow. Returns False if either is lacking."""
@@ -247,7 +338,8 @@ class Scheduler:
 
     def _tokens_that_fit(self, batch: _Batch, sequence: Sequence, most: int, limit_s: float) -> int:
         """How many of the sequence's next `most` tokens fit in the token budget and in the time limit."""
-        counts = range(1, min(most, self._token_budget - batch.shape.tokens) + 1)
+        budget = self._suspects.get(sequence) or self._budgets[sequence.sync]
+        counts = range(1, min(most, budget.tokens - batch.shape.tokens) + 1)
         if limit_s == math.inf:
             return len(counts)
         if sequence.tiles:  # Running the vision encoder on a tile takes longer than any limit allows.
@@ -260,29 +352,43 @@ class Scheduler:
 
     def _has_slot(self, sequence: Sequence) -> bool:
         """Each tier has its own slots, so sync work never has to preempt queued work for one."""
-        return sequence is self._reserved or sum(other.tier is sequence.tier for other in self.running) < self.slots
+        running = [other for other in self.running if other.tier is sequence.tier]
+        return sequence is self._reserved or self._shares[sequence.tier].has_slot(sequence, running, self.slots)
 
     def _make_room(self, batch: _Batch, sequence: Sequence, count: int) -> bool:
-        """Free blocks for `count` tokens: first from queued work, then protected prefixes, last younger sync work."""
+        """Free blocks for `count` tokens: first from queued work, then protected prefixes, last other sync work."""
         needed = self.block_manager.blocks_needed(sequence, count)
         while needed > self.block_manager.num_unprotected:
-            victims, reserved = self._victims(batch, sequence), self._reserved
+            victims, reserved = self._victims(batch, sequence, needed), self._reserved
             if victims and not victims[-1].sync:
                 self._preempt(victims[-1])
                 continue
             alone = not self.sync and self.running <= {sequence}  # It could never finish without protected blocks.
             if (sequence.sync or sequence is reserved or alone) and needed <= self.block_manager.num_free:
                 return True
-            if not victims or (sequence not in self.running and sequence is not reserved):
+            if not victims:
                 return False
             self._preempt(victims[-1])
         return True
 
-    def _victims(self, batch: _Batch, sequence: Sequence) -> list[Sequence]:
-        """The running sequences that `sequence` outranks and this step does not use, the lowest priority last."""
+    def _victims(self, batch: _Batch, sequence: Sequence, needed: int) -> list[Sequence]:
+        """The running sequences that `sequence` outranks and this step does not use, the lowest priority last.
+
+        Within a tier, the older outranks the younger, unless one's account holds more blocks than the other's. A sync
+        sequence that has not started does not stop a live stream for being older.
+        """
         reserved = self._reserved
         ranked = [other for other in self.sync + self.queued if other is not reserved]
         below = ranked if sequence is reserved else ranked[ranked.index(sequence) + 1 :]
+        if sequence.sync and sequence not in self.running:
+            below = [other for other in below if not other.sync]
+        if sequence is not reserved and self._shares[sequence.tier].contended:
+            peers = [other for other in ranked if other.tier is sequence.tier and other in self.running]
+            held, others = blocks_by_account(peers), [each for each in peers if each.account != sequence.account]
+            richer = [other for other in others if holds_more(other, sequence, held, needed)]
+            skipped = {*richer, *(other for other in others if holds_more(sequence, other, held))}
+            below = [other for other in below if other not in skipped] + richer
+            below.sort(key=lambda other: other.tier is not sequence.tier)
         return [other for other in below if other in self.running and other not in batch.counts]
 
     def _preempt(self, sequence: Sequence) -> None:

@@ -12,6 +12,8 @@ from slackwater.engine.scheduling.output import PLACEHOLDER, Chunk, SamplingMeta
 class Sequence:
     def __init__(self, request: GenerationRequest) -> None:
         self.id = request.id
+        self.account = request.cache_salt
+        self.alone = request.alone
         self.tier = request.tier
         self.sync = request.tier is Tier.SYNC
         self.tokens = list(request.prompt_token_ids)
@@ -31,13 +33,10 @@ class Sequence:
         """How many tokens of the prompt came from the prefix cache."""
         self.block_table: list[int] = []
 
-        self._cache_salt = request.cache_salt
         self._hashes: list[bytes] = []
         self._sampling, self._seed = (sampling := request.sampling), request.seed
         self._needs_prompt = sampling.repetition_penalty != 1
-        self._needs_output = bool(
-            self._needs_prompt or sampling.presence_penalty or sampling.frequency_penalty or request.grammar
-        )
+        self._needs_output = bool(self._needs_prompt or sampling.presence_penalty or sampling.frequency_penalty)
 
     @property
     def pending(self) -> int:
@@ -48,6 +47,10 @@ class Sequence:
     def known(self) -> int:
         """How many tokens there are, not counting a `PLACEHOLDER`."""
         return len(self.tokens) - (self.tokens[-1] == PLACEHOLDER)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.tokens) >= self.max_length
 
     def next_chunk(self, count: int) -> Chunk:
         """The next `count` tokens to compute, copied so that the chunk stays as it is when the sequence moves on."""
@@ -70,7 +73,7 @@ class Sequence:
         """Names a full block by every token and image up to its end. Being SHA-256, it needs no check of the tokens."""
         while len(self._hashes) <= index:
             start = len(self._hashes) * BLOCK_TOKENS
-            parent = self._hashes[-1] if self._hashes else hashlib.sha256(self._cache_salt).digest()
+            parent = self._hashes[-1] if self._hashes else hashlib.sha256(self.account).digest()
             block = array("i", self.tokens[start : start + BLOCK_TOKENS])
             images = b"".join(tile.digest for tile in self.tiles_in(start, start + BLOCK_TOKENS))
             self._hashes.append(hashlib.sha256(parent + block.tobytes() + images).digest())

@@ -7,6 +7,7 @@ import pytest
 
 from slackwater.core.models import Capabilities, ModelInfo
 from tests.support.images import image_file, image_part
+from tests.support.schemas import doubling
 
 WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
 CALLS = "".join(
@@ -105,7 +106,7 @@ def test_an_image_keeps_its_place_and_needs_a_vision_model(site):
 @pytest.mark.parametrize(
     ("image", "reason"),
     [
-        (lambda: b"not a picture", "not an image"),
+        (lambda: b"not an image file", "not an image"),
         (lambda: image_file(format="BMP"), "PNG, JPEG"),
         (lambda: image_file(size=(8000, 7000), format="JPEG"), "pixels"),
         (lambda: image_file(size=(70_000, 1)), "on a side"),
@@ -120,13 +121,13 @@ def test_an_image_that_cannot_be_used_is_refused_by_its_cause(site, image, reaso
 
 def test_remote_images_meet_the_address_guard_at_submit(start):
     site = start(image_urls="remote")
-    site.store.catalogue.register(ModelInfo("eyes", 99, Capabilities(vision=True)))
+    site.store.catalogue.register(ModelInfo("vlm", 99, Capabilities(vision=True)))
 
     def ask(url):
-        return site.run({"messages": says([image_part(url)])}, "?queueRequest=true", "eyes")
+        return site.run({"messages": says([image_part(url)])}, "?queueRequest=true", "vlm")
 
     assert "public address" in ask("http://127.0.0.1:1/a.png").text
-    assert ask("https://pictures.invalid/a.png").status_code == 202
+    assert ask("https://images.invalid/a.png").status_code == 202
 
 
 @pytest.mark.parametrize("encoding", ["float", "base64", openai.omit])
@@ -174,3 +175,9 @@ def test_both_listings_state_what_a_model_can_do(site):
     )
     (found,) = site.http.get(f"{site.ai}/models/search", params={"task": "Text Classification"}).json()["result"]
     assert found["name"] == "ranker" and {"property_id": "rerank", "value": "true"} in found["properties"]
+
+
+@pytest.mark.parametrize("query", ["", "?queueRequest=true"])
+def test_a_small_schema_that_needs_gigabytes_gets_a_400_that_names_the_limit(shared, query):
+    answer = shared.run({"prompt": "a", "response_format": {"type": "json_schema", "json_schema": doubling()}}, query)
+    assert answer.status_code == 400 and "limit of 2 s of CPU time or 128 MB" in answer.text

@@ -12,6 +12,7 @@ from slackwater.engine.execution.forward_pass import ForwardPass
 from slackwater.engine.execution.uniproc_executor import UniProcExecutor
 from slackwater.engine.inputs import GenerationRequest
 from slackwater.engine.loop import EngineCore
+from slackwater.engine.messages import LiveWork
 from slackwater.engine.outputs import ModelRunnerOutput, Sample
 from slackwater.engine.scheduling.block_manager import BlockManager
 from slackwater.engine.scheduling.cost_model import CostModel
@@ -85,7 +86,7 @@ class EchoRunner:
             assert all(len(seen) == 1 for seen in contexts.values()), "the layers read different tokens"
             sampled = [chunk.request_id for chunk in chunks if chunk.sampling]
             self._last_sampled = {id: next_token(*contexts[id]) for id in sampled}
-            return ModelRunnerOutput([Sample(token_id) for token_id in self._last_sampled.values()], {})
+            return ModelRunnerOutput([Sample(token_id) for token_id in self._last_sampled.values()])
 
         return ForwardPass([partial(run_layer, layer) for layer in range(self.LAYERS)], result)
 
@@ -128,7 +129,8 @@ class Rig:
     def __init__(self, runner=None, *, late=False, blocks=64, slots=4, largest=64, scheduler=None, **options):
         self.runner = runner or EchoRunner()
         self.executor = LateExecutor(self.runner) if late else self.runner.local_executor()
-        self.scheduler = scheduler or Scheduler(BlockManager(blocks), cost_model(largest), slots)
+        masks = [options["grammars"].has_mask] if "grammars" in options else []
+        self.scheduler = scheduler or Scheduler(BlockManager(blocks), cost_model(largest), slots, *masks)
         with tempfile.TemporaryDirectory() as folder:
             self.shared_state = SharedDeviceState(options.pop("shared_state_dir", Path(folder)), Device("cpu"))
         self.engine = EngineCore(self.scheduler, self.executor, self, self.shared_state, **options)
@@ -137,6 +139,7 @@ class Rig:
         self.finished = {}
         self.ended = {}
         self.refused = []
+        self.live_work = False
         self._outbox = []
 
     def post(self, *commands, after_polls=0):
@@ -149,6 +152,9 @@ class Rig:
         return arrived
 
     def send(self, output):
+        if isinstance(output, LiveWork):
+            self.live_work = output.running
+            return
         self.refused += output.refused
         self.ended.update(output.ended)
         for token in output.tokens:
@@ -164,6 +170,7 @@ class Rig:
     def drain(self, limit=20_000):
         for _ in range(limit):
             self.step()
-            if not (self._outbox or self.engine._inbox or self.scheduler.has_sync or self.scheduler.has_queued):
+            unfinished = getattr(self.scheduler, "sequences", self.scheduler.has_sync or self.scheduler.has_queued)
+            if not (self._outbox or self.engine._inbox or unfinished):
                 return
         raise AssertionError("some request never finished")

@@ -7,8 +7,8 @@ import pytest
 from slackwater.core.errors import Failure, Kind
 from slackwater.core.requests import Tier
 from slackwater.engine.execution.forward_pass import ForwardPass, fuse
-from slackwater.engine.execution.request_state import RequestState
 from slackwater.engine.inputs import Abort
+from slackwater.engine.outputs import ModelRunnerOutput
 from tests.engine.harness import EchoRunner, Rig, expected_answer, request
 
 
@@ -59,12 +59,12 @@ def test_the_executor_forgets_a_request_however_it_ends(late, end):
         def prepare_step(self, output, states):
             assert 0 in states
             forward = super().prepare_step(output, states)
-            failures = {0: failure} if end == "grammar failure" else {}
-            return ForwardPass(forward.segments, lambda: forward.result()._replace(grammar_failures=failures))
+            fails = end == "grammar failure" and output.chunks[0].start
+            return ForwardPass(forward.segments, (lambda: ModelRunnerOutput([failure])) if fails else forward.result)
 
-    rig, one = Rig(Failing(), late=late, prepare=lambda _: RequestState()), request(0, range(5), 4, Tier.SYNC)
+    rig, one = Rig(Failing(), late=late), request(0, range(5), 4, Tier.SYNC)
     one.grammar = "start: /.*/"
-    if end in ("stop", "grammar failure"):
+    if end == "stop":
         one.stop_token_ids = frozenset(expected_answer(range(5), 2)[1:])
     rig.post(one)
     while not rig.tokens[0]:

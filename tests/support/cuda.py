@@ -42,7 +42,7 @@ class Graph(TorchDispatchMode):
 
 
 class Event:
-    def __init__(self, enable_timing):
+    def __init__(self, enable_timing=False):
         self.at, self.awaited = None, False
 
     def record(self):
@@ -50,6 +50,9 @@ class Event:
 
     def synchronize(self):
         self.awaited = True
+
+    def query(self):
+        return True
 
     def elapsed_time(self, end):
         assert end.awaited, "the device may not have reached this event"

@@ -112,7 +112,9 @@ class ScriptedBackend:
     def kill(self) -> None:
         self._dead = True
 
-    async def generate(self, request: GenerateRequest, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+    async def generate(
+        self, request: GenerateRequest, tier: Tier, account: str, *, alone: bool = False
+    ) -> AsyncGenerator[Delta, None]:
         self.seen.append((request, tier, account))
         if isinstance(request, EncodeRequest):
             await self._compute(request.texts[0], tier)

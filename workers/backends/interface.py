@@ -27,6 +27,8 @@ class BackendStatus:
     kv_in_use: int | None = None
     usage: Usage = field(default_factory=Usage)
     """The total usage of the requests that the backend has finished."""
+    live_work: bool = False
+    """The engine is working on a sync or flex request, or was when it died. No batch item is then to blame."""
     unreachable: bool = False
     """An attached server does not answer. Its items wait in this worker, which claims no more."""
     refusing: bool = False
@@ -39,8 +41,12 @@ class Backend(Protocol):
     slots: int
     """How many sequences of each tier can run at once. Further requests wait inside the backend."""
 
-    def generate(self, request: Request, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+    def generate(
+        self, request: Request, tier: Tier, account: str, *, alone: bool = False
+    ) -> AsyncGenerator[Delta, None]:
         """Answer one request, of either kind. Closing the generator, or cancelling its reader, frees the slot.
+
+        With `alone`, a backend that controls its steps gives the request steps of its own.
 
         Raises `RequestError`: before the first delta for a request that can never run, and with
         `Kind.ENGINE_DIED` at any point if the engine dies.

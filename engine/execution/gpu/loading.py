@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -25,6 +25,9 @@ from slackwater.kernels.gpu import check
 from slackwater.kernels.gpu.backend import TritonKernels
 from slackwater.kernels.reference import ReferenceKernels
 
+if TYPE_CHECKING:  # A host that only runs the GPU report need not have Pillow.
+    from slackwater.engine.execution.vision_encoder import VisionEncoder
+
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -41,6 +44,7 @@ def start_runner(
     cuda: Any,
     buckets: Sequence[int] = BUCKETS,
     max_step_tokens: int = MAX_STEP_TOKENS["cuda"],
+    vision_encoder: "VisionEncoder | None" = None,
 ) -> ModelRunner:
     name, model_config = config.checkpoint.name, config.checkpoint.config
     triton = TritonKernels(reference.device, reference.dtype, model_config.heads)
@@ -56,7 +60,7 @@ def start_runner(
             if fast
             else ModelRunner(model, reference, blocks, device)
         )
-        runner.max_step_tokens = max_step_tokens
+        runner.max_step_tokens, runner.vision_encoder = max_step_tokens, vision_encoder
         return runner
 
     # Twice the peak, because the graphs keep their activations apart from those of other steps.
@@ -66,6 +70,7 @@ def start_runner(
     kv_bytes = gpu_kv_bytes(free_bytes, total_bytes, model_config.weight_bytes, config.memory_share, working_bytes)
     block_bytes = model_config.block_bytes(reference.kv_itemsize)
     runner = runner_with(blocks_in(name, (config.kv_cache_mb or 0) << 20 or kv_bytes, block_bytes, free_bytes))
+    runner.working_bytes = working_bytes // 2
     if isinstance(runner, GpuModelRunner) and config.gpu_kernels == "graphs":
 
         def capture() -> list[str]:
@@ -118,10 +123,15 @@ def _run(forward: ForwardPass[T]) -> T:
 
 
 def _peak_bytes(runner: ModelRunner, slots: int, cuda: Any) -> int:
-    """The memory that the largest step takes, with every slot of every tier sampled in the costliest way."""
+    """The memory that the largest step takes, with every slot of every tier sampled in the costliest way.
+
+    A vision encoder runs a tile at a time, before a step's layers, so the larger of the two peaks counts.
+    """
     costliest, tokens = Sampling(top_p=0.5, repetition_penalty=1.1, logprobs=1), runner.max_step_tokens
     output = dummy_batch(runner.blocks, 0, tokens, min(tokens, 3 * slots), costliest)
     cuda.reset_peak_memory_stats()
     before = cuda.memory_allocated()
     run_to_end(runner.local_executor().submit(output))
+    if runner.vision_encoder:
+        fuse(*runner.vision_encoder.segments(runner.vision_encoder.dummy_tile()))()
     return int(cuda.max_memory_allocated() - before)

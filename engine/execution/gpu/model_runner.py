@@ -1,22 +1,28 @@
 """The model runner for a GPU: its segments only launch work, and it samples on the device."""
 
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from slackwater.core.errors import Failure
 from slackwater.core.models import Device
 from slackwater.engine.execution.executor import Executor
 from slackwater.engine.execution.forward_pass import ForwardPass, fuse
 from slackwater.engine.execution.gpu.executor import CudaExecutor
 from slackwater.engine.execution.gpu.graphs import Graphs
 from slackwater.engine.execution.gpu.sampler import start_sampling
+from slackwater.engine.execution.grammar import GrammarMatcher
 from slackwater.engine.execution.model_runner import ModelRunner, StepInput
 from slackwater.engine.execution.request_state import RequestState
 from slackwater.engine.models.interface import ForwardBatch, Model
 from slackwater.engine.outputs import ModelRunnerOutput, Sample
 from slackwater.engine.scheduling.output import SchedulerOutput
 from slackwater.kernels.gpu.backend import TritonKernels
+
+_MASK_POLL_S = 50e-6
 
 
 class GpuModelRunner(ModelRunner):
@@ -39,18 +45,42 @@ class GpuModelRunner(ModelRunner):
     ) -> ForwardPass[ModelRunnerOutput]:
         """The last segment also launches the sampler, so no other step can overwrite the logits first."""
         step = StepInput(list(output.chunks), states)
-        forward = self.forward_on_device(step)
+        stacked = ForwardPass([lambda: None], lambda: torch.stack(step.logits_kept()))
+        forward = self.forward_on_device(step) if output.num_tokens else stacked
         read_samples: Callable[[], list[Sample]] = list
+        unsampled: dict[int, Failure | None] = {}  # by row: a grammar that has failed, or a mask that is late
 
         def launch_sampler() -> None:
             nonlocal read_samples
-            sampled = [(chunk.request_id, chunk.sampling) for chunk in step.chunks if chunk.sampling]
-            masks = {row: mask for row, each in enumerate(sampled) if (mask := step.bitmask(*each)) is not None}
-            if sampled:
-                read_samples = start_sampling(forward.result()[: len(sampled)], [each for _, each in sampled], masks)
+            if not (sampled := [(chunk.request_id, chunk.sampling) for chunk in step.chunks if chunk.sampling]):
+                return
+            logits, masks = forward.result()[: len(sampled)], {}
+            matchers = {row: matcher for row, each in enumerate(sampled) if (matcher := step.matcher(each[0]))}
+            self._await_masks(list(matchers.values()))
+            for row, matcher in matchers.items():
+                if isinstance(matcher.mask, bytes):
+                    masks[row] = matcher.mask
+                else:
+                    unsampled[row] = matcher.mask
+                    states[matcher.request_id].deferred_logits = logits[row].clone()
+            read_samples = start_sampling(logits, [each for _, each in sampled], masks)
+
+        def result() -> ModelRunnerOutput:
+            return self.finish(step, [unsampled.get(row, sample) for row, sample in enumerate(read_samples())])
 
         segments = [*forward.segments[:-1], fuse(forward.segments[-1], launch_sampler)]
-        return ForwardPass(segments, lambda: self.finish(step, read_samples()), forward.overwritten)
+        return ForwardPass(segments, result, forward.overwritten)
+
+    def _await_masks(self, matchers: list[GrammarMatcher]) -> None:
+        """Wait for grammar masks only while the device is still busy with the forward pass, when waiting is free."""
+        if not any(matcher.mask is None for matcher in matchers):
+            return
+        (forward_done := self._cuda.Event()).record()
+        while True:
+            matchers[0].pool.poll()
+            if forward_done.query() or all(matcher.mask is not None for matcher in matchers):
+                return
+            time.sleep(_MASK_POLL_S)
 
     def forward_on_device(self, step: StepInput) -> ForwardPass[Tensor]:
         """Stages all of the inputs now but the token ids, which the first segment adds. Logits may have extra rows."""

@@ -66,7 +66,8 @@ def _adjusted(logits: Tensor, sequences: list[SamplingMetadata], bitmasks: dict[
         at, amounts = (_upload(np.concatenate(parts), logits) for parts in zip(*shifted, strict=True))
         cells.index_add_(0, at, amounts.float())
     if bitmasks:
-        rows, packed = _upload(list(bitmasks), logits), _upload(list(bitmasks.values()), logits)
+        rows = _upload(list(bitmasks), logits)
+        packed = _upload([np.frombuffer(mask, np.uint8) for mask in bitmasks.values()], logits)
         bits = (packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1
         scores[rows] = scores[rows].masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
     return scores

@@ -131,7 +131,7 @@ def test_sampling_on_the_device_chooses_what_the_host_would():
     sequences = [sampling_metadata(range(9), [7, 7, 11], seed=seed, **rule) for seed in range(40) for rule in rules]
     logits = torch.randn(len(sequences), 50, generator=torch.Generator().manual_seed(0)) * 2
     logits[1, 4], logits[8, 6] = torch.inf, torch.nan
-    bitmasks = {row: np.full(7, 0b01010101, np.uint8) for row in range(0, len(sequences), 5)}
+    bitmasks = {row: bytes([0b01010101] * 7) for row in range(0, len(sequences), 5)}
     samples = start_sampling(logits.to(DEVICE), sequences, bitmasks)()
     for row, (ours, one) in enumerate(zip(samples, sequences, strict=True)):
         expected = sample(logits[row].numpy(), one, bitmasks.get(row))

@@ -1,7 +1,6 @@
 """Templates and grammars, on the real tokenizer with each family's markers and a template in its style."""
 
 import json
-import threading
 from dataclasses import replace
 from itertools import product
 
@@ -11,18 +10,16 @@ import pytest
 import transformers
 
 from slackwater.core.errors import RequestError
-from slackwater.core.requests import GenerateRequest, Tier, Tool, Tools
+from slackwater.core.requests import GenerateRequest, Tool, Tools
 from slackwater.core.results import Delta
 from slackwater.core.settings import FIRST_RUN_MODEL
-from slackwater.engine.execution.grammar import GrammarCompiler
-from slackwater.engine.execution.request_state import RequestState
 from slackwater.engine.execution.sampler import sample
-from slackwater.engine.frontend.schemas import json_rule, schema_problem
+from slackwater.engine.frontend.grammar_worker import GrammarWorker
+from slackwater.engine.frontend.schemas import json_rule
 from slackwater.engine.frontend.tokenizer import Tokenizer
 from slackwater.engine.frontend.tool_formats import ToolFormat
 from slackwater.engine.models.checkpoint import fetch
-from tests.engine.harness import Rig, request, sampling_metadata
-from tests.support.services import wait_for
+from tests.engine.harness import sampling_metadata
 
 CALL = {
     ToolFormat.HERMES: '<tool_call>\n{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}\n</tool_call>',
@@ -49,6 +46,10 @@ HISTORY = [
 ]
 
 
+def grammar_worker(checkpoint):
+    return GrammarWorker(checkpoint.folder / "tokenizer.json", checkpoint.vocab_size, checkpoint.eos_token_ids)
+
+
 @pytest.fixture(scope="module", params=ToolFormat, ids=lambda form: form.name)
 def model(request, tmp_path_factory):
     real, folder = fetch(FIRST_RUN_MODEL), tmp_path_factory.mktemp("model")
@@ -61,7 +62,7 @@ def model(request, tmp_path_factory):
     checkpoint = replace(
         real, folder=folder, reasoning=True, config=replace(real.config, vocab_size=len(tokenizer) + 9)
     )
-    return request.param, Tokenizer(checkpoint), GrammarCompiler(checkpoint), checkpoint.config.vocab_size
+    return request.param, Tokenizer(checkpoint), grammar_worker(checkpoint), checkpoint.config.vocab_size
 
 
 def test_the_format_is_found_and_a_history_of_parallel_calls_is_written_in_it(model):
@@ -75,12 +76,14 @@ def babble(model, asked, seed, thought=""):
     """What a model of random logits says under the request's grammar."""
     _, tokenizer, grammars, vocab_size = model
     prompt, random = tokenizer.prepare(asked, 999), np.random.default_rng(seed)
-    matcher, output = grammars.matcher(prompt.grammar), tokenizer._codec.encode(thought).ids
+    grammars.remove(0)
+    grammars.compile(prompt.grammar)
+    mask = grammars.mask(0, output := tokenizer._codec.encode(thought).ids)
     while not (output and output[-1] in tokenizer.eos_token_ids):
-        assert len(output) < 900
+        assert len(output) < 900 and isinstance(mask, bytes)
         logits = random.random(vocab_size, np.float32)
-        output.append(sample(logits, sampling_metadata(prompt.token_ids, output), matcher.bitmask(output)).token_id)
-    assert matcher.failure is None
+        output.append(sample(logits, sampling_metadata(prompt.token_ids, output), mask).token_id)
+        mask = grammars.mask(0, output[-1:])
     text = tokenizer.decode(output, markers=True)
     parser = tokenizer.chat_template.output_parser(asked, prompt.thinking)
     return parser.parse(Delta(0, text, finish_reason="stop")) if parser else Delta(0, text)
@@ -115,31 +118,10 @@ def test_a_template_that_knows_no_tools_is_given_them_and_their_history_as_text(
 
 def test_only_dates_that_exist_fit_the_date_formats():
     checkpoint = fetch(FIRST_RUN_MODEL)
-    grammars, encode = GrammarCompiler(checkpoint), Tokenizer(checkpoint)._codec.encode
+    grammars, encode = grammar_worker(checkpoint), Tokenizer(checkpoint)._codec.encode
     dates = {"2024-02-29": True, "2000-02-29": True, "0001-12-31": True, "2023-02-28": True, "2023-11-30": True}
     dates |= dict.fromkeys(["2023-02-29", "1900-02-29", "0000-01-01", "2023-04-31"], False)
     for (date, exists), (kind, rest) in product(dates.items(), [("date", ""), ("date-time", "T10:00:00Z")]):
-        matcher = grammars.matcher("start: " + json_rule({"type": "string", "format": kind}))
-        matcher.bitmask(encode(f'"{date}{rest}"').ids)
-        assert (matcher.failure is None) == exists, date
-
-
-def test_a_grammar_that_is_still_compiling_holds_up_nobody():
-    compiled = threading.Event()
-    rig, slow = Rig(prepare=lambda _: compiled.wait(30) and RequestState()), request(0, range(5), 3, Tier.SYNC)
-    slow.grammar = "start: 'a'"
-    rig.post(slow, request(1, range(5), 3))
-    rig.step(4)
-    assert list(rig.finished) == [1]
-    compiled.set()
-    wait_for(lambda: rig.step() or 0 in rig.finished)
-
-
-@pytest.mark.parametrize("link", [lambda to: to, lambda to: {"type": "array", "items": to}, lambda to: {"anyOf": [to]}])
-def test_a_chain_of_references_is_refused_before_it_can_overflow_the_stack(link):
-    def chain(length):
-        links = {str(n): link({"$ref": f"#/$defs/{n + 1}"}) for n in range(length)}
-        return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
-
-    problems = [schema_problem(chain(length)) for length in (100, 295, 395, 595, 5000)]
-    assert problems[0] == "" and "`$ref`" in problems[-1]
+        grammars.remove(0)
+        grammars.compile("start: " + json_rule({"type": "string", "format": kind}))
+        assert isinstance(grammars.mask(0, encode(f'"{date}{rest}"').ids), bytes) == exists, date

@@ -11,9 +11,8 @@ from slackwater.core.models import Controls
 from slackwater.core.requests import GenerateRequest, Image, Tier
 from slackwater.engine.config import EngineConfig
 from slackwater.engine.execution.loading import load_runner
-from slackwater.engine.execution.request_state import RequestState
 from slackwater.engine.frontend.tokenizer import Tokenizer
-from slackwater.engine.inputs import ImageInput
+from slackwater.engine.inputs import ImageFile, ImageInput
 from slackwater.engine.models.checkpoint import fetch
 from slackwater.engine.scheduling.sequence import Sequence
 from slackwater.protocol.common.images import size_of
@@ -44,7 +43,7 @@ def our_prompt(tokenizer, data, text=QUESTION):
 
 def image_request(id, prompt, new_tokens, tier=Tier.BATCH):
     one = request(id, prompt.token_ids, new_tokens, tier)
-    one.images, one.tiles = prompt.images, prompt.tiles
+    one.tiles = prompt.tiles
     return one
 
 
@@ -89,14 +88,17 @@ def test_greedy_text_matches_transformers_and_a_queued_image_is_preempted(coarse
     with torch.inference_mode():
         runner = load_runner(EngineConfig(coarse, tmp_path, "cpu", kv_cache_mb=32))
         queued = image_request(0, our_prompt(tokenizer, data), 4)
-        state = RequestState(tiles=runner.vision_encoder.preprocess(queued))
-        rig = Rig(runner, blocks=runner.blocks, largest=100, prepare=lambda _: state)
+        (path := tmp_path / "image").write_bytes(data)
+        queued.images = (ImageFile(path, size_of(data, ()), False),)
+        tiles = runner.vision_encoder.preprocess(queued)
+        assert runner.vision_encoder.dummy_tile().pixels.shape == tiles[0].pixels.shape
+        rig = Rig(runner, blocks=runner.blocks, largest=100, prepare=lambda _: tiles)
         rig.post(Controls(paused=True), queued)
         wait_for(lambda: rig.step() or rig.scheduler.queued)
         rig.post(Controls(slack=100))
         rig.post(request(1, range(9), 3, Tier.SYNC), after_polls=5)
         wait_for(lambda: rig.step() or 1 in rig.finished)
-        assert state.tiles[0].embeddings is None, "the sync request waited for the encoder, or carried it"
+        assert tiles[0].embeddings is None, "the sync request waited for the encoder, or carried it"
         rig.drain()
 
         model = transformers.Idefics3ForConditionalGeneration.from_pretrained(coarse.folder, dtype=torch.float32)

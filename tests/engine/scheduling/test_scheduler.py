@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from slackwater.core.models import BLOCK_TOKENS, Controls
 from slackwater.core.requests import Tier
+from slackwater.engine.execution.forward_pass import ForwardPass
 from slackwater.engine.inputs import Abort
 from slackwater.engine.outputs import ModelRunnerOutput, Sample
 from slackwater.engine.scheduling.block_manager import SESSION_S, BlockManager
@@ -195,7 +196,7 @@ class Clocked:
         scheduler.policy.record(output.kind, seconds, seconds * scheduler.queued_share(output), had_queued=had_queued)
         scheduler.advance(output)
         samples = [Sample(0) for chunk in output.chunks if chunk.sampling]
-        scheduler.update_from_output(output, ModelRunnerOutput(samples, {}), seconds)
+        scheduler.update_from_output(output, ModelRunnerOutput(samples), seconds)
         return output, seconds
 
     def drain(self):
@@ -247,8 +248,38 @@ def test_the_minimum_share_outlasts_short_pauses_and_the_gaps_between_items():
     assert queued_s / rig.now > 0.04
 
 
+class LateMasks(EchoRunner):
+    """Now and then a request's grammar mask is late, by up to three turns of the loop."""
+
+    def __init__(self):
+        super().__init__()
+        self.turn, self._deferred = 0, {}
+
+    def has_mask(self, id):
+        return self.turn >= self._deferred[id][0]
+
+    def prepare_step(self, output, states):
+        forward = super().prepare_step(output, states)
+
+        def result():
+            if not output.num_tokens:
+                self._last_sampled = {each.request_id: self._deferred.pop(each.request_id)[1] for each in output.chunks}
+                return ModelRunnerOutput([Sample(token_id) for token_id in self._last_sampled.values()])
+            samples = forward.result().samples
+            for row, chunk in enumerate(chunk for chunk in output.chunks if chunk.sampling):
+                if chunk.request_id % 2 and chunk.stop % 5 == 0:
+                    self._deferred[chunk.request_id] = (
+                        self.turn + chunk.stop % 4,
+                        self._last_sampled.pop(chunk.request_id),
+                    )
+                    samples[row] = None
+            return ModelRunnerOutput(samples)
+
+        return ForwardPass(forward.segments if output.num_tokens else [lambda: None], result)
+
+
 requests = st.tuples(
-    st.sampled_from([SYNC, Tier.BATCH, Tier.BATCH]),
+    st.sampled_from([SYNC, SYNC, Tier.FLEX, Tier.BATCH, Tier.BATCH, Tier.BATCH]),
     st.sampled_from([b"a", b"a", b"b"]),
     st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 13, 32, 64])), min_size=1, max_size=3),
     st.integers(1, 60),
@@ -267,11 +298,13 @@ events = st.tuples(requests | requests | controls | st.builds(Abort, st.integers
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.lists(events, min_size=5, max_size=30), st.integers(8, 20), st.integers(1, 5), st.sampled_from([8, 50, 200]))
 def test_any_traffic_finishes_correctly_with_sync_first_and_no_block_lost(late, events, blocks, slots, largest):
-    rig = Rig(late=late, blocks=blocks, slots=slots, largest=largest)
-    scheduler, schedule, sent, aborted = rig.scheduler, rig.scheduler.schedule, {}, set()
+    scheduler = Scheduler(BlockManager(blocks), cost_model(largest), slots, (runner := LateMasks()).has_mask)
+    rig = Rig(runner, late=late, scheduler=scheduler)
+    schedule, sent, aborted = scheduler.schedule, {}, set()
     manager, policy = scheduler.block_manager, scheduler.policy
 
     def checked_schedule(*args, **kwargs):
+        runner.turn += 1
         output = schedule(*args, **kwargs)
         users = Counter(block for one in scheduler.sync + scheduler.queued for block in one.block_table)
         assert users == {index: block.ref_count for index, block in enumerate(manager.blocks) if block.ref_count}
@@ -279,7 +312,8 @@ def test_any_traffic_finishes_correctly_with_sync_first_and_no_block_lost(late, 
         for chunk in output.chunks if output else ():
             assert all(users[block] == 1 for block in chunk.block_table[chunk.start // BLOCK_TOKENS :])
         assert output is None or output.num_tokens <= largest
-        if scheduler.sync and not policy._share.starved:
+        awaits_mask = any(one.sync for one in scheduler._deferred)
+        if scheduler.sync and not (policy._share.starved or awaits_mask):
             assert output.sync_shape.tokens, "a sync request waits while the device does something else"
             limit_s = scheduler.cost_model.predict_s(output.sync_shape) * (1 + policy.controls.slack)
             assert scheduler.cost_model.predict_s(output.shape) <= limit_s
@@ -292,7 +326,7 @@ def test_any_traffic_finishes_correctly_with_sync_first_and_no_block_lost(late, 
         elif not isinstance(event, Controls):
             tier, salt, parts, new_tokens = event
             sent[id] = [token for part in parts for token in prompt(*part)], new_tokens
-            event = request(id, *sent[id], tier, salt)
+            event = replace(request(id, *sent[id], tier, salt), alone=tier is Tier.BATCH and new_tokens % 7 == 0)
         rig.post(event, after_polls=after_polls)
         rig.step(steps)
     rig.post(Controls(), after_polls=5)

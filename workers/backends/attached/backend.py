@@ -90,7 +90,9 @@ class AttachedBackend:
             finally:
                 backend._watching.cancel()
 
-    async def generate(self, request: Request, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+    async def generate(
+        self, request: Request, tier: Tier, account: str, *, alone: bool = False
+    ) -> AsyncGenerator[Delta, None]:
         if isinstance(request, EncodeRequest) == (self.info.capabilities.task == "generate"):
             raise RequestError(Kind.INVALID_REQUEST, "The model's server does not support this type of request.")
         try:

@@ -1,5 +1,6 @@
 """The backend for a decoder on Slackwater's own engine: it tokenizes, calls the engine process, and detokenizes."""
 
+import asyncio
 import secrets
 import socket
 from collections.abc import AsyncGenerator
@@ -21,6 +22,7 @@ from slackwater.engine.outputs import Sample, TokenOutput
 from slackwater.protocol.common.images import size_of
 from slackwater.workers.backends.images import ImageFetcher
 from slackwater.workers.backends.native.engine_client import WRONG_TASK, EngineBackend, EngineClient
+from slackwater.workers.backends.native.image_files import ImageFiles, clean_folder
 
 
 class _Choice(NamedTuple):
@@ -35,6 +37,8 @@ class NativeBackend(EngineBackend):
         super().__init__(engine, replace(checkpoint.info, context_length=ready.context_length), ready, settings)
         self._tokenizer = tokenizer
         self._images = ImageFetcher(settings)
+        device_name = ready.device.uuid or ready.device.kind
+        self._image_dir = clean_folder(settings.data_dir / "devices", device_name, ready.engine_index)
 
     @classmethod
     async def connect(
@@ -54,11 +58,15 @@ class NativeBackend(EngineBackend):
         engine, ready, tokenizer = await EngineClient.open(sock, config, lambda: Tokenizer(checkpoint))
         return cls(engine, tokenizer, checkpoint, ready, settings)
 
-    async def generate(self, request: Request, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+    async def generate(
+        self, request: Request, tier: Tier, account: str, *, alone: bool = False
+    ) -> AsyncGenerator[Delta, None]:
         if not isinstance(request, GenerateRequest):
             raise RequestError.of(WRONG_TASK)
-        prompt = await self._prompt(request, tier)
+        prompt, images = await self._prompt(request, tier)
         choices = self._engine_requests(request, prompt, tier, account)
+        for each in choices:
+            each.images, each.alone = images.files if images else (), alone
         first_id, structured = choices[0].id, request.schema is not None
         unfinished = {each.id: self._choice(request, prompt) for each in choices}
         outputs = self._engine.start(tier, *choices)
@@ -93,16 +101,19 @@ class NativeBackend(EngineBackend):
         finally:
             for request_id in unfinished:
                 self._engine.abort(request_id)
+            if images:
+                asyncio.get_running_loop().run_in_executor(None, images.close)
 
-    async def _prompt(self, request: GenerateRequest, tier: Tier) -> Prompt:
+    async def _prompt(self, request: GenerateRequest, tier: Tier) -> tuple[Prompt, ImageFiles | None]:
         files = [await self._images.read(image, tier) for image in request.images]
 
-        def prepare() -> Prompt:
+        def prepare() -> tuple[Prompt, ImageFiles | None]:
             images = [
                 ImageInput(data, size_of(data, ("messages", image.message, "content")), image.low_detail)
                 for image, data in zip(request.images, files, strict=True)
             ]
-            return self._tokenizer.prepare(request, self.model.context_length, images)
+            prompt = self._tokenizer.prepare(request, self.model.context_length, images)
+            return prompt, ImageFiles(self._image_dir, images) if images else None
 
         extras = 1 << 20 if files or request.tools or request.schema else 20 * len(request.messages or ())
         return await self._tokenized(prepare, tier, request.characters + extras)
@@ -127,7 +138,6 @@ class NativeBackend(EngineBackend):
                 *shared,
                 seed + (n << 65),
                 grammar=prompt.grammar,
-                images=prompt.images,
                 tiles=prompt.tiles,
             )
             for n in range(sampling.n)

@@ -48,7 +48,9 @@ class EncoderBackend(EngineBackend):
         engine, ready, tokenizer = await EngineClient.open(sock, config, make_tokenizer)
         return cls(engine, tokenizer, checkpoint, ready, settings)
 
-    async def generate(self, request: Request, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+    async def generate(
+        self, request: Request, tier: Tier, account: str, *, alone: bool = False
+    ) -> AsyncGenerator[Delta, None]:
         if not isinstance(request, EncodeRequest) or (self._checkpoint.scores and request.query is None):
             raise RequestError.of(WRONG_TASK)
         size = request.characters + 20 * len(request.texts)

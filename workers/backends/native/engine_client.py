@@ -13,8 +13,9 @@ from slackwater.core.models import BLOCK_TOKENS, Controls, ModelInfo
 from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Delta, Usage
 from slackwater.core.settings import Settings
+from slackwater.engine.framing import FrameDecoder, frame
 from slackwater.engine.inputs import Abort, GenerationRequest, PoolingRequest
-from slackwater.engine.messages import EngineReady, FrameDecoder, frame
+from slackwater.engine.messages import EngineReady, LiveWork
 from slackwater.engine.outputs import EngineOutput, EngineStats
 from slackwater.engine.shared_state import SharedDeviceState
 from slackwater.protocol.common.errors import OR_QUEUE_IT
@@ -44,6 +45,7 @@ class EngineClient(asyncio.Protocol):
         self.readers: dict[int, tuple[Tier, asyncio.Queue[Any]]] = {}
         """The tier and the output queue of each request that the engine has yet to finish, by id."""
         self.stats = EngineStats()
+        self.live_work = False
         self._decoder = FrameDecoder()
 
     @classmethod
@@ -70,6 +72,9 @@ class EngineClient(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         for message in self._decoder.feed(data):
+            if isinstance(message, LiveWork):
+                self.live_work = message.running
+                continue
             if not isinstance(message, EngineOutput):
                 self.ready.set_result(message)
                 continue
@@ -118,7 +123,9 @@ class EngineBackend:
         self._usage = Usage()
         self._watching = asyncio.create_task(self._watch(settings.hang_s))
 
-    def generate(self, request: Request, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+    def generate(
+        self, request: Request, tier: Tier, account: str, *, alone: bool = False
+    ) -> AsyncGenerator[Delta, None]:
         raise NotImplementedError
 
     async def _tokenized(self, work: Callable[[], T], tier: Tier, characters: int) -> T:
@@ -146,6 +153,7 @@ class EngineBackend:
             kv_tokens=self.kv_tokens or None,
             kv_in_use=stats.blocks_in_use * BLOCK_TOKENS,
             usage=self._usage,
+            live_work=self._engine.live_work,
         )
 
     async def _watch(self, hang_s: float) -> None:

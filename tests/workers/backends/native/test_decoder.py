@@ -8,6 +8,7 @@ import sys
 from contextlib import aclosing
 
 import jsonschema
+import psutil
 import pytest
 
 from slackwater.core.errors import Kind, RequestError
@@ -16,6 +17,7 @@ from slackwater.core.results import Generation
 from slackwater.core.settings import FIRST_RUN_MODEL, Settings
 from slackwater.engine.models.checkpoint import fetch
 from slackwater.workers.backends.native.decoder import NativeBackend
+from tests.support.schemas import SLOW_PATTERN
 
 COUNTING = "1, 2, 3, 4, 5,"
 
@@ -128,6 +130,23 @@ def test_answers_keep_to_their_schemas_through_an_eviction(native):
         jsonschema.validate(json.loads(choice.text), schema)
 
 
+def test_a_slow_pattern_fails_by_its_limit_while_another_account_is_answered(native):
+    runner, backend, engine = native
+    before = psutil.Process(engine.pid).memory_info().rss
+
+    async def answer(account, **fields):
+        request = GenerateRequest(text=COUNTING, sampling=Sampling(max_tokens=3), **fields)
+        return [delta async for delta in backend.generate(request, Tier.SYNC, account)]
+
+    async def both():
+        slow = asyncio.create_task(answer("a", schema=SLOW_PATTERN))
+        return await answer("b", schema={"type": "boolean"}), *await asyncio.gather(slow, return_exceptions=True)
+
+    deltas, refusal = runner.run(both())
+    assert deltas[-1].finish_reason and "passed the limit" in str(refusal)
+    assert psutil.Process(engine.pid).memory_info().rss - before < 50 << 20
+
+
 def test_the_death_of_the_engine_reaches_every_reader(native, ask):
     """Last, since it ends the shared engine."""
     runner, backend, engine = native
@@ -136,4 +155,4 @@ def test_the_death_of_the_engine_reaches_every_reader(native, ask):
         with pytest.raises(RequestError) as death:
             ask(max_tokens=4000, ignore_eos=True)
         assert death.value.failure.kind is Kind.ENGINE_DIED
-    assert not backend.status().healthy
+    assert not backend.status().healthy and backend.status().live_work

@@ -1,0 +1,30 @@
+"""What runs in a grammar's sandbox: llguidance's matchers for one grammar."""
+
+from pathlib import Path
+
+from llguidance import LLMatcher, LLTokenizer
+
+from slackwater.engine.frontend.schemas import LIMITS, first_line
+
+
+class GrammarWorker:
+    _compiled: LLMatcher
+
+    def __init__(self, tokenizer_file: Path, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+        self._tokenizer = LLTokenizer(str(tokenizer_file), vocab_size, sorted(eos_token_ids) or None)
+        self._matchers: dict[int, LLMatcher] = {}
+
+    def compile(self, grammar: str) -> None:
+        self._compiled = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+
+    def mask(self, request_id: int, new_token_ids: list[int]) -> bytes | str:
+        """A bit for each token that may follow the request's output, or else why the grammar has failed."""
+        if request_id not in self._matchers:
+            self._matchers[request_id] = self._compiled.deep_copy()
+        matcher = self._matchers[request_id]
+        matcher.consume_tokens(new_token_ids)
+        mask = matcher.compute_bitmask()
+        return first_line(matcher.get_error())[:300] if matcher.is_error() else mask
+
+    def remove(self, request_id: int) -> None:
+        self._matchers.pop(request_id, None)

@@ -1,0 +1,169 @@
+"""Grammars in real sandboxes, through the loop and a real runner: what one does costs only its own request."""
+
+import json
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import jsonschema
+import psutil
+import pytest
+import torch
+
+from slackwater.core.models import Controls, Device
+from slackwater.core.requests import Tier
+from slackwater.core.settings import FIRST_RUN_MODEL
+from slackwater.engine.execution import grammar
+from slackwater.engine.execution.gpu.model_runner import GpuModelRunner
+from slackwater.engine.execution.grammar import GrammarPool
+from slackwater.engine.execution.model_runner import ModelRunner
+from slackwater.engine.frontend.grammar_worker import GrammarWorker
+from slackwater.engine.frontend.sandbox import ForkServer
+from slackwater.engine.frontend.schemas import json_rule
+from slackwater.engine.frontend.tokenizer import Tokenizer
+from slackwater.engine.inputs import Abort
+from slackwater.engine.models.checkpoint import fetch
+from slackwater.engine.models.loader import WeightLoader
+from slackwater.engine.models.registry import model_class
+from slackwater.kernels.gpu.backend import TritonKernels
+from slackwater.kernels.reference import ReferenceKernels
+from tests.engine.grammars import ScriptedGrammar
+from tests.engine.harness import Rig, request
+from tests.engine.tiny import TINY, save_tiny
+from tests.support.cuda import CUDA, DEVICE, ON_GPU, spare_the_interpreter
+from tests.support.schemas import SLOW_PATTERN, wide
+from tests.support.services import wait_for
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    small = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+    return fetch(save_tiny(tmp_path_factory.mktemp("model"), *TINY["mistral-window"][:2], small))
+
+
+def load(checkpoint, kernels):
+    return model_class(checkpoint.config.architecture)(checkpoint.config, WeightLoader(checkpoint.folder), kernels)
+
+
+@pytest.fixture
+def pool(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]), prepend=":")
+    monkeypatch.setattr(grammar, "MASK_CPU_S", 0.2)
+    monkeypatch.setattr(grammar, "COMPILE_CPU_S", 0.4)
+    with closing(GrammarPool(ForkServer(64 << 20, ScriptedGrammar))) as pool:
+        yield pool
+
+
+@pytest.fixture
+def rig(checkpoint, pool):
+    kernels = ReferenceKernels("cpu", torch.float32)
+    return Rig(ModelRunner(load(checkpoint, kernels), kernels, 64, Device("cpu")), slots=16, grammars=pool)
+
+
+def constrained(id, text, tier=Tier.BATCH, salt=b"a", new_tokens=5):
+    return replace(request(id, range(id, 20), new_tokens, tier, salt), grammar=text)
+
+
+def run_until(rig, *ids):
+    wait_for(lambda: rig.step(20) or {*ids} <= {*rig.finished, *rig.ended})
+
+
+def sandboxes(pool):
+    return psutil.Process(pool._server._process.pid).children()
+
+
+@pytest.mark.parametrize("position", [-1, 0, 2, 4], ids=["compiling", "first", "middle", "last"])
+@pytest.mark.parametrize("tier", [Tier.SYNC, Tier.BATCH])
+def test_a_late_mask_delays_only_its_own_request_and_nothing_is_computed_twice(rig, tmp_path, tier, position):
+    rig.post(constrained(0, f"wait 0 {position} {tmp_path / 'go'}", tier))
+    rig.post(constrained(1, "fine", Tier.SYNC, b"b"), request(2, range(9), 30))
+    run_until(rig, 1, 2)
+    wait_for(lambda: rig.step() or len(rig.tokens[0]) == max(position, 0))
+    assert rig.tokens[1] == [0, 1, 2, 3, 4] and 0 not in rig.finished
+    (tmp_path / "go").touch()
+    run_until(rig, 0)
+    assert rig.tokens[0] == [0, 1, 2, 3, 4]
+    assert rig.scheduler.computed_tokens.total() == (20 + 4) + (19 + 4) + (9 + 29)
+    assert not (rig.scheduler.sequences or rig.scheduler.blocks_in_use or rig.executor._states)
+
+
+def test_the_gpu_runner_defers_a_late_mask_too(checkpoint, pool, tmp_path, monkeypatch):
+    if not ON_GPU:
+        spare_the_interpreter(monkeypatch.setattr)
+    kernels = TritonKernels(DEVICE, torch.float16 if ON_GPU else torch.float32, checkpoint.config.heads)
+    rig = Rig(GpuModelRunner(load(checkpoint, kernels), kernels, 8, Device("cuda"), CUDA), blocks=8, grammars=pool)
+    late, failing = (
+        constrained(17, f"wait 17 1 {tmp_path / 'go'}", new_tokens=3),
+        constrained(18, "fail 18 1", salt=b"b"),
+    )
+    rig.post(late, failing, request(0, range(3), 3))
+    run_until(rig, 0, 18)
+    assert "scripted" in rig.ended[18].message and 17 not in rig.finished
+    (tmp_path / "go").touch()
+    run_until(rig, 17)
+    assert rig.tokens[17] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "sentence"), [("spin 1 2", "limit of"), ("grow 1 2 100", "limit of"), ("fail 1 2", "(scripted)")]
+)
+def test_a_request_that_passes_a_limit_fails_alone_among_those_with_its_grammar(rig, text, sentence):
+    rig.post(*(constrained(id, text) for id in range(3)))
+    run_until(rig, 0, 1, 2)
+    assert list(rig.ended) == [1] and sentence in rig.ended[1].message
+    assert rig.tokens[0] == rig.tokens[2] == [0, 1, 2, 3, 4]
+
+
+def test_a_grammar_that_never_compiles_fails_its_requests_and_is_not_tried_again(rig, pool):
+    rig.post(constrained(0, "spin 0 -1"), constrained(1, "spin 0 -1"))
+    run_until(rig, 0, 1)
+    rig.post(constrained(2, "spin 0 -1"))
+    rig.step(2)
+    assert list(rig.ended) == [0, 1, 2] and "to compile" in rig.ended[2].message
+
+
+def test_an_abort_stops_a_compilation_and_lets_the_accounts_next_one_start(rig, pool, tmp_path):
+    rig.post(constrained(0, f"wait 0 -1 {tmp_path / 'never'}"), constrained(1, "fine"))
+    (compiling,) = wait_for(lambda: rig.step() or (pool._grammars and sandboxes(pool)))
+    wait_for(lambda: rig.step() or next(iter(pool._grammars.values())).sandbox.started)
+    assert not rig.tokens
+    rig.post(Abort(0))
+    run_until(rig, 1)
+    wait_for(lambda: not compiling.is_running())
+
+
+def test_an_account_is_held_to_its_memory_over_all_its_grammars(rig, monkeypatch):
+    monkeypatch.setattr(grammar, "ACCOUNT_MB", 70)
+    monkeypatch.setattr(grammar, "_REVIEW_S", 0)
+    rig.post(Controls(paused=True), constrained(0, "grow 0 0 30"), constrained(1, "grow 1 0 55"))
+    rig.post(constrained(2, "grow 2 0 55", salt=b"b"))
+    wait_for(lambda: rig.step() or any(each.failure for each in rig.engine._grammars._grammars.values()))
+    rig.post(Controls())
+    run_until(rig, 0, 1, 2)
+    assert list(rig.ended) == [1] and "limit of 70 MB" in rig.ended[1].message
+
+
+def test_the_engine_shows_that_it_is_alive_while_it_waits_for_a_grammar(rig, tmp_path):
+    rig.post(constrained(0, f"wait 0 -1 {tmp_path / 'never'}"))
+    rig.step(3)
+    before = rig.shared_state.own_busy_s
+    rig.step()
+    assert rig.shared_state.own_busy_s > before
+
+
+def test_llguidance_is_stopped_on_a_slow_pattern_and_follows_thousands_of_optional_fields():
+    real = fetch(FIRST_RUN_MODEL)
+    vocabulary = real.folder / "tokenizer.json", real.vocab_size, real.eos_token_ids
+    with closing(GrammarPool(ForkServer(grammar.GRAMMAR_MB << 20, GrammarWorker, *vocabulary))) as pool:
+
+        def next_mask(matcher):
+            return wait_for(lambda: pool.poll() or matcher.mask)
+
+        slow = pool.matcher(constrained(0, "start: " + json_rule(SLOW_PATTERN)))
+        large = pool.matcher(constrained(1, "start: " + json_rule(schema := wide(3000, required=False)), salt=b"b"))
+        jsonschema.validate(answer := {"field_7": 12, "field_2999": True}, schema)
+        for token_id in Tokenizer(real)._codec.encode(json.dumps(answer)).ids:
+            assert isinstance(next_mask(large), bytes)
+            large.advance(token_id)
+        assert int.from_bytes(next_mask(large), "little") == sum(1 << id for id in real.eos_token_ids)
+        assert "256 MB" in next_mask(slow).message
