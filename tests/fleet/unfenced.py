@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from slackwater.store.queue import items as queue
+from slackwater.store.queue import leases
 from slackwater.store.workers import Workers
 from tests.support import scripted
 
 if __name__ == "__main__":
     heartbeat = Workers.heartbeat
     Workers.heartbeat = lambda *arguments: replace(heartbeat(*arguments), revoked=frozenset())
-    queue._END_LEASES = queue._RELEASE
+    leases._END_LEASES = leases._RELEASE
     scripted.main()
