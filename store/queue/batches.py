@@ -10,11 +10,11 @@ from slackwater.core.errors import Failure, Kind, RequestError
 from slackwater.core.results import Usage
 from slackwater.store.codec import decode_outcome, decode_text
 from slackwater.store.database import Database, Now
+from slackwater.store.queue.endings import announce_end
 from slackwater.store.queue.fairness import URGENT
 from slackwater.store.queue.retention import abandon
 from slackwater.store.tables import IS_LEASED, IS_OPEN, PENDING, batches, items, payloads, ranges, results
 from slackwater.store.types import Batch, BatchStatus, EndReason, Result, ResultPage
-from slackwater.store.webhooks.outbox import announce_end
 
 # The one result of each item that a cancel or the deadline left unfinished. It is implied by the batch's row, not
 # written once per item, so a cancel is one short transaction however large the batch.

@@ -10,9 +10,9 @@ from slackwater.core.requests import Tier
 from slackwater.core.results import Generation, Usage
 from slackwater.store.codec import decode_failure
 from slackwater.store.database import Now, insert_columns
+from slackwater.store.queue.endings import announce_end
 from slackwater.store.tables import batches, results
 from slackwater.store.types import BatchStatus, Key, Outcome, UsageRecord
-from slackwater.store.webhooks.outbox import announce_end
 
 
 def finish(connection: sa.Connection, batch: sa.Row[Any], outcomes: Mapping[int, tuple[Outcome, bytes]]) -> UsageRecord:

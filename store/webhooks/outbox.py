@@ -13,7 +13,7 @@ from slackwater.store.accounts.keys import default_webhook_secret
 from slackwater.store.codec import decode_failure, encode_outcome
 from slackwater.store.database import Database, Now, advisory_lock
 from slackwater.store.tables import attempts, batches, deliveries, endpoints, events
-from slackwater.store.types import Delivery, DeliveryAttempt, DeliveryLease, DeliveryState, EndReason
+from slackwater.store.types import Delivery, DeliveryAttempt, DeliveryLease, DeliveryState
 
 PULLED = "queue://"
 EVENT_COLUMNS = (
@@ -40,21 +40,6 @@ def announce(connection: sa.Connection, batch: sa.Row[Any], kind: EventType, fai
         secret = batch.webhook_secret or default_webhook_secret(connection, batch.account)
         targets.append((batch_subscription_id(batch.public_id), batch.webhook_url, secret, batch.trusted))
     write_event(connection, batch, kind, failure, targets)
-
-
-def announce_end(
-    connection: sa.Connection, batch: sa.Row[Any], failure: Failure | None = None, *, cut_short: bool = False
-) -> None:
-    """`failure` is set when no item succeeded, or when the batch ended early."""
-    announce(connection, batch, EventType.FAILED if failure else EventType.SUCCEEDED, failure)
-    if batch.api == "batch":
-        outcome = {EndReason.INVALID.value: "failed", None: "completed"}.get(batch.ending, batch.ending)
-        announce(connection, batch, EventType(f"batch.{outcome}"))
-    elif batch.api == "response":
-        outcome = "failed" if failure else "incomplete" if cut_short else "completed"
-        announce(
-            connection, batch, EventType(f"response.{'cancelled' if batch.ending == EndReason.CANCELLED else outcome}")
-        )
 
 
 def pulled_url(queue: str) -> str:
