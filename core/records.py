@@ -3,12 +3,17 @@
 A record's field names and their order are the format. Never rename, reorder or remove one, and give a new one a
 default, so that older bytes can still be read. The types that the records copy are free to change.
 
+A new field of a request, at any depth, also names the version that adds it: `min_p: float = versions.since(2, 0.0)`.
+That raises `REQUEST_VERSION`, and a request that sets the field is run only by workers of that version or a later one.
+A new value for an old field is not detected in this way, so give it a field of its own.
+
 They are plain dataclasses, which msgspec reads and writes, because `core` imports only the standard library.
 """
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from slackwater.core import versions
 from slackwater.core.activity import Snapshot
 from slackwater.core.errors import Failure, Kind
 from slackwater.core.models import Capabilities, Controls, Prices
@@ -183,7 +188,21 @@ class EncodeRequestRecord:
         )
 
 
-def request_record(request: Request) -> GenerateRequestRecord | EncodeRequestRecord:
+REQUEST_VERSION = max(versions.newest_version(GenerateRequestRecord), versions.newest_version(EncodeRequestRecord))
+"""The newest version of a request that this code can run."""
+
+
+def request_version(request: Request) -> int:
+    """The oldest version that can run `request`."""
+    return versions.needed_version(_record_of(request))
+
+
+def request_record(request: Request) -> Any:
+    """What is serialized for `request`. It has no field that is newer than `request_version(request)`."""
+    return versions.without_unused_fields(_record_of(request))
+
+
+def _record_of(request: Request) -> GenerateRequestRecord | EncodeRequestRecord:
     return EncodeRequestRecord.of(request) if isinstance(request, EncodeRequest) else GenerateRequestRecord.of(request)
 
 

@@ -26,6 +26,7 @@ from slackwater.core.records import (
 )
 from slackwater.core.requests import EncodeRequest, Request, Tier
 from slackwater.core.results import Delta
+from slackwater.core.versions import unknown_field
 
 GENERATE_PATH, ENCODE_PATH = "/generate", "/encode"
 CONTENT_TYPE = "application/vnd.msgpack"
@@ -37,7 +38,6 @@ KEEP_ALIVE_S = 2.0
 
 
 R = TypeVar("R", bound=Request)
-T = TypeVar("T")
 
 
 class Call(msgspec.Struct, Generic[R], frozen=True):
@@ -57,8 +57,8 @@ class Call(msgspec.Struct, Generic[R], frozen=True):
         return ENCODE_PATH if isinstance(self.request, EncodeRequest) else GENERATE_PATH
 
 
-class _CallRecord(msgspec.Struct, Generic[T]):
-    request: T
+class _CallRecord(msgspec.Struct):
+    request: Any
     tier: Tier
     account: str
     reject_if_busy: bool = False
@@ -74,10 +74,8 @@ class _Frame(msgspec.Struct, array_like=True, gc=False):
 
 _LENGTH = struct.Struct(">I")
 _encode = msgspec.msgpack.Encoder().encode
-_calls: dict[str, msgspec.msgpack.Decoder[Any]] = {
-    GENERATE_PATH: msgspec.msgpack.Decoder(_CallRecord[GenerateRequestRecord]),
-    ENCODE_PATH: msgspec.msgpack.Decoder(_CallRecord[EncodeRequestRecord]),
-}
+_requests: dict[str, type[Any]] = {GENERATE_PATH: GenerateRequestRecord, ENCODE_PATH: EncodeRequestRecord}
+_decode_call = msgspec.msgpack.Decoder(_CallRecord).decode
 _decode_frame = msgspec.msgpack.Decoder(_Frame).decode
 
 
@@ -89,10 +87,18 @@ def encode_call(call: Call[Request]) -> bytes:
 
 
 def decode_call(body: bytes, path: str = GENERATE_PATH) -> Call[Request]:
-    """Raises `msgspec.DecodeError` for anything that `encode_call` did not write."""
-    sent: _CallRecord[GenerateRequestRecord | EncodeRequestRecord] = _calls[path].decode(body)
+    """Raises `msgspec.DecodeError` for anything that this release's `encode_call` did not write.
+
+    That includes a request with a field from a newer release, which the gateway then takes to another worker.
+    """
+    try:
+        sent = _decode_call(body)
+    except (UnicodeDecodeError, RecursionError) as error:
+        raise msgspec.DecodeError("The call is not valid MessagePack.") from error
+    if (field := unknown_field(_requests[path], sent.request)) is not None:
+        raise msgspec.ValidationError(f"The request has the unknown field {field[:100]!r}.")
     return Call(
-        request=sent.request.load(),
+        request=msgspec.convert(sent.request, _requests[path]).load(),
         tier=sent.tier,
         account=sent.account,
         reject_if_busy=sent.reject_if_busy,

@@ -9,25 +9,35 @@ import msgspec
 
 from slackwater.core import records
 from slackwater.core.activity import Snapshot
-from slackwater.core.errors import Failure, Kind
+from slackwater.core.errors import Failure, Kind, SlackwaterError
 from slackwater.core.models import Capabilities, Controls, Prices
+from slackwater.core.records import REQUEST_VERSION as REQUEST_VERSION
+from slackwater.core.records import request_version as request_version
 from slackwater.core.requests import EncodeRequest, Request
 from slackwater.core.results import Generation, PoolingOutput
+from slackwater.core.versions import unknown_field
 from slackwater.store.types import Outcome
 
 _GENERATE_REQUEST, _GENERATION, _FAILURE, _ENCODE_REQUEST, _POOLING_OUTPUT = b"\x01", b"\x02", b"\x03", b"\x04", b"\x05"
 
 # Requests are JSON, which carries a client's integers at any size. Results are MessagePack, which carries -inf.
-_requests: dict[bytes, msgspec.json.Decoder[Any]] = {
-    _GENERATE_REQUEST: msgspec.json.Decoder(records.GenerateRequestRecord),
-    _ENCODE_REQUEST: msgspec.json.Decoder(records.EncodeRequestRecord),
+_requests: dict[bytes, type[Any]] = {
+    _GENERATE_REQUEST: records.GenerateRequestRecord,
+    _ENCODE_REQUEST: records.EncodeRequestRecord,
 }
 _answers: dict[bytes, msgspec.msgpack.Decoder[Any]] = {
     _GENERATION: msgspec.msgpack.Decoder(records.GenerationRecord),
     _POOLING_OUTPUT: msgspec.msgpack.Decoder(records.PoolingOutputRecord),
 }
 _failure = msgspec.msgpack.Decoder(records.FailureRecord)
-_UNREADABLE = Failure(Kind.INTERNAL, "This version of Slackwater cannot read the stored request; submit it again.")
+_UNREADABLE = Failure(Kind.INTERNAL, "The stored request is damaged and cannot be read; submit it again.")
+
+
+class UnknownFormat(SlackwaterError):
+    """A newer release stored this request. It is not damaged, and a worker of that release can run it."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"The stored request has {what}, which this version of Slackwater does not know; upgrade it.")
 
 
 def encode_request(request: Request | Failure) -> bytes:
@@ -39,12 +49,23 @@ def encode_request(request: Request | Failure) -> bytes:
 
 
 def decode_request(body: bytes) -> Request | Failure:
-    """A payload that cannot be read gives its item's failure, so that it cannot block the items behind it."""
-    if body[:1] == _FAILURE:
+    """Raises `UnknownFormat` for a format tag or a field that this release does not know.
+
+    A damaged payload gives its item's failure, so that it cannot block the items behind it.
+    """
+    tag = body[:1]
+    if tag == _FAILURE:
         return decode_failure(body)
+    if not tag or tag in _answers:
+        return _UNREADABLE
+    if (kind := _requests.get(tag)) is None:
+        raise UnknownFormat(f"the format tag 0x{tag.hex()}")
     try:
-        request: Request = _requests[body[:1]].decode(body[1:]).load()
-    except (KeyError, msgspec.DecodeError, UnicodeDecodeError):
+        parsed = msgspec.json.decode(memoryview(body)[1:])
+        if (path := unknown_field(kind, parsed)) is not None:
+            raise UnknownFormat(f"the field {path[:100]!r}")
+        request: Request = msgspec.convert(parsed, kind, str_keys=True).load()
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return _UNREADABLE
     return request
 

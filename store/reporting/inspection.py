@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from slackwater.core.errors import Failure, Kind, RequestError
 from slackwater.core.requests import Request
-from slackwater.store.codec import decode_outcome, decode_request, decode_text
+from slackwater.store.codec import UnknownFormat, decode_outcome, decode_request, decode_text
 from slackwater.store.database import Database
 from slackwater.store.queue.batches import find_batch, items_between, to_batch, unfinished_failure, visible_batches
 from slackwater.store.queue.ingest import Ingest
@@ -93,7 +93,7 @@ class Inspection:
             Item(
                 index=number,
                 external_reference=None if reference is None else decode_text(reference),
-                request=decode_request(request),
+                request=_shown_request(request),
                 outcome=decode_outcome(result) if result else unfinished_failure(batch) if batch.cancelled else None,
                 running=number in running,
             )
@@ -127,3 +127,10 @@ class Inspection:
             reserve_bytes=reserve_bytes,
             task=batch.task,
         )
+
+
+def _shown_request(body: bytes) -> Request | Failure:
+    try:
+        return decode_request(body)
+    except UnknownFormat as error:
+        return Failure(Kind.INTERNAL, str(error))

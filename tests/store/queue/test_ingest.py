@@ -63,7 +63,7 @@ def test_a_result_that_cannot_be_stored_harms_no_other_in_its_flush(store):
 def test_a_payload_that_cannot_be_read_fails_alone(store):
     batch = s.submit(store, s.new_key(store), 2)
     with store.database.write() as connection:
-        connection.execute(tables.payloads.update().where(tables.payloads.c.number == 0).values(body=b"\xff{}"))
+        connection.execute(tables.payloads.update().where(tables.payloads.c.number == 0).values(body=b"\x01{"))
     s.drain(store, s.new_worker(store))
     first, second = s.outcomes(store, batch)
     assert isinstance(first, Failure)

@@ -1,0 +1,84 @@
+"""The versions of a request's record, so that a worker never runs a request whose fields it does not all know.
+
+Version 1 is what release 73b6fa9 stored. A later field is declared with `since`, and is written only while it is set,
+so a request that does not use it still runs on older workers.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cache
+from typing import Any, TypeVar, get_args
+
+T = TypeVar("T")
+
+
+def since(version: int, default: T) -> T:
+    """Declare a field that `version` added. Its default must mean what a request without the field meant."""
+    return field(default=default, metadata={"since": version})
+
+
+@dataclass(frozen=True, slots=True)
+class _Layout:
+    names: frozenset[str]
+    nested: dict[str, type]
+    """The fields that hold a record, or a tuple of records."""
+    later: dict[str, tuple[int, Any]]
+    """The version and the default of each field that was declared with `since`."""
+    newest: int
+
+
+@cache
+def _layout(kind: type) -> _Layout:
+    own = fields(kind)
+    nested: dict[str, Any] = {
+        each.name: inner for each in own for inner in (each.type, *get_args(each.type)) if is_dataclass(inner)
+    }
+    later = {each.name: (each.metadata["since"], each.default) for each in own if "since" in each.metadata}
+    versions = [version for version, _ in later.values()] + [_layout(inner).newest for inner in nested.values()]
+    return _Layout(frozenset(each.name for each in own), nested, later, max(versions, default=1))
+
+
+def newest_version(kind: type) -> int:
+    return _layout(kind).newest
+
+
+def needed_version(record: Any) -> int:
+    """The oldest version that knows every field that is set in `record`, at any depth."""
+    kind: type = type(record)
+    if (layout := _layout(kind)).newest == 1:
+        return 1
+    versions = [version for name, (version, default) in layout.later.items() if getattr(record, name) != default]
+    versions += [needed_version(inner) for name in layout.nested for inner in _each(getattr(record, name))]
+    return max(versions, default=1)
+
+
+def without_unused_fields(record: Any) -> Any:
+    """What is serialized for `record`: its fields in their order, less the later ones that have their defaults."""
+    if record is None:
+        return None
+    if isinstance(record, tuple):
+        return tuple(map(without_unused_fields, record))
+    kind: type = type(record)
+    if (layout := _layout(kind)).newest == 1:
+        return record
+    unused = {name for name, (_, default) in layout.later.items() if getattr(record, name) == default}
+    values = ((each.name, getattr(record, each.name)) for each in fields(record) if each.name not in unused)
+    return {name: without_unused_fields(value) if name in layout.nested else value for name, value in values}
+
+
+def unknown_field(kind: type, parsed: Any) -> str | None:
+    """The path of a field in `parsed` that the record type `kind` lacks. A value of the wrong type is passed over."""
+    if not isinstance(parsed, dict):
+        return None
+    layout = _layout(kind)
+    if not layout.names.issuperset(parsed):
+        return str(next(name for name in parsed if name not in layout.names))
+    for name, inner in layout.nested.items():
+        for value in _each(parsed.get(name)):
+            if (path := unknown_field(inner, value)) is not None:
+                return f"{name}.{path}"
+    return None
+
+
+def _each(value: Any) -> Iterator[Any]:
+    return iter(value if isinstance(value, tuple | list) else () if value is None else (value,))
