@@ -5,6 +5,7 @@ import socket
 
 import uvicorn
 
+from slackwater.app.connection import Connection
 from slackwater.app.main import create_app
 from slackwater.cli.child import SendToParent
 from slackwater.core.settings import Settings
@@ -29,6 +30,7 @@ def run(report: SendToParent, settings: Settings, listener_fd: int) -> None:
         config = uvicorn.Config(
             create_app(settings, store),
             lifespan="on",
+            http=Connection.with_timeout(settings.client_timeout_s),
             ws="none",
             log_config=None,
             access_log=False,

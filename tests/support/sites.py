@@ -10,6 +10,7 @@ import httpx
 import openai
 import uvicorn
 
+from slackwater.app.connection import Connection
 from slackwater.app.main import create_app
 from slackwater.core.models import ModelInfo
 from slackwater.store import Store
@@ -19,8 +20,10 @@ from tests.support.services import PLAIN_HTTP, wait_for
 
 
 @contextmanager
-def serving(app):
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="on", ws="none", log_config=None, timeout_graceful_shutdown=2))
+def serving(app, client_timeout_s=30):
+    http = Connection.with_timeout(client_timeout_s)
+    config = uvicorn.Config(app, lifespan="on", http=http, ws="none", log_config=None, timeout_graceful_shutdown=2)
+    server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -47,7 +50,7 @@ class Site:
         self.store.catalogue.set_aliases({self.alias: "m"})
         self.store.keys.set_admin(self.admin_key)
         self.key, self.secret = self.store.keys.create("alice")
-        self.port = stack.enter_context(serving(create_app(settings, self.store)))
+        self.port = stack.enter_context(serving(create_app(settings, self.store), settings.client_timeout_s))
         self.url = f"http://127.0.0.1:{self.port}"
         self.http, self.admin = self.client(self.secret), self.client(self.admin_key)
 
