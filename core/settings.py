@@ -47,6 +47,7 @@ class Settings:
     """The size of one request: a sync body, or one item of a batch."""
     max_batch_requests: int = 100_000
     max_json_depth: int = 64
+    max_json_values: int = 250_000
     client_timeout_s: float = 30.0
 
     lease_s: float = 30.0
