@@ -1,12 +1,18 @@
 """What a model answers: a stream of deltas, or their sum."""
 
+import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from slackwater.core.errors import Failure, Kind
+
 FinishReason = Literal["stop", "length", "tool_calls"]
+
+MAX_RESULT_TOKENS = 2**31 - 1
+"""The most that one result can report in each count of its usage. It takes billions of them to fill a counter."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +135,41 @@ def _merge_calls(fragments: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
 
 
 RequestOutput = Generation | PoolingOutput
+
+
+def invalid_value(output: RequestOutput | Delta) -> str | None:
+    """Names a value that has the right type, but that no counter or JSON response can hold. None if there is none."""
+    if (usage := output.usage) is not None:
+        counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
+        if min(counts) < 0 or max(counts) > MAX_RESULT_TOKENS:
+            return f"a token count outside 0 to {MAX_RESULT_TOKENS:,}"
+    match output:
+        case Delta():
+            return invalid_value(output.pooling_output) if output.pooling_output else _invalid_logprob(output.logprobs)
+        case Generation():
+            entries = (entry for choice in output.choices for entry in choice.logprobs)
+            return _invalid_logprob(entries) if output.choices else "no choices"
+        case PoolingOutput():
+            if not all(map(_is_finite_vector, output.vectors)):
+                return "a vector that is not all finite numbers"
+            return None if all(math.isfinite(score) for _, score in output.scores) else "a score that is not finite"
+
+
+def _invalid_logprob(entries: Iterable[TokenLogprob]) -> str | None:
+    for entry in entries:
+        if not (entry.logprob < math.inf and all(logprob < math.inf for _, logprob in entry.top)):
+            return "a log probability that is NaN or +inf"
+    return None
+
+
+def _is_finite_vector(vector: bytes) -> bool:
+    """A float32's last byte is 0x7F or 0xFF only if it is NaN, infinite or past 1e38. This unpacks no float."""
+    high_bytes = vector[3::4]
+    return len(vector) % 4 == 0 and 0x7F not in high_bytes and 0xFF not in high_bytes
+
+
+def invalid_result(cause: object) -> Failure:
+    return Failure(Kind.INTERNAL, f"The model's answer is not valid ({str(cause)[:200]}); check its server.")
 
 
 def collect_output(deltas: Sequence[Delta]) -> RequestOutput:

@@ -25,7 +25,7 @@ from slackwater.core.records import (
     request_record,
 )
 from slackwater.core.requests import EncodeRequest, Request, Tier
-from slackwater.core.results import Delta
+from slackwater.core.results import Delta, invalid_result, invalid_value
 from slackwater.core.versions import unknown_field
 
 GENERATE_PATH, ENCODE_PATH = "/generate", "/encode"
@@ -121,7 +121,7 @@ class FrameReader:
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[Delta | Failure]:
-        """Return the events that `data` completes."""
+        """Return the events that `data` completes. A frame that is not valid becomes a `Failure`, which is the last."""
         buffer = self._buffer
         buffer += data
         events: list[Delta | Failure] = []
@@ -131,10 +131,22 @@ class FrameReader:
             if end > len(buffer):
                 break
             if end > start:
-                frame = _decode_frame(buffer[start:end])
-                event = frame.delta or frame.failure
-                assert event is not None, "a frame holds a delta or a failure"
-                events.append(event.load())
+                events.append(_read_frame(buffer[start:end]))
+                if isinstance(events[-1], Failure):
+                    buffer.clear()
+                    return events
             offset = end
         del buffer[:offset]
         return events
+
+
+def _read_frame(body: bytearray) -> Delta | Failure:
+    """A worker may pass on whatever an attached server sent, and its usage goes into the ledger and the rate limits."""
+    try:
+        frame = _decode_frame(body)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        return invalid_result(error)
+    if frame.delta is None:
+        return frame.failure.load() if frame.failure else invalid_result("an empty frame")
+    delta = frame.delta.load()
+    return invalid_result(cause) if (cause := invalid_value(delta)) else delta

@@ -3,6 +3,7 @@
 The first byte of a payload or a result names its format, so that a later one can live beside it.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -14,9 +15,13 @@ from slackwater.core.models import Capabilities, Controls, Prices
 from slackwater.core.records import REQUEST_VERSION as REQUEST_VERSION
 from slackwater.core.records import request_version as request_version
 from slackwater.core.requests import EncodeRequest, Request
-from slackwater.core.results import Generation, PoolingOutput
+from slackwater.core.results import Generation, PoolingOutput, RequestOutput, invalid_result, invalid_value
 from slackwater.core.versions import unknown_field
+from slackwater.store.salvage import repair
 from slackwater.store.types import Outcome
+
+MAX_RESULT_BYTES = 256 << 20
+"""Both databases refuse a value of 1 GB, which would fail the whole flush."""
 
 _GENERATE_REQUEST, _GENERATION, _FAILURE, _ENCODE_REQUEST, _POOLING_OUTPUT = b"\x01", b"\x02", b"\x03", b"\x04", b"\x05"
 
@@ -25,12 +30,18 @@ _requests: dict[bytes, type[Any]] = {
     _GENERATE_REQUEST: records.GenerateRequestRecord,
     _ENCODE_REQUEST: records.EncodeRequestRecord,
 }
-_answers: dict[bytes, msgspec.msgpack.Decoder[Any]] = {
+_outcomes: dict[bytes, msgspec.msgpack.Decoder[Any]] = {
     _GENERATION: msgspec.msgpack.Decoder(records.GenerationRecord),
     _POOLING_OUTPUT: msgspec.msgpack.Decoder(records.PoolingOutputRecord),
+    _FAILURE: msgspec.msgpack.Decoder(records.FailureRecord),
 }
-_failure = msgspec.msgpack.Decoder(records.FailureRecord)
-_UNREADABLE = Failure(Kind.INTERNAL, "The stored request is damaged and cannot be read; submit it again.")
+_DAMAGE = (msgspec.DecodeError, RecursionError, ValueError)
+_UNREADABLE_RESULT = Failure(Kind.INTERNAL, "The stored result is damaged, or from a newer release of Slackwater.")
+_UNREADABLE_REQUEST = Failure(Kind.INTERNAL, "The stored request is damaged and cannot be read; submit it again.")
+
+
+class _Message(msgspec.Struct):
+    message: str
 
 
 class UnknownFormat(SlackwaterError):
@@ -56,8 +67,8 @@ def decode_request(body: bytes) -> Request | Failure:
     tag = body[:1]
     if tag == _FAILURE:
         return decode_failure(body)
-    if not tag or tag in _answers:
-        return _UNREADABLE
+    if not tag or tag in _outcomes:
+        return _UNREADABLE_REQUEST
     if (kind := _requests.get(tag)) is None:
         raise UnknownFormat(f"the format tag 0x{tag.hex()}")
     try:
@@ -65,32 +76,65 @@ def decode_request(body: bytes) -> Request | Failure:
         if (path := unknown_field(kind, parsed)) is not None:
             raise UnknownFormat(f"the field {path[:100]!r}")
         request: Request = msgspec.convert(parsed, kind, str_keys=True).load()
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return _UNREADABLE
+    except _DAMAGE:
+        return _UNREADABLE_REQUEST
     return request
 
 
 def encode_outcome(outcome: Outcome) -> tuple[Outcome, bytes]:
-    """The outcome as it will be read back, and its bytes. One that cannot be kept must not fail a whole flush."""
+    """The outcome as it will be read back, and its bytes.
+
+    One that could not be read back or counted becomes its item's failure, so that it harms no other in its flush.
+    """
     try:
-        match outcome:
-            case Generation():
-                return outcome, _GENERATION + msgspec.msgpack.encode(records.GenerationRecord.of(outcome))
-            case PoolingOutput():
-                return outcome, _POOLING_OUTPUT + msgspec.msgpack.encode(records.PoolingOutputRecord.of(outcome))
-            case Failure():
-                return outcome, _FAILURE + msgspec.msgpack.encode(records.FailureRecord.of(outcome))
-    except UnicodeEncodeError:
-        return encode_outcome(Failure(Kind.INTERNAL, "The result was not valid Unicode and could not be stored."))
+        body = _encode_outcome(outcome)
+        # The types are checked by reading the bytes back, which is quicker than a walk through them in Python.
+        _outcomes[body[:1]].decode(memoryview(body)[1:])
+    except (msgspec.MsgspecError, AttributeError, OverflowError, TypeError, ValueError) as error:
+        return encode_outcome(invalid_result(ascii(str(error))[1:-1]))
+    if len(body) > MAX_RESULT_BYTES:
+        limit = f"{MAX_RESULT_BYTES >> 20} MB"
+        return encode_outcome(Failure(Kind.TOO_LARGE, f"The result is past the limit of {limit}; ask for less."))
+    if not isinstance(outcome, Failure) and (cause := invalid_value(outcome)):
+        return encode_outcome(invalid_result(cause))
+    return outcome, body
+
+
+def _encode_outcome(outcome: Outcome) -> bytes:
+    if isinstance(outcome, Generation):
+        return _GENERATION + msgspec.msgpack.encode(records.GenerationRecord.of(outcome))
+    if isinstance(outcome, PoolingOutput):
+        return _POOLING_OUTPUT + msgspec.msgpack.encode(records.PoolingOutputRecord.of(outcome))
+    return _FAILURE + msgspec.msgpack.encode(records.FailureRecord.of(outcome))
 
 
 def decode_outcome(body: bytes) -> Outcome:
-    return decoder.decode(body[1:]).load() if (decoder := _answers.get(body[:1])) else decode_failure(body)
+    """It never raises: a row that cannot be read gives a failure, so that the rest of its page can be."""
+    tag = body[:1]
+    if tag not in (_GENERATION, _POOLING_OUTPUT):
+        return decode_failure(body)
+    decoder, packed = _outcomes[tag], memoryview(body)[1:]
+    try:
+        try:
+            output: RequestOutput = decoder.decode(packed).load()
+        except msgspec.ValidationError:
+            output = msgspec.convert(repair(msgspec.msgpack.decode(packed)), decoder.type).load()
+    except (*_DAMAGE, LookupError, TypeError):
+        return _UNREADABLE_RESULT
+    whole = output.choices if isinstance(output, Generation) else all(len(each) % 4 == 0 for each in output.vectors)
+    return output if whole else _UNREADABLE_RESULT
 
 
 def decode_failure(body: bytes) -> Failure:
-    assert body[:1] == _FAILURE, "the schema's version rules out formats that this code does not know"
-    return _failure.decode(body[1:]).load()
+    """It never raises. A kind that a newer release added is read as `Kind.INTERNAL`, with its own message."""
+    if body[:1] != _FAILURE:
+        return _UNREADABLE_RESULT
+    with suppress(*_DAMAGE):
+        failure: Failure = _outcomes[_FAILURE].decode(body[1:]).load()
+        return failure
+    with suppress(*_DAMAGE):
+        return Failure(Kind.INTERNAL, msgspec.msgpack.decode(body[1:], type=_Message).message)
+    return _UNREADABLE_RESULT
 
 
 def encode_capabilities(capabilities: Capabilities) -> bytes:

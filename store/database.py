@@ -76,10 +76,13 @@ def upsert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sq
     return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
 
 
-def upsert_sums(connection: sa.Connection, table: sa.Table, summed: Iterable[str]) -> sa.Insert:
-    """An INSERT that, if a row has the same primary key, adds to that row's `summed` columns instead."""
+def upsert_sums(connection: sa.Connection, table: sa.Table, summed: Iterable[str], cap: int | None = None) -> sa.Insert:
+    """An INSERT that, if a row has the same primary key, adds to that row's `summed` columns instead, up to `cap`."""
     insert = upsert(connection, table)
     added = {name: table.c[name] + insert.excluded[name] for name in summed}
+    if cap is not None:
+        least = sa.func.min if connection.dialect.name == "sqlite" else sa.func.least
+        added = {name: least(total, sa.literal_column(str(cap))) for name, total in added.items()}
     return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=added)
 
 

@@ -148,6 +148,8 @@ class Result:
     """The item's place in the submit, from 0."""
     external_reference: str | None
     outcome: Outcome
+    succeeded: bool
+    """How the batch counted it. A success whose stored bytes are damaged still has a `Failure` as its outcome."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,6 @@ from slackwater.app.batches.uploads import store_upload
 from slackwater.app.gateway import Gateway
 from slackwater.app.http_io import Caller, json_response
 from slackwater.app.openapi import route_spec
-from slackwater.core.errors import Failure
 from slackwater.protocol.common.errors import OpenAIErrorBody
 from slackwater.protocol.openai.batch_lines import result_line
 from slackwater.protocol.openai.batch_objects import MAX_LINES, BatchDetails, DeletedFile, FileObject
@@ -101,7 +100,7 @@ def _lines(gateway: Gateway, batch: Batch, file: File, offset: int = 0) -> Itera
     def results(cursor: int) -> Iterator[Result]:
         rows = 8
         while (page := batches.results(batch.account, batch.id, after=cursor, limit=rows)).results:
-            yield from (result for result in page.results if isinstance(result.outcome, Failure) == file.of_failures)
+            yield from (result for result in page.results if result.succeeded != file.of_failures)
             size = sum(len(vector) for each in page.results for vector in getattr(each.outcome, "vectors", ()))
             cursor, rows = page.cursor, min(_PAGE_BYTES * len(page.results) // (size + 1) + 1, _PAGE_ROWS)
             pause()

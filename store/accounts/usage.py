@@ -17,6 +17,8 @@ from slackwater.store.types import Key, UsageRecord
 
 _COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 _SUMMED = (*_COUNTS, "priced_requests", "nanodollars")
+_MAX_COUNT = 2**53
+"""A day's counter stops here, which for a cost is $9 million, so that neither it nor a report's sum can overflow."""
 GROUPS: dict[str, tuple[sa.ColumnElement[Any], ...]] = {
     "day": (usage.c.day,),
     "account": (accounts.c.name.label("account"),),
@@ -114,10 +116,11 @@ def add_usage(connection: sa.Connection, records: Iterable[UsageRecord]) -> None
             priced_requests=record.requests if prices else 0,
             nanodollars=prices.nanodollars(record.usage, record.tier) if prices else 0,
         )
-    add = upsert_sums(connection, usage, _SUMMED)
+    add = upsert_sums(connection, usage, _SUMMED, cap=_MAX_COUNT)
     day = datetime.now(UTC).date()
     # Rows are locked in one order, or two flushes would deadlock.
     for (account, key_id, model, tier), counts in sorted(sums.items()):
+        capped = {name: min(max(count, 0), _MAX_COUNT) for name, count in counts.items()}
         connection.execute(
-            add, {"account": account, "key_id": key_id, "model": model, "tier": tier, "day": day, **counts}
+            add, {"account": account, "key_id": key_id, "model": model, "tier": tier, "day": day, **capped}
         )

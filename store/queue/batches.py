@@ -24,7 +24,7 @@ _CANCEL = Failure(Kind.CANCELLED, "The batch was cancelled.")
 
 _PAGE_ROWS = 500
 _SAME_ITEM = (results.c.batch == payloads.c.batch) & (results.c.number == payloads.c.number)
-_RESULT = (payloads.c.number, payloads.c.external_reference, results.c.body)
+_RESULT = (payloads.c.number, payloads.c.external_reference, results.c.body, results.c.failed)
 
 
 class Batches:
@@ -105,7 +105,7 @@ class Batches:
             with self._database.read() as connection:
                 rows = connection.execute(query).all()
                 find_batch(connection, account, batch_id)  # Had it been deleted meanwhile, the page could have holes.
-            yield from (_to_result(row, batch) for row in rows if row.body or batch.cancelled)
+            yield from (_to_result(row, batch) for row in rows if row.body is not None or batch.cancelled)
 
     def cancel(self, account: str, batch_id: str) -> Batch:
         """End the batch now, keeping the results that it has. One that has already ended stays as it is."""
@@ -198,7 +198,9 @@ def to_batch(row: sa.Row[Any]) -> Batch:
 
 def _to_result(row: Any, batch: sa.Row[Any]) -> Result:
     reference = None if row.external_reference is None else decode_text(row.external_reference)
-    return Result(row.number, reference, unfinished_failure(batch) if row.body is None else decode_outcome(row.body))
+    if row.body is None:
+        return Result(row.number, reference, unfinished_failure(batch), succeeded=False)
+    return Result(row.number, reference, decode_outcome(row.body), succeeded=not row.failed)
 
 
 def visible_batches(account: str | None) -> sa.Select[Any]:

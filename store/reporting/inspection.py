@@ -89,12 +89,13 @@ class Inspection:
             rows: list[Any] = [
                 row for span in spans for row in connection.execute(items_between(batch.id, *span, *columns))
             ]
+        unfinished = unfinished_failure(batch) if batch.cancelled else None
         return [
             Item(
                 index=number,
                 external_reference=None if reference is None else decode_text(reference),
                 request=_shown_request(request),
-                outcome=decode_outcome(result) if result else unfinished_failure(batch) if batch.cancelled else None,
+                outcome=unfinished if result is None else decode_outcome(result),
                 running=number in running,
             )
             for number, reference, request, result in rows

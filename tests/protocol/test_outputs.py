@@ -14,7 +14,8 @@ from slackwater.protocol.internal import FrameReader, encode_frame
 from slackwater.protocol.openai.completion_objects import ResponseMeta, chat_completion, text_completion
 
 IMPOSSIBLE = (TokenLogprob("a", -math.inf, (("b", -math.inf),)),)
-events = st.builds(Failure, st.sampled_from(Kind), st.text()) | st.builds(
+failures = st.builds(Failure, st.sampled_from(Kind), st.text())
+deltas = st.builds(
     Delta,
     st.integers(0, 3),
     st.text(),
@@ -25,8 +26,9 @@ events = st.builds(Failure, st.sampled_from(Kind), st.text()) | st.builds(
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
-@given(st.lists(events, max_size=5), st.integers(1, 100))
-def test_frames_survive_any_cut(sent, size):
+@given(st.lists(deltas, max_size=4), st.lists(failures, max_size=1), st.integers(1, 100))
+def test_frames_survive_any_cut(answer, ending, size):
+    sent = answer + ending
     data, reader = b"".join(map(encode_frame, sent)), FrameReader()
     assert [event for at in range(0, len(data), size) for event in reader.feed(data[at : at + size])] == sent
 
