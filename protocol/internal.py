@@ -3,7 +3,8 @@
 The gateway POSTs one `Call` to its `path` with `Authorization: Bearer <internal token>`. The worker answers 200
 with frames: deltas up to the one that carries the usage, or a `Failure` at any point, which ends the stream. A refusal
 (no capacity, a prompt past the context limit) is a `Failure` as the first frame. Any other status, or a stream that
-ends early, means the worker is broken. Closing the connection cancels the call.
+ends early, means the worker is broken. Closing the connection cancels the call, and a gateway that stops reading for
+too long finds a `Failure` after the frames that were on their way.
 
 A frame is a 4-byte length and that many bytes of MessagePack, which unlike JSON carries a log probability of -inf.
 While it has nothing to say the worker sends empty frames, so silence means that it is frozen or its host is gone.

@@ -7,7 +7,7 @@ import socket
 import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, MutableMapping
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -21,6 +21,7 @@ from slackwater.protocol import internal
 from slackwater.protocol.common.errors import OR_QUEUE_IT
 from slackwater.protocol.internal import Call, decode_call, encode_frame
 from slackwater.workers.backends.interface import Backend
+from slackwater.workers.shares import Shares
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,10 @@ Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
+MAX_STALL_S = 30.0
+"""How long, in all, an answer may wait for its reader. What the backend makes meanwhile is all that piles up for it."""
+
+_STALLED = Failure(Kind.CANCELLED, "The stream was dropped because it was not being read; read it as it arrives.")
 _NO_CAPACITY = Failure(Kind.NO_CAPACITY, f"The model is at capacity; try again shortly, {OR_QUEUE_IT}.")
 _INTERNAL = Failure(Kind.INTERNAL, "The worker failed while answering; its log has the cause.")
 _CONTENT_TYPE = (b"content-type", internal.CONTENT_TYPE.encode())
@@ -50,8 +55,9 @@ class WorkerApp:
         self._beside_queue = beside_queue
         self._backend = backend
         self._authorization = f"Bearer {token}".encode()
-        self._max_requests = max_requests
-        self._sequences: Counter[Tier] = Counter()
+        # Each tier has room of its own, so flex calls that wait for hours never turn a sync request away.
+        self._places = {tier: Shares(max_requests) for tier in Tier}
+        self._slots = {tier: Shares(backend.slots) for tier in Tier}
         self._draining = False
         self._idle = asyncio.Event()
 
@@ -81,30 +87,47 @@ class WorkerApp:
         await send({"type": "http.response.start", "status": 200, "headers": [_CONTENT_TYPE, load]})
         if not self._has_room(call):
             return await send({"type": "http.response.body", "body": encode_frame(_NO_CAPACITY)})
-        self.requests[call.tier] += 1
-        self._sequences[call.tier] += call.request.choices
-        answer = asyncio.create_task(self._answer(call, send))
-        try:
-            # With the body read, the only message left says that the answer is complete or the caller has gone.
-            await receive()
-        finally:
-            answer.cancel()
-            self.requests[call.tier] -= 1
-            self._sequences[call.tier] -= call.request.choices
-            self._idle.set()
+        with self._holding(call):
+            answer, stalled = asyncio.create_task(self._answer(call, send)), asyncio.create_task(_keep_alive(send))
+            # With the body read, the only message left says that the caller has gone.
+            tasks: list[asyncio.Future[Any]] = [answer, stalled, asyncio.ensure_future(receive())]
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+        # The place is free by now, so this write may wait for as long as the gateway keeps the connection.
+        if answer in done or stalled in done:
+            last_frames = answer.result() if answer in done else encode_frame(_STALLED)
+            await send({"type": "http.response.body", "body": last_frames})
 
     def _has_room(self, call: Call[Request]) -> bool:
-        """Each tier has room of its own, so flex calls that wait for hours never turn a sync request away."""
-        sequences = self._sequences[call.tier]
-        if call.reject_if_busy and sequences and sequences + call.request.choices > self._backend.slots:
+        if call.reject_if_busy and not self._slots[call.tier].has_room(call.account, self._slots_of(call)):
             return False
-        return self.requests[call.tier] < self._max_requests
+        return self._places[call.tier].has_room(call.account)
 
-    async def _answer(self, call: Call[Request], send: Send) -> None:
+    def _slots_of(self, call: Call[Request]) -> int:
+        """A call with more choices than there are slots runs them in turns."""
+        return min(call.request.choices, self._backend.slots)
+
+    @contextmanager
+    def _holding(self, call: Call[Request]) -> Iterator[None]:
+        self.requests[call.tier] += 1
+        self._places[call.tier].take(call.account)
+        self._slots[call.tier].take(call.account, slots := self._slots_of(call))
+        try:
+            yield
+        finally:
+            self.requests[call.tier] -= 1
+            self._places[call.tier].give_back(call.account)
+            self._slots[call.tier].give_back(call.account, slots)
+            self._idle.set()
+
+    async def _answer(self, call: Call[Request], send: Send) -> bytes:
+        """Send the deltas of a stream as they come, and return the frames that end the response."""
         held: list[bytes] = []
         began, outcome = time.monotonic(), "abandoned"
         first_at, beside_queue = None, self._beside_queue()
-        keeping_alive = asyncio.create_task(_keep_alive(send))
         try:
             async with aclosing(self._backend.generate(call.request, call.tier, call.account)) as deltas:
                 async for delta in deltas:
@@ -125,16 +148,24 @@ class WorkerApp:
             log.exception("A sync request failed.")
             held, outcome = [encode_frame(_INTERNAL)], _INTERNAL.kind
         finally:
-            keeping_alive.cancel()
             fields = {"model": self._backend.model.name, "ms": round(1000 * (time.monotonic() - began), 1)}
             request_log.info("generation", extra={"fields": {**fields, "outcome": outcome}})
-        await send({"type": "http.response.body", "body": b"".join(held)})
+        return b"".join(held)
 
 
 async def _keep_alive(send: Send) -> None:
-    while True:
-        await asyncio.sleep(internal.KEEP_ALIVE_S)
-        await send({"type": "http.response.body", "body": internal.EMPTY_FRAME, "more_body": True})
+    """Send empty frames, and return if the reader stalls. A write waits only while the connection's buffers are full.
+
+    The waits are summed, so a reader that takes a little now and then is dropped too.
+    """
+    left_s = MAX_STALL_S
+    with suppress(TimeoutError):
+        while True:
+            await asyncio.sleep(internal.KEEP_ALIVE_S)
+            began = time.monotonic()
+            async with asyncio.timeout(left_s):
+                await send({"type": "http.response.body", "body": internal.EMPTY_FRAME, "more_body": True})
+            left_s -= time.monotonic() - began
 
 
 async def _read_body(receive: Receive) -> bytes:

@@ -3,17 +3,18 @@
 import logging
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from functools import partial
 
 import aiohttp
 
 from slackwater.app.directory import Directory
 from slackwater.app.sync.replicas import ReplicaTracker
 from slackwater.app.sync.routing import RoutingKey, choose_replica
+from slackwater.app.sync.turns import PromptTurns
 from slackwater.core.errors import Failure, Kind, RequestError
 from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Delta
 from slackwater.protocol import internal
-from slackwater.protocol.common.choices import merge_choices
 from slackwater.protocol.common.errors import OR_QUEUE_IT
 from slackwater.protocol.internal import Call, FrameReader, encode_call
 from slackwater.store.types import Worker
@@ -54,8 +55,10 @@ class Dispatcher:
 
     def generate(self, model: str, calls: Sequence[Call[Request]], affinity: str | None) -> Deltas:
         """One stream for all of `calls`, with their choices numbered consecutively and their usage summed."""
-        answers = [self._answer(model, call, RoutingKey.of(call.account, affinity, call.request)) for call in calls]
-        return answers[0] if len(answers) == 1 else _merged(answers, calls[0].request.choices)
+        prompts = [
+            partial(self._answer, model, call, RoutingKey.of(call.account, affinity, call.request)) for call in calls
+        ]
+        return prompts[0]() if len(prompts) == 1 else PromptTurns(prompts, calls[0].request.choices).answer()
 
     async def can_answer(self, model: str) -> bool:
         """A killed worker stays registered until its lease ends, so the workers themselves are asked."""
@@ -141,16 +144,3 @@ class Dispatcher:
             response.close()
         self._replicas.mark_suspect(worker)
         raise _NotAccepted
-
-
-async def _merged(answers: list[Deltas], n: int) -> Deltas:
-    """Nothing is passed on until every answer has begun, so that one bad prompt still gets an error status."""
-    waiting_for = set(range(len(answers)))
-    buffered: list[Delta] = []
-    async with aclosing(merge_choices(answers, choices_each=n)) as arrivals:
-        async for number, deltas in arrivals:
-            waiting_for.discard(number)
-            buffered += deltas
-            if not waiting_for:
-                yield buffered
-                buffered = []

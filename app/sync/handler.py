@@ -9,7 +9,7 @@ from slackwater.app.metrics import Metrics
 from slackwater.app.sync.dispatch import Deltas, Dispatcher
 from slackwater.app.sync.meter import UsageMeter
 from slackwater.app.sync.rate_limits import RateLimiter, estimate_prompt_tokens
-from slackwater.core.errors import RequestError
+from slackwater.core.errors import Kind, RequestError
 from slackwater.core.logs import request_id
 from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Usage
@@ -51,8 +51,8 @@ class SyncHandler:
             outcome, used = error.failure.kind, used if first_at else 0
             raise
         finally:
-            if outcome == "abandoned" and first_at:
-                # The worker's usage will never arrive. Without this estimate, disconnecting early would be free.
+            if outcome in ("abandoned", Kind.CANCELLED) and first_at:
+                # The worker's usage will never arrive. Without this estimate, leaving or stalling would be free.
                 self.meter.count(UsageRecord(key, model, tier, Usage(charged, 0, used - charged), len(requests)))
             if tier is Tier.SYNC:
                 self.metrics.count(model, outcome)

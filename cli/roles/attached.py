@@ -14,6 +14,7 @@ from slackwater.core.settings import Settings
 from slackwater.store import Store
 from slackwater.workers.backends.attached.backend import AttachedBackend
 from slackwater.workers.backends.attached.host import HostProbe
+from slackwater.workers.backends.shared_slots import SharedSlots
 from slackwater.workers.main import run_worker
 
 log = logging.getLogger(__name__)
@@ -40,4 +41,5 @@ async def _work(report: SendToParent, settings: Settings, replica: Replica, supe
         backend.device, drain = probe.device, asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain.set)
         with Store(settings.store_url, settings.redis_url) as store:
-            await run_worker(settings, replica.name, store, backend, probe, drain, on_ready)
+            shared = SharedSlots(backend, backend.info.slots or settings.slots)
+            await run_worker(settings, replica.name, store, shared, probe, drain, on_ready)

@@ -8,8 +8,10 @@ from slackwater.core.errors import Failure, Kind
 from slackwater.core.requests import GenerateRequest, Sampling, Tier
 from slackwater.core.results import Generation
 from slackwater.core.settings import Settings
+from slackwater.protocol import internal
 from slackwater.protocol.internal import GENERATE_PATH, Call, FrameReader, encode_call
 from slackwater.store import Store
+from slackwater.workers import server
 from tests.support.scripted import ScriptedBackend, worker_thread
 from tests.support.services import wait_for
 
@@ -29,8 +31,8 @@ def client(backend, tmp_path):
             yield client
 
 
-def body(text, n=1, **options):
-    return encode_call(Call(GenerateRequest(text=text, sampling=Sampling(n=n)), Tier.SYNC, "account", **options))
+def body(text, n=1, tier=Tier.SYNC, account="account", **options):
+    return encode_call(Call(GenerateRequest(text=text, sampling=Sampling(n=n)), tier, account, **options))
 
 
 def ask(client, text, **options):
@@ -87,6 +89,29 @@ def test_past_the_free_slots_only_reject_if_busy_is_refused_and_past_the_limit_e
         assert ask(client, "a")[0].kind is Kind.NO_CAPACITY
     wait_for(lambda: backend.active == 0)
     assert ask(client, "a", reject_if_busy=True)[0].text == "a"
+
+
+@pytest.mark.parametrize("tier", [Tier.SYNC, Tier.FLEX])
+def test_an_account_that_holds_every_place_keeps_no_other_from_its_share(client, backend, tier):
+    with ExitStack() as held:
+        for _ in range(3):
+            held.enter_context(blocked(client, backend, tier=tier))
+        assert ask(client, "a", tier=tier)[0].kind is Kind.NO_CAPACITY
+        assert ask(client, "b", tier=tier, account="other", reject_if_busy=True)[0].text == "b"
+        held.enter_context(blocked(client, backend, tier=tier, account="other"))
+        assert ask(client, "b", tier=tier, account="other")[0].kind is Kind.NO_CAPACITY
+        assert ask(client, "c", tier=tier, account="third")[0].text == "c"
+
+
+def test_a_reader_that_stalls_is_dropped_and_told_why(client, backend, monkeypatch):
+    monkeypatch.setattr(internal, "KEEP_ALIVE_S", 0.02)
+    monkeypatch.setattr(server, "MAX_STALL_S", 0.1)
+    backend.reply = lambda prompt: " ".join(["x" * (1 << 19)] * 60) if prompt == "flood" else prompt
+    with client.stream("POST", GENERATE_PATH, content=body("flood", n=2)) as unread:
+        wait_for(lambda: backend.most_active and not backend.active)
+        assert ask(client, "a", n=2, reject_if_busy=True)[0].text == "a"
+        *deltas, last = FrameReader().feed(unread.read())
+    assert (last.kind, len(deltas) < 60) == (Kind.CANCELLED, True)
 
 
 @pytest.mark.parametrize("stream", [True, False])

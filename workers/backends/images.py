@@ -2,7 +2,8 @@
 
 import asyncio
 import ssl
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from functools import cached_property, partial
 
 import httpx
@@ -15,9 +16,13 @@ from slackwater.protocol.common.field_errors import field_error
 from slackwater.protocol.common.images import MAX_IMAGE_BYTES, data_of, is_data_url
 from slackwater.protocol.common.limits import MB
 from slackwater.workers.pinned import send_pinned
+from slackwater.workers.shares import FairSemaphore, FairThreads
 
 FETCH_S = 20.0
 _REDIRECTS = 3
+_THREADS = 8
+_DOWNLOADS = 32
+"""Images that are being fetched or held in memory, for sync and for queued work each."""
 _CONNECT_S = 5.0
 _ACCEPT = {"accept": "image/*"}
 
@@ -27,22 +32,30 @@ class ImageFetcher:
         self._remote = settings.image_urls == "remote"
         self._guard = guard or AddressGuard(settings.webhook_allow)
         # Sync and queued work each have a pool, so that slow DNS look-ups delay neither sync requests nor heartbeats.
-        self._threads = {sync: ThreadPoolExecutor(8, "images") for sync in (True, False)}
+        self._threads = {sync: FairThreads(_THREADS, "images") for sync in (True, False)}
+        self._downloads = {sync: FairSemaphore(_DOWNLOADS) for sync in (True, False)}
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
         return httpx.create_ssl_context()
 
-    async def read(self, image: Image, tier: Tier) -> bytes:
+    @asynccontextmanager
+    async def read_all(self, images: Sequence[Image], tier: Tier, account: str) -> AsyncIterator[list[bytes]]:
+        """One request's images. Those that are fetched count against the account's share until the block ends."""
+        remote = sum(not is_data_url(image.url) for image in images)
+        async with self._downloads[tier is Tier.SYNC].hold(account, remote) if remote else nullcontext():
+            yield [await self.read(image, tier, account) for image in images]
+
+    async def read(self, image: Image, tier: Tier, account: str = "") -> bytes:
         """Errors never quote the URL, which may carry a secret."""
         at, threads = ("messages", image.message, "content"), self._threads[tier is Tier.SYNC]
         if is_data_url(image.url):
-            return await asyncio.get_running_loop().run_in_executor(threads, data_of, image.url, at)
+            return await threads.run(account, partial(data_of, image.url, at))
         try:
             if not self._remote:
                 raise _Failed("this worker was started without --image-urls remote")
             async with asyncio.timeout(FETCH_S):
-                return await self._fetch(image.url, threads)
+                return await self._fetch(image.url, threads, account)
         except _Failed as error:
             cause = str(error)
         except TimeoutError:
@@ -51,11 +64,11 @@ class ImageFetcher:
             cause = "its host did not answer"
         raise field_error(at, f"has an image_url that could not be fetched ({cause}); send a data URL")
 
-    async def _fetch(self, url: str, threads: ThreadPoolExecutor) -> bytes:
+    async def _fetch(self, url: str, threads: FairThreads, account: str) -> bytes:
         for _ in range(1 + _REDIRECTS):
             try:
                 resolve = partial(self._guard.resolve, url, trusted=False, param="image_url")
-                addresses = await asyncio.get_running_loop().run_in_executor(threads, resolve)
+                addresses = await threads.run(account, resolve)
             except RequestError as error:
                 raise _Failed(str(error).removesuffix(".")) from None
             # A transport for each hop: a pooled connection would be reused for another name on the same address.

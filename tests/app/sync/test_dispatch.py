@@ -1,6 +1,7 @@
 """The sync path: capacity, choice of worker, clients that leave, and what it asks of the store."""
 
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from slackwater.core.models import Device, ModelInfo
 from slackwater.core.results import Usage
 from slackwater.protocol import internal
 from slackwater.store import StoreUnavailable
+from slackwater.workers import server
 from tests.store.support import expire
 from tests.support.services import wait_for
 
@@ -46,6 +48,42 @@ def test_full_worker_refuses_sync_requests_but_never_a_submit(start):
         refusal = site.run({"prompt": "a"}).json()
         assert (refusal["errors"], "queueRequest=true" in refusal["messages"][0]) == (NO_CAPACITY, True)
         site.submit("a")
+
+
+@pytest.mark.parametrize("options", [{}, {"stream": True}, {"rejectIfBusy": True}])
+def test_more_prompts_than_a_replica_takes_run_in_turns(start, options):
+    site = start(max_sync_requests=3)
+    backend = site.worker(slots=2, token_s=0.02)
+    prompts = [f"prompt{number}" for number in range(12)]
+    answer = site.http.post("/v1/completions", json={"model": "m", "prompt": prompts, "n": 3, **options})
+    texts = [""] * 36
+    for event in re.findall(r"\{.*\}", answer.raise_for_status().text):
+        for choice in json.loads(event)["choices"]:
+            texts[choice["index"]] += choice["text"]
+    assert texts == [prompt for prompt in prompts for _ in range(3)]
+    assert (sorted(backend.prompts), backend.most_active <= 3) == (sorted(prompts), True)
+
+
+def test_several_prompts_get_429_when_there_is_room_for_none_but_another_account_is_answered(start):
+    site = start(max_sync_requests=1)
+    backend, body = site.worker(), {"model": "m", "prompt": ["a", "b", "c"]}
+    with held(site, {"prompt": "!block", "stream": True}):
+        wait_for(lambda: backend.active)
+        assert site.http.post("/v1/completions", json=body).status_code == 429
+        assert site.new_key("bob")[0].post("/v1/completions", json=body).status_code == 200
+
+
+@pytest.mark.parametrize("prompt", ["flood", ["flood", "flood"]], ids=["one prompt", "several prompts"])
+def test_a_client_that_never_reads_is_dropped_and_pays_for_what_it_was_sent(site, monkeypatch, prompt):
+    monkeypatch.setattr(internal, "KEEP_ALIVE_S", 0.02)
+    monkeypatch.setattr(server, "MAX_STALL_S", 0.2)
+    backend = site.worker(reply=lambda _: " " + "x" * (1 << 17))
+    body = {"model": "m", "prompt": prompt, "stream": True, "ignore_eos": True, "max_tokens": 500}
+    with site.http.stream("POST", "/v1/completions", json=body) as unread:
+        wait_for(lambda: not backend.active)
+        assert b"it was not being read" in unread.read()[-300:]
+    (total,) = wait_for(lambda: site.store.usage.totals(site.key.account))
+    assert 0 < total.usage.completion_tokens < 500
 
 
 def test_reject_if_busy_refuses_only_those_who_ask(site):

@@ -1,6 +1,7 @@
 """Fetching images, from this test's own loopback server and with a resolver that asks nobody."""
 
 import asyncio
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -11,6 +12,7 @@ from slackwater.core.errors import RequestError
 from slackwater.core.requests import Image, Tier
 from slackwater.core.settings import Settings
 from slackwater.workers.backends import images
+from tests.workers.backends.attached.test_backend import in_loop, until
 
 
 @pytest.fixture
@@ -59,3 +61,30 @@ def test_an_allowed_image_is_fetched_through_a_redirect(fetch):
 def test_any_other_fails_with_its_cause(fetch, arguments, cause):
     with pytest.raises(RequestError, match=cause):
         fetch(*arguments)
+
+
+@in_loop
+async def test_one_accounts_stuck_look_ups_delay_no_other_accounts_images():
+    release, asked = threading.Event(), []
+
+    def resolver(host):
+        asked.append(host)
+        if host == "stuck.test":
+            release.wait(60)
+        raise socket.gaierror
+
+    fetcher = images.ImageFetcher(Settings(image_urls="remote"), AddressGuard([], resolver))
+
+    async def read(url, account):
+        async with fetcher.read_all([Image(url, 0, 0)], Tier.SYNC, account) as files:
+            return files
+
+    stuck = asyncio.gather(*(read("http://stuck.test/", "a") for _ in range(100)), return_exceptions=True)
+    try:
+        await until(lambda: len(asked) >= 8)
+        assert await asyncio.wait_for(read("data:image/png;base64,eHh4", "b"), 10) == [b"xxx"]
+        with pytest.raises(RequestError, match="its host did not answer"):
+            await read("http://other.test/", "b")
+    finally:
+        release.set()
+        await stuck

@@ -63,7 +63,7 @@ class NativeBackend(EngineBackend):
     ) -> AsyncGenerator[Delta, None]:
         if not isinstance(request, GenerateRequest):
             raise RequestError.of(WRONG_TASK)
-        prompt, images = await self._prompt(request, tier)
+        prompt, images = await self._prompt(request, tier, account)
         choices = self._engine_requests(request, prompt, tier, account)
         for each in choices:
             each.images, each.alone = images.files if images else (), alone
@@ -104,9 +104,7 @@ class NativeBackend(EngineBackend):
             if images:
                 asyncio.get_running_loop().run_in_executor(None, images.close)
 
-    async def _prompt(self, request: GenerateRequest, tier: Tier) -> tuple[Prompt, ImageFiles | None]:
-        files = [await self._images.read(image, tier) for image in request.images]
-
+    async def _prompt(self, request: GenerateRequest, tier: Tier, account: str) -> tuple[Prompt, ImageFiles | None]:
         def prepare() -> tuple[Prompt, ImageFiles | None]:
             images = [
                 ImageInput(data, size_of(data, ("messages", image.message, "content")), image.low_detail)
@@ -115,8 +113,9 @@ class NativeBackend(EngineBackend):
             prompt = self._tokenizer.prepare(request, self.model.context_length, images)
             return prompt, ImageFiles(self._image_dir, images) if images else None
 
-        extras = 1 << 20 if files or request.tools or request.schema else 20 * len(request.messages or ())
-        return await self._tokenized(prepare, tier, request.characters + extras)
+        async with self._images.read_all(request.images, tier, account) as files:
+            extras = 1 << 20 if files or request.tools or request.schema else 20 * len(request.messages or ())
+            return await self._tokenized(prepare, tier, account, request.characters + extras)
 
     def _choice(self, request: GenerateRequest, prompt: Prompt) -> _Choice:
         """Under a grammar, stop strings are ignored: they would cut the output that the grammar keeps valid."""

@@ -54,7 +54,7 @@ class EncoderBackend(EngineBackend):
         if not isinstance(request, EncodeRequest) or (self._checkpoint.scores and request.query is None):
             raise RequestError.of(WRONG_TASK)
         size = request.characters + 20 * len(request.texts)
-        texts = await self._tokenized(lambda: self._tokenizer.texts(request), tier, size)
+        texts = await self._tokenized(lambda: self._tokenizer.texts(request), tier, account, size)
         pooled = PoolingRequest(next(self._ids), tier, texts, request.pooling or self._checkpoint.pooling)
         try:
             outputs: Floats | Failure = await self._engine.start(tier, pooled).get()

@@ -5,7 +5,6 @@ import itertools
 import logging
 import socket
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from slackwater.core.errors import Failure, Kind, RequestError, StartupError
@@ -20,12 +19,14 @@ from slackwater.engine.outputs import EngineOutput, EngineStats
 from slackwater.engine.shared_state import SharedDeviceState
 from slackwater.protocol.common.errors import OR_QUEUE_IT
 from slackwater.workers.backends.interface import BackendStatus
+from slackwater.workers.shares import FairThreads
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _INLINE_CHARACTERS = 2000  # a shorter prompt is tokenized sooner than a thread could be woken for it
+_SYNC_THREADS = 4
 _CHECKS = 60  # how many times the watchdog looks for progress in each `hang_s`
 _DIED = Failure(Kind.ENGINE_DIED, "The engine stopped while answering: try again.")
 _NO_MEMORY = Failure(Kind.NO_CAPACITY, f"The device is out of memory; try again, {OR_QUEUE_IT}.")
@@ -115,8 +116,9 @@ class EngineBackend:
         self.kv_tokens = ready.kv_tokens
         self._engine = engine
         self._shared_state = SharedDeviceState(settings.data_dir / "devices", ready.device, ready.engine_index)
-        # Queued prompts are tokenized in a thread of their own, so that a sync prompt never waits behind them.
-        self._queued_thread = ThreadPoolExecutor(1, "tokenize-queued")
+        # Queued prompts are tokenized in threads of their own, so that a sync prompt never waits behind them.
+        self._sync_threads = FairThreads(_SYNC_THREADS, "tokenize-sync")
+        self._queued_threads = FairThreads(1, "tokenize-queued")
         self._ids = itertools.count()
         self._controls = Controls()
         self._stuck = False
@@ -128,12 +130,10 @@ class EngineBackend:
     ) -> AsyncGenerator[Delta, None]:
         raise NotImplementedError
 
-    async def _tokenized(self, work: Callable[[], T], tier: Tier, characters: int) -> T:
+    async def _tokenized(self, work: Callable[[], T], tier: Tier, account: str, characters: int) -> T:
         if tier is Tier.SYNC and characters < _INLINE_CHARACTERS:
             return work()
-        return await asyncio.get_running_loop().run_in_executor(
-            None if tier is Tier.SYNC else self._queued_thread, work
-        )
+        return await (self._sync_threads if tier is Tier.SYNC else self._queued_threads).run(account, work)
 
     def apply_controls(self, controls: Controls) -> None:
         if controls != self._controls:
@@ -177,6 +177,7 @@ class EngineBackend:
 
     async def close(self) -> None:
         self._watching.cancel()
-        self._queued_thread.shutdown(wait=False, cancel_futures=True)
+        self._sync_threads.close()
+        self._queued_threads.close()
         self._engine.transport.abort()
         await self.died()
