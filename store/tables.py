@@ -96,7 +96,8 @@ models = sa.Table(
     _required("name", sa.Text, primary_key=True),
     _required("context_length", sa.Integer),
     _required("controls", sa.LargeBinary),
-    _counter("turn"),  # Counts the model's claimed items; see store/queue/fairness.py.
+    _counter("turn"),  # Counts the model's claimed items; see store/queue/ready.py.
+    sa.Column("virtual_time", sa.Double),  # See store/queue/fairness.py.
     _required("created_at", sa.Double),
     sa.Column("prices", sa.LargeBinary),
     sa.Column("abilities", sa.LargeBinary),  # `Capabilities`, as JSON.
@@ -204,6 +205,7 @@ batches = sa.Table(
     sa.Column("errors", sa.LargeBinary),  # The errors that were found in its input file.
     sa.Column("input_file", sa.BigInteger),
     sa.Column("validated_at", sa.Double),  # When validation of the input file last made progress.
+    _required("request_version", sa.Integer, server_default="1"),  # The oldest that can run all of its items.
     sa.UniqueConstraint("account", "idempotency_key"),
     sa.Index(None, "account", "id"),
     sa.Index(None, "ended_at", "model"),
@@ -224,6 +226,9 @@ items = sa.Table(
     _required("number", sa.Integer),
     _counter("token"),
     _counter("crashes"),
+    # The defaults are for items that release 73b6fa9 stored. See store/queue/work.py.
+    _required("sequences", sa.Integer, server_default="1"),
+    _required("estimate", sa.Integer, server_default="512"),
     sa.Column("worker", sa.Text),  # Set exactly while the item is leased.
     sa.Column("claimed_at", sa.Double),
     _index_where_set("ix_items_leased", "worker"),
@@ -260,7 +265,7 @@ ranges = sa.Table(
     metadata,
     _required("id", Serial, primary_key=True),
     _required("model", sa.Text),
-    _required("account", sa.Text),
+    _required("account", sa.Text),  # A trigger may add a suffix to it; see store/queue/versions.py.
     _required("batch", sa.BigInteger, sa.ForeignKey("batches.id"), index=True),
     _required("start", sa.Integer),
     _required("stop", sa.Integer),
@@ -276,6 +281,15 @@ account_turns = sa.Table(
     _required("model", sa.Text, primary_key=True),
     _required("account", sa.Text, primary_key=True),
     _counter("turn"),
+)
+
+# The `recent_` columns are decaying sums over the account's items that reported their usage.
+account_work = sa.Table(
+    "account_work",
+    metadata,
+    _required("model", sa.Text, primary_key=True),
+    _required("account", sa.Text, primary_key=True),
+    *(_required(name, sa.Double) for name in ("work", "recent_work", "recent_estimate", "recent_held_s")),
 )
 
 usage = sa.Table(

@@ -1,6 +1,7 @@
-"""Stores results with their counts, and ends a batch with its last one."""
+"""Stores results with their counts, and ends a batch with its last one. Many batches share each statement."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -8,42 +9,86 @@ import sqlalchemy as sa
 from slackwater.core.errors import Failure
 from slackwater.core.requests import Tier
 from slackwater.core.results import Generation, Usage
+from slackwater.store.bulk import InKeys, pack_keys, update_columns
 from slackwater.store.codec import decode_failure
 from slackwater.store.database import Now, insert_columns
-from slackwater.store.queue.endings import announce_end
+from slackwater.store.queue.endings import Ending, announce_ends
 from slackwater.store.tables import batches, results
 from slackwater.store.types import BatchStatus, Key, Outcome, UsageRecord
 
+Outcomes = Mapping[int, tuple[Outcome, bytes]]
+"""Outcomes with their bytes, by item number."""
 
-def finish(connection: sa.Connection, batch: sa.Row[Any], outcomes: Mapping[int, tuple[Outcome, bytes]]) -> UsageRecord:
-    """Write the results of a locked batch's items, by number, and end the batch if they are its last."""
-    finished = batch.succeeded + batch.failed
-    columns: dict[str, Sequence[Any]] = {
-        "batch": [batch.id] * len(outcomes),
-        "number": list(outcomes),
-        "sequence": range(finished + 1, finished + 1 + len(outcomes)),
-        "body": [body for _, body in outcomes.values()],
-        "failed": [isinstance(outcome, Failure) or None for outcome, _ in outcomes.values()],
-    }
-    insert_columns(connection, results, columns)
-    answers = [outcome for outcome, _ in outcomes.values() if not isinstance(outcome, Failure)]
-    usage = sum((answer.usage for answer in answers), Usage())
-    counts = {
-        "succeeded": batch.succeeded + len(answers),
-        "failed": batch.failed + len(outcomes) - len(answers),
-        "prompt_tokens": batch.prompt_tokens + usage.prompt_tokens,
-        "cached_tokens": batch.cached_tokens + usage.cached_tokens,
-        "completion_tokens": batch.completion_tokens + usage.completion_tokens,
-    }
-    update = batches.update().where(batches.c.id == batch.id)
-    if finished + len(outcomes) < batch.total:
-        connection.execute(update, counts)
-    else:
-        connection.execute(update.values(state=BatchStatus.ENDED.value, ended_at=Now()), counts)
-        if counts["succeeded"]:
+_RESULT = ("batch", "number", "sequence", "body", "failed")
+_COUNTS = ("succeeded", "failed", "prompt_tokens", "cached_tokens", "completion_tokens")
+_STORED = sa.select(results.c.batch, results.c.body).where(InKeys(results.c.batch, results.c.number))
+
+
+def finish(connection: sa.Connection, batch: sa.Row[Any], outcomes: Outcomes) -> list[UsageRecord]:
+    return finish_batches(connection, [(batch, outcomes)])
+
+
+def finish_batches(connection: sa.Connection, finished: Iterable[tuple[sa.Row[Any], Outcomes]]) -> list[UsageRecord]:
+    """Write the results of locked batches' items, and end each batch whose last results they are."""
+    rows: list[tuple[Any, ...]] = []
+    running: dict[int, tuple[int, ...]] = {}
+    ended: dict[int, tuple[int, ...]] = {}
+    endings: list[Ending] = []
+    all_failed: list[sa.Row[Any]] = []
+    used: dict[tuple[str, str, str], list[Usage]] = defaultdict(list)
+    for batch, outcomes in finished:
+        sequence, answers = batch.succeeded + batch.failed, []
+        for number, (outcome, body) in outcomes.items():
+            sequence += 1
+            rows.append((batch.id, number, sequence, body, isinstance(outcome, Failure) or None))
+            if not isinstance(outcome, Failure):
+                answers.append(outcome)
+        usages = [answer.usage for answer in answers]
+        used[batch.key_id, batch.account, batch.model] += usages
+        succeeded = batch.succeeded + len(answers)
+        tokens = _add_tokens(batch.prompt_tokens, batch.cached_tokens, batch.completion_tokens, usages)
+        (running if sequence < batch.total else ended)[batch.id] = (succeeded, sequence - succeeded, *tokens)
+        if sequence < batch.total:
+            continue
+        if succeeded:
             choices = (choice for answer in answers if isinstance(answer, Generation) for choice in answer.choices)
-            announce_end(connection, batch, cut_short=any(choice.finish_reason == "length" for choice in choices))
+            endings.append(Ending(batch, None, any(choice.finish_reason == "length" for choice in choices)))
         else:
-            first = sa.select(results.c.body).where(results.c.batch == batch.id, results.c.number == 0)
-            announce_end(connection, batch, decode_failure(connection.execute(first).scalar_one()))
-    return UsageRecord(Key(batch.key_id, batch.account), batch.model, Tier.BATCH, usage, len(answers))
+            all_failed.append(batch)
+    if rows:
+        insert_columns(connection, results, _by_column(_RESULT, rows))
+    if running:
+        update_columns(connection, batches, list(running), _by_column(_COUNTS, running.values()))
+    if ended:
+        now = connection.execute(sa.select(Now())).scalar_one()
+        end: dict[str, Sequence[Any]] = {
+            "state": [BatchStatus.ENDED.value] * len(ended),
+            "ended_at": [now] * len(ended),
+        }
+        update_columns(connection, batches, list(ended), {**_by_column(_COUNTS, ended.values()), **end})
+        announce_ends(connection, endings + _failed_endings(connection, all_failed))
+    return [
+        UsageRecord(Key(key_id, account), model, Tier.BATCH, Usage(*_add_tokens(0, 0, 0, usages)), len(usages))
+        for (key_id, account, model), usages in used.items()
+        if usages
+    ]
+
+
+def _failed_endings(connection: sa.Connection, failed: list[sa.Row[Any]]) -> list[Ending]:
+    """A batch in which no item succeeded is announced with the failure of its first item."""
+    if not failed:
+        return []
+    first = dict(connection.execute(_STORED, pack_keys((batch.id, 0) for batch in failed)).all())
+    return [Ending(batch, decode_failure(first[batch.id])) for batch in failed]
+
+
+def _add_tokens(prompt: int, cached: int, completion: int, usages: list[Usage]) -> tuple[int, int, int]:
+    for usage in usages:
+        prompt += usage.prompt_tokens
+        cached += usage.cached_tokens
+        completion += usage.completion_tokens
+    return prompt, cached, completion
+
+
+def _by_column(names: Sequence[str], rows: Iterable[tuple[Any, ...]]) -> dict[str, Sequence[Any]]:
+    return dict(zip(names, zip(*rows, strict=True), strict=True))

@@ -1,96 +1,118 @@
-"""Which items a claim takes: round-robin between accounts, and round-robin between each account's batches.
+"""Which items a claim takes: each comes from the waiting account that has had the least work, counting leased items.
 
-It reads rows that each hold a range of ready positions and never the items, so the depth of the queue costs nothing.
-A *turn* is a model's count of claimed items. Accounts and ranges record the turn at which they were last served, and
-the lowest goes first.
+A model's *virtual time* is the lowest counter among the accounts that were waiting at its latest claim. An account
+that is below it has been idle, and is lifted to the others' level, so that it has no credit for the time it was away.
 """
 
-from collections import deque
-from dataclasses import dataclass
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
 
 import sqlalchemy as sa
 
-from slackwater.store.tables import account_turns, ranges
+from slackwater.store.bulk import InIds, pack_ids, update_columns
+from slackwater.store.queue import work
+from slackwater.store.queue.ready import Range, ReadyItem, ready_items
+from slackwater.store.queue.versions import suffixes
+from slackwater.store.tables import account_turns, models, ranges
 
 URGENT = -(1 << 40)
 """A range whose batch is near its deadline has the turn `URGENT + deadline`, which keeps it first in its account."""
 
-_ACCOUNTS_WITH_WORK = (
-    sa.select(account_turns.c.account)
-    .where(
-        account_turns.c.model == sa.bindparam("model"),
-        # As a scalar subquery this is one index probe per account; PostgreSQL may turn EXISTS into a scan of ranges.
+_DELETE_RANGES = ranges.delete().where(InIds(ranges.c.id))
+_SERVED = (
+    account_turns.update()
+    .where(account_turns.c.model == sa.bindparam("of_model"), account_turns.c.account == sa.bindparam("of_account"))
+    .values(turn=sa.bindparam("at_turn"))
+)
+_SET_VIRTUAL_TIME = models.update().where(models.c.name == sa.bindparam("model"))
+
+
+@cache
+def _waiting_accounts(known: tuple[str, ...]) -> sa.Select[str, int]:
+    # As a scalar subquery this is one index probe per account; PostgreSQL may turn EXISTS into a scan of ranges.
+    has_range = (
         sa.select(ranges.c.id)
-        .where(ranges.c.model == account_turns.c.model, ranges.c.account == account_turns.c.account)
+        .where(ranges.c.model == account_turns.c.model, ranges.c.account == account_turns.c.account + suffix)
         .order_by(ranges.c.turn, ranges.c.id)
         .limit(1)
         .scalar_subquery()
-        .is_not(None),
+        .is_not(None)
+        for suffix in known
     )
-    .order_by(account_turns.c.turn, account_turns.c.account)
-    .limit(sa.bindparam("limit"))
-)
-_NEXT_RANGES = (
-    sa.select(ranges.c.id, ranges.c.account, ranges.c.batch, ranges.c.start, ranges.c.stop, ranges.c.turn)
-    .where(ranges.c.model == sa.bindparam("model"), ranges.c.account == sa.bindparam("account"))
-    .order_by(ranges.c.turn, ranges.c.id)
-    .limit(sa.bindparam("limit"))
-)
+    of_model = account_turns.c.model == sa.bindparam("model")
+    return sa.select(account_turns.c.account, account_turns.c.turn).where(of_model, sa.or_(*has_range))
+
+
+def waiting_accounts(connection: sa.Connection, model: str) -> dict[str, int]:
+    """The accounts with ready items that this release can run, and the turn at which each was last served."""
+    return dict(connection.execute(_waiting_accounts(suffixes()), {"model": model}).all())
 
 
 @dataclass(slots=True)
 class Allocation:
-    """The part of a range that one claim takes: its first `taken` positions."""
+    """What one claim takes, and what it changes about the order of the next."""
 
-    range_id: int
-    account: str
-    batch: int
-    start: int
-    stop: int
-    last_turn: int = 0
-    taken: int = 0
-    turn: int = 0
-    """The turn at which its last position was allocated."""
-
-    @property
-    def next_start(self) -> int:
-        return self.start + self.taken
+    items: list[ReadyItem] = field(default_factory=list)
+    account_turns: dict[str, int] = field(default_factory=dict)
+    lifts: dict[str, float] = field(default_factory=dict)
+    virtual_time: float | None = None
+    """None when the claim left nothing waiting."""
 
 
-def allocate(connection: sa.Connection, model: str, limit: int, turn: int) -> list[Allocation]:
-    """Allocate up to `limit` positions, one per turn after `turn`. The result is sorted by turn."""
-    accounts = connection.scalars(_ACCOUNTS_WITH_WORK, {"model": model, "limit": limit}).all()
-    most = limit - len(accounts) + 1
-    per_account: deque[deque[Allocation]] = deque()
-    for account in accounts:
-        rows = connection.execute(_NEXT_RANGES, {"model": model, "account": account, "limit": most})
-        if pending := deque(Allocation(*row) for row in rows):
-            per_account.append(pending)
-    allocations = [allocation for pending in per_account for allocation in pending]
-    last_turn = turn + limit
-    while per_account and turn < last_turn:
-        turn += 1
-        pending = per_account.popleft()
-        allocation = pending.popleft()
-        allocation.taken += 1
-        allocation.turn = turn
-        if allocation.next_start < allocation.stop:
-            (pending.appendleft if allocation.last_turn < 0 else pending.append)(allocation)
-        if pending:
-            per_account.append(pending)
-    return sorted((each for each in allocations if each.taken), key=lambda each: each.turn)
+def allocate(connection: sa.Connection, model: str, limit: int, turn: int, virtual_time: float | None) -> Allocation:
+    """Choose items of up to `limit` sequences in all, and at least one, each at the next turn after `turn`."""
+    allocation = Allocation()
+    if not (waiting := waiting_accounts(connection, model)):
+        return allocation
+    counters = work.Counters(connection, model)
+    leased = work.leased_work(connection, model, counters) if len(waiting) > 1 else {}
+    settled = {account: counters.settled.get(account, 0.0) for account in waiting}
+    if active := [account for account in waiting if virtual_time is not None and settled[account] >= virtual_time]:
+        # Not to an expected figure that may prove too high, nor to the counter of an account that is far ahead.
+        least_expected = min(settled[account] + leased.get(account, 0.0) for account in active)
+        level = min(least_expected, max(settled[account] for account in active))
+    else:
+        # What an account used while no other was waiting is not held against it. 1 is above a new account's counter.
+        level = max([1.0, *counters.settled.values()])
+    allocation.lifts = {account: level for account in waiting.keys() - active if settled[account] < level}
+    settled |= allocation.lifts
+
+    order = [(settled[account] + leased.get(account, 0.0), served, account) for account, served in waiting.items()]
+    heapq.heapify(order)
+    ready: dict[str, Iterator[ReadyItem]] = {}
+    room = limit
+    while order:
+        expected, _, account = order[0]
+        if account not in ready:
+            ready[account] = ready_items(connection, model, account, page=room // len(order) + 1)
+        if (item := next(ready[account], None)) is None:
+            heapq.heappop(order)
+            continue
+        # The claim ends at an item that does not fit. If smaller items could pass it, it might never run.
+        if item.sequences > room and allocation.items:
+            allocation.virtual_time = min(settled.values())
+            break
+        room = max(room - item.sequences, 0)
+        allocation.items.append(item)
+        allocation.account_turns[account] = turn = turn + 1
+        heapq.heapreplace(order, (expected + counters.expected(account, item.estimate), turn, account))
+    return allocation
 
 
-def advance(connection: sa.Connection, model: str, allocations: list[Allocation]) -> None:
-    """Remove the allocations from their ranges, and move those ranges and their accounts to the back of the queue."""
-    if exhausted := [each.range_id for each in allocations if each.next_start == each.stop]:
-        connection.execute(ranges.delete().where(ranges.c.id.in_(exhausted)))
-    for allocation in allocations:
-        if allocation.next_start < allocation.stop:
-            move = ranges.update().where(ranges.c.id == allocation.range_id)
-            connection.execute(
-                move, {"start": allocation.next_start, "turn": min(allocation.last_turn, 0) or allocation.turn}
-            )
-    for account, turn in {allocation.account: allocation.turn for allocation in allocations}.items():
-        served = account_turns.update().where(account_turns.c.model == model, account_turns.c.account == account)
-        connection.execute(served, {"turn": turn})
+def advance(connection: sa.Connection, model: str, allocation: Allocation, turn: int) -> None:
+    """Remove the items from their ranges, and move those ranges and their accounts to the back of the queue."""
+    moved: dict[Range, tuple[int, int]] = {
+        item.range: (item.position + 1, item.range.turn if item.range.urgent else at)
+        for at, item in enumerate(allocation.items, turn + 1)
+    }
+    if exhausted := [each.id for each, (start, _) in moved.items() if start == each.stop]:
+        connection.execute(_DELETE_RANGES, pack_ids(exhausted))
+    if rest := [(each.id, start, at) for each, (start, at) in moved.items() if start < each.stop]:
+        ids, starts, turns = zip(*rest, strict=True)
+        update_columns(connection, ranges, ids, {"start": starts, "turn": turns})
+    if served := allocation.account_turns.items():
+        connection.execute(_SERVED, [{"of_model": model, "of_account": each, "at_turn": at} for each, at in served])
+    connection.execute(_SET_VIRTUAL_TIME, {"model": model, "virtual_time": allocation.virtual_time})
+    work.lift(connection, model, allocation.lifts)

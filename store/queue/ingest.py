@@ -1,6 +1,7 @@
 """Stores a submitted batch: chunk by chunk behind a staging state, so that no lock is held for long."""
 
 import uuid
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,20 +10,21 @@ from typing import Any
 import sqlalchemy as sa
 
 from slackwater.core.addresses import parse_url
-from slackwater.core.errors import Kind, RequestError
+from slackwater.core.errors import Failure, Kind, RequestError
 from slackwater.core.events import EventType
 from slackwater.store import tables
 from slackwater.store.accounts.keys import key_digest, require_budget
-from slackwater.store.codec import encode_request, encode_text
+from slackwater.store.codec import encode_request, encode_text, request_version
 from slackwater.store.database import Database, Now, StoreUnavailable, advisory_lock, insert_columns, upsert
 from slackwater.store.queue.batches import to_batch
 from slackwater.store.queue.doorbell import Doorbell
+from slackwater.store.queue.events import NewEvent, announce
 from slackwater.store.queue.prefixes import PrefixOrder
 from slackwater.store.queue.retention import abandon
+from slackwater.store.queue.work import estimate_work
 from slackwater.store.tables import IS_OPEN, PENDING, STAGING, account_turns, batches, models, payloads, ranges
 from slackwater.store.types import Batch, BatchStatus, Idempotency, Key, NewItem, OpenAIOrigin, Webhook
 from slackwater.store.webhooks.endpoints import check_webhook_secret
-from slackwater.store.webhooks.outbox import announce
 
 CHUNK_ROWS = 1000
 CHUNK_BYTES = 2 << 20
@@ -33,6 +35,8 @@ class Chunk:
     table: sa.Table
     columns: Mapping[str, Sequence[Any]]
     full: bool
+    request_version: int
+    """The oldest version that can run every item that has been read so far."""
 
 
 class Ingest:
@@ -80,10 +84,12 @@ class Ingest:
         order = PrefixOrder()
         staged: int | None = None
         unwritten: list[Chunk] = []
+        version = 1
         try:
             for chunk in chunks_of(items, order):
                 self._database.require_free(reserve_bytes)
                 unwritten.append(chunk)
+                version = chunk.request_version
                 if chunk.full:
                     with self._database.write() as connection:
                         check_queue_cap(connection, key, len(order))
@@ -103,7 +109,7 @@ class Ingest:
                     connection,
                     _stage(connection, staged, header, unwritten),
                     len(order),
-                    idempotency_columns(idempotency),
+                    {"request_version": version, **idempotency_columns(idempotency)},
                 )
             staged = None
         finally:
@@ -138,12 +144,12 @@ def idempotency_columns(idempotency: Idempotency | None) -> dict[str, bytes]:
 def chunks_of(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[Chunk]:
     """The payloads as they come, then the item rows, whose order is known only once every payload has been seen."""
     rows: list[tuple[int, bytes | None, bytes]] = []
-    size = 0
+    sequences, estimates = array("i"), array("i")
+    size, version = 0, 1
 
     def of_payloads(*, full: bool) -> Chunk:
-        return Chunk(
-            payloads, dict(zip(("number", "external_reference", "body"), zip(*rows, strict=True), strict=True)), full
-        )
+        columns = dict(zip(("number", "external_reference", "body"), zip(*rows, strict=True), strict=True))
+        return Chunk(payloads, columns, full, version)
 
     for number, item in enumerate(items):
         try:
@@ -153,6 +159,12 @@ def chunks_of(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[Chunk]:
             raise RequestError(Kind.INVALID_REQUEST, message, f"requests[{number}]") from None
         reference = None if item.external_reference is None else encode_text(item.external_reference)
         order.add(body)
+        estimates.append(estimate_work(item.request))
+        if isinstance(item.request, Failure):
+            sequences.append(1)
+        else:
+            sequences.append(item.request.choices)
+            version = max(version, request_version(item.request))
         rows.append((number, reference, body))
         size += len(body) + len(reference or b"")
         if len(rows) == CHUNK_ROWS or size >= CHUNK_BYTES:
@@ -165,8 +177,13 @@ def chunks_of(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[Chunk]:
         raise RequestError(Kind.INVALID_REQUEST, "`requests` is empty; send at least one request.", "requests")
     for start in range(0, len(numbers), CHUNK_ROWS):
         part = numbers[start : start + CHUNK_ROWS]
-        columns = {"position": range(start, start + len(part)), "number": part}
-        yield Chunk(tables.items, columns, full=len(part) == CHUNK_ROWS)
+        columns = {
+            "position": range(start, start + len(part)),
+            "number": part,
+            "sequences": [sequences[number] for number in part],
+            "estimate": [estimates[number] for number in part],
+        }
+        yield Chunk(tables.items, columns, len(part) == CHUNK_ROWS, version)
 
 
 def check_queue_cap(connection: sa.Connection, key: Key, more: int) -> None:
@@ -209,7 +226,7 @@ def publish(connection: sa.Connection, batch: int, total: int, columns: Mapping[
     # The batch joins the back of its account's queue, so a stream of new batches cannot starve an old one.
     turn = connection.scalar(sa.select(models.c.turn).where(models.c.name == row.model)) or 0
     connection.execute(ranges.insert(), {**owner, "batch": batch, "start": 0, "stop": total, "turn": turn})
-    announce(connection, row, EventType.QUEUED)
+    announce(connection, [NewEvent(row, EventType.QUEUED)])
     return to_batch(row)
 
 

@@ -1,17 +1,21 @@
 """Every move of an item between ready, leased and finished, each as one transaction."""
 
+import logging
 from collections.abc import Collection, Mapping
 
 from slackwater.core.errors import Failure
 from slackwater.store.accounts.usage import add_usage
-from slackwater.store.codec import decode_request, encode_outcome
+from slackwater.store.codec import UnknownFormat, decode_request, encode_outcome
 from slackwater.store.database import Database
-from slackwater.store.queue.claims import CAN_CLAIM, lease_items
-from slackwater.store.queue.completion import finish
+from slackwater.store.queue.claims import can_claim, lease_items
+from slackwater.store.queue.completion import finish_batches
 from slackwater.store.queue.doorbell import Doorbell
 from slackwater.store.queue.leases import end_leases
 from slackwater.store.queue.release import ALONE_AFTER_CRASHES, DEAD_LEASES, release
+from slackwater.store.queue.versions import leave_for_newer_workers
 from slackwater.store.types import ClaimedItem, Lease, Outcome, Worker
+
+log = logging.getLogger(__name__)
 
 _MAX_CLAIM_ROUNDS = 100
 
@@ -24,44 +28,57 @@ class Queue:
         self._doorbell = doorbell
 
     def claim(self, worker: Worker, limit: int) -> list[ClaimedItem]:
-        """Lease up to `limit` items of the worker's model. With nothing to claim, it writes nothing."""
+        """Lease items of the worker's model, of up to `limit` sequences in all. An item with `n` choices has `n`.
+
+        The first item is leased even if it has more than `limit`. With nothing to claim, it writes nothing.
+        """
         for _ in range(_MAX_CLAIM_ROUNDS):
             if (claimed := self._claim(worker, limit)) is not None:
                 return claimed
         return []
 
     def _claim(self, worker: Worker, limit: int) -> list[ClaimedItem] | None:
-        """None if every item that it leased was invalid and has been failed, so the caller should claim again."""
+        """None if every item that it leased was invalid or needs a newer worker, so the caller should claim again."""
         with self._database.read() as connection:
-            if limit < 1 or not connection.scalar(CAN_CLAIM, {"model": worker.model, "worker": worker.id}):
+            if limit < 1 or not can_claim(connection, worker):
                 return []
         with self._database.write() as connection:
             leased = lease_items(connection, worker, limit)
         claimed: list[ClaimedItem] = []
         unreadable: dict[Lease, Outcome] = {}
+        too_new: dict[int, str] = {}
         for item, batch, body in leased:
-            request = decode_request(body)
+            try:
+                request = decode_request(body)
+            except UnknownFormat as error:
+                too_new[batch.id] = f"Batch {batch.public_id} waits for a newer worker. {error}"
+                continue
             if isinstance(request, Failure):
                 unreadable[item.lease] = request
             else:
                 alone = item.crashes >= ALONE_AFTER_CRASHES
                 claimed.append(ClaimedItem(item.lease, batch.public_id, batch.account, request, alone))
         self.complete(unreadable)
-        return claimed if claimed or not unreadable else None
+        if too_new:
+            with self._database.write() as connection:
+                leave_for_newer_workers(connection, too_new)
+            self.give_back([item.lease for item, batch, _ in leased if batch.id in too_new])
+            claimed = [item for item in claimed if item.lease.batch not in too_new]
+            for message in too_new.values():
+                log.warning(message)
+        return claimed if claimed or not leased else None
 
     def complete(self, outcomes: Mapping[Lease, Outcome]) -> set[Lease]:
         """Store results, with their counts, usage and any batch's end and event. Returns the leases accepted."""
         if not outcomes:
             return set()
         encoded = {lease: encode_outcome(outcome) for lease, outcome in outcomes.items()}
-        accepted: set[Lease] = set()
+        usage = {lease: stored.usage for lease, (stored, _) in encoded.items() if not isinstance(stored, Failure)}
         with self._database.write() as connection:
-            used = []
-            for batch, ended in end_leases(connection, outcomes):
-                used.append(finish(connection, batch, {item.number: encoded[item.lease] for item in ended}))
-                accepted.update(item.lease for item in ended)
-            add_usage(connection, (record for record in used if record.requests))
-        return accepted
+            ended = end_leases(connection, outcomes, usage=usage)
+            finished = [(batch, {item.number: encoded[item.lease] for item in own}) for batch, own in ended]
+            add_usage(connection, finish_batches(connection, finished))
+        return {item.lease for _, own in ended for item in own}
 
     def give_back(self, leases: Collection[Lease]) -> None:
         """Return items to the front of their account's queue, with no attempt spent."""

@@ -143,6 +143,9 @@ def _touch(connection: sa.Connection, batch: Batch, batch_model: BatchModel) -> 
 
 def _add_missing(connection: sa.Connection, batch: int, chunk: Chunk) -> bool:
     """Insert the chunk's rows that are not stored yet. True if some of them already were."""
+    # With the rows and not at the end, because a gateway of an older release may take over and publish them.
+    older = batches.update().where(batches.c.id == batch, batches.c.request_version < chunk.request_version)
+    connection.execute(older, {"request_version": chunk.request_version})
     counter = "number" if chunk.table is payloads else "position"
     last = connection.scalar(sa.select(sa.func.max(chunk.table.c[counter])).where(chunk.table.c.batch == batch))
     skipped = 0 if last is None else max(last + 1 - chunk.columns[counter][0], 0)

@@ -9,7 +9,6 @@ import sqlalchemy as sa
 from slackwater.core.addresses import parse_url
 from slackwater.core.errors import Failure
 from slackwater.core.events import ENDPOINT_EVENTS, Event, EventType
-from slackwater.store.accounts.keys import default_webhook_secret
 from slackwater.store.codec import decode_failure, encode_outcome
 from slackwater.store.database import Database, Now, advisory_lock
 from slackwater.store.tables import attempts, batches, deliveries, endpoints, events
@@ -25,21 +24,6 @@ _ANY_DUE = sa.select(sa.exists().where(_IS_DUE))
 _IN_FLIGHT = sa.select(deliveries.c.receiver).where(
     deliveries.c.state.in_((DeliveryState.HANDED_OUT.value, DeliveryState.SENDING.value)), ~_IS_DUE
 )
-
-
-def announce(connection: sa.Connection, batch: sa.Row[Any], kind: EventType, failure: Failure | None = None) -> None:
-    """Write an event and its deliveries, inside the transaction that makes the event true."""
-    targets = [
-        (endpoint.id, endpoint.url or pulled_url(endpoint.queue), endpoint.secret, endpoint.trusted)
-        for endpoint in connection.execute(sa.select(endpoints).where(endpoints.c.account == batch.account))
-        if kind in endpoint.event_types
-        and not endpoint.disabled
-        and endpoint.model in (None, batch.model, batch.requested_model)
-    ]
-    if batch.webhook_url is not None:
-        secret = batch.webhook_secret or default_webhook_secret(connection, batch.account)
-        targets.append((batch_subscription_id(batch.public_id), batch.webhook_url, secret, batch.trusted))
-    write_event(connection, batch, kind, failure, targets)
 
 
 def pulled_url(queue: str) -> str:

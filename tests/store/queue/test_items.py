@@ -11,7 +11,7 @@ from slackwater.core.requests import Tier
 from slackwater.core.results import Usage
 from slackwater.store import tables
 from slackwater.store.queue import items as queue
-from slackwater.store.types import BatchStatus, UsageRecord
+from slackwater.store.types import BatchStatus, UsageRecord, Webhook
 from tests.store import support as s
 
 TOO_LONG = Failure(Kind.CONTEXT_LENGTH_EXCEEDED, "Too long.")
@@ -48,6 +48,30 @@ def test_a_flush_that_fails_at_its_last_step_leaves_nothing_behind(store, monkey
         s.finish(store, claimed)
     assert (s.refresh(store, batch).pending, s.outcomes(store, batch), s.events(store, batch)) == (1, [], ["queued"])
     assert s.finish(store, claimed) == set(s.leases(claimed))
+
+
+def test_many_batches_take_no_more_statements_than_a_few_and_each_ends_in_its_own_way(store):
+    key, worker, statements = s.new_key(store), s.new_worker(store), []
+    sa.event.listen(store.database.engine, "before_cursor_execute", lambda *call: statements.append(call[2]))
+
+    def run(rounds):
+        hooks = (Webhook(f"http://127.0.0.1:1/{number}") for number in range(3 * rounds))
+        sent = [["good"], ["bad"], ["good", "held"]] * rounds
+        batches = [s.submit(store, key, texts, webhook=hook) for texts, hook in zip(sent, hooks, strict=True)]
+        statements.clear()
+        claimed = {item.lease: item.request.text for item in store.queue.claim(worker, 200)}
+        outcomes = {"good": s.answer("good"), "bad": TOO_LONG}
+        store.queue.complete({lease: outcomes[text] for lease, text in claimed.items() if text != "held"})
+        return len(statements), batches
+
+    run(1)
+    (few, _), (many, batches) = run(1), run(8)
+    assert many <= few
+    ends = [["queued", "succeeded"], ["queued", "failed"], ["queued"]] * 8
+    delivered = (store.outbox.deliveries(key.account, batch.id) for batch in batches)
+    assert [[each.event_type.rpartition(".")[2] for each in own] for own in delivered] == ends
+    assert [s.outcomes(store, batch) for batch in batches] == [[s.answer("good")], [TOO_LONG], [s.answer("good")]] * 8
+    assert [record.requests for record in store.usage.totals(key.account)] == [20]
 
 
 def test_a_worker_claims_only_its_own_model(store):

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from slackwater.core.errors import Failure, Kind
+from slackwater.core.requests import GenerateRequest, Sampling
 from slackwater.core.results import Generation, Usage
-from slackwater.store.types import BatchStatus
+from slackwater.store.types import BatchStatus, NewItem
 from tests.store import support as s
 
 WORKERS = st.sampled_from("vw")
@@ -23,6 +24,7 @@ class QueueHistory(RuleBasedStateMachine):
         self.keys = [s.new_key(store, f"{model} {name}") for name in "ab"]
         self.workers = {name: s.new_worker(store, name, model=model) for name in "vw"}
         self.batches = {}  # Each batch's prompts; a prompt names its item.
+        self.choices = {}
         self.ready = set()
         self.held = {}  # The current leases, each with its prompt and its worker's name.
         self.granted = []  # Every lease there has been, so that stale ones are tried too.
@@ -38,16 +40,22 @@ class QueueHistory(RuleBasedStateMachine):
     def held_by(self, name):
         return {lease for lease, (_, holder) in self.held.items() if holder == name}
 
-    @rule(account=st.integers(0, 1), size=st.integers(1, 5))
-    def submit(self, account, size):
-        texts = [f"{len(self.batches)}.{number}" for number in range(size)]
-        self.batches[self.store.ingest.submit(self.keys[account], self.model, s.prompts(texts))] = texts
+    @rule(account=st.integers(0, 1), choices=st.lists(st.sampled_from([1, 1, 2, 5]), min_size=1, max_size=5))
+    def submit(self, account, choices):
+        texts = [f"{len(self.batches)}.{number}" for number in range(len(choices))]
+        self.choices.update(zip(texts, choices, strict=True))
+        items = [NewItem(GenerateRequest(text=text, sampling=Sampling(n=self.choices[text]))) for text in texts]
+        self.batches[self.store.ingest.submit(self.keys[account], self.model, items)] = texts
         self.ready.update(texts)
 
     @rule(name=WORKERS, limit=st.integers(1, 6))
     def claim(self, name, limit):
         claimed = self.store.queue.claim(self.workers[name], limit)
-        assert len(claimed) == min(limit, len(self.ready))
+        assert bool(claimed) == bool(self.ready)
+        room = limit - sum(item.request.choices for item in claimed)
+        assert room >= 0 or len(claimed) == 1
+        left = self.ready.difference(s.texts(claimed))
+        assert not left or any(self.choices[text] > room for text in left)
         for item in claimed:
             self.ready.remove(item.request.text)
             assert item.alone == (self.crashes[item.request.text] == 2)
@@ -111,7 +119,7 @@ class QueueHistory(RuleBasedStateMachine):
                     assert (now[batch.id].status == BatchStatus.ENDED) == (pending == 0)
 
     def teardown(self):
-        self.claim("v", 500)
+        self.claim("v", 1000)
         assert self.store.queue.complete(dict.fromkeys(self.held, s.answer("last"))) == set(self.held)
         self.results |= dict.fromkeys(self.end(list(self.held)), s.answer("last"))
         used = dict.fromkeys((key.account for key in self.keys), Usage())

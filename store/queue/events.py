@@ -1,0 +1,81 @@
+"""Writes batches' events and their deliveries, many in each statement, in the transaction that makes them true."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from slackwater.core.errors import Failure
+from slackwater.core.events import EventType
+from slackwater.store.accounts.keys import default_webhook_secret
+from slackwater.store.bulk import InIds, pack_ids
+from slackwater.store.codec import encode_outcome
+from slackwater.store.database import Now, insert_columns
+from slackwater.store.tables import deliveries, endpoints, events
+from slackwater.store.webhooks.outbox import batch_subscription_id, pulled_url, route_to
+
+_NOW = sa.select(Now())
+_ENDPOINTS = sa.select(endpoints).where(endpoints.c.account.in_(sa.bindparam("accounts", expanding=True)))
+_WRITTEN = sa.select(events.c.batch, events.c.type, events.c.id).where(InIds(events.c.batch))
+
+
+class NewEvent(NamedTuple):
+    """A batch has at most one event of each type."""
+
+    batch: sa.Row[Any]
+    type: EventType
+    failure: Failure | None = None
+
+
+class _Target(NamedTuple):
+    subscription: str
+    url: str
+    secret: str
+    trusted: bool
+
+
+def announce(connection: sa.Connection, new: Sequence[NewEvent]) -> None:
+    now = connection.execute(_NOW).scalar_one()
+    columns = {
+        "batch": [event.batch.id for event in new],
+        "type": [event.type.value for event in new],
+        "failure": [encode_outcome(event.failure)[1] if event.failure else None for event in new],
+        "created_at": [now] * len(new),
+    }
+    insert_columns(connection, events, columns)
+    if not (addressed := _address(connection, new)):
+        return
+    written = connection.execute(_WRITTEN, pack_ids({event.batch.id for event, _ in addressed})).all()
+    ids = {(batch, kind): event for batch, kind, event in written}
+    route = cache(route_to)
+    rows: dict[str, list[Any]] = defaultdict(list)
+    for event, target in addressed:
+        own = {"webhook_id": "msg_" + uuid.uuid4().hex, "event": ids[event.batch.id, event.type.value]}
+        for name, value in (own | target._asdict() | route(event.batch.account, target.url)).items():
+            rows[name].append(now if isinstance(value, Now) else value)
+    insert_columns(connection, deliveries, rows)
+
+
+def _address(connection: sa.Connection, new: Sequence[NewEvent]) -> list[tuple[NewEvent, _Target]]:
+    """Each event with each of its receivers: the account's endpoints that want it, and its submit's own webhook."""
+    of_account: dict[str, list[sa.Row[Any]]] = defaultdict(list)
+    for endpoint in connection.execute(_ENDPOINTS, {"accounts": list({event.batch.account for event in new})}):
+        if not endpoint.disabled:
+            of_account[endpoint.account].append(endpoint)
+    default_secret = cache(partial(default_webhook_secret, connection))
+    addressed = []
+    for event in new:
+        batch = event.batch
+        for each in of_account[batch.account]:
+            if event.type in each.event_types and each.model in (None, batch.model, batch.requested_model):
+                addressed.append(
+                    (event, _Target(each.id, each.url or pulled_url(each.queue), each.secret, each.trusted))
+                )
+        if batch.webhook_url is not None:
+            secret = batch.webhook_secret or default_secret(batch.account)
+            target = _Target(batch_subscription_id(batch.public_id), batch.webhook_url, secret, batch.trusted)
+            addressed.append((event, target))
+    return addressed

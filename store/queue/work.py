@@ -1,0 +1,147 @@
+"""How much of a model's time each account has had: the virtual token counter that `fairness` orders accounts by.
+
+*Work* is counted in prompt tokens. An account's counter holds the work of its ended leases, and only grows. What its
+leased items are expected to add is summed from those items when a claim needs it, so no crash can leave it wrong.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from slackwater.core.errors import Failure
+from slackwater.core.requests import EncodeRequest, Request
+from slackwater.core.results import Usage
+from slackwater.store.database import Now, upsert
+from slackwater.store.tables import IS_LEASED, account_work, batches, items
+
+OUTPUT_WEIGHT, CACHED_WEIGHT = 2.0, 0.1
+"""The work of a generated token, and of a prompt token that was read from the prefix cache."""
+MAX_HELD_S = 300.0
+"""A lease counts as held for at most this long, so that a laptop's night of sleep is charged to nobody."""
+_CHARACTERS_PER_TOKEN, _IMAGE_TOKENS, _USUAL_OUTPUT_TOKENS, _MAX_OUTPUT_TOKENS = 4, 512, 256, 2048
+_MAX_ESTIMATE = (1 << 31) - 1
+_DECAY = 0.9
+_RECENT = ("recent_work", "recent_estimate", "recent_held_s")
+
+HELD_S = Now() - items.c.claimed_at
+_BY_BATCH = (
+    sa.select(
+        items.c.batch,
+        sa.func.sum(items.c.estimate).label("estimate"),
+        sa.func.sum(items.c.sequences * sa.case((HELD_S < MAX_HELD_S, HELD_S), else_=MAX_HELD_S)).label("held_s"),
+    )
+    .where(IS_LEASED)
+    # `+ 0` keeps the query planner off the primary key, by which it would read every item.
+    .group_by(items.c.batch + 0, items.c.batch)
+    .subquery()
+)
+_LEASED = sa.select(
+    sa.select(batches.c.account)
+    .where(batches.c.id == _BY_BATCH.c.batch, batches.c.model == sa.bindparam("model"))
+    .scalar_subquery(),
+    _BY_BATCH.c.estimate,
+    _BY_BATCH.c.held_s,
+)
+_COUNTERS = sa.select(account_work.c.account, account_work.c.work, *(account_work.c[name] for name in _RECENT)).where(
+    account_work.c.model == sa.bindparam("model")
+)
+
+
+def estimate_work(request: Request | Failure) -> int:
+    """A guess from the request alone. A claim scales it by how the account's recent guesses turned out."""
+    if isinstance(request, Failure):
+        return 1
+    prompt, output = request.characters // _CHARACTERS_PER_TOKEN, 0
+    if not isinstance(request, EncodeRequest):
+        prompt += len(request.token_ids or ()) + _IMAGE_TOKENS * len(request.images)
+        output = request.choices * min(request.sampling.max_tokens or _USUAL_OUTPUT_TOKENS, _MAX_OUTPUT_TOKENS)
+    return min(max(prompt + round(OUTPUT_WEIGHT * output), 1), _MAX_ESTIMATE)
+
+
+def work_of(usage: Usage) -> float:
+    cached = min(usage.cached_tokens, usage.prompt_tokens)
+    return usage.prompt_tokens - (1 - CACHED_WEIGHT) * cached + OUTPUT_WEIGHT * usage.completion_tokens
+
+
+class Counters:
+    """One model's counters, as they stand."""
+
+    def __init__(self, connection: sa.Connection, model: str) -> None:
+        rows = connection.execute(_COUNTERS, {"model": model}).all()
+        self.settled: dict[str, float] = {row.account: row.work for row in rows}
+        self._scales = {row.account: row.recent_work / row.recent_estimate for row in rows if row.recent_estimate}
+        held_s = sum(row.recent_held_s for row in rows)
+        self._work_per_s = sum(row.recent_work for row in rows) / held_s if held_s > 0 else 0.0
+
+    def expected(self, account: str, estimate: float, held_s: float = 0.0) -> float:
+        """The work of items whose usage is unknown: their estimate, or what others get done in the time they held."""
+        return float(max(estimate * self._scales.get(account, 1.0), held_s * self._work_per_s))
+
+
+def leased_work(connection: sa.Connection, model: str, counters: Counters) -> dict[str, float]:
+    """The expected work of each account's leased items. It grows while they run for longer than was estimated."""
+    sums: dict[str, dict[str, float]] = defaultdict(lambda: {"estimate": 0.0, "held_s": 0.0})
+    for account, estimate, held_s in connection.execute(_LEASED, {"model": model}):
+        if account is not None:
+            sums[account]["estimate"] += estimate
+            sums[account]["held_s"] += held_s
+    return {account: counters.expected(account, **summed) for account, summed in sums.items()}
+
+
+class EndedLease(NamedTuple):
+    model: str
+    account: str
+    estimate: int
+    sequences: int
+    held_s: float
+    usage: Usage | None
+
+
+@dataclass(slots=True)
+class _Charge:
+    work: float = 0.0
+    recent_work: float = 0.0
+    recent_estimate: float = 0.0
+    recent_held_s: float = 0.0
+
+
+def settle(connection: sa.Connection, ended: Iterable[EndedLease]) -> None:
+    """Charge for ended leases. One with no usage is not free, or items that always fail would hold every slot."""
+    charges: dict[tuple[str, str], _Charge] = defaultdict(_Charge)
+    counters: dict[str, Counters] = {}
+    for model, account, estimate, sequences, held_s, usage in ended:
+        charge, held_s = charges[model, account], sequences * min(max(held_s, 0.0), MAX_HELD_S)
+        if usage and (work := work_of(usage)) > 0:
+            charge.work += work
+            charge.recent_work += work
+            charge.recent_estimate += estimate
+            charge.recent_held_s += held_s
+        else:
+            if model not in counters:
+                counters[model] = Counters(connection, model)
+            charge.work += counters[model].expected(account, estimate, held_s)
+    _add(connection, charges)
+
+
+def lift(connection: sa.Connection, model: str, amounts: Mapping[str, float]) -> None:
+    """Raise the counters of accounts that come back from being idle."""
+    _add(connection, {(model, account): _Charge(amount) for account, amount in amounts.items()})
+
+
+def _add(connection: sa.Connection, charges: Mapping[tuple[str, str], _Charge]) -> None:
+    if not charges:
+        return
+    insert = upsert(connection, account_work)
+    decay = sa.case((insert.excluded.recent_estimate > 0, _DECAY), else_=1.0)
+    sums = {name: account_work.c[name] * decay + insert.excluded[name] for name in _RECENT}
+    add = insert.on_conflict_do_update(
+        index_elements=list(account_work.primary_key), set_=sums | {"work": account_work.c.work + insert.excluded.work}
+    )
+    # Rows are locked in one order, or two transactions would deadlock.
+    rows = [
+        {"model": model, "account": account, **asdict(charge)} for (model, account), charge in sorted(charges.items())
+    ]
+    connection.execute(add, rows)
