@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from slackwater.core.models import Controls
 from slackwater.workers.backends.interface import Backend
+from slackwater.workers.gate.async_probe import AsyncProbe
 from slackwater.workers.gate.policy import SAMPLE_S, Gate, State
 
 
@@ -27,11 +28,11 @@ class BackendControls:
         self.requested = controls
         self._apply()
 
-    async def follow_gate(self, on_change: Callable[[], None]) -> NoReturn:
+    async def follow_gate(self, probe: AsyncProbe, on_change: Callable[[], None]) -> NoReturn:
         while True:
             await asyncio.sleep(SAMPLE_S)
-            was_open = self._gate.open
-            self._gate.update(self.requested)
+            reading, was_open = await probe.sample(), self._gate.open
+            self._gate.update(reading, self.requested)
             if self._gate.open != was_open:
                 self._apply()
                 on_change()

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from slackwater.core.addresses import http_url
 from slackwater.core.errors import SlackwaterError
@@ -14,6 +14,7 @@ from slackwater.core.settings import Settings
 from slackwater.store import Store
 from slackwater.workers.backends.interface import Backend
 from slackwater.workers.controls import BackendControls
+from slackwater.workers.gate.async_probe import AsyncProbe
 from slackwater.workers.gate.policy import Gate, Probe
 from slackwater.workers.puller import Puller
 from slackwater.workers.reporter import report
@@ -55,13 +56,16 @@ async def run_worker(
         details = (name, model, url, backend.device, settings.lease_s, backend.slots)
         worker = await asyncio.to_thread(store.workers.register, *details)
         requested = await asyncio.to_thread(store.catalogue.controls, model.name)
-        gate = Gate(probe, time.monotonic, model.name)
+        gate = Gate(time.monotonic, model.name)
         controls = BackendControls(backend, gate, requested)
         puller = Puller(store, worker, backend, controls, drain.set)
-        with _doorbell(store, model.name, puller.ring):
+        with _doorbell(store, model.name, puller.ring), closing(AsyncProbe(probe)) as async_probe:
             on_ready()
-            pulling, gating = asyncio.create_task(puller.run()), asyncio.create_task(controls.follow_gate(puller.ring))
-            reporting = asyncio.create_task(report(store, worker, backend, gate, puller, app))
+            pulling, gating = (
+                asyncio.create_task(puller.run()),
+                asyncio.create_task(controls.follow_gate(async_probe, puller.ring)),
+            )
+            reporting = asyncio.create_task(report(store, worker, backend, gate, async_probe, puller, app))
             death = asyncio.create_task(backend.died())
             drained = asyncio.create_task(_drained(drain, puller, app, settings.drain_s))
             helpers = (gating, reporting, death, drained)

@@ -11,6 +11,7 @@ from slackwater.core.requests import Tier
 from slackwater.store import Store, StoreUnavailable
 from slackwater.store.types import Worker
 from slackwater.workers.backends.interface import Backend
+from slackwater.workers.gate.async_probe import AsyncProbe
 from slackwater.workers.gate.policy import Gate
 from slackwater.workers.puller import Puller
 from slackwater.workers.server import WorkerApp
@@ -19,7 +20,7 @@ REPORT_S = 2.0
 
 
 async def report(
-    store: Store, worker: Worker, backend: Backend, gate: Gate, puller: Puller, app: WorkerApp
+    store: Store, worker: Worker, backend: Backend, gate: Gate, probe: AsyncProbe, puller: Puller, app: WorkerApp
 ) -> NoReturn:
     """A report that fails while the store is down is dropped, and shows as a gap in the dashboard."""
     device = worker.device.uuid or socket.gethostname()
@@ -40,7 +41,8 @@ async def report(
     before = so_far()
     while True:
         await asyncio.sleep(REPORT_S)
-        now, status, memory = so_far(), backend.status(), gate.probe.memory()
+        memory = await probe.memory()
+        now, status = so_far(), backend.status()
         activity, before = now.since(before), now
         snapshot = Snapshot(
             device_label=backend.device.label,

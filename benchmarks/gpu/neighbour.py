@@ -29,7 +29,8 @@ _IDLE = "import time; print(flush=True); time.sleep(60)"
 def figures(bench: Bench, driver: Driver, on_neighbour: Callable[[int | None], None]) -> Iterator[Figure]:
     us = SimpleNamespace(members={os.getpid(): None}, refresh=lambda: None)
     session = Session(driver, 64, [], min(bench.size.bulk.requests, 64))
-    gate = Gate(NvmlProbe(bench.device.uuid, lambda: session.shared_state.busy_s, us), time.monotonic, "the report")
+    probe = NvmlProbe(bench.device.uuid, lambda: session.shared_state.busy_s, us)
+    gate = Gate(time.monotonic, "the report")
 
     def seconds_until(done: Callable[[], bool], patience_s: float = _PATIENCE_S) -> float:
         began = time.monotonic()
@@ -38,7 +39,7 @@ def figures(bench: Bench, driver: Driver, on_neighbour: Callable[[int | None], N
                 return float("inf")
             while time.monotonic() < now + SAMPLE_S:
                 session.engine.step() if gate.open else time.sleep(0.01)
-            gate.update(Controls())
+            gate.update(probe.sample(), Controls())
         return time.monotonic() - began
 
     closed_s = seconds_until(lambda: gate.state is State.CLOSED, bench.size.alone_s)

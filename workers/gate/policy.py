@@ -1,4 +1,4 @@
-"""When queued work may use the device. Pure: the probe and the clock are passed in."""
+"""When queued work may use the device. Pure: the readings and the clock are passed in."""
 
 import logging
 from collections.abc import Callable
@@ -41,6 +41,8 @@ class Reading:
 
 
 class Probe(Protocol):
+    """Its calls may block. A worker makes them one at a time, from a thread other than its event loop's."""
+
     def sample(self) -> Reading | None:
         """The load since the last call. None means that the device gives no figure, which is not a figure of zero."""
 
@@ -56,9 +58,8 @@ class State(Enum):
 
 
 class Gate:
-    def __init__(self, probe: Probe, clock: Callable[[], float], model: str) -> None:
+    def __init__(self, clock: Callable[[], float], model: str) -> None:
         self.state = State.OPEN
-        self.probe = probe
         self.reading: Reading | None = None
         self.probed_s = self.others_s = self.utilized_s = 0.0
         """The time that readings have covered so far, and in it, others' load and the whole load."""
@@ -74,9 +75,8 @@ class Gate:
     def open(self) -> bool:
         return self.state is State.OPEN
 
-    def update(self, controls: Controls) -> None:
-        reading, now = self.probe.sample(), self._clock()
-        self.reading = reading
+    def update(self, reading: Reading | None, controls: Controls) -> None:
+        self.reading, now = reading, self._clock()
         covered_s, self._sampled_at = min(now - self._sampled_at, 4 * SAMPLE_S), now
         if reading is not None:
             self._known_at = now

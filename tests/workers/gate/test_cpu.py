@@ -35,10 +35,11 @@ def cpu(monkeypatch):
     return first
 
 
-def reaches(gate, state):
+def reaches(probe, state):
+    gate = Gate(time.monotonic, "m")
     for _ in range(round(60 / SAMPLE_S)):
         time.sleep(SAMPLE_S)
-        gate.update(Controls())
+        gate.update(probe.sample(), Controls())
         if gate.state is state:
             return True
     return False
@@ -48,7 +49,7 @@ def test_a_real_busy_process_closes_the_gate(cpu):
     with spinning(cpu) as neighbour:
         own = OwnProcesses(os.getpid())
         del own.members[neighbour.pid]
-        assert reaches(Gate(CpuProbe(own), time.monotonic, "m"), State.CLOSED)
+        assert reaches(CpuProbe(own), State.CLOSED)
 
 
 def test_a_busy_descendant_that_starts_later_is_not_a_neighbour(cpu):

@@ -44,12 +44,12 @@ def probe_of(gpu, uuid=UUID):
 
 def play(gpu, *spells):
     """Each spell is seconds, our queued load and the neighbour's. Gives the gate's states in each."""
-    gate, played = Gate(probe_of(gpu), lambda: gpu.now, "m"), []
+    probe, gate, played = probe_of(gpu), Gate(lambda: gpu.now, "m"), []
     for seconds, ours, theirs in spells:
         played.append([])
         for _ in range(round(seconds / SAMPLE_S)):
             gpu.advance(ours if gate.open else 0, theirs)
-            gate.update(Controls())
+            gate.update(probe.sample(), Controls())
             played[-1].append(gate.state)
     return played
 

@@ -16,10 +16,7 @@ class World:
 
     def __init__(self, **controls):
         self.now, self.reading, self.controls = 0.0, QUIET, Controls(**controls)
-        self.gate = Gate(self, lambda: self.now, "m")
-
-    def sample(self):
-        return self.reading
+        self.gate = Gate(lambda: self.now, "m")
 
     def run(self, seconds, reading, *, once_paused=...):
         """The gate's state after each sample. `once_paused` is what the probe sees without our load."""
@@ -27,7 +24,7 @@ class World:
         for _ in range(round(seconds / SAMPLE_S)):
             self.now += SAMPLE_S
             self.reading = reading if self.gate.open or once_paused is ... else once_paused
-            self.gate.update(self.controls)
+            self.gate.update(self.reading, self.controls)
             states.append(self.gate.state)
         return states
 
