@@ -6,13 +6,14 @@ A bucket holds a minute's allowance and refills evenly. Its whole state is its *
 import logging
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import redis.asyncio as redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from slackwater.store.queue.doorbell import RECONNECT_S, REDIS_TIMEOUT_S
+from slackwater.store.queue.doorbell import RECONNECT_S, REDIS_TIMEOUTS
+from slackwater.store.redis_url import RedisAddress
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +59,7 @@ class TokenBuckets:
     def __init__(self, redis_url: str | None) -> None:
         self._redis: redis.Redis | None = None
         if redis_url:
-            timeouts: dict[str, Any] = {"socket_timeout": REDIS_TIMEOUT_S, "socket_connect_timeout": REDIS_TIMEOUT_S}
-            # The ordinary pool fails when it is used up, which would let a burst switch the shared limits off.
-            pool = redis.BlockingConnectionPool.from_url(redis_url, retry=Retry(NoBackoff(), 1), **timeouts)
-            self._redis = redis.Redis.from_pool(pool)
+            self._redis = RedisAddress.parse(redis_url).async_client(retry=Retry(NoBackoff(), 1), **REDIS_TIMEOUTS)
             self._script = self._redis.register_script(_TAKE)
         self._local_until = 0.0
         self._full_at: dict[str, float] = {}

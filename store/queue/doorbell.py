@@ -4,15 +4,15 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 
 import redis
 import sqlalchemy as sa
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from slackwater.core.errors import StartupError
 from slackwater.store.database import Database
+from slackwater.store.redis_url import RedisAddress
 from slackwater.store.tables import ranges
 
 log = logging.getLogger(__name__)
@@ -21,13 +21,16 @@ POLL_S = 0.05
 # The poll runs even beside a healthy Redis subscription: whoever queued the work may have failed to reach Redis.
 POLL_BESIDE_REDIS_S = 0.5
 RECONNECT_S = 2.0
-REDIS_TIMEOUT_S = 0.25
+REDIS_TIMEOUTS = {"socket_timeout": 0.25, "socket_connect_timeout": 0.25}
 
 
 class Doorbell:
     def __init__(self, database: Database, redis_url: str | None) -> None:
         self._database = database
-        self._redis = _connect(redis_url) if redis_url else None
+        self._redis: redis.Redis | None = None
+        if redis_url:
+            self._redis = RedisAddress.parse(redis_url).client(retry=Retry(NoBackoff(), 1), **REDIS_TIMEOUTS)
+        self._redis_failing = False
         self._skip_redis_until = 0.0
 
     def ring(self, model: str) -> None:
@@ -36,7 +39,9 @@ class Doorbell:
             return
         try:
             self._redis.publish(_channel(model), b"")
-        except redis.RedisError:
+            self._redis_failing = False
+        except redis.RedisError as error:
+            self._warn_once(error)
             self._skip_redis_until = time.monotonic() + RECONNECT_S
 
     def watch(self, model: str, on_ring: Callable[[], None], stop: threading.Event) -> None:
@@ -47,12 +52,16 @@ class Doorbell:
         with closing(_Poll(self._database, model)) as poll:
             while not stop.is_set():
                 if self._redis is not None:
-                    with suppress(redis.RedisError), self._redis.pubsub() as subscription:
-                        subscription.subscribe(_channel(model))
-                        while not stop.is_set():
-                            message = subscription.get_message(timeout=POLL_BESIDE_REDIS_S)
-                            if poll.has_news() or (message and message["type"] == "message"):
-                                on_ring()
+                    try:
+                        with self._redis.pubsub() as subscription:
+                            subscription.subscribe(_channel(model))
+                            while not stop.is_set():
+                                message = subscription.get_message(timeout=POLL_BESIDE_REDIS_S)
+                                self._redis_failing = False
+                                if poll.has_news() or (message and message["type"] == "message"):
+                                    on_ring()
+                    except redis.RedisError as error:
+                        self._warn_once(error)
                 for _ in range(round(RECONNECT_S / POLL_S)):
                     if stop.wait(POLL_S):
                         return
@@ -62,6 +71,11 @@ class Doorbell:
     def close(self) -> None:
         if self._redis is not None:
             self._redis.close()
+
+    def _warn_once(self, error: redis.RedisError) -> None:
+        if not self._redis_failing:
+            log.warning("Redis is unavailable, so workers find new work by polling: %s", error)
+        self._redis_failing = True
 
 
 class _Poll:
@@ -98,15 +112,6 @@ class _Poll:
     def close(self) -> None:
         if self._connection is not None:
             self._connection.close()
-
-
-def _connect(url: str) -> redis.Redis:
-    try:
-        return redis.Redis.from_url(
-            url, socket_timeout=REDIS_TIMEOUT_S, socket_connect_timeout=REDIS_TIMEOUT_S, retry=Retry(NoBackoff(), 1)
-        )
-    except ValueError:
-        raise StartupError("The Redis URL must look like redis://host:6379/0.") from None
 
 
 def _channel(model: str) -> str:

@@ -15,6 +15,7 @@ from celery.worker import state
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
+from slackwater.store.redis_url import RedisAddress
 from slackwater.store.types import DeliveryLease
 
 log = logging.getLogger(__name__)
@@ -85,17 +86,19 @@ class Broker:
 
 
 def _create_app(redis_url: str | None) -> Celery:
-    if redis_url is None:
+    address = RedisAddress.parse(redis_url) if redis_url else None
+    if address is None:
         # The memory transport polls its queue: this interval is both its latency and its cost when idle.
         url, queue, options = "memory://localhost/", f"slackwater-{uuid.uuid4().hex}", {"polling_interval": 0.1}
     else:
-        url = redis_url.replace("unix://", "redis+socket://", 1)
+        url = address.kombu_url
         queue, options = "slackwater", {"socket_connect_timeout": 1, "socket_timeout": 3, "max_retries": 0}
     app = Celery("slackwater", fixups=[])
     app.conf.update(
         # Unlike `broker_url`, these two are not overridden by another program's CELERY_BROKER_URL.
         broker_read_url=url,
         broker_write_url=url,
+        broker_use_ssl=address.tls if address else None,
         broker_transport_options=options,
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
