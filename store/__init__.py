@@ -3,6 +3,9 @@
 Every call blocks, is safe from any thread, and raises `StoreUnavailable` while the database cannot be reached.
 """
 
+import logging
+from typing import TYPE_CHECKING
+
 from slackwater.core.settings import Settings
 from slackwater.store.accounts.audit import Audit
 from slackwater.store.accounts.keys import Keys
@@ -21,13 +24,19 @@ from slackwater.store.queue.validation import Validation
 from slackwater.store.reporting.history import History
 from slackwater.store.reporting.inspection import Inspection
 from slackwater.store.reporting.overview import Overview
+from slackwater.store.tables import metadata
 from slackwater.store.webhooks.delivery_log import DeliveryLog
 from slackwater.store.webhooks.endpoints import Endpoints
 from slackwater.store.webhooks.outbox import Outbox
 from slackwater.store.webhooks.subscriptions import Subscriptions
 from slackwater.store.workers import Workers
 
+if TYPE_CHECKING:
+    from slackwater.migrations import Schema
+
 __all__ = ["Store", "StoreUnavailable"]
+
+log = logging.getLogger(__name__)
 
 
 class Store:
@@ -60,8 +69,28 @@ class Store:
     def open(cls, settings: Settings) -> "Store":
         """Connect and migrate, or raise `StartupError`. Any number of processes may do this at once."""
         store = cls(settings.store_url, settings.redis_url)
-        store.database.migrate()
+        store.migrate()
         return store
+
+    def migrate(self) -> "Schema":
+        """Create or upgrade the schema, or raise `StartupError`. Returns the schema as it was before."""
+        # Alembic takes long to import, and a process that only uses the store does not need it.
+        from slackwater.migrations import upgrade
+
+        existed = self.database.file is not None and self.database.file.exists()
+        with self.database.migrating() as connection:
+            before = upgrade(connection, metadata.tables)
+        if existed and before.found is None:
+            log.warning("%s held no keys or batches, so a new installation begins in it.", self.database.file)
+        return before
+
+    def schema(self) -> "Schema":
+        """Change nothing, but raise `StartupError` for a database that `migrate` would refuse."""
+        from slackwater.migrations import inspect_schema
+
+        self.database.refuse_emptied_file()
+        with self.database.explain_errors("read"), self.database.read() as connection:
+            return inspect_schema(connection, metadata.tables)
 
     def close(self) -> None:
         self.doorbell.close()

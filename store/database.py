@@ -107,6 +107,7 @@ class Database:
     def __init__(self, url: str) -> None:
         self.engine = _create_engine(url)
         self._sqlite = self.engine.dialect.name == "sqlite"
+        self.file = Path(str(self.engine.url.database)) if self._sqlite else None
 
     @contextmanager
     def read(self) -> Iterator[sa.Connection]:
@@ -152,18 +153,26 @@ class Database:
         if (free_bytes := self.free_bytes()) is not None and free_bytes < reserve_bytes:
             raise StoreFull
 
-    def migrate(self) -> None:
-        # Alembic takes long to import, and a process that only uses the store does not need it.
-        from slackwater.migrations import upgrade
-
+    @contextmanager
+    def migrating(self) -> Iterator[sa.Connection]:
+        """The transaction in which the schema may change. It creates a SQLite file that is not there yet."""
         with self.explain_errors("open"):
-            if self._sqlite:
-                self._prepare_file()
+            if self.file:
+                self._prepare_file(self.file)
             with self.write() as connection:
                 if not self._sqlite:
                     connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
                 advisory_lock(connection, "migrate")
-                upgrade(connection)
+                yield connection
+
+    def refuse_emptied_file(self) -> None:
+        """Call it before connecting: SQLite takes a file of 0 bytes for a new database, and deletes its WAL."""
+        # In this order, because a new database's file gets its first page before its WAL does.
+        if self.file and _size(wal := Path(f"{self.file}-wal")) and _size(self.file) <= 1:
+            raise StartupError(
+                f"{self.file} is empty or missing, but {wal.name} beside it holds data; restore the database file, "
+                "or delete both to begin a new installation."
+            )
 
     @contextmanager
     def explain_errors(self, verb: str) -> Iterator[None]:
@@ -179,8 +188,8 @@ class Database:
     def close(self) -> None:
         self.engine.dispose()
 
-    def _prepare_file(self) -> None:
-        path = Path(str(self.engine.url.database))
+    def _prepare_file(self, path: Path) -> None:
+        self.refuse_emptied_file()
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.touch(mode=0o600)  # It holds prompts and signing secrets.
         deadline = time.monotonic() + LOCK_WAIT_S
@@ -195,6 +204,13 @@ class Database:
                     if not busy or time.monotonic() > deadline:
                         raise
                     time.sleep(0.01)
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
 
 
 def _create_engine(text: str) -> sa.Engine:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import ssl
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import Settings
 from slackwater.protocol.common.capabilities import capability_names
 from slackwater.store import Store
+from slackwater.store.redis_url import RedisAddress
 from slackwater.workers.backends.attached.discovery import ServerInfo, discover
 from slackwater.workers.backends.attached.host import HostProbe
 from slackwater.workers.backends.attached.upstream import ServerUnavailable, Upstream
@@ -55,17 +57,21 @@ def _or_failure(findings: Iterator[Finding]) -> Iterator[Finding]:
 
 
 def _store(settings: Settings) -> Iterator[Finding]:
-    if settings.database_url is None and not (settings.data_dir / "slackwater.db").exists():
-        folder = next(each for each in (settings.data_dir, *settings.data_dir.absolute().parents) if each.exists())
-        if not os.access(folder, os.W_OK):
-            raise SlackwaterError(f"{folder} cannot be written; choose another --data-dir.")
-        yield Finding("ok", f"SQLite will be created in {settings.data_dir}.")
-        free: int | None = shutil.disk_usage(folder).free
-    else:
-        with Store(settings.store_url) as store, store.database.explain_errors("read"):
-            store.database.ping()
-            free = store.database.free_bytes()
-        yield Finding("ok", "PostgreSQL answers." if free is None else "SQLite answers.")
+    with Store(settings.store_url) as store, store.database.explain_errors("read"):
+        file = store.database.file
+        if file and not file.exists():
+            folder = next(each for each in file.absolute().parents if each.exists())
+            if not os.access(folder, os.W_OK):
+                raise SlackwaterError(f"{folder} cannot be written; choose another --data-dir.")
+            yield Finding("ok", f"SQLite will be created in {file.parent}.")
+            free: int | None = shutil.disk_usage(folder).free
+        else:
+            schema, free = store.schema(), store.database.free_bytes()
+            yield Finding("ok", "SQLite answers." if file else "PostgreSQL answers.")
+            if schema.found is None:
+                yield Finding("note", "It holds no keys or batches, so the next start begins a new installation.")
+            elif schema.found != schema.newest:
+                yield Finding("note", f"The next start upgrades its schema from {schema.found} to {schema.newest}.")
     if free is not None and free < settings.min_free_mb << 20:
         yield Finding("FAIL", f"Its disk has {free >> 20:,} MB free, under --min-free-mb, so submits are refused.")
 
@@ -74,12 +80,17 @@ def _redis(settings: Settings) -> Iterator[Finding]:
     if settings.redis_url is None:
         yield Finding("ok", "No Redis is set. One machine needs none; a fleet shares its rate limits through one.")
         return
+    address = RedisAddress.parse(settings.redis_url)
     try:
-        with redis.Redis.from_url(settings.redis_url, socket_timeout=5, socket_connect_timeout=5) as client:
+        with address.client(socket_timeout=5, socket_connect_timeout=5) as client:
             client.ping()
-    except (redis.RedisError, ValueError) as error:
-        raise SlackwaterError(f"It does not answer ({type(error).__name__}); check --redis-url.") from None
+    except redis.RedisError as error:
+        untrusted = isinstance(error.__context__, ssl.SSLCertVerificationError)
+        fix = "use the certificate's host name, and name its CA with ?ssl_ca_certs=FILE" if untrusted else None
+        raise SlackwaterError(f"It does not answer ({str(error).rstrip('.')}); {fix or 'check --redis-url'}.") from None
     yield Finding("ok", "It answers.")
+    if address.tls and not address.verifies_server:
+        yield Finding("note", "The URL turns a check of its certificate off, so an impostor would get the password.")
 
 
 def _devices(settings: Settings) -> Iterator[Finding]:

@@ -53,8 +53,14 @@ def tasks(settings: Settings) -> None:
 
 
 def migrate(settings: Settings) -> None:
-    Store.open(settings).close()
-    print("The database is up to date.")
+    with Store(settings.store_url, settings.redis_url) as store:
+        before = store.migrate()
+    if before.found is None:
+        print("The database was empty, so a new installation was created in it, with no keys or batches.")
+    elif before.found != before.newest:
+        print(f"The schema was upgraded from {before.found} to {before.newest}. The database is up to date.")
+    else:
+        print("The database is up to date.")
 
 
 def copy(settings: Settings) -> None:
@@ -63,6 +69,9 @@ def copy(settings: Settings) -> None:
         raise SlackwaterError(f"There is no slackwater.db in {settings.data_dir}; name its folder with --data-dir.")
     if not (settings.database_url or "").startswith("postgres"):
         raise SlackwaterError("The copy goes into PostgreSQL; set SLACKWATER_DATABASE_URL to an empty database.")
+    with Store(here.store_url) as source:
+        if source.schema().found is None:
+            raise SlackwaterError(f"The slackwater.db in {settings.data_dir} is empty, so there is nothing to copy.")
     with (
         data_dir.lock(settings),
         Store.open(here) as source,

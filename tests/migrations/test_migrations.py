@@ -1,3 +1,4 @@
+import shutil
 import stat
 import subprocess
 import sys
@@ -8,7 +9,8 @@ from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from slackwater.core.errors import Failure, Kind, StartupError
+from slackwater.cli.commands import doctor, fleet
+from slackwater.core.errors import Failure, Kind, SlackwaterError, StartupError
 from slackwater.core.settings import Settings
 from slackwater.migrations import alembic_config
 from slackwater.store import Store
@@ -96,3 +98,53 @@ def test_a_file_that_is_not_a_database_is_refused(tmp_path):
     (tmp_path / "slackwater.db").write_text("not a database " * 20)
     with pytest.raises(StartupError, match="not a database"):
         Store.open(Settings(data_dir=tmp_path))
+
+
+def test_an_empty_file_is_never_called_up_to_date(tmp_path, capsys, caplog):
+    (tmp_path / "slackwater.db").touch()
+    settings = Settings(data_dir=tmp_path)
+    assert "new installation" in list(doctor._store(settings))[1].text
+    with pytest.raises(SlackwaterError, match="nothing to copy"):
+        fleet.copy(Settings(data_dir=tmp_path, database_url=f"postgresql://127.0.0.1:{free_port()}/x"))
+    fleet.migrate(settings)
+    said = capsys.readouterr().out
+    assert "was empty" in said and "up to date" not in said and "held no keys" in caplog.text
+    fleet.migrate(settings)
+    assert capsys.readouterr().out == "The database is up to date.\n"
+
+
+def test_doctor_does_not_create_the_file_that_it_checks(tmp_path):
+    (finding,) = doctor._store(Settings(database_url=f"sqlite:///{tmp_path / 'new.db'}", min_free_mb=0))
+    assert ("will be created" in finding.text, list(tmp_path.iterdir())) == (True, [])
+
+
+def assert_refused(settings, reason):
+    for check in (fleet.migrate, lambda settings: list(doctor._store(settings))):
+        with pytest.raises(StartupError, match=reason):
+            check(settings)
+
+
+def test_a_file_that_was_cut_short_is_refused(tmp_path, sqlite_template):
+    whole = sqlite_template.read_bytes()
+    for size in (50, 4096, len(whole) // 2, len(whole) - 4096):
+        (tmp_path / "slackwater.db").write_bytes(whole[:size])
+        assert_refused(Settings(data_dir=tmp_path), "malformed|not a database")
+
+
+def test_the_wal_of_an_emptied_file_is_kept(tmp_path, sqlite_template):
+    with Store(f"sqlite:///{shutil.copy(sqlite_template, tmp_path / 'running.db')}") as running:
+        s.new_key(running)
+        wal = shutil.copy(tmp_path / "running.db-wal", tmp_path / "slackwater.db-wal")
+    (tmp_path / "slackwater.db").touch()
+    assert_refused(Settings(data_dir=tmp_path), "holds data")
+    assert wal.stat().st_size
+
+
+def test_a_database_that_was_restored_in_part_is_refused(store, database_url):
+    for damage, reason in (
+        ("DROP TABLE results", "lacks the table results"),
+        ("DELETE FROM alembic_version", "no sch"),
+    ):
+        with store.database.write() as connection:
+            connection.exec_driver_sql(damage)
+        assert_refused(Settings(database_url=database_url), reason)
