@@ -100,7 +100,11 @@ class Connection(HttpToolsProtocol):
         shared = type(self)
         shared._discard_at = max(shared._discard_at, self.loop.time()) + size / _DISCARD_BYTES_PER_S
         self.flow.pause_reading()
-        self.loop.call_at(shared._discard_at, lambda: self.transport.is_closing() or self.flow.resume_reading())
+        self.loop.call_at(shared._discard_at, self._resume_discarding)
+
+    def _resume_discarding(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def _start_read_deadline(self) -> None:
         """The next request's headers must end by then. A request that is being served has a deadline of its own."""

@@ -11,6 +11,7 @@ from anyio import CapacityLimiter
 from slackwater.app.admission import Admission
 from slackwater.app.batches.pacing import Pacer
 from slackwater.app.batches.validator import BatchValidator
+from slackwater.app.budget import ByteBudget
 from slackwater.app.directory import Directory
 from slackwater.app.keys import KeyCache
 from slackwater.app.metrics import Metrics
@@ -19,8 +20,10 @@ from slackwater.app.sync.handler import SyncHandler
 from slackwater.app.sync.meter import UsageMeter
 from slackwater.app.sync.rate_limits import RateLimiter
 from slackwater.app.sync.replicas import ReplicaTracker
+from slackwater.app.threads import AccountThreads
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.settings import Settings
+from slackwater.protocol.common.limits import MB
 from slackwater.store import Store, StoreUnavailable
 from slackwater.store.accounts.rates import TokenBuckets
 
@@ -31,7 +34,7 @@ _USAGE_EVERY_S = 2.0
 _KEYS_EVERY_S = 2.0
 TAKE_OVER_EVERY_S = 10.0
 _PRUNE_EVERY_S = 60.0
-_BULK_THREADS, _PARSE_THREADS = 8, 32
+_SCHEMA_THREADS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,10 +46,8 @@ class Gateway:
     directory: Directory
     sync: SyncHandler
     pacer: Pacer
-    bulk_threads: CapacityLimiter
-    """For paced bulk work, which holds a thread for long. A separate pool keeps polls from waiting behind it."""
-    parse_threads: CapacityLimiter
-    """For parsing long sync prompts, which must not wait behind threads blocked on a database that is down."""
+    threads: AccountThreads
+    budget: ByteBudget
     admission: Admission
     validator: BatchValidator
 
@@ -62,8 +63,8 @@ async def running(settings: Settings, store: Store, guard: AddressGuard) -> Asyn
             RateLimiter(buckets, settings), Dispatcher(session, directory, replicas), meter, Metrics(store)
         )
         pacer = Pacer(lambda: replicas.cpu_calls > 0)
-        threads = CapacityLimiter(_BULK_THREADS), CapacityLimiter(_PARSE_THREADS)
-        admission = Admission(guard if settings.image_urls == "remote" else None, threads[1])
+        threads, budget = AccountThreads(), ByteBudget(settings.buffer_mb * MB)
+        admission = Admission(guard if settings.image_urls == "remote" else None, CapacityLimiter(_SCHEMA_THREADS))
         validator = BatchValidator(settings, store, admission, pacer)
         background_tasks = [
             asyncio.create_task(_every(TAKE_OVER_EVERY_S, validator.take_over)),
@@ -73,7 +74,7 @@ async def running(settings: Settings, store: Store, guard: AddressGuard) -> Asyn
             asyncio.create_task(_every(_PRUNE_EVERY_S, replicas.prune)),
         ]
         try:
-            yield Gateway(settings, store, guard, keys, directory, sync, pacer, *threads, admission, validator)
+            yield Gateway(settings, store, guard, keys, directory, sync, pacer, threads, budget, admission, validator)
         finally:
             for task in background_tasks:
                 task.cancel()

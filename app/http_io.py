@@ -1,28 +1,30 @@
-"""What every route does with HTTP: learn who is calling, read a body within the limits, and answer."""
+"""What every route does with HTTP: learn who is calling, run blocking work in its threads, and answer."""
 
 import asyncio
 import hashlib
+import math
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import msgspec
-from anyio import CapacityLimiter, to_thread
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from slackwater.app.batches.pacing import LIVE, Pause
+from slackwater.app.budget import MAX_WAITING, SMALL_BYTES, Reservation
 from slackwater.app.gateway import Gateway
+from slackwater.app.json_pieces import json_pieces, vector_bytes
 from slackwater.app.sync.dispatch import Deltas
-from slackwater.core.errors import Kind, RequestError
+from slackwater.app.threads import Pool
+from slackwater.core.errors import RequestError
 from slackwater.core.requests import Tier
 from slackwater.core.results import Delta, collect_output
-from slackwater.protocol.common.body import Body, validate
 from slackwater.protocol.common.field_errors import field_error
-from slackwater.protocol.common.json_reader import read_object
-from slackwater.protocol.common.limits import MB
 from slackwater.protocol.common.options import AFFINITY_HEADER, RequestOptions
 from slackwater.protocol.common.sse import KEEP_ALIVE, EventWriter
 from slackwater.protocol.openai.completion_objects import ResponseMeta
@@ -30,10 +32,10 @@ from slackwater.protocol.workers_ai.run import query_flag
 from slackwater.store.types import Idempotency, Key, Model
 
 T = TypeVar("T")
-B = TypeVar("B", bound=Body)
+P = ParamSpec("P")
 
-# Parsing this much takes about as long as handing it to a thread.
-_INLINE_BYTES = 8 << 10
+CHUNK_BYTES = 256 << 10
+_ORDINARY_QUERY_S = 0.01
 KEEP_ALIVE_S = 10.0
 _MAX_IDEMPOTENCY_KEY = 255
 _EVENT_STREAM = [
@@ -50,6 +52,7 @@ class Caller:
     gateway: Gateway
     key: Key
     request_id: str
+    reservation: Reservation
     session: str | None = field(default=None, repr=False)
     """The dashboard's session cookie, if the request sent that in place of a key."""
 
@@ -61,57 +64,34 @@ class Caller:
     async def model(self, name: str) -> Model:
         return await self.gateway.directory.model(name, self.key)
 
+    async def query(self, call: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
+        """Make a short call to the store. It is paced only if it turns out not to be short."""
+        return await self.in_thread(Pool.QUERY, lambda _: call(*arguments, **named), LIVE, _ORDINARY_QUERY_S)
+
+    async def in_thread(self, pool: Pool, work: Callable[[Pause], T], waiting_since: float, free_s: float = 0.0) -> T:
+        return await self.gateway.threads.run(self.key.account, pool, self.paced(work, waiting_since, free_s))
+
+    def paced(self, work: Callable[[Pause], T], waiting_since: float, free_s: float = 0.0) -> Callable[[], T]:
+        def run() -> T:
+            with self.gateway.pacer.pacing(self.key.account, waiting_since, free_s) as pause:
+                return work(pause)
+
+        return run
+
     def response_meta(self, model: str, tier: Tier | None = None) -> ResponseMeta:
         service_tier = msgspec.UNSET if tier is None else "flex" if tier is Tier.FLEX else "default"
         return ResponseMeta(self.request_id, int(time.time()), model, service_tier)
 
 
-class RequestBody:
-    """A request's body, in the chunks in which it came: joining 64 MB would stall the event loop."""
+def threaded(route: Callable[P, Response]) -> Callable[P, Awaitable[Response]]:
+    """Run a blocking route in its account's threads. FastAPI's own are shared by everyone."""
 
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-        self.chunks: list[bytes] = []
-        self.size = 0
-        self.began = time.monotonic()
+    @wraps(route)
+    async def run(*arguments: P.args, **named: P.kwargs) -> Response:
+        request: Any = named["request"]
+        return await Caller.of(request).query(route, *arguments, **named)
 
-    @classmethod
-    async def read(cls, request: Request, limit_mb: int) -> "RequestBody":
-        body = cls(Caller.of(request).gateway)
-        if int(request.headers.get("content-length", 0)) > limit_mb * MB:
-            raise _too_large(limit_mb)
-        async for chunk in request.stream():
-            body.chunks.append(chunk)
-            body.size += len(chunk)
-            if body.size > limit_mb * MB:
-                raise _too_large(limit_mb)
-        return body
-
-    async def parse(self, parser: Callable[[Callable[[], None]], T]) -> T:
-        """Run `parser(pause)`: at once if the body is small, and otherwise in a thread that `pause` paces."""
-        if self.size <= _INLINE_BYTES:
-            return parser(lambda: None)
-        return await self.in_thread(lambda: parser(self._gateway.pacer.start(self.began)), self._gateway.parse_threads)
-
-    async def in_thread(self, work: Callable[[], T], small_body_limiter: CapacityLimiter | None = None) -> T:
-        return await to_thread.run_sync(
-            work, limiter=self._gateway.bulk_threads if self.size > MB else small_body_limiter
-        )
-
-
-def _too_large(limit_mb: int) -> RequestError:
-    return RequestError(Kind.TOO_LARGE, f"The body is past the limit of {limit_mb} MB; send it as smaller requests.")
-
-
-async def read_json(request: Request, parser: Callable[[dict[str, Any]], T], *, optional: bool = False) -> T:
-    """Parse the body of any route but `ai/run`. With `optional`, a missing body counts as an empty object."""
-    settings = Caller.of(request).gateway.settings
-    body = await RequestBody.read(request, min(settings.max_request_mb, settings.max_body_mb))
-    return await body.parse(lambda _: parser(read_object(body.chunks, settings) if body.size or not optional else {}))
-
-
-async def read_body(request: Request, model: type[B], *, optional: bool = False) -> B:
-    return await read_json(request, lambda value: validate(model, value), optional=optional)
+    return run
 
 
 def idempotency_of(request: Request, parts: Iterable[bytes]) -> Idempotency | None:
@@ -137,7 +117,85 @@ def request_options(request: Request, in_body: RequestOptions) -> RequestOptions
 
 
 def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(body), status, headers, "application/json")
+    encoded = msgspec.json.encode(body)
+    return (_LargeResponse if len(encoded) > SMALL_BYTES else Response)(encoded, status, headers, "application/json")
+
+
+class _LargeResponse(Response):
+    """Counts toward the byte budget until it has been read. The server would take it whole and hold it unseen."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if caller := scope["state"].get("caller"):
+            caller.reservation.resize(max(caller.reservation.size, len(self.body)))
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        for at in range(0, len(self.body), CHUNK_BYTES):
+            await send({"type": "http.response.body", "body": self.body[at : at + CHUNK_BYTES], "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
+
+
+class Room(NamedTuple):
+    """Among a response's pieces, asks for this much of the byte budget before the next piece is made."""
+
+    size: int
+
+
+Pieces = Iterator[bytes | Room]
+
+
+async def chunked_response(
+    caller: Caller,
+    pieces: Pieces,
+    media_type: str = "application/json",
+    headers: Mapping[str, str] | None = None,
+    *,
+    live: bool = False,
+) -> Response:
+    """Join `pieces` in a thread, a chunk at a time and no faster than the client reads.
+
+    An error in the first chunk is raised, so that it gets a real status code.
+    """
+    room, ended = caller.reservation, False
+    granted = room.size
+
+    def join(pause: Pause) -> tuple[bytearray, Room | None]:
+        nonlocal ended
+        chunk = bytearray()
+        for piece in pieces:
+            if not isinstance(piece, Room):
+                chunk += piece
+            elif piece.size > granted:
+                return chunk, piece
+            pause()
+            if len(chunk) >= CHUNK_BYTES:
+                return chunk, None
+        ended = True
+        return chunk, None
+
+    async def next_chunk(max_waiting: float) -> bytes:
+        nonlocal granted
+        chunk = bytearray()
+        while not ended and len(chunk) < CHUNK_BYTES:
+            if live or granted > SMALL_BYTES:
+                pool, since = (Pool.LIVE_RENDER, LIVE) if live else (Pool.DOWNLOAD, time.monotonic())
+                more, wanted = await caller.in_thread(pool, join, since)
+            else:
+                more, wanted = await caller.query(join, lambda: None)
+            chunk += more
+            if wanted:
+                await room.wait_for(wanted.size, bulk=True, max_waiting=max_waiting)
+                granted = wanted.size
+        return bytes(chunk)
+
+    async def chunks(chunk: bytes) -> AsyncIterator[bytes]:
+        while chunk:
+            for at in range(0, len(chunk), CHUNK_BYTES):
+                yield chunk[at : at + CHUNK_BYTES]
+            chunk = await next_chunk(math.inf)
+
+    first = await next_chunk(MAX_WAITING)
+    if ended and len(first) <= SMALL_BYTES:
+        return Response(first, 200, headers, media_type)
+    return StreamingResponse(chunks(first), 200, headers, media_type)
 
 
 class DeltaResponse(Response):
@@ -155,7 +213,14 @@ class DeltaResponse(Response):
         async def write(scope: Scope, receive: Receive, send: Send) -> None:
             async with aclosing(answer):
                 whole = collect_output([delta async for deltas in answer for delta in deltas])
-            await json_response(render(whole))(scope, receive, send)
+            if (size := vector_bytes(whole)) > SMALL_BYTES // 8:
+                caller: Caller = scope["state"]["caller"]
+                caller.reservation.resize(max(caller.reservation.size, 2 * size + CHUNK_BYTES))
+                pieces = json_pieces(whole, lambda output: msgspec.json.encode(render(output)))
+                response = await chunked_response(caller, pieces, live=True)
+            else:
+                response = json_response(render(whole))
+            await response(scope, receive, send)
 
         return cls(write)
 
@@ -163,7 +228,8 @@ class DeltaResponse(Response):
     def streamed(cls, answer: Deltas, writer: EventWriter, tier: Tier = Tier.SYNC) -> "DeltaResponse":
         """A flex stream may wait for hours, so it sends keep-alives. The first of them also sends the 200 status."""
 
-        async def write(_scope: Scope, _receive: Receive, send: Send) -> None:
+        async def write(scope: Scope, _receive: Receive, send: Send) -> None:
+            caller: Caller = scope["state"]["caller"]
             begun = False
 
             async def put(events: bytes, more: bool = True) -> None:
@@ -177,6 +243,7 @@ class DeltaResponse(Response):
                 try:
                     while True:
                         deltas = await (_next_with_keep_alives(answer, put) if tier is Tier.FLEX else anext(answer))
+                        caller.gateway.pacer.note_live(caller.key.account)
                         events = b"".join(map(writer.write, deltas))
                         if deltas[-1].usage:
                             break
@@ -190,6 +257,8 @@ class DeltaResponse(Response):
         return cls(write)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        caller: Caller = scope["state"]["caller"]
+        caller.gateway.pacer.note_live(caller.key.account)
         writing = asyncio.ensure_future(self._write(scope, receive, send))
         # The body has been read, so the only ASGI message left is the client's disconnect.
         disconnected = asyncio.ensure_future(receive())

@@ -13,6 +13,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from slackwater.app.bodies import BodyTimeout
+from slackwater.app.budget import Reservation
 from slackwater.app.gateway import Gateway
 from slackwater.app.http_io import Caller, json_response
 from slackwater.app.keys import require_admin
@@ -21,6 +23,7 @@ from slackwater.core import logs
 from slackwater.core.errors import Failure, Kind, RateLimited, RequestError
 from slackwater.protocol.common.errors import NO_ROUTE, ErrorEnvelope, WorkersAIError, openai_error, workers_ai_error
 from slackwater.protocol.common.field_errors import field_error, printable
+from slackwater.store.types import Key
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +77,14 @@ class Middleware:
         except Exception as error:
             if status is not None:
                 raise
-            await _error_response(scope["path"], _as_request_error(error, request_id))(scope, receive, send_with_id)
+            if isinstance(error, RateLimited) and (caller := scope["state"].get("caller")):
+                caller.gateway.keys.note_rate_limited(caller.key, error)
+            response = _error_response(scope["path"], _as_request_error(error, request_id))
+            _drop_frames(error)
+            await response(scope, receive, send_with_id)
         finally:
+            if caller := scope["state"].get("caller"):
+                caller.reservation.release()
             _log_request(scope, status, time.monotonic() - began)
 
 
@@ -86,15 +95,25 @@ def _is_public(path: str) -> bool:
 async def _authenticate(scope: Scope, request_id: str) -> None:
     gateway: Gateway = scope["state"]["gateway"]
     authorization = Headers(scope=scope).get("authorization", "")
-    if not authorization and (login := await session_key(Request(scope), gateway.store)):
-        scope["state"]["caller"] = Caller(gateway, login.key, request_id, login.token)
+    if not authorization and (login := await session_key(Request(scope), gateway.store, gateway.threads)):
+        scope["state"]["caller"] = _caller(gateway, login.key, request_id, login.token)
         return
     if scope["path"] != METRICS_PATH:
-        scope["state"]["caller"] = Caller(gateway, await gateway.keys.authenticate(authorization), request_id)
+        scope["state"]["caller"] = _caller(gateway, await gateway.keys.authenticate(authorization), request_id)
         return
     metrics_key = gateway.settings.metrics_key
     if not (metrics_key and hmac.compare_digest(authorization.encode(), f"Bearer {metrics_key}".encode())):
         require_admin(await gateway.keys.authenticate(authorization))
+
+
+def _caller(gateway: Gateway, key: Key, request_id: str, session: str | None = None) -> Caller:
+    return Caller(gateway, key, request_id, Reservation(gateway.budget, key.account), session)
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """An error that has crossed a thread is in a reference cycle, and its frames would keep a body in memory."""
+    while error is not None:
+        error = error.with_traceback(None).__context__
 
 
 def _as_request_error(error: Exception, request_id: str) -> RequestError:
@@ -108,6 +127,8 @@ def _error_response(path: str, error: RequestError) -> Response:
     status, body = openai_error(error.failure) if _OPENAI_PATH.match(path) else workers_ai_error(error.failure)
     if isinstance(error, RateLimited):
         return json_response(body, status, {"retry-after": str(error.retry_after_s)})
+    if isinstance(error, BodyTimeout):
+        return json_response(body, status, {"connection": "close"})
     return json_response(body, status, _ERROR_HEADERS.get(error.failure.kind))
 
 

@@ -1,11 +1,11 @@
 """The dashboard's login: a cookie that stands for the admin key."""
 
-import asyncio
 from typing import NamedTuple
 
 from starlette.requests import Request
 from starlette.responses import Response
 
+from slackwater.app.threads import NO_ACCOUNT, AccountThreads, Pool
 from slackwater.core.errors import Kind, RequestError
 from slackwater.store import Store
 from slackwater.store.accounts.sessions import SESSION_S
@@ -21,9 +21,9 @@ class Login(NamedTuple):
     token: str
 
 
-async def session_key(request: Request, store: Store) -> Login | None:
+async def session_key(request: Request, store: Store, threads: AccountThreads) -> Login | None:
     token = request.cookies.get(COOKIE)
-    if not token or not (key := await asyncio.to_thread(store.sessions.admin, token)):
+    if not token or not (key := await threads.run(NO_ACCOUNT, Pool.QUERY, lambda: store.sessions.admin(token))):
         return None
     # SameSite keeps other sites from sending the cookie, but not another port or subdomain of this one.
     if request.method not in ("GET", "HEAD") and OWN_PAGE_HEADER not in request.headers:

@@ -47,6 +47,7 @@ HELP = {
     "max_batch_requests": "Requests in one submit.",
     "max_json_depth": "Levels of nesting in a request body.",
     "max_json_values": "Strings, keys, objects and arrays in one request.",
+    "buffer_mb": "Memory for the bodies, uploads and unread responses of all of a gateway's requests.",
     "client_timeout_s": "How long a client may stall while it sends a request or reads a response.",
     "image_urls": "data, or remote to let workers also fetch images from public and allowed addresses.",
     "lease_s": "How long a silent worker keeps its items.",

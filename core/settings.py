@@ -48,6 +48,7 @@ class Settings:
     max_batch_requests: int = 100_000
     max_json_depth: int = 64
     max_json_values: int = 250_000
+    buffer_mb: int = 320
     client_timeout_s: float = 30.0
 
     lease_s: float = 30.0

@@ -1,19 +1,21 @@
 """Every account's batches, item by item."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+import time
+from array import array
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
-from anyio import to_thread
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import StreamingResponse
 from msgspec import Struct
 
 from slackwater.app.admin.estimates import estimate_seconds_left
 from slackwater.app.admin.support import Limit, Text, admin_spec, audited_response, store_of
-from slackwater.app.batches.results import encoded_results, progress_of, state_of
-from slackwater.app.http_io import Caller, json_response
+from slackwater.app.batches.pacing import Pause
+from slackwater.app.batches.results import progress_of, responses_in_order, state_of
+from slackwater.app.http_io import Caller, Pieces, chunked_response, json_response
+from slackwater.app.threads import Pool
 from slackwater.core.errors import Failure, Kind
 from slackwater.core.requests import EncodeRequest, GenerateRequest
 from slackwater.core.results import PoolingOutput, RequestOutput, Usage
@@ -26,6 +28,8 @@ from slackwater.store.reporting.inspection import Filter, Item
 from slackwater.store.types import Batch
 
 router = APIRouter(prefix="/batches")
+
+_PAGE_CHARACTERS = 8 * MB
 
 
 class BatchSummary(Struct):
@@ -102,23 +106,31 @@ def list_items(
     characters: Annotated[int, Query(ge=1, description="Truncate each input and output to this length.")] = 2000,
 ) -> Response:
     items = store_of(request).inspection.items(request_id, start, limit, only)
-    return json_response([_item_summary(item, characters) for item in items])
+    page: list[ItemSummary] = []
+    size = 0
+    for item in items:
+        page.append(summary := _item_summary(item, characters))
+        size += len(summary.input) + len(summary.output or "") + len(summary.external_reference or "")
+        if size >= _PAGE_CHARACTERS:
+            break
+    return json_response(page)
 
 
 @router.get("/{request_id}/results.jsonl", openapi_extra=admin_spec(ItemResponse))
 async def download_results(request_id: str, request: Request) -> Response:
     """One line for each result so far, in the order of the submit."""
-    gateway = Caller.of(request).gateway
-    batch = await asyncio.to_thread(gateway.store.inspection.get, request_id)
+    caller, store = Caller.of(request), store_of(request)
+    batch = await caller.query(store.inspection.get, request_id)
 
-    async def lines() -> AsyncIterator[bytes]:
-        chunk = b""
-        async for chunk in encoded_results(gateway, batch, b"\n"):
-            yield escape_line_breaks(chunk)
-        yield b"\n" if chunk else b""
+    def lines() -> Pieces:
+        written = False
+        for piece in responses_in_order(store, batch, b"\n"):
+            written |= isinstance(piece, bytes)
+            yield escape_line_breaks(piece) if isinstance(piece, bytes) else piece
+        yield b"\n" * written
 
     headers = {"content-disposition": f'attachment; filename="{batch.id}.jsonl"'}
-    return StreamingResponse(lines(), headers=headers, media_type="application/jsonl")
+    return await chunked_response(caller, lines(), "application/jsonl", headers)
 
 
 @router.post("/{request_id}/cancel", openapi_extra=admin_spec(BatchSummary))
@@ -136,11 +148,11 @@ async def retry_failed_items(request_id: str, request: Request) -> Response:
     """Queues the failed and cancelled items of an ended batch as a new one, for the same key and webhook."""
     gateway = Caller.of(request).gateway
 
-    def retry() -> BatchSummary:
+    def retry(_: Pause) -> BatchSummary:
         retried = gateway.store.inspection.retry(request_id, gateway.settings.min_free_mb * MB)
         return summaries(gateway.store, [retried])[0]
 
-    new = await to_thread.run_sync(retry, limiter=gateway.bulk_threads)
+    new = await Caller.of(request).in_thread(Pool.SUBMIT, retry, time.monotonic())
     return await audited_response(request, f"Retried the failed items of {request_id} as {new.id}", new)
 
 
@@ -169,7 +181,8 @@ def _item_summary(item: Item, characters: int) -> ItemSummary:
 def _output_text(answer: RequestOutput) -> str:
     if isinstance(answer, PoolingOutput):
         vectors = (
-            f"{len(vector)} numbers: {', '.join(f'{x:.4f}' for x in vector[:4])}, ..." for vector in answer.floats()
+            f"{len(vector) // 4} numbers: {', '.join(f'{x:.4f}' for x in array('f', vector[:16]))}, ..."
+            for vector in answer.vectors
         )
         return "\n".join([*vectors, *(f"Text {index}: {score:.4f}" for index, score in answer.scores)])
     return "\n\n".join(

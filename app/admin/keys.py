@@ -8,7 +8,8 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
 from slackwater.app.admin.support import Id, admin_spec, audit_source, audited_response, store_of
-from slackwater.app.http_io import Caller, json_response, read_json
+from slackwater.app.bodies import read_json
+from slackwater.app.http_io import Caller, json_response
 from slackwater.app.keys import issue_key
 from slackwater.protocol.admin import KeyRules, NewKey
 from slackwater.protocol.common.body import validated_fields

@@ -6,7 +6,8 @@ import json
 from fastapi import APIRouter, Request, Response
 
 from slackwater.app.admin.support import admin_spec, audited_response, store_of
-from slackwater.app.http_io import Caller, json_response, read_json
+from slackwater.app.bodies import read_json
+from slackwater.app.http_io import Caller, json_response
 from slackwater.core.models import Controls, Prices
 from slackwater.protocol.admin import ControlsPatch, NewPrices, patched_controls
 from slackwater.protocol.common.body import validated_fields

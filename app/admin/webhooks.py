@@ -8,7 +8,8 @@ from fastapi import APIRouter, Path, Request, Response
 from msgspec import UNSET, Struct, UnsetType
 
 from slackwater.app.admin.support import Before, Id, Limit, Text, admin_spec, audited_response, store_of
-from slackwater.app.http_io import Caller, json_response, read_body
+from slackwater.app.bodies import read_body
+from slackwater.app.http_io import Caller, json_response
 from slackwater.core.addresses import redact_url
 from slackwater.protocol.admin import NewAccountEndpoint, Rotation
 from slackwater.protocol.common.field_errors import field_error

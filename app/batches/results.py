@@ -1,48 +1,51 @@
 """A stored batch and its results, as routes of every dialect show them."""
 
-import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
-from anyio import to_thread
 
-from slackwater.app.gateway import Gateway
+from slackwater.app.http_io import CHUNK_BYTES, Pieces, Room
+from slackwater.app.json_pieces import json_pieces
 from slackwater.protocol.openai.completion_objects import ResponseMeta
-from slackwater.protocol.workers_ai.batches import BatchState, ItemResponse, Progress, item_response
+from slackwater.protocol.workers_ai.batches import BatchState, Progress, item_response
+from slackwater.store import Store
+from slackwater.store.queue.batches import UnreadPage
 from slackwater.store.types import Batch, BatchStatus, EndReason, Result
 
-_CHUNK_BYTES = 256 << 10
-_BULK_ITEMS = 1000
+_COPIES = 4
+"""A page is held as its rows, as objects, and in part as text."""
+_ROW_BYTES = 500
 
 
-def encoded_results(gateway: Gateway, batch: Batch, separator: bytes) -> AsyncIterator[bytes]:
-    results = gateway.store.batches.results_in_order(batch.account, batch.id)
-    lines = (
-        separator * bool(count) + msgspec.json.encode(response_of(batch, each)) for count, each in enumerate(results)
-    )
-    return in_chunks(gateway, batch, lines)
+def room_for(page: UnreadPage) -> Room:
+    return Room(_COPIES * page.size + _ROW_BYTES * page.rows + min(CHUNK_BYTES, _COPIES * page.size))
 
 
-async def in_chunks(gateway: Gateway, batch: Batch, lines: Iterator[bytes]) -> AsyncIterator[bytes]:
-    """Join `lines` into chunks in a thread, so that memory does not grow with the batch and sync requests go on."""
-
-    def next_chunk() -> bytes:
-        pause = gateway.pacer.start(time.monotonic())
-        chunk = bytearray()
-        for line in lines:
-            chunk += line
-            pause()
-            if len(chunk) >= _CHUNK_BYTES:
-                break
-        return bytes(chunk)
-
-    limiter = gateway.bulk_threads if batch.total > _BULK_ITEMS else None
-    while chunk := await to_thread.run_sync(next_chunk, limiter=limiter):
-        yield chunk
+def rendered(pages: Iterable[UnreadPage], render: Callable[[Result], Iterable[bytes]]) -> Pieces:
+    """Ask for room before each page is read. Nothing of the page before is held by then."""
+    for page in pages:
+        yield room_for(page)
+        yield from (piece for result in page.read() for piece in render(result))
 
 
-def response_of(batch: Batch, result: Result) -> ItemResponse:
-    return item_response(response_meta_of(batch), result.index, result.external_reference, result.outcome)
+def response_writer(batch: Batch, separator: bytes) -> Callable[[Result], Iterator[bytes]]:
+    """Writes results as Workers AI's responses, with `separator` between them."""
+    meta, before = response_meta_of(batch), b""
+
+    def write(result: Result) -> Iterator[bytes]:
+        nonlocal before
+        yield before
+        before = separator
+        yield from json_pieces(
+            result.outcome,
+            lambda outcome: msgspec.json.encode(item_response(meta, result.index, result.external_reference, outcome)),
+        )
+
+    return write
+
+
+def responses_in_order(store: Store, batch: Batch, separator: bytes) -> Pieces:
+    return rendered(store.batches.pages_in_order(batch.account, batch.id), response_writer(batch, separator))
 
 
 def response_meta_of(batch: Batch) -> ResponseMeta:

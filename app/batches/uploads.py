@@ -1,14 +1,16 @@
 """A multipart upload, stored chunk by chunk as it arrives."""
 
-import asyncio
+import time
 from contextlib import suppress
 
-from anyio import to_thread
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
+from slackwater.app.batches.pacing import Pause
+from slackwater.app.bodies import arriving
 from slackwater.app.http_io import Caller
+from slackwater.app.threads import Pool
 from slackwater.core.errors import Kind, RequestError
 from slackwater.protocol.common.field_errors import field_error, printable
 from slackwater.protocol.common.limits import MB
@@ -18,6 +20,9 @@ from slackwater.store.files import CHUNK_BYTES
 from slackwater.store.types import File
 
 _OTHER_BYTES = 64 << 10  # of everything in the form but the file
+_PARSE_BYTES = 16 << 10
+_COPIES = 3
+"""A chunk is held as it came, as it was parsed, and by the database's driver."""
 
 
 class _Form:
@@ -65,34 +70,39 @@ class _Form:
 async def store_upload(request: Request) -> File:
     caller = Caller.of(request)
     gateway, files = caller.gateway, caller.gateway.store.files
-    if int(request.headers.get("content-length", 0)) > MAX_FILE_BYTES + _OTHER_BYTES:
+    began = time.monotonic()
+    if (length := int(request.headers.get("content-length", MAX_FILE_BYTES))) > MAX_FILE_BYTES + _OTHER_BYTES:
         raise _too_large()
-    file = await asyncio.to_thread(files.begin, caller.key.account)
+    await caller.reservation.wait_for(_COPIES * min(length, CHUNK_BYTES), bulk=True)
+    file = await caller.query(files.begin, caller.key.account)
     try:
         form = _Form(parse_options_header(request.headers.get("content-type"))[1].get(b"boundary") or b"-")
-        received = stored = 0
+        unparsed = bytearray()
+        parsed = stored = 0
 
-        async def store() -> None:
-            nonlocal stored
-            arguments = file, stored, bytes(form.unstored), gateway.settings.min_free_mb * MB
-            await to_thread.run_sync(files.append, *arguments, limiter=gateway.bulk_threads)
-            form.unstored.clear()
-            stored += 1
+        def store(pause: Pause) -> None:
+            nonlocal parsed, stored
+            for at in range(0, len(unparsed), _PARSE_BYTES):
+                parsed += form.parser.write(bytes(unparsed[at : at + _PARSE_BYTES]))
+                if form.size > MAX_FILE_BYTES or parsed - form.size > _OTHER_BYTES:
+                    raise _too_large()
+                pause()
+            unparsed.clear()
+            if form.unstored:
+                files.append(file, stored, bytes(form.unstored), gateway.settings.min_free_mb * MB)
+                form.unstored.clear()
+                stored += 1
 
-        async for data in request.stream():
-            form.parser.write(data)
-            received += len(data)
-            if form.size > MAX_FILE_BYTES or received - form.size > _OTHER_BYTES:
-                raise _too_large()
-            if len(form.unstored) >= CHUNK_BYTES:
-                await store()
+        async for data in arriving(request, began):
+            unparsed += data
+            if len(unparsed) >= CHUNK_BYTES:
+                await caller.in_thread(Pool.UPLOAD, store, began)
+        await caller.in_thread(Pool.UPLOAD, store, began)
         keep_s = _check_form(form) or gateway.settings.retention_days * 86400 or None
-        if form.unstored:
-            await store()
-        return await asyncio.to_thread(files.finish, file, form.filename or "", form.size, keep_s)
+        return await caller.query(files.finish, file, form.filename or "", form.size, keep_s)
     except Exception as error:
         with suppress(StoreUnavailable):  # Retention then removes the unfinished upload by its age.
-            await asyncio.to_thread(files.discard, file)
+            await caller.query(files.discard, file)
         if isinstance(error, FormParserError):
             raise _not_a_form() from None
         raise

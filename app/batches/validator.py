@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ from itertools import chain
 import msgspec
 
 from slackwater.app.admission import Admission
-from slackwater.app.batches.pacing import Pacer
+from slackwater.app.batches.pacing import UNHURRIED, Pacer, Pause
 from slackwater.app.directory import choose_model
 from slackwater.core.errors import Failure, Kind, RequestError
 from slackwater.core.settings import Settings
@@ -26,7 +25,8 @@ from slackwater.store.types import Batch, NewItem
 
 log = logging.getLogger(__name__)
 
-_THREADS = 4
+_THREADS = 32
+"""One for each account that has a file to read. They share one pace, so more of them take no more of a core."""
 
 
 class _Stopping(Exception):
@@ -74,7 +74,8 @@ class BatchValidator:
 
     def _validate(self, batch: Batch) -> None:
         try:
-            return self._enqueue(batch)
+            with self._pacer.pacing(batch.account, UNHURRIED) as throttle:
+                return self._enqueue(batch, throttle)
         except StoreFull as full:  # A half-written batch would keep the disk full for everybody.
             errors = [LineError(full.kind, full.message, None, None)]
         except StoreUnavailable:
@@ -87,14 +88,13 @@ class BatchValidator:
             batch, msgspec.json.encode(LineErrors(errors)), Failure(Kind.INVALID_REQUEST, errors[0].sentence)
         )
 
-    def _enqueue(self, batch: Batch) -> None:
+    def _enqueue(self, batch: Batch, throttle: Pause) -> None:
         store, endpoint = self._store, msgspec.json.decode(batch.details or b"", type=BatchDetails).endpoint
         if (file := store.validation.input_of(batch)) is None:
             raise InvalidFile(
                 LineError("invalid_request", "No uploaded file has this id; upload it first.", "file_id", None)
             )
         key = store.keys.get(batch.key_id)
-        throttle = self._pacer.start(math.inf)
 
         def pause() -> None:
             if self._stopping.is_set():

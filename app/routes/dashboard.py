@@ -36,7 +36,8 @@ async def api_reference() -> Response:
 @router.get(DASHBOARD_PATH)
 @router.get(f"{DASHBOARD_PATH}/")
 async def page(request: Request) -> Response:
-    return _file("index.html" if await session_key(request, request.state.gateway.store) else "login.html")
+    gateway = request.state.gateway
+    return _file("index.html" if await session_key(request, gateway.store, gateway.threads) else "login.html")
 
 
 @router.get(DASHBOARD_PATH + "/{name:path}")

@@ -1,7 +1,5 @@
 """The routes that need no key."""
 
-import asyncio
-
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 from msgspec import Struct
@@ -9,6 +7,7 @@ from msgspec import Struct
 from slackwater.app.gateway import Gateway
 from slackwater.app.http_io import json_response
 from slackwater.app.openapi import route_spec
+from slackwater.app.threads import NO_ACCOUNT, Pool
 from slackwater.core.errors import Kind, RequestError
 from slackwater.protocol.common.errors import ErrorEnvelope
 
@@ -35,7 +34,7 @@ async def ready(request: Request, model: str | None = None) -> Response:
     """The store answers or, with `model`, a worker for that model does. Otherwise the status is 503."""
     gateway: Gateway = request.state.gateway
     if model is None:
-        await asyncio.to_thread(gateway.store.database.ping)
+        await gateway.threads.run(NO_ACCOUNT, Pool.QUERY, gateway.store.database.ping)
         return json_response(Health())
     await gateway.directory.refresh()
     # A caller without a key is not told which models exist.

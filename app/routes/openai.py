@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
 
-from slackwater.app.http_io import Caller, DeltaResponse, json_response, read_json, request_options
+from slackwater.app.bodies import read_live_json
+from slackwater.app.http_io import Caller, DeltaResponse, json_response, request_options
 from slackwater.app.openapi import route_spec
 from slackwater.core.requests import EncodeRequest
 from slackwater.core.results import Generation, PoolingOutput
@@ -53,7 +54,7 @@ router = APIRouter(prefix="/v1", tags=["OpenAI"])
     ),
 )
 async def complete_chat(request: Request) -> Response:
-    return await _answer(request, await read_json(request, parse_chat), chat_completion, ChatWriter)
+    return await _answer(request, await read_live_json(request, parse_chat), chat_completion, ChatWriter)
 
 
 @router.post(
@@ -67,7 +68,7 @@ async def complete_chat(request: Request) -> Response:
     ),
 )
 async def complete_text(request: Request) -> Response:
-    return await _answer(request, await read_json(request, parse_completion), text_completion, TextWriter)
+    return await _answer(request, await read_live_json(request, parse_completion), text_completion, TextWriter)
 
 
 async def _answer(
@@ -96,13 +97,13 @@ async def _answer(
     ),
 )
 async def embed(request: Request) -> Response:
-    return await _encode(request, *await read_json(request, parse_embedding), embedding_list)
+    return await _encode(request, *await read_live_json(request, parse_embedding), embedding_list)
 
 
 @router.post("/rerank", openapi_extra=route_spec(Ranking, OpenAIErrorBody, body=RerankRequest))
 async def rerank(request: Request) -> Response:
     """OpenAI has no such route. This is the shape that Cohere, vLLM and llama.cpp share."""
-    return await _encode(request, *await read_json(request, parse_rerank), ranking)
+    return await _encode(request, *await read_live_json(request, parse_rerank), ranking)
 
 
 async def _encode(

@@ -1,12 +1,12 @@
 """OpenAI's batches."""
 
-import asyncio
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
-from slackwater.app.http_io import Caller, idempotency_of, json_response, read_body
+from slackwater.app.bodies import read_body
+from slackwater.app.http_io import Caller, idempotency_of, json_response, threaded
 from slackwater.app.openapi import route_spec
 from slackwater.core.errors import Kind, RequestError
 from slackwater.protocol.common.errors import OpenAIErrorBody
@@ -41,13 +41,14 @@ async def create_batch(request: Request) -> Response:
         keep_s,
         idempotency_of(request, [details]),
     )
-    batch = await asyncio.to_thread(caller.gateway.store.validation.open, caller.key, *arguments)
+    batch = await caller.query(caller.gateway.store.validation.open, caller.key, *arguments)
     if batch.status is BatchStatus.VALIDATING:
         caller.gateway.validator.start(batch)
     return json_response(_batch_object(batch))
 
 
 @router.get("", openapi_extra=route_spec(Page[BatchObject], OpenAIErrorBody))
+@threaded
 def list_openai_batches(
     request: Request, limit: Annotated[int, Query(ge=1, le=100)] = 20, after: str | None = None
 ) -> Response:
@@ -59,11 +60,13 @@ def list_openai_batches(
 
 
 @router.get("/{batch_id}", openapi_extra=route_spec(BatchObject, OpenAIErrorBody))
+@threaded
 def get_openai_batch(batch_id: str, request: Request) -> Response:
     return json_response(_batch_object(_find(Caller.of(request), batch_id)))
 
 
 @router.post("/{batch_id}/cancel", openapi_extra=route_spec(BatchObject, OpenAIErrorBody))
+@threaded
 def cancel_openai_batch(batch_id: str, request: Request) -> Response:
     """Finished lines stay in the output file.
 

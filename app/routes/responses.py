@@ -1,11 +1,10 @@
 """OpenAI's Responses API. A background response is a batch of one."""
 
-import asyncio
-
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from slackwater.app.http_io import Caller, DeltaResponse, idempotency_of, json_response, read_json, request_options
+from slackwater.app.bodies import read_json
+from slackwater.app.http_io import Caller, DeltaResponse, idempotency_of, json_response, request_options, threaded
 from slackwater.app.openapi import route_spec
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.records import request_record
@@ -62,7 +61,7 @@ async def create_response(request: Request) -> Response:
             )
             return _stored_response(gateway.store, batch)
 
-        return json_response(await asyncio.to_thread(submit))
+        return json_response(await caller.query(submit))
     answer, meta = (
         gateway.sync.generate(caller.key, model.name, [admitted], options),
         caller.response_meta(parsed.model, options.tier),
@@ -73,6 +72,7 @@ async def create_response(request: Request) -> Response:
 
 
 @router.get("/{response_id}", openapi_extra=route_spec(ResponseObject, OpenAIErrorBody))
+@threaded
 def get_response(response_id: str, request: Request, stream: bool = False) -> Response:
     if stream:
         raise field_error(("stream",), "is not supported here; poll the response")
@@ -81,16 +81,17 @@ def get_response(response_id: str, request: Request, stream: bool = False) -> Re
 
 
 @router.post("/{response_id}/cancel", openapi_extra=route_spec(ResponseObject, OpenAIErrorBody))
+@threaded
 def cancel_response(response_id: str, request: Request) -> Response:
     """A response that has already ended stays as it is."""
     caller = Caller.of(request)
     store = caller.gateway.store
-    return json_response(
-        _stored_response(store, store.batches.cancel(caller.key.account, _find(caller, response_id).id))
-    )
+    store.batches.cancel(caller.key.account, _find(caller, response_id).id)
+    return json_response(_stored_response(store, _find(caller, response_id)))
 
 
 @router.delete("/{response_id}", openapi_extra=route_spec(DeletedResponse, OpenAIErrorBody))
+@threaded
 def delete_response(response_id: str, request: Request) -> Response:
     caller = Caller.of(request)
     caller.gateway.store.batches.delete(caller.key.account, _find(caller, response_id).id)

@@ -5,7 +5,9 @@ from fnmatch import fnmatchcase
 
 from fastapi import APIRouter, Request, Response
 
-from slackwater.app.http_io import Caller, DeltaResponse, RequestBody, idempotency_of, json_response, request_options
+from slackwater.app.batches.pacing import Pause
+from slackwater.app.bodies import RequestBody
+from slackwater.app.http_io import Caller, DeltaResponse, idempotency_of, json_response, request_options
 from slackwater.app.openapi import parameter, route_spec
 from slackwater.app.routes.batches import Wrap, poll
 from slackwater.core.logs import request_log
@@ -88,15 +90,18 @@ async def run_for_binding(request: Request) -> Response:
 async def _run(request: Request, name: str, wrap: Wrap, within: str | None = None) -> Response:
     caller = Caller.of(request)
     settings, query = caller.gateway.settings, request.query_params
-    body = await RequestBody.read(request, settings.max_body_mb)
-    match await body.parse(lambda pause: parse_run(body.chunks, query, settings, pause, within)):
-        case ParsedSync() as sync:
-            return await _answer(caller, name, sync, request_options(request, sync.request_options), wrap)
-        case ParsedSubmit() as submit:
-            batch = await _submit(request, name, submit, body)
+    queued = query.get("queueRequest", "").lower() in ("true", "1")
+    body = await RequestBody.read(request, settings.max_body_mb, queued=queued)
+    body.treat_as_bulk_if_it_has(b'"requests"', b'"queueRequest"')
+    async with body.turn():
+        parsed = await body.parse(lambda chunks, pause: parse_run(chunks, query, settings, pause, within))
+        if isinstance(parsed, ParsedSubmit):
+            batch = await _submit(request, name, parsed, body)
             return json_response(wrap(Queued("queued", batch.id, batch.requested_model)), 202)
-        case ParsedPoll(request_id):
-            return await poll(caller, request_id, wrap)
+        await body.keep(parsed)
+    if isinstance(parsed, ParsedPoll):
+        return await poll(caller, parsed.request_id, wrap)
+    return await _answer(caller, name, parsed, request_options(request, parsed.request_options), wrap)
 
 
 async def _answer(caller: Caller, name: str, sync: ParsedSync, options: RequestOptions, wrap: Wrap) -> Response:
@@ -120,9 +125,7 @@ async def _submit(request: Request, name: str, submit: ParsedSubmit, body: Reque
         gateway.guard.check(submit.webhook_url, trusted=caller.key.admin)
         webhook = Webhook(submit.webhook_url, submit.webhook_secret)
 
-    def store() -> Batch:
-        pause = gateway.pacer.start(body.began)
-
+    def store(pause: Pause) -> Batch:
         def parts() -> Iterator[bytes]:
             for part in (model.name.encode() + b"\0", *body.chunks):
                 yield part
@@ -147,6 +150,6 @@ async def _submit(request: Request, name: str, submit: ParsedSubmit, body: Reque
             task=model.capabilities.task,
         )
 
-    batch = await body.in_thread(store)
+    batch = await body.store(store)
     request_log.info("queued", extra={"fields": {"batch": batch.id, "model": model.name, "items": batch.total}})
     return batch

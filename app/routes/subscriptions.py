@@ -1,6 +1,5 @@
 """Cloudflare's event subscriptions, and pulling from their queues."""
 
-import asyncio
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Annotated
@@ -8,7 +7,8 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 from msgspec import UNSET
 
-from slackwater.app.http_io import Caller, json_response, read_body
+from slackwater.app.bodies import read_body
+from slackwater.app.http_io import Caller, json_response, threaded
 from slackwater.app.openapi import route_spec
 from slackwater.core.addresses import redact_url
 from slackwater.core.events import EventType
@@ -47,7 +47,7 @@ async def create_subscription(request: Request) -> Response:
 async def update_subscription(subscription_id: str, request: Request) -> Response:
     caller = Caller.of(request)
     return await _save(
-        request, await asyncio.to_thread(caller.gateway.store.subscriptions.get, caller.key.account, subscription_id)
+        request, await caller.query(caller.gateway.store.subscriptions.get, caller.key.account, subscription_id)
     )
 
 
@@ -75,14 +75,13 @@ async def _save(request: Request, subscription: Subscription) -> Response:
         caller.gateway.guard.check(subscription.url, trusted=caller.key.admin, param="destination.url")
     return json_response(
         Envelope(
-            _subscription_object(
-                await asyncio.to_thread(caller.gateway.store.subscriptions.save, caller.key, subscription)
-            )
+            _subscription_object(await caller.query(caller.gateway.store.subscriptions.save, caller.key, subscription))
         )
     )
 
 
 @router.get(_ALL, openapi_extra=route_spec(Envelope[list[SubscriptionObject]], ErrorEnvelope))
+@threaded
 def list_subscriptions(
     request: Request,
     page: Annotated[int, Query(ge=1, le=1_000_000)] = 1,
@@ -95,6 +94,7 @@ def list_subscriptions(
 
 
 @router.get(_ONE, openapi_extra=route_spec(Envelope[SubscriptionObject], ErrorEnvelope))
+@threaded
 def get_subscription(subscription_id: str, request: Request) -> Response:
     caller = Caller.of(request)
     return json_response(
@@ -103,6 +103,7 @@ def get_subscription(subscription_id: str, request: Request) -> Response:
 
 
 @router.delete(_ONE, openapi_extra=route_spec(Envelope[SubscriptionObject], ErrorEnvelope))
+@threaded
 def delete_subscription(subscription_id: str, request: Request) -> Response:
     caller = Caller.of(request)
     return json_response(
@@ -115,9 +116,7 @@ async def pull_messages(queue_id: _Queue, request: Request) -> Response:
     """Returns at once, without long polling. A message that is not acknowledged in time is delivered again."""
     caller, body = Caller.of(request), await read_body(request, Pull, optional=True)
     limits = int(body.batch_size or 5), (body.visibility_timeout_ms or body.visibility_timeout or 30_000) / 1000
-    pulled, backlog = await asyncio.to_thread(
-        caller.gateway.store.subscriptions.pull, caller.key.account, queue_id, *limits
-    )
+    pulled, backlog = await caller.query(caller.gateway.store.subscriptions.pull, caller.key.account, queue_id, *limits)
     messages = [
         PulledMessage(
             id,
@@ -137,7 +136,7 @@ async def acknowledge_messages(queue_id: _Queue, request: Request) -> Response:
     caller, body = Caller.of(request), await read_body(request, Ack)
     delays_s: dict[str, float | None] = {each.lease_id: each.delay_seconds or 0.0 for each in body.retries or ()}
     delays_s |= dict.fromkeys(each.lease_id for each in body.acks or ())
-    settled = await asyncio.to_thread(caller.gateway.store.subscriptions.settle, caller.key.account, queue_id, delays_s)
+    settled = await caller.query(caller.gateway.store.subscriptions.settle, caller.key.account, queue_id, delays_s)
     acked = sum(delays_s[lease] is None for lease in settled)
     warnings = dict.fromkeys(delays_s.keys() - settled, "No message in this queue has this lease.")
     return json_response(Envelope(Acked(acked, len(settled) - acked, warnings)))

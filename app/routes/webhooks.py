@@ -6,7 +6,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from msgspec import UNSET
 
-from slackwater.app.http_io import Caller, json_response, read_body
+from slackwater.app.bodies import read_body
+from slackwater.app.http_io import Caller, json_response, threaded
 from slackwater.app.openapi import route_spec
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.events import BATCH_EVENTS, ENDPOINT_EVENTS
@@ -46,13 +47,14 @@ async def create_endpoint(request: Request) -> Response:
     caller = Caller.of(request)
     new = await read_body(request, NewEndpoint)
     caller.gateway.guard.check(new.url, trusted=caller.key.admin, param="url")
-    endpoint = await asyncio.to_thread(
+    endpoint = await caller.query(
         caller.gateway.store.endpoints.create, caller.key, new.url, name=new.name, event_types=new.event_types
     )
     return _with_secret(endpoint)
 
 
 @router.get("/webhook_endpoints", openapi_extra=route_spec(EndpointList, OpenAIErrorBody))
+@threaded
 def list_endpoints(
     request: Request, limit: Annotated[int, Query(ge=1, le=100)] = 20, after: str | None = None
 ) -> Response:
@@ -69,6 +71,7 @@ def list_endpoints(
 
 
 @router.get("/webhook_endpoints/{endpoint_id}", openapi_extra=route_spec(WebhookEndpoint, OpenAIErrorBody))
+@threaded
 def get_endpoint(endpoint_id: str, request: Request) -> Response:
     caller = Caller.of(request)
     return json_response(_endpoint_object(caller.gateway.store.endpoints.get(caller.key.account, endpoint_id)))
@@ -82,9 +85,7 @@ async def update_endpoint(endpoint_id: str, request: Request) -> Response:
     if patch.url is not None:
         caller.gateway.guard.check(patch.url, trusted=caller.key.admin, param="url")
     update = caller.gateway.store.endpoints.update
-    return json_response(
-        _endpoint_object(await asyncio.to_thread(update, caller.key, endpoint_id, **patch.model_dump()))
-    )
+    return json_response(_endpoint_object(await caller.query(update, caller.key, endpoint_id, **patch.model_dump())))
 
 
 @router.post(
@@ -97,7 +98,7 @@ async def rotate_endpoint_secret(endpoint_id: str, request: Request) -> Response
         await read_body(request, SecretRotation, optional=True),
     )
     rotate, keep_old = caller.gateway.store.endpoints.rotate_secret, bool(rotation.keep_old_secret_active_for_24_hours)
-    return _with_secret(await asyncio.to_thread(rotate, caller.key.account, endpoint_id, keep_old=keep_old))
+    return _with_secret(await caller.query(rotate, caller.key.account, endpoint_id, keep_old=keep_old))
 
 
 @router.post(
@@ -109,12 +110,12 @@ async def test_endpoint(endpoint_id: str, request: Request) -> Response:
     if test.event_type not in ENDPOINT_EVENTS:
         raise field_error(("event_type",), f"must be one of {', '.join(ENDPOINT_EVENTS)}")
     store, account = caller.gateway.store, caller.key.account
-    batch_id = await asyncio.to_thread(
+    batch_id = await caller.query(
         lambda: store.delivery_log.send_test(store.endpoints.get(account, endpoint_id).id, test.event_type)
     )
     for _ in range(int((caller.gateway.settings.webhook_timeout_s + _GRACE_S) / _POLL_S)):
         await asyncio.sleep(_POLL_S)
-        if outcome := (await asyncio.to_thread(store.outbox.deliveries, account, batch_id))[0].last_outcome:
+        if outcome := (await caller.query(store.outbox.deliveries, account, batch_id))[0].last_outcome:
             if not outcome.startswith("HTTP "):
                 raise RequestError(
                     Kind.INVALID_REQUEST, f"The test did not reach the endpoint ({outcome}); check its URL."
@@ -129,6 +130,7 @@ def list_event_types() -> Response:
 
 
 @router.delete("/webhook_endpoints/{endpoint_id}", openapi_extra=route_spec(DeletedEndpoint, OpenAIErrorBody))
+@threaded
 def delete_endpoint(endpoint_id: str, request: Request) -> Response:
     caller = Caller.of(request)
     caller.gateway.store.endpoints.delete(caller.key.account, endpoint_id)
@@ -136,6 +138,7 @@ def delete_endpoint(endpoint_id: str, request: Request) -> Response:
 
 
 @router.get("/webhook_secret", openapi_extra=route_spec(WebhookSecret, OpenAIErrorBody))
+@threaded
 def get_default_secret(request: Request) -> Response:
     """The secret that signs deliveries to a submit's `webhook_url` when the submit gave no `webhook_secret`."""
     caller = Caller.of(request)

@@ -1,7 +1,13 @@
 """The gateway, on a socket that is already listening."""
 
+import ctypes
+import gc
 import math
+import platform
 import socket
+import sys
+import threading
+import time
 
 import uvicorn
 
@@ -13,6 +19,10 @@ from slackwater.store import Store
 
 _KEEP_ALIVE_S = 75
 """Longer than the 60 s for which common proxies keep a connection."""
+_SWITCH_INTERVAL_S = 0.001
+"""The event loop may wait this long for the GIL after each system call, while a thread parses or renders."""
+_TRIM_EVERY_S = 2.0
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 class _Server(uvicorn.Server):
@@ -21,11 +31,32 @@ class _Server(uvicorn.Server):
         self._report = report
 
     async def main_loop(self) -> None:
+        # A full collection holds the GIL for as long as it takes to walk everything that was imported.
+        gc.freeze()
         self._report("ready")
         await super().main_loop()
 
 
+def _keep_heap_small() -> None:
+    """glibc keeps freed memory in a heap for each thread, so a burst of large bodies would stay resident for good."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_ARENA_MAX, 1)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2 << 20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
+
+    def trim() -> None:
+        while True:
+            time.sleep(_TRIM_EVERY_S)
+            libc.malloc_trim(0)
+
+    threading.Thread(target=trim, name="heap-trimmer", daemon=True).start()
+
+
 def run(report: SendToParent, settings: Settings, listener_fd: int) -> None:
+    _keep_heap_small()
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     with Store(settings.store_url, settings.redis_url) as store:
         config = uvicorn.Config(
             create_app(settings, store),

@@ -1,7 +1,9 @@
 """A batch as its owner sees it: status, results, cancel, delete. Another account's batch is simply not found."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -22,9 +24,38 @@ CANCELLED = Failure(Kind.CANCELLED, "The batch was cancelled before this request
 EXPIRED = Failure(Kind.EXPIRED, "The batch's window closed before this request finished.")
 _CANCEL = Failure(Kind.CANCELLED, "The batch was cancelled.")
 
+PAGE_BYTES = 512 << 10
+"""What one query reads of payloads or results, unless a single row is larger."""
 _PAGE_ROWS = 500
+_Rows = Sequence[sa.Row[Any]]
 _SAME_ITEM = (results.c.batch == payloads.c.batch) & (results.c.number == payloads.c.number)
 _RESULT = (payloads.c.number, payloads.c.external_reference, results.c.body, results.c.failed)
+# A background response keeps a copy of its request there, which can be megabytes. Only `find_by_api` reads that.
+_DETAILS = sa.case((batches.c.api == "response", sa.null()), else_=batches.c.details).label("details")
+_VISIBLE = sa.select(*(each for each in batches.c if each is not batches.c.details), _DETAILS).where(
+    batches.c.staged_at.is_(None)
+)
+
+
+def bytes_in(*columns: sa.ColumnElement[Any]) -> sa.Label[int]:
+    """Both databases know a value's length without reading it."""
+    return sum((sa.func.coalesce(sa.func.length(column), 0) for column in columns), sa.literal(0)).label("size")
+
+
+_RESULT_BYTES = bytes_in(payloads.c.external_reference, results.c.body)
+
+
+@dataclass(frozen=True, slots=True)
+class UnreadPage:
+    """Results that have been measured, so that the reader can make room before it calls `read`."""
+
+    size: int
+    rows: int
+    cursor: int
+    """Where the next page starts."""
+    done: bool
+    """The batch has ended and no result lies past this page."""
+    read: Callable[[], tuple[Result, ...]]
 
 
 class Batches:
@@ -39,7 +70,8 @@ class Batches:
 
     def find_by_api(self, api: str, account: str, batch_id: str) -> Batch | None:
         with self._database.read() as connection:
-            row = connection.execute(visible_batches(account).where(batches.c.public_id == batch_id)).first()
+            query = visible_batches(account).where(batches.c.public_id == batch_id).with_only_columns(*batches.c)
+            row = connection.execute(query).first()
         return to_batch(row) if row and row.api == api else None
 
     def list(
@@ -62,32 +94,23 @@ class Batches:
                 query = query.where(batches.c.id < find_batch(connection, account, after).id)
             return [to_batch(row) for row in connection.execute(query)]
 
-    def results(self, account: str, batch_id: str, *, after: int = 0, limit: int = 100) -> ResultPage:
-        """Results in the order in which they finished, so a cursor never passes one that finishes later."""
+    def page_after(self, account: str, batch_id: str, after: int, limit: int = _PAGE_ROWS) -> UnreadPage:
+        """Results in the order in which they finished, so a cursor never passes one that finishes later.
+
+        The page ends at `limit` results or at `PAGE_BYTES`, whichever comes first.
+        """
         with self._database.read() as connection:
             batch = find_batch(connection, account, batch_id)
-            # Cursors up to `total` are stored results' sequence numbers; above it they count through cancelled items.
-            after = min(max(after, 0), 2 * batch.total)
-            stored = (
-                sa.select(*_RESULT, results.c.sequence)
-                .join_from(results, payloads, _SAME_ITEM)
-                .where(results.c.batch == batch.id, results.c.sequence.between(after + 1, after + limit + 1))
-                .order_by(results.c.sequence)
-            )
-            rows = [*connection.execute(stored)]
-            if batch.cancelled and len(rows) <= limit:
-                left = (
-                    sa.select(*_RESULT, (payloads.c.number + batch.total + 1).label("sequence"))
-                    .outerjoin_from(payloads, results, _SAME_ITEM & (results.c.number >= after - batch.total))
-                    .where(payloads.c.batch == batch.id, payloads.c.number >= after - batch.total)
-                    .where(results.c.number.is_(None))
-                    .order_by(payloads.c.number)
-                    .limit(limit + 1 - len(rows))
-                )
-                rows += connection.execute(left)
-        page = rows[:limit]
-        done = batch.state == BatchStatus.ENDED and len(rows) <= limit
-        return ResultPage(tuple(_to_result(row, batch) for row in page), page[-1].sequence if page else after, done)
+            after, limit = min(max(after, 0), 2 * batch.total), min(limit, _PAGE_ROWS)
+            sizes = _finished_after(batch, after, limit + 1, [_RESULT_BYTES], connection)
+        page = next(pages_of(sizes[:limit]), [])
+        done = batch.state == BatchStatus.ENDED and len(page) == len(sizes)
+        read = partial(self._read, batch, partial(_finished_after, batch, after, len(page), _RESULT))
+        return UnreadPage(sum(row.size for row in page), len(page), page[-1].sequence if page else after, done, read)
+
+    def results(self, account: str, batch_id: str, *, after: int = 0, limit: int = 100) -> ResultPage:
+        page = self.page_after(account, batch_id, after, limit)
+        return ResultPage(page.read(), page.cursor, page.done)
 
     def cursor_past(self, account: str, batch_id: str, count: int, *, failures: bool) -> int:
         """The cursor for `results` that follows the first `count` stored failures, or else successes."""
@@ -96,16 +119,33 @@ class Batches:
             query = sa.select(results.c.sequence).where(own, results.c.failed.is_not(None) == failures)
             return connection.scalar(query.order_by(results.c.sequence).offset(count - 1).limit(1)) or 0
 
-    def results_in_order(self, account: str, batch_id: str) -> Iterator[Result]:
-        """Every result so far, by index. It reads a page at a time and holds no connection in between."""
+    def pages_in_order(self, account: str, batch_id: str) -> Iterator[UnreadPage]:
+        """Every result so far, by index. No connection is held between pages."""
         with self._database.read() as connection:
             batch = find_batch(connection, account, batch_id)
         for start in range(0, batch.total, _PAGE_ROWS):
-            query = items_between(batch.id, start, start + _PAGE_ROWS - 1, *_RESULT)
-            with self._database.read() as connection:
-                rows = connection.execute(query).all()
-                find_batch(connection, account, batch_id)  # Had it been deleted meanwhile, the page could have holes.
-            yield from (_to_result(row, batch) for row in rows if row.body is not None or batch.cancelled)
+            query = items_between(batch.id, start, start + _PAGE_ROWS - 1, payloads.c.number, _RESULT_BYTES)
+            for page in pages_of(self._rows(batch, partial(_all_rows, query))):
+                rows = items_between(batch.id, page[0].number, page[-1].number, *_RESULT)
+                cursor, read = page[-1].number + 1, partial(self._read, batch, partial(_all_rows, rows))
+                done = batch.state == BatchStatus.ENDED and cursor == batch.total
+                yield UnreadPage(sum(row.size for row in page), len(page), cursor, done, read)
+
+    def results_in_order(self, account: str, batch_id: str) -> Iterator[Result]:
+        for page in self.pages_in_order(account, batch_id):
+            yield from page.read()
+
+    def _rows(self, batch: sa.Row[Any], select: Callable[[sa.Connection], _Rows]) -> _Rows:
+        with self._database.read() as connection:
+            rows = select(connection)
+            # Had the batch been deleted meanwhile, the rows could have holes.
+            find_batch(connection, batch.account, batch.public_id)
+        return rows
+
+    def _read(self, batch: sa.Row[Any], select: Callable[[sa.Connection], _Rows]) -> tuple[Result, ...]:
+        return tuple(
+            _to_result(row, batch) for row in self._rows(batch, select) if row.body is not None or batch.cancelled
+        )
 
     def cancel(self, account: str, batch_id: str) -> Batch:
         """End the batch now, keeping the results that it has. One that has already ended stays as it is."""
@@ -136,6 +176,48 @@ class Batches:
                     connection.execute(
                         ranges.update().where(ranges.c.batch == batch_id), {"turn": URGENT + int(batch.deadline)}
                     )
+
+
+def pages_of(sizes: Iterable[sa.Row[Any]]) -> Iterator[list[sa.Row[Any]]]:
+    """Group rows that have a `size` into pages of at most `PAGE_BYTES`, or of one larger row."""
+    page: list[sa.Row[Any]] = []
+    size = 0
+    for row in sizes:
+        if page and size + row.size > PAGE_BYTES:
+            yield page
+            page, size = [], 0
+        page.append(row)
+        size += row.size
+    if page:
+        yield page
+
+
+def _all_rows(query: sa.Select[Any], connection: sa.Connection) -> _Rows:
+    return connection.execute(query).all()
+
+
+def _finished_after(
+    batch: sa.Row[Any], after: int, limit: int, columns: Sequence[sa.ColumnElement[Any]], connection: sa.Connection
+) -> _Rows:
+    """Cursors up to `total` are stored results' sequence numbers; above it they count through cancelled items."""
+    stored = (
+        sa.select(*columns, results.c.sequence)
+        .join_from(results, payloads, _SAME_ITEM)
+        .where(results.c.batch == batch.id, results.c.sequence.between(after + 1, after + limit))
+        .order_by(results.c.sequence)
+    )
+    rows = [*connection.execute(stored)]
+    if batch.cancelled and len(rows) < limit:
+        left = (
+            sa.select(*columns, (payloads.c.number + batch.total + 1).label("sequence"))
+            .outerjoin_from(payloads, results, _SAME_ITEM & (results.c.number >= after - batch.total))
+            .where(payloads.c.batch == batch.id, payloads.c.number >= after - batch.total)
+            .where(results.c.number.is_(None))
+            .order_by(payloads.c.number)
+            .limit(limit - len(rows))
+        )
+        rows += connection.execute(left)
+    return rows
 
 
 def unfinished_failure(batch: sa.Row[Any]) -> Failure:
@@ -205,8 +287,7 @@ def _to_result(row: Any, batch: sa.Row[Any]) -> Result:
 
 def visible_batches(account: str | None) -> sa.Select[Any]:
     """The batches that an account can see. An account of None is the operator, who sees them all."""
-    query = sa.select(batches).where(batches.c.staged_at.is_(None))
-    return query if account is None else query.where(batches.c.account == account)
+    return _VISIBLE if account is None else _VISIBLE.where(batches.c.account == account)
 
 
 def find_batch(connection: sa.Connection, account: str | None, batch_id: str, *, lock: bool = False) -> sa.Row[Any]:

@@ -10,7 +10,15 @@ from slackwater.core.errors import Failure, Kind, RequestError
 from slackwater.core.requests import Request
 from slackwater.store.codec import UnknownFormat, decode_outcome, decode_request, decode_text
 from slackwater.store.database import Database
-from slackwater.store.queue.batches import find_batch, items_between, to_batch, unfinished_failure, visible_batches
+from slackwater.store.queue.batches import (
+    bytes_in,
+    find_batch,
+    items_between,
+    pages_of,
+    to_batch,
+    unfinished_failure,
+    visible_batches,
+)
 from slackwater.store.queue.ingest import Ingest
 from slackwater.store.tables import IS_LEASED, IS_OPEN, accounts, batches, items, payloads, results
 from slackwater.store.types import Batch, BatchStatus, Idempotency, Key, NewItem, Outcome, Webhook
@@ -28,6 +36,7 @@ _FILTERS: dict[Filter, sa.ColumnElement[bool]] = {
     "with_failures": batches.c.failed > 0,
 }
 _PAGE_ROWS = 200
+_ITEM = (payloads.c.number, payloads.c.external_reference, payloads.c.body, results.c.body)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +81,8 @@ class Inspection:
 
     def items(
         self, batch_id: str, start: int, limit: int, only: Literal["failed", "running"] | None = None
-    ) -> list[Item]:
-        """The batch's items in the order in which they were submitted, from the index `start`."""
+    ) -> Iterator[Item]:
+        """The batch's items in the order in which they were submitted, from the index `start`, a page at a time."""
         with self._database.read() as connection:
             batch = find_batch(connection, None, batch_id)
             # `+ 0` keeps the query planner off the primary key, by which it would read every item of the batch.
@@ -85,21 +94,22 @@ class Inspection:
                 failed = (results.c.failed == sa.true(), results.c.batch == batch.id, results.c.number >= start)
                 numbers = sa.select(results.c.number).where(*failed).order_by(results.c.number).limit(limit)
                 spans = [(number, number) for number in connection.scalars(numbers)]
-            columns = (payloads.c.number, payloads.c.external_reference, payloads.c.body, results.c.body)
-            rows: list[Any] = [
-                row for span in spans for row in connection.execute(items_between(batch.id, *span, *columns))
+            sized = (payloads.c.number, bytes_in(*_ITEM[1:]))
+            pages = [
+                page for span in spans for page in pages_of(connection.execute(items_between(batch.id, *span, *sized)))
             ]
-        unfinished = unfinished_failure(batch) if batch.cancelled else None
-        return [
-            Item(
-                index=number,
-                external_reference=None if reference is None else decode_text(reference),
-                request=_shown_request(request),
-                outcome=unfinished if result is None else decode_outcome(result),
-                running=number in running,
-            )
-            for number, reference, request, result in rows
-        ]
+        for page in pages:
+            with self._database.read() as connection:
+                rows: Any = connection.execute(items_between(batch.id, page[0].number, page[-1].number, *_ITEM)).all()
+            for number, reference, request, result in rows:
+                unfinished = unfinished_failure(batch) if batch.cancelled else None
+                yield Item(
+                    index=number,
+                    external_reference=None if reference is None else decode_text(reference),
+                    request=_shown_request(request),
+                    outcome=unfinished if result is None else decode_outcome(result),
+                    running=number in running,
+                )
 
     def retry(self, batch_id: str, reserve_bytes: int) -> Batch:
         """Queue an ended batch's failed and cancelled items as a new one. Asked again, it gives the same new batch."""
@@ -111,12 +121,13 @@ class Inspection:
             )
 
         def unanswered() -> Iterator[NewItem]:
-            start = 0
-            while page := self.items(batch_id, start, _PAGE_ROWS, None if batch.cancelled else "failed"):
-                for item in page:
+            start, before = 0, -1
+            while start > before:
+                before = start
+                for item in self.items(batch_id, start, _PAGE_ROWS, None if batch.cancelled else "failed"):
                     if isinstance(item.outcome, Failure) and not isinstance(item.request, Failure):
                         yield NewItem(item.request, item.external_reference)
-                start = page[-1].index + 1
+                    start = item.index + 1
 
         return self._ingest.submit(
             Key(batch.key_id, batch.account, admin=batch.trusted),

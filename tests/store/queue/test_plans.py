@@ -41,12 +41,13 @@ def test_no_step_reads_the_whole_of_a_batch_that_is_newer_than_the_statistics(st
         "claim and complete": lambda: s.finish(store, store.queue.claim(worker, 64)),
         "page": lambda: store.batches.results(key.account, batch.id, after=5000),
         "poll": lambda: next(store.batches.results_in_order(key.account, batch.id)),
-        "items": lambda: store.inspection.items(batch.id, 5000, 25),
-        "failed items": lambda: store.inspection.items(batch.id, 0, 25, "failed"),
-        "running items": lambda: store.inspection.items(batch.id, 0, 25, "running"),
+        "items": lambda: list(store.inspection.items(batch.id, 5000, 25)),
+        "failed items": lambda: list(store.inspection.items(batch.id, 0, 25, "failed")),
+        "running items": lambda: list(store.inspection.items(batch.id, 0, 25, "running")),
         "cancel": lambda: store.batches.cancel(key.account, batch.id),
         "cancelled page": lambda: store.batches.results(key.account, batch.id, after=2 * LARGE - 1000),
         "cancelled poll": lambda: next(store.batches.results_in_order(key.account, batch.id)),
     }
     read = {name: rows_read(store, work) for name, work in steps.items()}
-    assert all(0 < rows < LARGE / 10 for rows in read.values()), str(read)
+    # A page of 500 payloads and results is read twice: for its size, and for its bytes.
+    assert all(0 < rows < LARGE / 8 for rows in read.values()), str(read)
