@@ -3,10 +3,10 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from slackwater.app.batches.pacing import LIVE, Pause
 from slackwater.app.budget import MAX_WAITING, SMALL_BYTES, memory_of
@@ -65,8 +65,8 @@ async def arriving(request: Request, waiting_since: float) -> AsyncIterator[byte
 class RequestBody:
     """A request's body, in the chunks in which it came: joining 64 MB would stall the event loop."""
 
-    def __init__(self, caller: Caller, *, bulk: bool) -> None:
-        self._caller = caller
+    def __init__(self, request: Request, *, bulk: bool) -> None:
+        self._request, self._caller = request, Caller.of(request)
         self._bulk = bulk
         self._began = time.monotonic()
         self.chunks: list[bytes] = []
@@ -78,7 +78,7 @@ class RequestBody:
         caller, length, limit = Caller.of(request), int(request.headers.get("content-length", 0)), limit_mb * MB
         if length > limit:
             raise _too_large(limit_mb)
-        body = cls(caller, bulk=queued or length > caller.gateway.settings.max_request_mb * MB)
+        body = cls(request, bulk=queued or length > caller.gateway.settings.max_request_mb * MB)
         room = caller.reservation
         impatient = not body._bulk and length > _INLINE_BYTES and query_flag(request.query_params, "rejectIfBusy")
         await room.wait_for(_COPIES * length, bulk=body._bulk, max_waiting=0 if impatient else MAX_WAITING)
@@ -104,12 +104,21 @@ class RequestBody:
     def _waiting_since(self) -> float:
         return self._began if self._bulk else LIVE
 
-    def turn(self) -> AbstractAsyncContextManager[object]:
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
         """Hold this around `parse` and `store`, so that few of an account's bodies are between the two at once."""
         if self.size <= _INLINE_BYTES:
-            return nullcontext()
+            yield
+            return
         small, large = (Pool.QUERY, Pool.SUBMIT) if self._bulk else (Pool.PARSE, Pool.LARGE_PARSE)
-        return self._caller.gateway.threads.turn(self._caller.key.account, small if self.size <= SMALL_BYTES else large)
+        turn = self._caller.gateway.threads.turn(self._caller.key.account, small if self.size <= SMALL_BYTES else large)
+        # Asking also makes the server watch the socket again, which it stops doing after a large read.
+        if (must_wait := turn.locked()) and await self._request.is_disconnected():
+            raise ClientDisconnect
+        async with turn:
+            if must_wait and await self._request.is_disconnected():
+                raise ClientDisconnect
+            yield
 
     async def parse(self, parser: Callable[[Iterable[bytes], Pause], T]) -> T:
         """Run `parser(chunks, pause)`: at once if the body is small, and otherwise in a thread that `pause` paces."""

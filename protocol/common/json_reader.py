@@ -27,6 +27,7 @@ _INT64 = 1 << 63
 _LONGEST_TOKEN = 16
 # Each level of a value that the window cuts would parse the window again. After this many, only scalars are tried.
 _MAX_CUTS = 4
+_CLOSERS = {"{": "}", "[": "]", '"': '"'}
 _NUMBERS = re.compile(r"[-0-9][-+.eE0-9, \t\r\n]*(?=,)")
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -133,6 +134,7 @@ class _Reader:
         self._dropped = 0
         self._ended = False
         self._cuts = 0
+        self._guessed = False
         self._left = self._allowance()
         """For the item being read, or else for everything outside the items of `requests`."""
         self._field_path: FieldPath = ()
@@ -251,6 +253,10 @@ class _Reader:
                     for index, number in enumerate(numbers, len(values)):
                         _check(number, (*path, index), self._settings.max_json_depth)
                 values += numbers
+            elif run := self._run():
+                max_depth = self._settings.max_json_depth
+                self._count(sum(_check(each, (*path, at), max_depth) for at, each in enumerate(run, len(values))))
+                values += run
             else:
                 values.append(self._value((*path, len(values))))
             more = self._more("]")
@@ -270,6 +276,21 @@ class _Reader:
         self._at = run.end()
         return numbers
 
+    def _run(self) -> list[Any]:
+        """Many elements in one call of the parser, by a guess at where one ends. It guesses once in each window."""
+        if self._guessed or not (closer := _CLOSERS.get(self._peek())):
+            return []
+        self._guessed = True
+        text = self._text[self._at : self._text.rfind(closer + ",", self._at, self._at + 2 * _WINDOW) + 1]
+        try:
+            run, end = _parse(f"[{text}]")
+        except (ValueError, RecursionError):
+            return []
+        if end < len(text) + 2:
+            return []
+        self._at += len(text)
+        return list(run)
+
     def _count(self, values: int) -> None:
         self._left.values -= values
         if self._left.values < 0:
@@ -288,7 +309,8 @@ class _Reader:
             self._ended = window is None
             parts.append(window or "")
             wanted -= len(parts[-1])
-        self._text, self._dropped, self._at, self._cuts = "".join(parts), self._dropped + self._at, 0, 0
+        self._text, self._dropped, self._at = "".join(parts), self._dropped + self._at, 0
+        self._cuts, self._guessed = 0, False
 
     def _put_back(self) -> None:
         """Keep one window of the text. Reading a long string can bring in megabytes of what follows it."""

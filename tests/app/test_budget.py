@@ -200,3 +200,29 @@ def test_too_many_values_get_413_on_every_route_and_fail_a_file(start):
     file = client.files.create(file=json.dumps({"custom_id": "a", "body": body}).encode(), purpose="batch")
     batch = client.batches.create(input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h")
     assert "100 JSON values" in wait_for(lambda: client.batches.retrieve(batch.id).errors).data[0].message
+
+
+def test_submit_whose_client_left_while_it_waited_for_a_thread_is_dropped(site, monkeypatch):
+    submit, go_on, storing = site.store.ingest.submit, threading.Event(), []
+
+    def slow_submit(*arguments, **named):
+        storing.append(1)
+        go_on.wait(60)
+        return submit(*arguments, **named)
+
+    monkeypatch.setattr(site.store.ingest, "submit", slow_submit)
+    body = json.dumps({"prompt": "a" * SMALL_BYTES}).encode()
+    first, second, gone, last = (begin(site, f"{site.ai}/run/m{QUEUE}", len(body)) for _ in range(4))
+    assert all(each.recv(100) == CONTINUE for each in (first, second, gone, last))
+    first.sendall(body)
+    second.sendall(body)
+    wait_for(lambda: len(storing) == 2)
+    gone.sendall(body)
+    gone.shutdown(socket.SHUT_WR)
+    try:
+        assert gone.recv(100) == b""
+    finally:
+        go_on.set()
+    last.sendall(body)
+    assert all(each.recv(1000).startswith(b"HTTP/1.1 202") for each in (first, second, last))
+    assert len(site.batches()) == 3

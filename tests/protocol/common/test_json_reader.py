@@ -147,4 +147,4 @@ def test_no_shape_makes_one_call_of_the_parser_long_or_all_of_them_many_times_th
     body = f'{{"a":["{"a" * 600_000}",[{",".join([nested] * 6)}]]}}'
     assert read_object([body.encode()], Settings()) == json.loads(body)
     assert max(parsed) <= 3 * json_reader._WINDOW
-    assert sum(parsed) < 3 * len(body)
+    assert sum(parsed) < 4 * len(body)
