@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.services import free_port, wait_for
+from tests.support.services import PLAIN_HTTP, free_port, wait_for
 from tests.support.serving import SLACKWATER, environment
 
 ADMIN_KEY = "admin-key-of-the-fleet"
@@ -25,18 +25,25 @@ class Member:
     ready_text: str
     url: str = ""
     process: subprocess.Popen | None = None
+    cwd: Path = _ROOT
 
     def launch(self) -> None:
         with self.log.open("a") as output:
             self._heard = output.tell()
-            self.process = subprocess.Popen(self.command, cwd=_ROOT, env=self.variables, stdout=output, stderr=output)
+            self.process = subprocess.Popen(
+                self.command, cwd=self.cwd, env=self.variables, stdout=output, stderr=output
+            )
 
     def wait(self, timeout_s: float = 120) -> "Member":
-        wait_for(
-            lambda: not self.running or self.ready_text.encode() in self.log.read_bytes()[self._heard :], timeout_s
-        )
+        wait_for(lambda: not self.running or self.ready, timeout_s)
         assert self.running, self.log.read_text()
         return self
+
+    @property
+    def ready(self) -> bool:
+        with self.log.open("rb") as output:
+            output.seek(self._heard)
+            return self.ready_text.encode() in output.read()
 
     @property
     def running(self) -> bool:
@@ -54,7 +61,8 @@ class Fleet:
         self.folder = folder
         self.settings = {"model": "m", "admin_key": ADMIN_KEY, "log_format": "json"} | settings
         self.members: list[Member] = []
-        self.http = httpx.Client(headers={"authorization": f"Bearer {ADMIN_KEY}"}, timeout=120, trust_env=False)
+        headers = {"authorization": f"Bearer {ADMIN_KEY}"}
+        self.http = httpx.Client(headers=headers, timeout=120, trust_env=False, verify=PLAIN_HTTP)
 
     def variables(self, **settings: object) -> dict[str, str]:
         return environment(
@@ -65,8 +73,11 @@ class Fleet:
         name = f"{role}-{len(self.members)}"
         given = self.variables(**{"data_dir": self.folder / name} | settings) | (variables or {})
         self.members.append(member := Member(command, given, self.folder / f"{name}.log", ready_text))
-        member.launch()
+        self.start(member)
         return member
+
+    def start(self, member: Member) -> None:
+        member.launch()
 
     def gateway(self, **settings: object) -> Member:
         member = self.launch(
