@@ -6,7 +6,6 @@ import os
 import platform
 import secrets
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -24,6 +23,7 @@ from benchmarks.revisions import Code
 from slackwater.cli.bench.target import Target
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import FIRST_RUN_MODEL
+from tests.support.services import free_port
 
 HERE = Path(__file__).parent
 OUT = HERE / "out"
@@ -52,11 +52,9 @@ Running = AbstractAsyncContextManager[Server]
 
 
 @asynccontextmanager
-async def _serve(name: str, command: list[Any], health: str, environment: dict[str, str]) -> AsyncIterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+async def serve(name: str, command: list[Any], health: str, environment: dict[str, str]) -> AsyncIterator[Server]:
     OUT.mkdir(exist_ok=True)
-    key, log = secrets.token_hex(), OUT / f"{name}.log"
+    port, key, log = free_port(), secrets.token_hex(), OUT / f"{name}.log"
     with tempfile.TemporaryDirectory() as data_dir, log.open("w") as output:
         process = subprocess.Popen(
             [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
@@ -92,24 +90,24 @@ async def _answers(target: Target, path: str) -> bool:
 def slackwater(*flags: Any, ablation: str | None = None, model: str = FIRST_RUN_MODEL) -> Running:
     environment = {"PYTHONPATH": str(HERE / "ablations"), "ABLATION": ablation} if ablation else {}
     command = [Path(sys.executable).with_name("slackwater"), "serve", "--device", "cpu", "--model", model, *flags]
-    return _serve(ablation or "slackwater", command, f"/health/ready?model={model}", environment)
+    return serve(ablation or "slackwater", command, f"/health/ready?model={model}", environment)
 
 
 def slackwater_at(code: Code, name: str, *flags: Any) -> Running:
     """Slackwater from the working tree or from a commit. `name` names its log."""
     command = [sys.executable, "-P", "-c", code.console_script(), "serve", "--device", "cpu"]
     command += ["--model", FIRST_RUN_MODEL, *flags]
-    return _serve(name, command, f"/health/ready?model={FIRST_RUN_MODEL}", code.environment)
+    return serve(name, command, f"/health/ready?model={FIRST_RUN_MODEL}", code.environment)
 
 
 def attached(upstream: Server) -> Running:
     command = [Path(sys.executable).with_name("slackwater"), "serve", "--attach", f"{FIRST_RUN_MODEL}={upstream.url}"]
-    return _serve("attached", command, f"/health/ready?model={FIRST_RUN_MODEL}", {})
+    return serve("attached", command, f"/health/ready?model={FIRST_RUN_MODEL}", {})
 
 
 def llama_cpp(*flags: Any) -> Running:
     command = [PEERS / "build/bin/llama-server", "-m", PEERS / "model-f16.gguf", "-t", CORES, *flags]
-    return _serve("llama.cpp", command, "/health", {})
+    return serve("llama.cpp", command, "/health", {})
 
 
 def vllm(*flags: Any) -> Running:
@@ -118,7 +116,7 @@ def vllm(*flags: Any) -> Running:
     # Without the first four, vLLM looks for a public address and reports usage.
     environment = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     environment |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_KVCACHE_SPACE": "2"}
-    return _serve("vllm", command, "/health", environment | {"VLLM_CPU_OMP_THREADS_BIND": f"0-{CORES - 1}"})
+    return serve("vllm", command, "/health", environment | {"VLLM_CPU_OMP_THREADS_BIND": f"0-{CORES - 1}"})
 
 
 SERVERS: dict[str, Callable[[], Running]] = {
