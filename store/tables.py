@@ -231,12 +231,23 @@ items = sa.Table(
     _required("estimate", sa.Integer, server_default="512"),
     sa.Column("worker", sa.Text),  # Set exactly while the item is leased.
     sa.Column("claimed_at", sa.Double),
+    sa.Column("alone_token", sa.BigInteger),  # The token of the last lease under which it began to run alone.
     _index_where_set("ix_items_leased", "worker"),
     sqlite_with_rowid=False,
 )
 
 # Every id is greater than "". With both conditions, both databases read the index of leased items, not the table.
 IS_LEASED = items.c.worker.is_not(None) & (items.c.worker > "")
+
+# Items that a worker held when it went silent. Its rows are deleted if it comes back.
+lost_leases = sa.Table(
+    "lost_leases",
+    metadata,
+    _required("batch", sa.BigInteger, primary_key=True),
+    _required("position", sa.Integer, primary_key=True),
+    _required("worker", sa.Text, primary_key=True, index=True),
+    _required("alone", sa.Boolean),
+)
 
 payloads = sa.Table(
     "payloads",

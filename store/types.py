@@ -176,7 +176,7 @@ class ClaimedItem:
     account: str
     request: Request
     alone: bool
-    """The engine has died under this item twice: run it with no other queued item in the backend."""
+    """Its engine or its worker has died under it twice: run it with no other batch item in the backend."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,6 +187,8 @@ class Heartbeat:
     superseded: bool
     """Another worker has registered under this name, so this one can claim no more."""
     draining: bool
+    unnamed: frozenset[Lease]
+    """Old leases that the worker holds but did not name, because their claim's reply was lost: give them back."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,8 @@ from slackwater.store.catalogue import register_model
 from slackwater.store.codec import decode_controls, decode_snapshot
 from slackwater.store.database import Database, Now, upsert
 from slackwater.store.queue.items import Queue
-from slackwater.store.tables import IS_LIVE, IS_OPEN, PENDING, batches, items, models, workers
+from slackwater.store.queue.losses import DEAD_LEASES, DELETE_OBSOLETE
+from slackwater.store.tables import IS_LEASED, IS_LIVE, IS_OPEN, PENDING, batches, items, lost_leases, models, workers
 from slackwater.store.types import Heartbeat, Lease, Worker
 
 # A heartbeat only reads until this share of the lease is used, so it can run often to hear of cancellations.
@@ -19,11 +20,14 @@ _RENEW_AFTER = 0.2
 _FORGET_AFTER_S = 3600.0
 
 _LEFT_S = (workers.c.expires_at - Now()).label("left_s")
+_WAS_LOST = sa.exists().where(lost_leases.c.worker == sa.bindparam("worker")).label("was_lost")
+_FORGET_LOSSES = lost_leases.delete().where(lost_leases.c.worker == sa.bindparam("returned"))
 _WORKER_STATE = (
-    sa.select(models.c.controls, workers.c.id, workers.c.draining, workers.c.gate_closed, _LEFT_S)
+    sa.select(models.c.controls, workers.c.id, workers.c.draining, workers.c.gate_closed, _LEFT_S, _WAS_LOST)
     .select_from(models.outerjoin(workers, workers.c.name == sa.bindparam("name")))
     .where(models.c.name == sa.bindparam("model"))
 )
+_GONE = sa.select(items.c.worker).where(IS_LEASED, items.c.worker.not_in(sa.select(workers.c.id)))
 _LEASED = sa.select(items.c.batch, items.c.position, items.c.token, (Now() - items.c.claimed_at).label("age_s")).where(
     items.c.worker == sa.bindparam("worker")
 )
@@ -42,30 +46,49 @@ class Workers:
         with self._database.write() as connection:
             register_model(connection, model)
             _save(connection, worker, take_over=True)
-        self._queue.release_dead_leases()
+            gone = set(connection.scalars(_GONE))
+        self._queue.release_dead_leases(gone)
         return worker
 
     def heartbeat(self, worker: Worker, held: Collection[Lease] = ()) -> Heartbeat:
         """Renew the worker's leases, and tell it which of `held` it has lost. It is cheap enough for every second.
 
-        `held` is every lease that the worker has not yet completed or given back. One that is left out for longer
-        than `lease_s` goes back to the queue: its claim committed, but the answer never reached the worker.
+        `held` is every lease that the worker has not yet completed or given back. This call locks no batch, so it never
+        waits behind a write of results on PostgreSQL.
         A worker whose lease ran out is registered again. A change of its gate, or its own draining, is stored at once.
         """
         with self._database.read() as connection:
-            stored = connection.execute(_WORKER_STATE, {"name": worker.name, "model": worker.model}).one()
+            names = {"name": worker.name, "model": worker.model, "worker": worker.id}
+            stored = connection.execute(_WORKER_STATE, names).one()
+        if stored.was_lost:  # It is alive, so its items did not kill it.
+            with self._database.write() as connection:
+                connection.execute(_FORGET_LOSSES, {"returned": worker.id})
         superseded = stored.id not in (None, worker.id)
         stale = stored.id is None or stored.left_s < worker.lease_s * (1 - _RENEW_AFTER)
         changed = worker.gate_closed != stored.gate_closed or (worker.draining and not stored.draining)
         if not superseded and (stale or changed):
             with self._database.write() as connection:
                 superseded = not _save(connection, worker, take_over=False)
-        with self._database.read() as connection:
-            rows = connection.execute(_LEASED, {"worker": worker.id}).all()
-        age_s = {Lease(row.batch, row.position, row.token): row.age_s for row in rows}
-        self._queue.give_back([lease for lease in age_s.keys() - held if age_s[lease] > worker.lease_s])
+        age_s = self._lease_ages(worker)
+        unnamed = frozenset(lease for lease in age_s.keys() - held if age_s[lease] > worker.lease_s)
         revoked = frozenset(held).difference(age_s)
-        return Heartbeat(revoked, decode_controls(stored.controls), superseded, bool(stored.draining))
+        return Heartbeat(revoked, decode_controls(stored.controls), superseded, bool(stored.draining), unnamed)
+
+    def _lease_ages(self, worker: Worker) -> dict[Lease, float]:
+        with self._database.read() as connection:
+            rows = connection.execute(_LEASED, {"worker": worker.id})
+            return {Lease(row.batch, row.position, row.token): row.age_s for row in rows}
+
+    def silent(self) -> set[str]:
+        """The ids of the workers that hold items, and have expired or been replaced.
+
+        If there are any, it returns only once the store takes writes: until then, they could not have renewed.
+        """
+        with self._database.read() as connection:
+            if not connection.execute(DEAD_LEASES).all():
+                return set()
+        with self._database.write() as connection:
+            return {row.worker for row in connection.execute(DEAD_LEASES)}
 
     def fair_share(self, worker: Worker, most: int) -> int:
         """The model's unfinished items divided among its available workers, and at most `most`."""
@@ -85,9 +108,10 @@ class Workers:
 
     def deregister(self, worker: Worker) -> None:
         """Leave cleanly: whatever the worker still holds goes back to the queue."""
+        self._queue.give_back(self._lease_ages(worker))
         with self._database.write() as connection:
+            connection.execute(_FORGET_LOSSES, {"returned": worker.id})
             connection.execute(workers.delete().where(workers.c.id == worker.id))
-        self._queue.release_dead_leases()
 
     def known(self) -> list[Worker]:
         """Every registered worker, whether its lease is current or not."""
@@ -116,6 +140,8 @@ class Workers:
     def delete_stale(self) -> None:
         with self._database.write() as connection:
             connection.execute(workers.delete().where(workers.c.expires_at < Now() - _FORGET_AFTER_S))
+        with self._database.write() as connection:
+            connection.execute(DELETE_OBSOLETE)
 
 
 def _save(connection: sa.Connection, worker: Worker, *, take_over: bool) -> bool:

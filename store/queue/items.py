@@ -11,7 +11,8 @@ from slackwater.store.queue.claims import can_claim, lease_items
 from slackwater.store.queue.completion import finish_batches
 from slackwater.store.queue.doorbell import Doorbell
 from slackwater.store.queue.leases import end_leases
-from slackwater.store.queue.release import ALONE_AFTER_CRASHES, DEAD_LEASES, release
+from slackwater.store.queue.losses import DEAD_LEASES, count_losses, release_lost, start_alone
+from slackwater.store.queue.release import ALONE_AFTER_CRASHES, release
 from slackwater.store.queue.versions import leave_for_newer_workers
 from slackwater.store.types import ClaimedItem, Lease, Outcome, Worker
 
@@ -44,6 +45,7 @@ class Queue:
                 return []
         with self._database.write() as connection:
             leased = lease_items(connection, worker, limit)
+            losses = count_losses(connection, [item.lease for item, _, _ in leased])
         claimed: list[ClaimedItem] = []
         unreadable: dict[Lease, Outcome] = {}
         too_new: dict[int, str] = {}
@@ -56,7 +58,7 @@ class Queue:
             if isinstance(request, Failure):
                 unreadable[item.lease] = request
             else:
-                alone = item.crashes >= ALONE_AFTER_CRASHES
+                alone = item.crashes + losses[item.lease] >= ALONE_AFTER_CRASHES
                 claimed.append(ClaimedItem(item.lease, batch.public_id, batch.account, request, alone))
         self.complete(unreadable)
         if too_new:
@@ -88,12 +90,22 @@ class Queue:
         """The engine died while these items ran. Each is retried, then retried alone, then failed."""
         self._release(leases, crashed=True)
 
-    def release_dead_leases(self) -> int:
-        """Give back the items of workers that expired, left or were replaced. It writes only if there are any."""
+    def start_alone(self, lease: Lease) -> bool:
+        """Call this before running an item alone. False if the lease is lost, or the item has been failed instead."""
+        with self._database.write() as connection:
+            return start_alone(connection, lease)
+
+    def release_dead_leases(self, worker_ids: Collection[str] | None = None) -> int:
+        """Give back the items of these workers, or of all, that expired or were replaced. With none, it only reads."""
         with self._database.read() as connection:
-            leases = [Lease(*row) for row in connection.execute(DEAD_LEASES)]
-        self.give_back(leases)
-        return len(leases)
+            rows = connection.execute(DEAD_LEASES).all()
+        if not (leases := [Lease(*row[:3]) for row in rows if worker_ids is None or row.worker in worker_ids]):
+            return 0
+        with self._database.write() as connection:
+            released, waiting = release_lost(connection, leases)
+        for model in waiting:
+            self._doorbell.ring(model)
+        return released
 
     def _release(self, leases: Collection[Lease], *, crashed: bool) -> None:
         if not leases:

@@ -8,18 +8,14 @@ from slackwater.core.errors import Failure, Kind
 from slackwater.store.codec import encode_outcome
 from slackwater.store.queue.completion import finish
 from slackwater.store.queue.leases import end_leases
-from slackwater.store.tables import IS_LEASED, IS_LIVE, items, ranges, workers
+from slackwater.store.tables import ranges
 from slackwater.store.types import Lease
 
 ALONE_AFTER_CRASHES = 2
+"""Deaths of its engine and losses of its worker both count toward running an item alone."""
 FAILED_AFTER_CRASHES = 3
 
 _POISON = Failure(Kind.ENGINE_DIED, "The engine died each time it ran this request, even alone, so it was given up.")
-
-DEAD_LEASES = sa.select(items.c.batch, items.c.position, items.c.token).where(
-    IS_LEASED,
-    items.c.worker.not_in(sa.select(workers.c.id).where(IS_LIVE)),
-)
 
 
 def release(connection: sa.Connection, leases: Collection[Lease], *, crashed: bool) -> set[str]:

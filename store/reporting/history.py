@@ -50,9 +50,9 @@ class History:
             for measure, seconds in zip(MEASURES, (timing.first_token_s, timing.per_token_s), strict=True)
             if seconds is not None
         )
-        update = workers.update().where(workers.c.id == worker.id).values(snapshot=encode_snapshot(snapshot))
+        is_this = workers.c.id == worker.id
         with self._database.write() as connection:
-            if (now := connection.scalar(update.returning(Now()))) is None:
+            if (now := connection.scalar(sa.select(Now()).where(is_this))) is None:
                 return
             slot = {"device": device, "at": _floor(now, SLOT_S), "worker": worker.name, "model": worker.model}
             sums = dict(zip(ACTIVITY_SUMS, done, strict=True))
@@ -65,6 +65,8 @@ class History:
             ]
             if rows:
                 connection.execute(upsert_sums(connection, latencies, ["requests"]), rows)
+            # Last, so that the worker's heartbeat does not wait for its row while this waits for another replica.
+            connection.execute(workers.update().where(is_this).values(snapshot=encode_snapshot(snapshot)))
 
     def delete_old(self) -> None:
         before = int(self.now()) - KEEP_S

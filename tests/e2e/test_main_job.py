@@ -12,7 +12,7 @@ from cloudflare import Cloudflare
 from openai import OpenAI
 
 from slackwater.store.accounts.keys import new_webhook_secret
-from slackwater.workers.puller import HEARTBEAT_S
+from slackwater.workers.heartbeat import HEARTBEAT_S
 from tests.support.services import Redis, wait_for
 from tests.support.serving import MODEL, Serve, environment, slackwater
 

@@ -28,6 +28,8 @@ def test_one_command_moves_a_whole_installation_and_its_work_goes_on(tmp_path, p
         ended = s.submit(old, key, ["pe\0ar", "fig"], idempotency=Idempotency("k", b"d"))
         s.drain(old, worker)
         running = s.submit(old, key, 1200, webhook=Webhook("http://127.0.0.1:1/own"))
+        old.queue.claim(s.new_worker(old, "killed"), 1)
+        s.new_worker(old, "killed")
         s.finish(old, old.queue.claim(worker, 10)[:7])
         old.audit.record("a test", "Did something")
         old.history.record(worker, "device", Snapshot("the CPU"), Activity(2.0), [Timing(True, 0.1, None)])

@@ -6,6 +6,7 @@ repeats up to `max_tokens`. These words act when the answer reaches them:
     !block   wait until `release()`
     !fail    fail this request
     !die     kill the engine
+    !exit    kill the worker's process
 
 Thoughts and tool calls in an answer are read as Qwen writes them. A text's vector is its length and then 0.5, and its
 score is its length.
@@ -92,6 +93,9 @@ class ScriptedBackend:
         self.controls = Controls()
         self.healthy = True
         self.stuck = False
+        self.piggybacks = False
+        """Every batch item shares its steps with live work, unless it runs alone."""
+        self.live_work = False
         self.seen: list[tuple[GenerateRequest, Tier, str]] = []
         """Every request so far, with its tier and account."""
         self.active = 0
@@ -117,16 +121,16 @@ class ScriptedBackend:
     ) -> AsyncGenerator[Delta, None]:
         self.seen.append((request, tier, account))
         if isinstance(request, EncodeRequest):
-            await self._compute(request.texts[0], tier)
+            await self._compute(request.texts[0], tier, alone)
             yield encoded(request)
             return
         thinking = Thinking.MAYBE if self.model.capabilities.reasoning else Thinking.NO
         readers = [OutputParser(thinking, request.tools, ToolFormat.HERMES) for _ in range(request.choices)]
-        async with aclosing(self._echo(request, tier)) as deltas:
+        async with aclosing(self._echo(request, tier, alone)) as deltas:
             async for delta in deltas:
                 yield replace(readers[delta.index].parse(delta), structured=request.schema is not None)
 
-    async def _echo(self, request: GenerateRequest, tier: Tier) -> AsyncGenerator[Delta, None]:
+    async def _echo(self, request: GenerateRequest, tier: Tier, alone: bool) -> AsyncGenerator[Delta, None]:
         prompt_tokens = len(tokens_of(prompt_of(request)))
         if prompt_tokens >= self.model.context_length:
             message = f"The prompt has {prompt_tokens} tokens, but the context holds {self.model.context_length}."
@@ -140,7 +144,7 @@ class ScriptedBackend:
                 limit = min(sampling.max_tokens or self.model.context_length, self.model.context_length - prompt_tokens)
                 tokens = list(itertools.islice(itertools.cycle(script) if sampling.ignore_eos else script, limit))
                 for token in tokens:
-                    await self._compute(token.strip(), tier)
+                    await self._compute(token.strip(), tier, alone)
                     logprobs = ()
                     if sampling.logprobs is not None:
                         logprobs = (TokenLogprob(token, -0.5, ((token, -0.5),)[: sampling.logprobs]),)
@@ -153,13 +157,16 @@ class ScriptedBackend:
         finally:
             self.active -= 1
 
-    async def _compute(self, word: str, tier: Tier) -> None:
+    async def _compute(self, word: str, tier: Tier, alone: bool) -> None:
         await asyncio.sleep(self.token_s)
         while not self._dead and (
             (word == "!block" and not self._released) or (tier is not Tier.SYNC and self.controls.paused)
         ):
             await asyncio.sleep(_POLL_S)
+        if word == "!exit":
+            os._exit(1)
         if word == "!die":
+            self.live_work = tier is not Tier.BATCH or (self.piggybacks and not alone)
             self.kill()
         if self._dead:
             raise RequestError(Kind.ENGINE_DIED, "The engine died.")
@@ -171,7 +178,9 @@ class ScriptedBackend:
         self.controls = controls
 
     def status(self) -> BackendStatus:
-        return BackendStatus(self.healthy and not self._dead, 0.0, self._queued_tokens, self.stuck)
+        return BackendStatus(
+            self.healthy and not self._dead, 0.0, self._queued_tokens, self.stuck, live_work=self.live_work
+        )
 
     async def died(self) -> None:
         while not self._dead:

@@ -2,22 +2,26 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
 
 from slackwater.core.errors import Failure, Kind
 from slackwater.core.models import Controls, ModelInfo
-from slackwater.core.requests import GenerateRequest
+from slackwater.core.requests import GenerateRequest, Sampling
 from slackwater.core.settings import Settings
-from slackwater.store import Store
+from slackwater.store import Store, tables
 from slackwater.store.types import BatchStatus, NewItem
-from slackwater.workers import puller
+from slackwater.workers import heartbeat, puller
 from slackwater.workers.gate import policy
 from slackwater.workers.gate.policy import Reading
 from slackwater.workers.main import EngineDied
+from tests.store.support import new_worker
 from tests.support.scripted import ScriptedBackend, ScriptedProbe, worker_thread
 from tests.support.services import Postgres, wait_for
 
@@ -43,8 +47,9 @@ class Rig:
             finally:
                 process.kill()
 
-    def submit(self, prompts):
-        return self.store.ingest.submit(self.key, "m", (NewItem(GenerateRequest(text=text)) for text in prompts)).id
+    def submit(self, prompts, n=1):
+        items = (NewItem(GenerateRequest(text=text, sampling=Sampling(n=n))) for text in prompts)
+        return self.store.ingest.submit(self.key, "m", items).id
 
     def set_controls(self, **controls):
         self.store.catalogue.set_controls("m", Controls(**controls))
@@ -80,7 +85,7 @@ class Spy:
 
 @pytest.fixture
 def rig(store, database_url, tmp_path, monkeypatch):
-    monkeypatch.setattr(puller, "HEARTBEAT_S", 0.03)
+    monkeypatch.setattr(heartbeat, "HEARTBEAT_S", 0.03)
     return Rig(store, Settings(data_dir=tmp_path, database_url=database_url))
 
 
@@ -191,6 +196,93 @@ def test_an_item_that_kills_the_engine_is_retried_then_run_alone_then_failed(rig
     assert backend.most_active == 1
     with rig.worker(ScriptedBackend()):
         assert rig.answers(batch) == ["a b c d e f", Kind.ENGINE_DIED, "c d e f g h"]
+
+
+def test_live_requests_that_kill_the_engine_fail_no_item(rig):
+    batch = rig.submit(["a !block", "b !block"])
+    for _ in range(5):
+        with rig.worker(backend := ScriptedBackend()) as outcome:
+            wait_for(lambda backend=backend: backend.active)
+            backend.live_work = True
+            backend.kill()
+            assert isinstance(outcome.exception(timeout=60), EngineDied)
+    with rig.worker(ScriptedBackend(reply=lambda _: "done")):
+        assert rig.answers(batch) == ["done", "done"]
+
+
+def test_an_item_that_kills_the_engine_ends_under_constant_live_traffic(rig):
+    batch = rig.submit(["!die"])
+    for _ in range(3):
+        backend = ScriptedBackend()
+        backend.piggybacks = True
+        with rig.worker(backend) as outcome:
+            assert isinstance(outcome.exception(timeout=60), EngineDied)
+    assert rig.get(batch).failed == 1
+
+
+def test_the_store_knows_which_item_runs_alone_and_has_the_results_before_it(rig):
+    batch = rig.submit(["before", "poison !block", "after"])
+    for _ in range(3):
+        rig.store.queue.claim(new_worker(rig.store, "killed"), 3)
+    rig.store.workers.deregister(new_worker(rig.store, "killed"))
+    with rig.worker(backend := ScriptedBackend()):
+        wait_for(lambda: backend.prompts == ["before", "poison !block"])
+        assert rig.get(batch).succeeded == 1
+        with rig.store.database.read() as connection:
+            leased = sa.select(tables.items.c.number, tables.items.c.alone_token).where(tables.IS_LEASED)
+            assert sorted(connection.execute(leased)) == [(1, 4), (2, None)]
+
+
+@pytest.mark.slow
+def test_an_item_that_kills_its_workers_process_fails_alone(rig):
+    prompts = ["a b c", "!exit", "d e f"]
+    batch = rig.submit(prompts)
+    for _ in range(5):
+        with rig.worker_process(slots=4) as process:
+            assert process.wait(60) == 1
+    with rig.worker_process(slots=4):
+        assert rig.answers(batch) == ["a b c", Kind.ENGINE_DIED, "d e f"]
+
+
+def test_heartbeats_go_on_while_a_write_of_results_is_blocked(rig, monkeypatch, heartbeats):
+    blocked, unblock, complete = threading.Event(), threading.Event(), rig.store.queue.complete
+
+    def complete_late(outcomes):
+        if outcomes:
+            blocked.set()
+            unblock.wait(120)
+        return complete(outcomes)
+
+    monkeypatch.setattr(rig.store.queue, "complete", complete_late)
+    with rig.worker(backend := ScriptedBackend()):
+        done, cancelled = rig.submit(["a"]), rig.submit(["b !block"])
+        try:
+            assert blocked.wait(60)
+            heartbeats.wait(3)
+            rig.store.batches.cancel(rig.key.account, cancelled)
+            wait_for(lambda: backend.active == 0)
+        finally:
+            unblock.set()
+        assert rig.answers(done) == ["a"]
+
+
+def test_a_claim_whose_reply_was_lost_runs_in_the_end(rig):
+    rig.set_controls(paused=True)
+    batch = rig.submit(["a"])
+    with rig.worker(ScriptedBackend()):
+        assert rig.store.queue.claim(rig.store.workers.live()[0], 1)
+        with rig.store.database.write() as connection:
+            connection.execute(tables.items.update().values(claimed_at=time.time() - 3600))
+        rig.set_controls()
+        assert rig.answers(batch) == ["a"]
+
+
+def test_slots_are_counted_in_sequences(rig, heartbeats):
+    rig.submit(numbered(12, "!block"), n=4)
+    with rig.worker(backend := ScriptedBackend(slots=8)):
+        wait_for(lambda: backend.active >= 2)
+        heartbeats.wait(3)
+    assert backend.most_active == 2
 
 
 def test_an_idle_worker_ends_when_its_engine_dies(rig):

@@ -28,11 +28,13 @@ class BackendStatus:
     usage: Usage = field(default_factory=Usage)
     """The total usage of the requests that the backend has finished."""
     live_work: bool = False
-    """The engine is working on a sync or flex request, or was when it died. No batch item is then to blame."""
+    """The engine is working on a sync or flex request, or was when it died."""
     unreachable: bool = False
     """An attached server does not answer. Its items wait in this worker, which claims no more."""
     refusing: bool = False
     """An attached server answers, but refuses queued requests."""
+    failing_sequences: int = 0
+    """Batch sequences that an attached server has failed on, or is expected to. They wait for their next try."""
 
 
 class Backend(Protocol):

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 SWEEP_S = 2.0
 HEARTBEAT_S = 10.0
 GRACE_S = 5.0
-"""After an outage of the store every lease looks dead. Workers get this long to renew theirs."""
+"""After an outage of the store every lease looks dead. Workers get this long to reconnect."""
 
 
 class Sweeper:
@@ -23,16 +23,16 @@ class Sweeper:
         self._name = f"{socket.gethostname()}/{os.getpid()}"
         self._sweep_at = self._heartbeat_at = 0.0
         self._purging = False
+        self._silent: set[str] = set()
 
     def tick(self) -> bool:
         """Do what is due, but purge only one chunk. True if more is waiting."""
         store, now = self._store, time.monotonic()
         if now >= self._sweep_at:
-            if released := store.queue.release_dead_leases():
-                log.warning("Gave back %d items whose worker has gone silent", released)
+            self._release_silent_workers()
             store.batches.enforce_deadlines()
             store.retention.expire(self._keep_s)
-            self._sweep_at, self._purging = now + SWEEP_S, True
+            self._sweep_at, self._purging = time.monotonic() + SWEEP_S, True
         if now >= self._heartbeat_at:
             store.workers.delete_stale()
             store.history.delete_old()
@@ -41,5 +41,15 @@ class Sweeper:
         self._purging = self._purging and (store.retention.purge() or store.files.purge())
         return self._purging
 
+    def _release_silent_workers(self) -> None:
+        """A worker loses its items only if it is silent at two sweeps in a row.
+
+        After the machine has slept, or a write has blocked the store, every lease has expired though no worker is dead.
+        """
+        before, self._silent = self._silent, self._store.workers.silent()
+        if (gone := before & self._silent) and (released := self._store.queue.release_dead_leases(gone)):
+            log.warning("Gave back %d items whose worker has gone silent", released)
+
     def store_was_down(self) -> None:
         self._sweep_at = time.monotonic() + GRACE_S
+        self._silent.clear()

@@ -176,16 +176,15 @@ def test_expired_leases_never_fail_an_item(store):
         assert store.workers.live() == [worker]
 
 
-def test_a_claim_whose_answer_was_lost_goes_back_to_the_queue(store):
+def test_a_claim_whose_answer_was_lost_is_shown_to_its_worker(store):
     s.submit(store, s.new_key(store), ["kept", "lost"])
     worker = s.new_worker(store)
-    kept, _ = store.queue.claim(worker, 2)
-    store.workers.heartbeat(worker, [kept.lease])
-    assert store.queue.claim(worker, 2) == []
+    kept, lost = store.queue.claim(worker, 2)
+    assert store.workers.heartbeat(worker, [kept.lease]).unnamed == set()
     with store.database.write() as connection:
         connection.execute(tables.items.update().values(claimed_at=time.time() - 2 * worker.lease_s))
-    assert store.workers.heartbeat(worker, [kept.lease]).revoked == set()
-    assert s.texts(store.queue.claim(worker, 2)) == ["lost"]
+    heartbeat = store.workers.heartbeat(worker, [kept.lease])
+    assert (heartbeat.revoked, heartbeat.unnamed) == (set(), {lost.lease})
 
 
 def test_a_worker_that_leaves_gives_its_items_back(store):

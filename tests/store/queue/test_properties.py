@@ -29,6 +29,7 @@ class QueueHistory(RuleBasedStateMachine):
         self.held = {}  # The current leases, each with its prompt and its worker's name.
         self.granted = []  # Every lease there has been, so that stale ones are tried too.
         self.crashes = Counter()
+        self.losses = Counter()  # Workers that were replaced while they held the item.
         self.results = {}
 
     def pick(self, picks):
@@ -58,7 +59,7 @@ class QueueHistory(RuleBasedStateMachine):
         assert not left or any(self.choices[text] > room for text in left)
         for item in claimed:
             self.ready.remove(item.request.text)
-            assert item.alone == (self.crashes[item.request.text] == 2)
+            assert item.alone == (self.crashes[item.request.text] + self.losses[item.request.text] >= 2)
             self.held[item.lease] = (item.request.text, name)
             self.granted.append(item.lease)
 
@@ -92,6 +93,7 @@ class QueueHistory(RuleBasedStateMachine):
     def lose_worker(self, name, restart):
         lost = self.held_by(name)
         if restart:
+            self.losses.update(self.held[lease][0] for lease in lost)
             self.workers[name] = s.new_worker(self.store, name, model=self.model)
         else:
             s.expire(self.store, self.workers[name])
