@@ -5,14 +5,16 @@ its connection. *Live* requests are our own sync requests and those that go stra
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
 from slackwater.workers.backends.attached.direct import DirectTraffic
 from slackwater.workers.backends.attached.discovery import Load
 from slackwater.workers.backends.attached.step_times import StepTimes
+from slackwater.workers.backends.attached.tracking import Isolation, TrackedRequest
 
 EXPECT_LIVE_S = 60.0
 """How long after a live request more of them are expected."""
@@ -23,26 +25,14 @@ _MAX_CREDIT_S = 0.5
 _BACK_OFF_S = 1.0
 
 
-@dataclass(eq=False, slots=True)
-class TrackedRequest:
-    """The admission state of one request. `notify` is called when `running` changes."""
-
-    tier: Tier
-    notify: Callable[[], None] = lambda: None
-    preemptible: bool = True
-    resumable: bool = True
-    """Whether the request keeps its generated tokens when it is preempted."""
-    running: bool = False
-    started_at: float = 0.0
-    token_at: float | None = None
-    """None until the first token of this run."""
-    progress_at: float = 0.0
-
-
 class AdmissionController:
     def __init__(self, slots: int, clock: Callable[[], float], gauge_lag_s: float = 1.0) -> None:
         self.controls = Controls()
         self.reachable = True
+        self.outages = 0
+        self.last_answered_sent_at = -math.inf
+        """When the newest queued request or probe that the server has begun to answer was sent."""
+        self.failing_sequences = 0
         self.refusing = False
         """The server refused a queued request, and has started to answer none since."""
         self.max_queued = slots + slots // 4
@@ -59,6 +49,10 @@ class AdmissionController:
         self._credit_s = 0.0
         """Time that queued prefills may take from live requests. It is earned at the rate of `slack`."""
         self._protected: TrackedRequest | None = None
+        self._isolation = Isolation()
+        self._failing_accounts: set[str] = set()
+        """The last of their requests to end, or to be retried, failed while the server was up."""
+        self._probes = 0
         self._scheduled_at = clock()
         self._live_at = self._prefill_at = self._back_off_until = self._protect_at = -math.inf
         self._live = self._queued = self._decoding = 0
@@ -73,6 +67,14 @@ class AdmissionController:
         """Live traffic has come lately, so more is expected."""
         return self._clock() - self._live_at <= EXPECT_LIVE_S
 
+    @property
+    def running(self) -> list[TrackedRequest]:
+        return [request for request in self._requests if request.running]
+
+    @property
+    def back_off_s(self) -> float:
+        return max(self._back_off_until - self._clock(), 0)
+
     def add(self, request: TrackedRequest) -> None:
         request.progress_at, request.running = self._clock(), request.tier is Tier.SYNC
         self._requests.append(request)
@@ -81,6 +83,10 @@ class AdmissionController:
     def remove(self, request: TrackedRequest) -> None:
         self._requests.remove(request)
         self._end_protection(request)
+        self._isolation.end(request, self._clock())
+        request.running = False
+        if self._failing_accounts:
+            self._failing_accounts &= {each.account for each in self._requests}
         self._kv_limit = min(self._kv_limit + 0.25 / self._kv_limit, self.max_queued)
         self.schedule()
 
@@ -93,20 +99,74 @@ class AdmissionController:
             self._prefill_at = now
             if request.tier is not Tier.SYNC:
                 self.refusing = False
+                self.last_answered_sent_at = max(self.last_answered_sent_at, request.started_at)
                 self._on_prefill_done(now - request.started_at)
             self.schedule()
         elif tokens > 0 and not self._prefilling and before >= self._prefill_at:
             self._step_times.record(max(self._decoding + self._direct.requests, 1), now - before, tokens)
 
     def on_refused(self, request: TrackedRequest, *, kv_cache_full: bool = False) -> None:
-        """Back off for a moment. The request goes to the back of the queue, in case the server will never take it."""
+        """The server takes no more for now, so back off for a moment."""
         if kv_cache_full and self._clock() >= self._back_off_until:
             self._kv_limit = max(self._queued / 2, 1)
+        self._back_off()
+        self._requeue(request)
+
+    def on_failed(self, request: TrackedRequest) -> None:
+        """The request waits for `retry`, and the others go on."""
+        request.held_back = True
+        self._requeue(request)
+
+    def retry(self, request: TrackedRequest) -> None:
+        request.held_back = False
+        self._isolation.end(request, self._clock())
+        self.schedule()
+
+    def mark_failing(self, account: str) -> None:
+        """Until one of them succeeds, expect the account's requests to fail, and let them delay no other."""
+        self._failing_accounts.add(account)
+        self.schedule()
+
+    def on_succeeded(self, request: TrackedRequest) -> None:
+        self._failing_accounts.discard(request.account)
+
+    def end_isolation(self) -> None:
+        """A cause has been found, so the requests that failed beside it may run together again."""
+        for request in self._requests:
+            request.alone &= request is self._isolation.request
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """Keeps a probe from being taken for direct traffic."""
+        self._probes += 1
+        self.schedule()
+        try:
+            yield
+        finally:
+            self._probes -= 1
+
+    def on_probe(self, sent_at: float, *, passed: bool) -> None:
+        if passed:
+            self.last_answered_sent_at = max(self.last_answered_sent_at, sent_at)
+            self._on_prefill_done(self._clock() - sent_at)
+        else:
+            self.outages += 1
+            self._back_off()
+        self.schedule()
+
+    def on_unreachable(self) -> None:
+        self.reachable = False
+        self.outages += 1
+
+    def _back_off(self) -> None:
+        self.refusing = True
+        self._max_prefills, self._back_off_until = 1.0, self._clock() + _BACK_OFF_S
+
+    def _requeue(self, request: TrackedRequest) -> None:
+        """The request goes to the back of the queue, in case the server will never take it."""
         self._requests.remove(request)
         self._requests.append(request)
         self._end_protection(request)
-        self.refusing = True
-        self._max_prefills, self._back_off_until = 1.0, self._clock() + _BACK_OFF_S
         self._stop(request)
         self.schedule()
 
@@ -130,20 +190,41 @@ class AdmissionController:
             if not self.expects_live:
                 self._max_prefills = 1.0
             self._live_at = now
+        self.failing_sequences = sum(each.tier is Tier.BATCH and self._is_failing(each) for each in queued)
         if self.controls.paused or not self.reachable:
             for request in queued:
                 self._stop(request)
         else:
             limit = min(self._queued_limit(live), int(self._kv_limit))
-            self._protect_starved(queued, now)
+            admissible = self._admissible(queued, now)
+            self._protect_starved(admissible, now)
             self._preempt(queued, limit, arrived=live > self._live)
             if now >= self._back_off_until:
-                self._admit(queued, limit, live, now)
-        running = [request for request in self._requests if request.running]
+                self._admit(admissible, limit, live, now)
+        running = self.running
         self._live, self._queued = live, len(running) - own_live
+        for request in running:
+            request.beside_queued |= self._queued > 1
+            request.beside_live |= live > 0
         self._decoding = sum(request.token_at is not None for request in running)
         self._prefilling = self._decoding < len(running)
-        self._direct.note_ours(now, len(running), self._decoding)
+        self._direct.note_ours(now, len(running) + self._probes, self._decoding)
+
+    def _is_failing(self, request: TrackedRequest) -> bool:
+        return request.alone or request.faults > 0 or request.account in self._failing_accounts
+
+    def _admissible(self, queued: list[TrackedRequest], now: float) -> list[TrackedRequest]:
+        """The requests that may run. To isolate one, others are preempted if they lose no tokens, and else finish."""
+        ready = [each for each in queued if not each.held_back]
+        if self._protected is None and (suspects := [each for each in ready if each.alone]):
+            self._isolation.begin(suspects, now, others_wait=not all(map(self._is_failing, ready)))
+        if (isolated := self._isolation.request) is None:
+            return [each for each in ready if not each.alone]
+        others = [each for each in ready if each.running and each is not isolated]
+        for request in others:
+            if request.preemptible and (request.resumable or request.token_at is None):
+                self._stop(request)
+        return [] if isolated.held_back or any(each.running for each in others) else [isolated]
 
     def _queued_limit(self, live: int) -> int:
         """How many queued requests may run. While live traffic is expected, a slot stays free and steps stay short."""
@@ -170,20 +251,41 @@ class AdmissionController:
             self._start(self._protected, now)
         running = [request for request in queued if request.running]
         waiting = [request for request in queued if not request.running]
-        if waiting and waiting[0].tier is Tier.FLEX and len(running) >= limit > 0:
-            batch = [t for t in running if t.tier is Tier.BATCH and t.preemptible and t is not self._protected]
-            for request in batch[-1:]:
-                self._stop(request)
-                running.remove(request)
-        prefills = int(self._max_prefills)
+        places = Counter(request.account for request in running)
+
+        def order(request: TrackedRequest) -> tuple[bool, int]:
+            return request.tier is Tier.BATCH, places[request.account]
+
+        first = min(waiting, key=order) if waiting and len(running) >= limit > 0 else None
+        if first and (displaced := self._displaced_by(first, running, places)):
+            self._stop(displaced)
+            running.remove(displaced)
+            places[displaced.account] -= 1
+        most = int(self._max_prefills)
         if live:
-            prefilling = any(request.token_at is None for request in self._requests if request.running)
-            prefills = int(self._credit_s > 0 and not prefilling)
+            most = int(self._credit_s > 0 and all(request.token_at is not None for request in self.running))
         elif self._kv_full and running:
-            prefills = 0
-        starts = min(limit - len(running), prefills - sum(request.token_at is None for request in running))
-        for request in waiting[: max(starts, 0)]:
-            self._start(request, now)
+            most = 0
+        # Failing requests have a count of their own: one that hangs would look like a prefill, and keep others out.
+        prefills = Counter(self._is_failing(request) for request in running if request.token_at is None)
+        for _ in range(min(limit - len(running), most if live else 2 * most)):
+            waiting = [each for each in waiting if not each.running and prefills[self._is_failing(each)] < most]
+            if not waiting:
+                break
+            self._start(request := min(waiting, key=order), now)
+            places[request.account] += 1
+            prefills[self._is_failing(request)] += 1
+
+    def _displaced_by(
+        self, waiting: TrackedRequest, running: list[TrackedRequest], places: Counter[str]
+    ) -> TrackedRequest | None:
+        """A flex request takes any batch item's place, and a batch item a failing one's if that evens out accounts."""
+        for each in reversed(running):
+            if each.tier is Tier.BATCH and each.preemptible and each is not self._protected:
+                has_more = places[each.account] > places[waiting.account] + 1
+                if waiting.tier is Tier.FLEX or (has_more and self._is_failing(each) and not self._is_failing(waiting)):
+                    return each
+        return None
 
     def _protect_starved(self, queued: list[TrackedRequest], now: float) -> None:
         """Enforce `min_share`: a request that has made no progress for `max_wait_s` runs to its end unpreempted."""
@@ -210,6 +312,7 @@ class AdmissionController:
 
     def _start(self, request: TrackedRequest, now: float) -> None:
         request.running, request.started_at, request.token_at = True, now, None
+        request.beside_queued = request.beside_live = False
         request.notify()
 
     def _stop(self, request: TrackedRequest) -> None:

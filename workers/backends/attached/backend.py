@@ -17,7 +17,7 @@ from slackwater.core.results import Delta, Usage
 from slackwater.core.settings import Settings
 from slackwater.protocol.common.errors import OR_QUEUE_IT
 from slackwater.protocol.common.images import data_url, is_data_url
-from slackwater.workers.backends.attached.admission import AdmissionController, TrackedRequest
+from slackwater.workers.backends.attached.admission import AdmissionController
 from slackwater.workers.backends.attached.choices import merged
 from slackwater.workers.backends.attached.chunked_prefill import ChunkedPrefill
 from slackwater.workers.backends.attached.discovery import (
@@ -31,13 +31,9 @@ from slackwater.workers.backends.attached.discovery import (
 )
 from slackwater.workers.backends.attached.embeddings import encode
 from slackwater.workers.backends.attached.resumable import ResumableGeneration
-from slackwater.workers.backends.attached.upstream import (
-    KVCacheFull,
-    ReadTimeout,
-    ServerError,
-    ServerUnavailable,
-    Upstream,
-)
+from slackwater.workers.backends.attached.retries import Retries
+from slackwater.workers.backends.attached.tracking import TrackedRequest
+from slackwater.workers.backends.attached.upstream import ServerError, ServerUnavailable, Upstream
 from slackwater.workers.backends.attached.wire import CHAT, COMPLETIONS, Body, StreamReader, body_of
 from slackwater.workers.backends.images import ImageFetcher
 from slackwater.workers.backends.interface import BackendStatus
@@ -47,7 +43,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _BUSY_POLL_S, _QUIET_POLL_S, _IDLE_POLL_S = 0.15, 0.3, 1.0
-_MAX_SERVER_ERRORS = 3
 _SYNC_TIMEOUT_FACTOR = 5
 """A sync request's read timeout, in units of `hang_s`. It has no second try, and a long prefill sends nothing."""
 
@@ -60,6 +55,7 @@ class AttachedBackend:
         self._upstream, self._attachment, self._hang_s = upstream, attachment, settings.hang_s
         self._admission = AdmissionController(info.slots or settings.slots, time.monotonic, info.gauge_lag_s)
         self.slots = min(self._admission.max_queued, settings.slots)
+        self._retries = Retries(self._admission, lambda: passes_trial(upstream, info, queued=True), settings.hang_s)
         self._prefill = (
             ChunkedPrefill(upstream, info, lambda: self._admission.expects_live)
             if info.kind is ServerKind.LLAMA_CPP
@@ -89,6 +85,7 @@ class AttachedBackend:
                 yield backend
             finally:
                 backend._watching.cancel()
+                backend._retries.close()
 
     async def generate(
         self, request: Request, tier: Tier, account: str, *, alone: bool = False
@@ -128,6 +125,7 @@ class AttachedBackend:
             usage=self._usage,
             unreachable=not admission.reachable,
             refusing=admission.refusing,
+            failing_sequences=admission.failing_sequences,
         )
 
     async def died(self) -> None:
@@ -146,13 +144,14 @@ class AttachedBackend:
             except ServerUnavailable as error:
                 if admission.reachable and error.status != 429:
                     log.warning("%s is down (%s). Its queued work waits.", root, error)
-                    admission.reachable = False
+                    admission.on_unreachable()
                 admission.schedule()
             else:
                 if not admission.reachable:
                     log.info("%s is back.", root)
                 admission.reachable = True
                 admission.observe(asked_at, load)
+                self._retries.probe_if_silent()
             await asyncio.sleep(_BUSY_POLL_S if admission.expects_live else _QUIET_POLL_S)
             if not admission.has_queued:
                 self._has_work.clear()
@@ -183,14 +182,15 @@ class AttachedBackend:
             body["max_tokens"] = await default_max_tokens(self._upstream, self.info, request)
         bodies = [body | {"seed": body["seed"] + n} if n and "seed" in body else body for n in range(request.choices)]
         return [
-            self._run_sync(request, each) if tier is Tier.SYNC else self._run_queued(request, each, tier)
+            self._run_sync(request, each) if tier is Tier.SYNC else self._run_queued(request, each, tier, account)
             for each in bodies
         ]
 
     async def _run_sync(self, request: GenerateRequest, body: Body) -> AsyncGenerator[Delta, None]:
         reader, path = StreamReader(request), CHAT if request.messages else COMPLETIONS
         with self._tracking(TrackedRequest(Tier.SYNC)) as tracked:
-            async with aclosing(self._upstream.events(path, body, _SYNC_TIMEOUT_FACTOR * self._hang_s)) as events:
+            events = self._upstream.events(path, body, _SYNC_TIMEOUT_FACTOR * self._hang_s, reader.progress)
+            async with aclosing(events):
                 async for event in events:
                     counted = reader.usage.completion_tokens
                     if delta := reader.read(event):
@@ -198,10 +198,12 @@ class AttachedBackend:
                         self._admission.on_tokens(tracked, reader.usage.completion_tokens - counted)
         yield reader.last()
 
-    async def _run_queued(self, request: GenerateRequest, body: Body, tier: Tier) -> AsyncGenerator[Delta, None]:
+    async def _run_queued(
+        self, request: GenerateRequest, body: Body, tier: Tier, account: str
+    ) -> AsyncGenerator[Delta, None]:
         """No delta is yielded before the end, because a preempted request may have to start again."""
         generation = ResumableGeneration(self._upstream, self.info, request, body, self._prefill)
-        tracked = TrackedRequest(tier)
+        tracked = TrackedRequest(tier, account)
 
         def on_tokens(tokens: int) -> None:
             tracked.resumable = generation.resumable
@@ -215,7 +217,7 @@ class AttachedBackend:
 
     async def _encode(self, request: EncodeRequest, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
         async def ask(path: str, body: Body) -> Body:
-            tracked = TrackedRequest(tier, preemptible=False)
+            tracked = TrackedRequest(tier, account, preemptible=False)
 
             async def call(timeout_s: float) -> Body:
                 answer = await self._upstream.json(path, self._common_fields(tier, account) | body, timeout_s)
@@ -233,21 +235,9 @@ class AttachedBackend:
 
     async def _run_when_admitted(self, tracked: TrackedRequest, run: Callable[[float], Coroutine[Any, Any, T]]) -> T:
         """Call `run(timeout_s)` each time the request is admitted, until it succeeds or fails by its own fault."""
-        changed, timeout_s, errors = asyncio.Event(), self._hang_s, 0
-        tracked.notify = changed.set
         self._has_work.set()
         with self._tracking(tracked):
-            while True:
-                try:
-                    return await _while_running(tracked, changed, lambda: run(timeout_s))  # noqa: B023
-                except ServerUnavailable as error:
-                    timeout_s *= 2 if isinstance(error, ReadTimeout) else 1  # Its prefill may really be slow.
-                    self._admission.on_refused(tracked, kv_cache_full=isinstance(error, KVCacheFull))
-                except ServerError:
-                    self._admission.on_refused(tracked)
-                    errors += await passes_trial(self._upstream, self.info)
-                    if errors == _MAX_SERVER_ERRORS:
-                        raise
+            return await self._retries.run(tracked, run)
 
     @contextmanager
     def _tracking(self, tracked: TrackedRequest) -> Iterator[TrackedRequest]:
@@ -256,24 +246,3 @@ class AttachedBackend:
             yield tracked
         finally:
             self._admission.remove(tracked)
-
-
-async def _while_running(
-    tracked: TrackedRequest, changed: asyncio.Event, run: Callable[[], Coroutine[Any, Any, T]]
-) -> T:
-    """Starts `run` whenever the request is admitted, and cancels it whenever the request is preempted."""
-    task: asyncio.Task[T] | None = None
-    try:
-        while not (task and task.done()):
-            changed.clear()
-            if tracked.running and task is None:
-                task = asyncio.create_task(run())
-                task.add_done_callback(lambda _: changed.set())
-            elif task and not tracked.running:
-                task.cancel()
-                task = None
-            await changed.wait()
-        return task.result()
-    finally:
-        if task:
-            task.cancel()

@@ -118,14 +118,17 @@ async def check_health(upstream: Upstream, info: ServerInfo, timeout_s: float) -
     raise ServerUnavailable("it does not list the model")
 
 
-async def passes_trial(upstream: Upstream, info: ServerInfo) -> bool:
-    """Whether the server answers a minimal request. If not, another request's failure was not that request's fault."""
+async def passes_trial(upstream: Upstream, info: ServerInfo, *, queued: bool = False) -> bool:
+    """Whether the server answers a minimal request. With `queued`, that request has the priority of queued work."""
+    fields: dict[str, Any] = {"model": info.model}
+    if queued and info.queued_priority is not None:
+        fields["priority"] = info.queued_priority
     tries = [_TRIAL_REQUESTS[info.capabilities.task]]
     if info.capabilities.task == "generate":  # A base model has no chat template.
         tries.append(("/v1/completions", {"prompt": "Hi", "max_tokens": 1}))
     for path, body in tries:
         try:
-            return bool(await upstream.json(path, {"model": info.model} | body, 120))
+            return bool(await upstream.json(path, fields | body, 120))
         except (ServerUnavailable, ServerError):
             return False
         except RequestError:
@@ -167,7 +170,8 @@ async def read_load(upstream: Upstream, info: ServerInfo, timeout_s: float = 30.
     )
     if not running and f"# TYPE {names[0]}" not in text:  # A gauge has no series until it is first set.
         return None
-    return Load(round(sum(running) + sum(waiting)), max(kv, default=None))
+    requests = sum(running) + sum(waiting)
+    return Load(round(requests), max(kv, default=None)) if 0 <= requests < 1 << 31 else None
 
 
 def _routed(path: str, info: ServerInfo) -> str:

@@ -36,7 +36,11 @@ async def encode(
                 found = {each["index"]: each["embedding"] for each in answer["data"]}
             rows += [found[index] for index in range(len(some))]
             usage += usage_of(answer) or Usage()
-        values = np.array(rows, np.float32)
-    except (LookupError, TypeError, ValueError):
+        with np.errstate(over="ignore"):
+            values = np.array(rows, np.float32)
+        if values.ndim != (1 if scoring else 2) or not values.size or not np.isfinite(values).all():
+            raise ValueError("not a finite number in each place")
+        scores = [float(row) for row in rows] if scoring else None
+    except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
         raise ServerError("an answer that is not in OpenAI's form") from None
-    return Delta(usage=usage, pooling_output=to_pooling_output(request, usage, values, rows if scoring else None, None))
+    return Delta(usage=usage, pooling_output=to_pooling_output(request, usage, values, scores, None))

@@ -63,7 +63,7 @@ class ResumableGeneration:
 
     async def _stream(self, path: str, body: Body, timeout_s: float, on_tokens: Callable[[int], None]) -> list[Delta]:
         reader, before = StreamReader(self._request), self._generated[-1][1] if self._generated else None
-        async with aclosing(self._upstream.events(path, body, timeout_s)) as events:
+        async with aclosing(self._upstream.events(path, body, timeout_s, reader.progress)) as events:
             async for event in events:
                 counted = reader.usage.completion_tokens
                 if delta := reader.read(event):

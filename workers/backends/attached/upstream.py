@@ -1,12 +1,15 @@
 """HTTP to an attached server, with each failure classified as the server's fault or the request's."""
 
+import asyncio
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
 import aiohttp
 import msgspec
+from aiohttp.http_exceptions import HttpProcessingError
 
 from slackwater.core.attachments import Attachment
 from slackwater.core.errors import Kind, RequestError
@@ -19,15 +22,22 @@ _UNAVAILABLE_STATUSES = (401, 403, 408, 429, 502, 503, 504)
 
 
 class ServerUnavailable(Exception):
-    """The server cannot work now, through no fault of the request. The text holds nothing that the server wrote."""
+    """The server gave no answer, or broke one off. The text holds nothing that the server wrote."""
 
     def __init__(self, cause: str, status: int | None = None) -> None:
         super().__init__(cause)
         self.status = status
 
 
+class NoConnection(ServerUnavailable):
+    """The request never reached the server."""
+
+
 class ReadTimeout(ServerUnavailable):
-    """The server sent nothing for too long."""
+    """The server sent no part of an answer for too long."""
+
+    def __init__(self, timeout_s: float) -> None:
+        super().__init__(f"silent for {timeout_s:g} s")
 
 
 class KVCacheFull(ServerUnavailable):
@@ -53,23 +63,33 @@ class Upstream:
         await self._session.close()
 
     async def read(self, path: str, body: object = None, timeout_s: float = 30.0) -> bytes:
-        async with self._request(path, body, timeout_s) as response:
+        async with self._request(path, body, timeout_s) as response, asyncio.timeout(timeout_s):
             return await response.read()
 
     async def json(self, path: str, body: object = None, timeout_s: float = 30.0) -> dict[str, Any]:
-        return _object(await self.read(path, body, timeout_s))
+        return _answer(await self.read(path, body, timeout_s))
 
-    async def events(self, path: str, body: object, timeout_s: float) -> AsyncGenerator[dict[str, Any], None]:
-        """Closing this closes the connection, which is how every one of these servers is told to stop."""
+    async def events(
+        self, path: str, body: object, timeout_s: float, progress: Callable[[], int]
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        """Closing this closes the connection, which is how every one of these servers is told to stop.
+
+        It times out unless an event changes `progress()`, so comments and empty events do not keep a stream alive.
+        """
         async with self._request(path, body, timeout_s, self.keeps_connections) as response:
+            before, deadline = progress(), time.monotonic() + timeout_s
             async for line in response.content:
                 field, _, data = line.partition(b":")
-                if field in (b"data", b"error") and data.strip() != b"[DONE]":
-                    event = _object(data)
-                    if error := event.get("error", event if field == b"error" else None):
-                        code = error.get("code") if isinstance(error, dict) else None
-                        raise _classify(code if isinstance(code, int) else 500, event)
-                    yield event
+                if field == b"error":
+                    raise _error_in({"error": _object(data)})
+                if field == b"data" and data.strip() != b"[DONE]":
+                    yield _answer(data)
+                elif line.startswith(b'{"error"'):  # A plain error body, under the status 200.
+                    _answer(line)
+                if (now := progress()) != before:
+                    before, deadline = now, time.monotonic() + timeout_s
+                elif time.monotonic() > deadline:
+                    raise ReadTimeout(timeout_s)
 
     @asynccontextmanager
     async def _request(
@@ -86,25 +106,40 @@ class Upstream:
                 "GET" if body is None else "POST", self.root + path, **options
             ) as response:
                 if response.status != 200:
-                    text = await response.text(errors="replace")
+                    async with asyncio.timeout(timeout_s):
+                        text = await response.text(errors="replace")
                     try:
                         raise _classify(response.status, msgspec.json.decode(text))
-                    except msgspec.DecodeError:
+                    except (msgspec.DecodeError, RecursionError):
                         raise _classify(response.status, text) from None
                 yield response
-        except aiohttp.SocketTimeoutError:
-            raise ReadTimeout(f"silent for {timeout_s:g} s") from None
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise ServerUnavailable(
-                "no connection" if isinstance(error, aiohttp.ClientConnectorError) else "the connection broke"
-            ) from None
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            raise NoConnection("no connection") from None
+        except TimeoutError:
+            raise ReadTimeout(timeout_s) from None
+        except aiohttp.ClientError:
+            raise ServerUnavailable("the connection broke") from None
+        except (HttpProcessingError, ValueError):  # aiohttp's versions differ in which they raise.
+            raise ServerError("a line that is too long") from None
 
 
 def _object(data: bytes) -> dict[str, Any]:
     try:
         return msgspec.json.decode(data.decode(errors="replace"), type=dict[str, Any])
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         raise ServerError("an answer that is not a JSON object") from None
+
+
+def _answer(data: bytes) -> dict[str, Any]:
+    answer = _object(data)
+    if answer.get("error"):
+        raise _error_in(answer)
+    return answer
+
+
+def _error_in(answer: dict[str, Any]) -> Exception:
+    code = answer["error"].get("code") if isinstance(answer["error"], dict) else None
+    return _classify(code if isinstance(code, int) else 500, answer)
 
 
 def _classify(status: int, payload: Any) -> Exception:

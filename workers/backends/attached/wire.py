@@ -5,7 +5,7 @@ A body is built from our own types, so nothing that a client sent beside them, s
 
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,12 @@ Body = dict[str, Any]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 _UNSET = Sampling()
+_MAX_TOKENS = 1 << 24
+"""No context is this long, so a larger count is a server's error."""
+_MAX_DELTAS = 1 << 20
+"""Ends a stream that ignores `max_tokens` and would go on for ever."""
+_NO_LOGPROB = -9999.0
+"""What OpenAI reports for a token that is too unlikely to have a logprob. llama.cpp writes that as null."""
 
 
 def body_of(request: GenerateRequest, info: ServerInfo, images: Mapping[Image, str]) -> Body:
@@ -100,13 +106,21 @@ class StreamReader:
         self._structured, self._top_logprobs = request.schema is not None, request.sampling.logprobs
         self._reason: str | None = None
         self._calls: dict[object, int] = {}
+        self._deltas = 0
+
+    def progress(self) -> int:
+        """A number that changes with each token, even one that the server holds back and only counts."""
+        return self._deltas + self.usage.completion_tokens
 
     def read(self, event: Body) -> Delta | None:
         try:
             delta = self._delta(event["choices"][0]) if event.get("choices") else None
             self.usage = usage_of(event) or self.usage + Usage(completion_tokens=delta is not None)
-        except (LookupError, TypeError, AttributeError, ValueError):
+        except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
             raise ServerError("an event that is not in OpenAI's form") from None
+        self._deltas += delta is not None
+        if self._deltas > _MAX_DELTAS:
+            raise ServerError("an answer that does not end")
         return delta
 
     def last(self) -> Delta:
@@ -118,8 +132,8 @@ class StreamReader:
     def _delta(self, choice: Body) -> Delta | None:
         self._reason = choice.get("finish_reason") or self._reason
         payload = choice.get("delta") or {}
-        text = payload.get("content") or choice.get("text") or ""
-        reasoning = payload.get("reasoning_content") or payload.get("reasoning") or ""
+        text = _text(payload.get("content") or choice.get("text"))
+        reasoning = _text(payload.get("reasoning_content") or payload.get("reasoning"))
         calls, logprobs = (
             tuple(map(self._call, payload.get("tool_calls") or ())),
             _logprobs(choice.get("logprobs") or {}),
@@ -134,31 +148,50 @@ class StreamReader:
     def _call(self, fragment: Body) -> ToolCall:
         function, server_index = fragment.get("function") or {}, fragment.get("index")
         if server_index in self._calls:
-            return ToolCall(self._calls[server_index], arguments=function.get("arguments") or "")
+            return ToolCall(self._calls[server_index], arguments=_text(function.get("arguments")))
         self._calls[server_index] = index = len(self._calls)
-        call_id = fragment.get("id") or f"call_{uuid.uuid4().hex[:24]}"
-        return ToolCall(index, call_id, function.get("name") or "", function.get("arguments") or "")
+        call_id = _text(fragment.get("id")) or f"call_{uuid.uuid4().hex[:24]}"
+        return ToolCall(index, call_id, _text(function.get("name")), _text(function.get("arguments")))
 
 
 def usage_of(event: Body) -> Usage | None:
+    """Raises `ValueError` for a count that cannot be one."""
     if timings := event.get("timings"):  # llama.cpp's
-        cached = timings.get("cache_n", 0)
-        return Usage(cached + timings["prompt_n"], cached, timings["predicted_n"])
+        cached = _count(timings.get("cache_n"))
+        return Usage(cached + _count(timings["prompt_n"]), cached, _count(timings["predicted_n"]))
     if usage := event.get("usage"):
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return Usage(
-            usage.get("prompt_tokens", usage.get("total_tokens", 0)), cached, usage.get("completion_tokens") or 0
-        )
+        prompt = _count(usage.get("prompt_tokens", usage.get("total_tokens")))
+        cached = _count((usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
+        return Usage(prompt, min(cached, prompt), _count(usage.get("completion_tokens")))
     return None
+
+
+def _count(value: Any) -> int:
+    if value is None:
+        return 0
+    if type(value) not in (int, float) or not 0 <= value <= _MAX_TOKENS or value % 1:
+        raise ValueError("not a count of tokens")
+    return int(value)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str | None):
+        raise TypeError("not a string")
+    return value or ""
+
+
+def _logprob(token: object, value: Any, top: Iterable[tuple[object, Any]]) -> TokenLogprob:
+    def number(value: Any) -> float:
+        return _NO_LOGPROB if value is None else value + 0.0  # Unlike `float`, this refuses a string.
+
+    return TokenLogprob(_text(token), number(value), tuple((_text(each), number(logprob)) for each, logprob in top))
 
 
 def _logprobs(payload: Body) -> tuple[TokenLogprob, ...]:
     if "content" in payload:
         return tuple(
-            TokenLogprob(
-                each["token"],
-                each["logprob"],
-                tuple((t["token"], t["logprob"]) for t in each.get("top_logprobs") or ()),
+            _logprob(
+                each["token"], each["logprob"], ((t["token"], t["logprob"]) for t in each.get("top_logprobs") or ())
             )
             for each in payload["content"] or ()
         )
@@ -166,4 +199,4 @@ def _logprobs(payload: Body) -> tuple[TokenLogprob, ...]:
     rows: Any = zip(
         tokens, payload.get("token_logprobs") or [], payload.get("top_logprobs") or [{}] * len(tokens), strict=True
     )
-    return tuple(TokenLogprob(token, logprob, tuple((top or {}).items())) for token, logprob, top in rows)
+    return tuple(_logprob(token, logprob, (top or {}).items()) for token, logprob, top in rows)

@@ -3,8 +3,9 @@ from hypothesis import strategies as st
 
 from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
-from slackwater.workers.backends.attached.admission import AdmissionController, TrackedRequest
+from slackwater.workers.backends.attached.admission import AdmissionController
 from slackwater.workers.backends.attached.discovery import Load
+from slackwater.workers.backends.attached.tracking import TrackedRequest
 
 
 class Rig:

@@ -189,11 +189,13 @@ async def test_queued_texts_are_embedded_a_few_at_a_time_and_keep_their_order():
 
 
 @in_loop
-async def test_an_item_that_is_always_turned_away_holds_up_no_other():
+async def test_an_item_that_is_always_turned_away_holds_up_no_other_and_ends():
     async with attached(server := Vllm(), slots=1) as backend:
         server.status = lambda body: 403 if body["max_tokens"] == 13 else 200
         stuck = ask(backend, counting(13))
-        assert (await ask(backend, counting(3))).choices[0].text == counted(3) and stuck.cancel()
+        assert (await ask(backend, counting(3))).choices[0].text == counted(3)
+        with pytest.raises(RequestError, match="HTTP 403"):
+            await stuck
 
 
 @in_loop
