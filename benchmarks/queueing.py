@@ -1,6 +1,6 @@
-"""The queue with no inference under it, on PostgreSQL and Redis: beside its peers, and at great depth.
+"""The queue with no inference under it: beside its peers, at great depth, and in small batches.
 
-python -m benchmarks.queueing [throughput depth]
+python -m benchmarks.queueing [throughput depth small_postgresql small_sqlite]
 """
 
 import json
@@ -23,17 +23,20 @@ import psutil
 
 from benchmarks.servers import HERE, PEERS, record
 from slackwater.cli.bench.target import words
+from slackwater.core.models import Controls
 from slackwater.core.settings import Settings
 from slackwater.store import Store
+from slackwater.workers.puller import HEARTBEAT_S
 from tests.fleet.processes import ADMIN_KEY, AI, Fleet, Member
 from tests.store import support
-from tests.support.services import Postgres, Redis
+from tests.support.services import Postgres, Redis, wait_for
 
 PAYLOAD_BYTES, ROUNDS, ITEMS = 1000, 3, 50_000
 SLOTS, BATCH = 512, 5000
 PEER_SETTINGS = {"celery": (4, 256), "pgqueuer": (100, 1000)}
 PEER_JOBS = {"celery": 5000, "pgqueuer": ITEMS}
 DEEP, CLAIM = 1_000_000, 16
+SMALL_BATCHES, AGENTS = 10_000, 4
 
 
 class DurablePostgres(Postgres):
@@ -65,8 +68,9 @@ class Site:
 
 
 @contextmanager
-def site(url: str, redis: Redis) -> Iterator[Site]:
-    with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder), database_url=url, redis_url=redis.url) as fleet:
+def site(url: str, redis: Redis | None) -> Iterator[Site]:
+    settings = {"database_url": url} | ({"redis_url": redis.url} if redis else {})
+    with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder), **settings) as fleet:
         yield Site(fleet)
 
 
@@ -93,6 +97,51 @@ def throughput(postgres: Postgres, redis: Redis) -> dict[str, Any]:
     return {
         name: {"per_s": median(values), "slackwater_over_this": median(map(truediv, rates["slackwater"], values))}
         for name, values in rates.items()
+    }
+
+
+def small_postgresql(postgres: Postgres, redis: Redis) -> dict[str, Any]:
+    with postgres.database() as url:
+        return small_over_large(url, redis)
+
+
+def small_sqlite(*_: object) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        return small_over_large(f"sqlite:///{folder}/slackwater.db", None)
+
+
+def small_over_large(url: str, redis: Redis | None) -> dict[str, Any]:
+    """The same number of items as one-item batches, and before and after that as large ones."""
+    one, batch = body(1), body(BATCH)
+    with site(url, redis) as ours, Store(url) as store:
+        ours.ended_at(ours.submit(body(1000)))
+        large_bodies = [batch] * (SMALL_BATCHES // BATCH)
+        before, small, after = [
+            submit_then_run(ours, store, each) for each in (large_bodies, [one] * SMALL_BATCHES, large_bodies)
+        ]
+    large = {name: (before[name] + after[name]) / 2 for name in small}
+    return {"small": small, "large": large, "small_over_large": {name: small[name] / large[name] for name in small}}
+
+
+def submit_then_run(ours: Site, store: Store, bodies: list[bytes]) -> dict[str, float]:
+    """Items per second: submitted over HTTP while the model is paused, then from the first claim to the last result."""
+    store.catalogue.set_controls("m", Controls(paused=True))
+    time.sleep(3 * HEARTBEAT_S)
+    started = time.time()
+    with ThreadPoolExecutor(AGENTS) as agents:
+        submitted = list(agents.map(ours.submit, bodies))
+    submit_s = time.time() - started
+    store.catalogue.set_controls("m", Controls())
+    ours.ended_at(submitted[-1])
+    wait_for(lambda: not store.overview.backlogs())
+    batches = store.batches.list(store.keys.set_admin(ADMIN_KEY).account, limit=len(bodies))
+    assert sum(batch.succeeded for batch in batches) == SMALL_BATCHES
+    assert min(batch.started_at for batch in batches) > started + submit_s, "a worker claimed while it was paused"
+    run_s = max(batch.ended_at for batch in batches) - min(batch.started_at for batch in batches)
+    return {
+        "submitted_per_s": SMALL_BATCHES / submit_s,
+        "run_per_s": SMALL_BATCHES / run_s,
+        "submitted_and_run_per_s": SMALL_BATCHES / (submit_s + run_s),
     }
 
 
@@ -161,7 +210,7 @@ def beside_a_million(ours: Site, small_key: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    checks, results = {check.__name__: check for check in (throughput, depth)}, {}
+    checks, results = {check.__name__: check for check in (throughput, depth, small_postgresql, small_sqlite)}, {}
     with DurablePostgres() as postgres, Redis() as redis:
         for name in sys.argv[1:] or checks:
             results[name] = checks[name](postgres, redis)

@@ -281,6 +281,7 @@ ranges = sa.Table(
     _required("start", sa.Integer),
     _required("stop", sa.Integer),
     _counter("turn"),
+    sa.Column("one_sequence_each", sa.Boolean),  # If true, a claim can count its items without reading them.
     sa.Index(None, "model", "account", "turn", "id"),
     sa.Index(None, "model", "id"),
     sqlite_autoincrement=True,

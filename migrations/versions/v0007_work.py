@@ -37,5 +37,6 @@ def upgrade() -> None:
     op.add_column("batches", sa.Column("request_version", sa.Integer(), server_default="1", nullable=False))
     op.add_column("items", sa.Column("sequences", sa.Integer(), server_default="1", nullable=False))
     op.add_column("items", sa.Column("estimate", sa.Integer(), server_default="512", nullable=False))
+    op.add_column("ranges", sa.Column("one_sequence_each", sa.Boolean()))
     for statement in _TRIGGERS[op.get_bind().dialect.name]:
         op.execute(statement)

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from slackwater.store.bulk import InIds, pack_ids, update_columns
 from slackwater.store.queue import work
-from slackwater.store.queue.ready import Range, ReadyItem, ready_items
+from slackwater.store.queue.ready import ReadyItem, ready_items
 from slackwater.store.queue.versions import suffixes
 from slackwater.store.tables import account_turns, models, ranges
 
@@ -67,7 +67,8 @@ def allocate(connection: sa.Connection, model: str, limit: int, turn: int, virtu
     if not (waiting := waiting_accounts(connection, model)):
         return allocation
     counters = work.Counters(connection, model)
-    leased = work.leased_work(connection, model, counters) if len(waiting) > 1 else {}
+    contended = len(waiting) > 1
+    leased = work.leased_work(connection, model, counters) if contended else {}
     settled = {account: counters.settled.get(account, 0.0) for account in waiting}
     if active := [account for account in waiting if virtual_time is not None and settled[account] >= virtual_time]:
         # Not to an expected figure that may prove too high, nor to the counter of an account that is far ahead.
@@ -86,7 +87,7 @@ def allocate(connection: sa.Connection, model: str, limit: int, turn: int, virtu
     while order:
         expected, _, account = order[0]
         if account not in ready:
-            ready[account] = ready_items(connection, model, account, page=room // len(order) + 1)
+            ready[account] = ready_items(connection, model, account, room // len(order) + 1, estimates=contended)
         if (item := next(ready[account], None)) is None:
             heapq.heappop(order)
             continue
@@ -97,19 +98,17 @@ def allocate(connection: sa.Connection, model: str, limit: int, turn: int, virtu
         room = max(room - item.sequences, 0)
         allocation.items.append(item)
         allocation.account_turns[account] = turn = turn + 1
-        heapq.heapreplace(order, (expected + counters.expected(account, item.estimate), turn, account))
+        if contended:
+            heapq.heapreplace(order, (expected + counters.expected(account, item.estimate), turn, account))
     return allocation
 
 
 def advance(connection: sa.Connection, model: str, allocation: Allocation, turn: int) -> None:
     """Remove the items from their ranges, and move those ranges and their accounts to the back of the queue."""
-    moved: dict[Range, tuple[int, int]] = {
-        item.range: (item.position + 1, item.range.turn if item.range.urgent else at)
-        for at, item in enumerate(allocation.items, turn + 1)
-    }
+    moved = {item.range: (item.position + 1, at) for at, item in enumerate(allocation.items, turn + 1)}
     if exhausted := [each.id for each, (start, _) in moved.items() if start == each.stop]:
         connection.execute(_DELETE_RANGES, pack_ids(exhausted))
-    if rest := [(each.id, start, at) for each, (start, at) in moved.items() if start < each.stop]:
+    if rest := [(each.id, start, min(each.turn, 0) or at) for each, (start, at) in moved.items() if start < each.stop]:
         ids, starts, turns = zip(*rest, strict=True)
         update_columns(connection, ranges, ids, {"start": starts, "turn": turns})
     if served := allocation.account_turns.items():

@@ -14,7 +14,7 @@ from slackwater.core.errors import Failure, Kind, RequestError
 from slackwater.core.events import EventType
 from slackwater.store import tables
 from slackwater.store.accounts.keys import key_digest, require_budget
-from slackwater.store.codec import encode_request, encode_text, request_version
+from slackwater.store.codec import REQUEST_VERSION, encode_request, encode_text, request_version
 from slackwater.store.database import Database, Now, StoreUnavailable, advisory_lock, insert_columns, upsert
 from slackwater.store.queue.batches import to_batch
 from slackwater.store.queue.doorbell import Doorbell
@@ -29,6 +29,22 @@ from slackwater.store.webhooks.endpoints import check_webhook_secret
 CHUNK_ROWS = 1000
 CHUNK_BYTES = 2 << 20
 
+# Building a statement takes longer than running it, which is most of the cost of a small batch.
+_CREATE = batches.insert().values(state=STAGING, staged_at=Now(), created_at=Now()).returning(batches.c.id)
+_PUBLISH = (
+    batches.update()
+    .where(batches.c.id == sa.bindparam("batch"))
+    .values(state=BatchStatus.QUEUED.value, staged_at=None)
+    .returning(batches)
+)
+_OF_MODEL = sa.bindparam("of_model", type_=sa.Text)
+# The batch joins the back of its account's queue, so a stream of new batches cannot starve an old one.
+_ADD_RANGE = ranges.insert().values(
+    model=_OF_MODEL,
+    start=0,
+    turn=sa.func.coalesce(sa.select(models.c.turn).where(models.c.name == _OF_MODEL).scalar_subquery(), 0),
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
@@ -37,6 +53,8 @@ class Chunk:
     full: bool
     request_version: int
     """The oldest version that can run every item that has been read so far."""
+    one_sequence_each: bool
+    """No item that has been read so far has more than one choice."""
 
 
 class Ingest:
@@ -84,12 +102,10 @@ class Ingest:
         order = PrefixOrder()
         staged: int | None = None
         unwritten: list[Chunk] = []
-        version = 1
         try:
             for chunk in chunks_of(items, order):
                 self._database.require_free(reserve_bytes)
                 unwritten.append(chunk)
-                version = chunk.request_version
                 if chunk.full:
                     with self._database.write() as connection:
                         check_queue_cap(connection, key, len(order))
@@ -105,12 +121,8 @@ class Ingest:
                     if earlier := earlier_batch(connection, key, idempotency):
                         return earlier
                 check_queue_cap(connection, key, len(order))
-                batch = publish(
-                    connection,
-                    _stage(connection, staged, header, unwritten),
-                    len(order),
-                    {"request_version": version, **idempotency_columns(idempotency)},
-                )
+                row_id = _stage(connection, staged, header, unwritten)
+                batch = publish(connection, row_id, len(order), chunk, idempotency_columns(idempotency))
             staged = None
         finally:
             if staged is not None:
@@ -145,11 +157,11 @@ def chunks_of(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[Chunk]:
     """The payloads as they come, then the item rows, whose order is known only once every payload has been seen."""
     rows: list[tuple[int, bytes | None, bytes]] = []
     sequences, estimates = array("i"), array("i")
-    size, version = 0, 1
+    size, version, one_each = 0, 1, True
 
     def of_payloads(*, full: bool) -> Chunk:
         columns = dict(zip(("number", "external_reference", "body"), zip(*rows, strict=True), strict=True))
-        return Chunk(payloads, columns, full, version)
+        return Chunk(payloads, columns, full, version, one_each)
 
     for number, item in enumerate(items):
         try:
@@ -164,7 +176,9 @@ def chunks_of(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[Chunk]:
             sequences.append(1)
         else:
             sequences.append(item.request.choices)
-            version = max(version, request_version(item.request))
+            one_each &= sequences[-1] == 1
+            if version < REQUEST_VERSION:
+                version = max(version, request_version(item.request))
         rows.append((number, reference, body))
         size += len(body) + len(reference or b"")
         if len(rows) == CHUNK_ROWS or size >= CHUNK_BYTES:
@@ -183,7 +197,7 @@ def chunks_of(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[Chunk]:
             "sequences": [sequences[number] for number in part],
             "estimate": [estimates[number] for number in part],
         }
-        yield Chunk(tables.items, columns, len(part) == CHUNK_ROWS, version)
+        yield Chunk(tables.items, columns, len(part) == CHUNK_ROWS, version, one_each)
 
 
 def check_queue_cap(connection: sa.Connection, key: Key, more: int) -> None:
@@ -198,8 +212,10 @@ def check_queue_cap(connection: sa.Connection, key: Key, more: int) -> None:
 
 def _stage(connection: sa.Connection, batch: int | None, header: dict[str, Any], chunks: list[Chunk]) -> int:
     if batch is None:
-        create = batches.insert().values(state=STAGING, staged_at=Now(), created_at=Now(), **header)
-        batch = int(connection.execute(create.returning(batches.c.id)).scalar_one())
+        values = dict(header)
+        deadline = values.pop("deadline", None)  # An SQL expression, so it cannot be a parameter.
+        create = _CREATE if deadline is None else _CREATE.values(deadline=deadline)
+        batch = int(connection.execute(create, values).scalar_one())
     else:
         touch = batches.update().where(batches.c.id == batch, batches.c.state == STAGING).values(staged_at=Now())
         if not connection.execute(touch).rowcount:
@@ -209,23 +225,14 @@ def _stage(connection: sa.Connection, batch: int | None, header: dict[str, Any],
     return batch
 
 
-def publish(connection: sa.Connection, batch: int, total: int, columns: Mapping[str, Any]) -> Batch:
-    row = connection.execute(
-        batches.update()
-        .where(batches.c.id == batch)
-        .values(
-            state=BatchStatus.QUEUED.value,
-            total=total,
-            staged_at=None,
-            **columns,
-        )
-        .returning(batches)
-    ).one()
+def publish(connection: sa.Connection, batch: int, total: int, last: Chunk, columns: Mapping[str, Any]) -> Batch:
+    """Make a batch visible and ready to be claimed, once its `last` chunk is stored."""
+    values = {"batch": batch, "total": total, "request_version": last.request_version, **columns}
+    row = connection.execute(_PUBLISH, values).one()
     owner = {"model": row.model, "account": row.account}
     connection.execute(upsert(connection, account_turns).on_conflict_do_nothing(), owner)
-    # The batch joins the back of its account's queue, so a stream of new batches cannot starve an old one.
-    turn = connection.scalar(sa.select(models.c.turn).where(models.c.name == row.model)) or 0
-    connection.execute(ranges.insert(), {**owner, "batch": batch, "start": 0, "stop": total, "turn": turn})
+    whole = {"batch": batch, "stop": total, "one_sequence_each": last.one_sequence_each}
+    connection.execute(_ADD_RANGE, {"of_model": row.model, "account": row.account, **whole})
     announce(connection, [NewEvent(row, EventType.QUEUED)])
     return to_batch(row)
 

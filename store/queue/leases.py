@@ -64,12 +64,10 @@ def end_leases(
     owners = {batch.id: (batch.model, batch.account) for batch in locked}
     rows = connection.execute(_END_LEASES, pack_keys(leases) | {"crashed": int(crashed)}).all()
     ended: dict[int, list[LeasedItem]] = defaultdict(list)
-    charges = []
+    charges: dict[tuple[str, str], list[work.EndedLease]] = defaultdict(list)
     for batch, position, token, number, crashes, estimate, sequences, held_s in rows:
         lease = Lease(batch, position, token)
         ended[batch].append(LeasedItem(lease, number, crashes))
-        charges.append(
-            work.EndedLease(*owners[batch], estimate, sequences, held_s, usage.get(lease) if usage else None)
-        )
+        charges[owners[batch]].append((estimate, sequences, held_s, usage.get(lease) if usage else None))
     work.settle(connection, charges)
     return [(batch, sorted(ended[batch.id])) for batch in locked if batch.id in ended]

@@ -2,14 +2,14 @@
 
 It reads rows that each hold a range of ready positions, and only as many items as a claim may take, so the depth of the
 queue costs nothing. A *turn* is a model's count of claimed items. A range records the turn at which it was last served,
-and the lowest goes first.
+and the lowest goes first. A range with a negative turn is urgent: it is served until it is empty.
 """
 
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -18,7 +18,7 @@ from slackwater.store.queue.versions import suffixes
 from slackwater.store.tables import items, ranges
 
 _NEXT_RANGES = (
-    sa.select(ranges.c.turn, ranges.c.id, ranges.c.batch, ranges.c.start, ranges.c.stop)
+    sa.select(ranges.c.turn, ranges.c.id, ranges.c.batch, ranges.c.start, ranges.c.stop, ranges.c.one_sequence_each)
     .where(ranges.c.model == sa.bindparam("model"), ranges.c.account == sa.bindparam("account"))
     .order_by(ranges.c.turn, ranges.c.id)
     .limit(sa.bindparam("limit"))
@@ -35,10 +35,7 @@ class Range:
     batch: int
     start: int
     stop: int
-
-    @property
-    def urgent(self) -> bool:
-        return self.turn < 0
+    one_sequence_each: bool | None
 
 
 class ReadyItem(NamedTuple):
@@ -48,16 +45,20 @@ class ReadyItem(NamedTuple):
     estimate: int
 
 
-def ready_items(connection: sa.Connection, model: str, account: str, page: int) -> Iterator[ReadyItem]:
-    """The items that this release can run, in claim order. It reads `page` of them at first, and more as needed."""
+def ready_items(
+    connection: sa.Connection, model: str, account: str, page: int, *, estimates: bool
+) -> Iterator[ReadyItem]:
+    """The items that this release can run, in claim order. It reads `page` of them at first, and more as needed.
+
+    Without `estimates`, an item's estimate may be given as 0, which often saves reading the items at all.
+    """
     positions = _round_robin(_ranges(connection, model, account, page))
     while planned := list(islice(positions, page)):
-        keys = pack_keys((each.batch, position) for each, position in planned)
-        rows = connection.execute(_SIZES, keys).all()
+        keys = [(each.batch, position) for each, position in planned if estimates or not each.one_sequence_each]
+        rows = connection.execute(_SIZES, pack_keys(keys)).all() if keys else []
         sizes = {(batch, position): (sequences, estimate) for batch, position, sequences, estimate in rows}
         for each, position in planned:
-            if size := sizes.get((each.batch, position)):  # The batch may just have been deleted and purged.
-                yield ReadyItem(each, position, *size)
+            yield ReadyItem(each, position, *sizes.get((each.batch, position), (1, 0)))
         page *= 2
 
 
@@ -65,7 +66,7 @@ def _ranges(connection: sa.Connection, model: str, account: str, page: int) -> I
     # A submit, a release or a cancel can shift the rows between two reads, so each read starts from the front.
     seen: set[int] = set()
     while True:
-        rows: list[sa.Row[int, int, int, int, int]] = []
+        rows: list[sa.Row[*tuple[Any, ...]]] = []
         for suffix in suffixes():
             rows += connection.execute(_NEXT_RANGES, {"model": model, "account": account + suffix, "limit": page}).all()
         for row in sorted(map(tuple, rows))[:page]:
@@ -80,7 +81,7 @@ def _ranges(connection: sa.Connection, model: str, account: str, page: int) -> I
 def _round_robin(first_round: Iterator[Range]) -> Iterator[tuple[Range, int]]:
     unfinished: deque[tuple[Range, int]] = deque()
     for each in first_round:
-        stop = each.stop if each.urgent else each.start + 1
+        stop = each.stop if each.turn < 0 else each.start + 1
         for position in range(each.start, stop):
             yield each, position
         if stop < each.stop:

@@ -108,7 +108,7 @@ class Validation:
                 row_id = _touch(connection, batch, batch_model)
                 if shared_items and _drop_if_mixed(connection, row_id, len(order)):
                     return
-                publish(connection, row_id, len(order), {})
+                publish(connection, row_id, len(order), chunk, {})
         except _NoLongerValidating:
             return
         self._doorbell.ring(batch_model.model)

@@ -5,9 +5,9 @@ leased items are expected to add is summed from those items when a claim needs i
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from functools import cache, partial
 
 import sqlalchemy as sa
 
@@ -62,8 +62,7 @@ def estimate_work(request: Request | Failure) -> int:
 
 
 def work_of(usage: Usage) -> float:
-    cached = min(usage.cached_tokens, usage.prompt_tokens)
-    return usage.prompt_tokens - (1 - CACHED_WEIGHT) * cached + OUTPUT_WEIGHT * usage.completion_tokens
+    return usage.prompt_tokens - (1 - CACHED_WEIGHT) * usage.cached_tokens + OUTPUT_WEIGHT * usage.completion_tokens
 
 
 class Counters:
@@ -91,13 +90,8 @@ def leased_work(connection: sa.Connection, model: str, counters: Counters) -> di
     return {account: counters.expected(account, **summed) for account, summed in sums.items()}
 
 
-class EndedLease(NamedTuple):
-    model: str
-    account: str
-    estimate: int
-    sequences: int
-    held_s: float
-    usage: Usage | None
+EndedLease = tuple[int, int, float, Usage | None]
+"""An item's estimate and sequences, the seconds for which it was leased, and its usage if that is known."""
 
 
 @dataclass(slots=True)
@@ -108,21 +102,23 @@ class _Charge:
     recent_held_s: float = 0.0
 
 
-def settle(connection: sa.Connection, ended: Iterable[EndedLease]) -> None:
-    """Charge for ended leases. One with no usage is not free, or items that always fail would hold every slot."""
-    charges: dict[tuple[str, str], _Charge] = defaultdict(_Charge)
-    counters: dict[str, Counters] = {}
-    for model, account, estimate, sequences, held_s, usage in ended:
-        charge, held_s = charges[model, account], sequences * min(max(held_s, 0.0), MAX_HELD_S)
-        if usage and (work := work_of(usage)) > 0:
-            charge.work += work
-            charge.recent_work += work
-            charge.recent_estimate += estimate
-            charge.recent_held_s += held_s
-        else:
-            if model not in counters:
-                counters[model] = Counters(connection, model)
-            charge.work += counters[model].expected(account, estimate, held_s)
+def settle(connection: sa.Connection, ended: Mapping[tuple[str, str], list[EndedLease]]) -> None:
+    """Charge each model and account for its ended leases.
+
+    A lease with no usage is not free, or items that always fail or are always given back would take every slot.
+    """
+    charges = {owner: _Charge() for owner in ended}
+    counters = cache(partial(Counters, connection))
+    for (model, account), charge in charges.items():
+        for estimate, sequences, seconds, usage in ended[model, account]:
+            held_s = sequences * (seconds if seconds < MAX_HELD_S else MAX_HELD_S)
+            if usage and (work := work_of(usage)) > 0:
+                charge.recent_work += work
+                charge.recent_estimate += estimate
+                charge.recent_held_s += held_s
+            else:
+                charge.work += counters(model).expected(account, estimate, held_s)
+        charge.work += charge.recent_work
     _add(connection, charges)
 
 

@@ -31,6 +31,7 @@ print(*(item.request.text for item in store.queue.claim(worker, 100)))
 @pytest.fixture(autouse=True)
 def prompts_that_start_with_new_need_version_2(monkeypatch):
     monkeypatch.setattr(ingest, "request_version", lambda request: 2 if request.text.startswith("new") else 1)
+    monkeypatch.setattr(ingest, "REQUEST_VERSION", 2)
     monkeypatch.setattr(versions, "REQUEST_VERSION", 1)
 
 
