@@ -75,19 +75,24 @@ class Counters:
         held_s = sum(row.recent_held_s for row in rows)
         self._work_per_s = sum(row.recent_work for row in rows) / held_s if held_s > 0 else 0.0
 
-    def expected(self, account: str, estimate: float, held_s: float = 0.0) -> float:
-        """The work of items whose usage is unknown: their estimate, or what others get done in the time they held."""
-        return float(max(estimate * self._scales.get(account, 1.0), held_s * self._work_per_s))
+    def expected(self, account: str, estimate: float) -> float:
+        """An estimate, scaled by how the account's recent estimates turned out."""
+        return float(estimate * self._scales.get(account, 1.0))
+
+    def done_in(self, held_s: float) -> float:
+        """The work that the model's items have recently got done in this many seconds of holding a slot."""
+        return float(held_s * self._work_per_s)
 
 
 def leased_work(connection: sa.Connection, model: str, counters: Counters) -> dict[str, float]:
     """The expected work of each account's leased items. It grows while they run for longer than was estimated."""
-    sums: dict[str, dict[str, float]] = defaultdict(lambda: {"estimate": 0.0, "held_s": 0.0})
+    by_estimate: dict[str, float] = defaultdict(float)
+    by_time: dict[str, float] = defaultdict(float)
     for account, estimate, held_s in connection.execute(_LEASED, {"model": model}):
         if account is not None:
-            sums[account]["estimate"] += estimate
-            sums[account]["held_s"] += held_s
-    return {account: counters.expected(account, **summed) for account, summed in sums.items()}
+            by_estimate[account] += counters.expected(account, estimate)
+            by_time[account] += counters.done_in(held_s)
+    return {account: max(by_estimate[account], by_time[account]) for account in by_estimate}
 
 
 EndedLease = tuple[int, int, float, Usage | None]
@@ -117,7 +122,7 @@ def settle(connection: sa.Connection, ended: Mapping[tuple[str, str], list[Ended
                 charge.recent_estimate += estimate
                 charge.recent_held_s += held_s
             else:
-                charge.work += counters(model).expected(account, estimate, held_s)
+                charge.work += counters(model).expected(account, estimate) + counters(model).done_in(held_s)
         charge.work += charge.recent_work
     _add(connection, charges)
 

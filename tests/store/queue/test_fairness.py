@@ -90,6 +90,7 @@ PAIRS = {
     "long outputs with no stated limit": (Shape(steps=8, max_tokens=None), Shape(max_tokens=None)),
     "failing at once": (Shape(prompt=1, max_tokens=1, ending="failure"), Shape()),
     "failing late": (Shape(prompt=1, max_tokens=1, steps=8, ending="failure"), Shape()),
+    "failing after a long prompt": (Shape(prompt=30, steps=2, max_tokens=1, ending="failure"), Shape(steps=2)),
     "given back": (Shape(prompt=1, max_tokens=1, steps=4, ending="given back"), Shape()),
     "no usage reported": (Shape(max_tokens=1, steps=4, ending="no usage"), Shape()),
     "never ending": (Shape(max_tokens=1, steps=1000), Shape()),
