@@ -26,7 +26,7 @@ from slackwater.cli.bench.target import words
 from slackwater.core.models import Controls
 from slackwater.core.settings import Settings
 from slackwater.store import Store
-from slackwater.workers.puller import HEARTBEAT_S
+from slackwater.workers.heartbeat import HEARTBEAT_S
 from tests.fleet.processes import ADMIN_KEY, AI, Fleet, Member
 from tests.store import support
 from tests.support.services import Postgres, Redis, wait_for
