@@ -6,6 +6,7 @@ python -m benchmarks.faults [--items 1000000] [--rounds 2] [--seed 2] [--upgrade
 import argparse
 import json
 import shutil
+import signal
 import time
 from contextlib import ExitStack
 
@@ -22,6 +23,7 @@ def main() -> bool:
         parser.add_argument(flag, type=int, default=default)
     parser.add_argument("--upgrade-from", default=BASELINE, metavar="REVISION")
     args, started, logs = parser.parse_args(), time.monotonic(), OUT / "faults"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwinding stops the fleet.
     shutil.rmtree(logs, ignore_errors=True)
     logs.mkdir(parents=True)
     print(f"The processes' logs are in {logs}")

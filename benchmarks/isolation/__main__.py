@@ -6,6 +6,7 @@ python -m benchmarks.isolation [--only NAME]...
 import argparse
 import asyncio
 import multiprocessing
+import signal
 import sys
 import time
 from collections.abc import AsyncIterator
@@ -131,6 +132,8 @@ async def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="extend", nargs="+", choices=[each.name for each in SCENARIOS])
     only, rows, began = parser.parse_args().only, [], time.monotonic()
+    # The servers have sessions of their own, so only unwinding stops them.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
     multiprocessing.set_forkserver_preload([Scenario.__module__])
     print(HEADER, flush=True)
     for backend in ("native", "mock"):
