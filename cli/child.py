@@ -7,6 +7,7 @@ the parent learns of the child's exit the same way.
 
 import importlib
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -65,6 +66,14 @@ def _exit_with_parent(parent: Connection) -> None:
     os._exit(1)
 
 
+def _raise_open_file_limit() -> None:
+    """Under the usual 1,024, one account's streams or hanging webhooks could leave no socket for another's."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (65_536, hard, 10_240):  # macOS refuses more than the last, whatever its hard limit says.
+        with suppress(ValueError, OSError):
+            return resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
 def _main(role: str) -> None:
     # A terminal sends Ctrl-C to every process. The supervisor alone acts on it, and stops the others properly.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -75,6 +84,7 @@ def _main(role: str) -> None:
         return
     threading.Thread(target=_exit_with_parent, args=(parent,), name="parent-watcher", daemon=True).start()
     start_logging(settings.log_format, role)
+    _raise_open_file_limit()
     try:
         importlib.import_module(f"slackwater.cli.roles.{role}").run(parent.send, settings, *arguments)
     except SlackwaterError as error:

@@ -372,6 +372,11 @@ deliveries = sa.Table(
     _index_where_set("ix_deliveries_due", "due_at", "receiver"),
     sqlite_autoincrement=True,
 )
+DELIVERY_ACCOUNT = sa.func.substr(deliveries.c.receiver, sa.literal_column("1"), sa.literal_column("32"))
+"""A `receiver` starts with its account's id. Unlike a new column, that is also true of rows that 73b6fa9 writes."""
+_PENDING_DELIVERY: dict[str, Any] = dict.fromkeys(("sqlite_where", "postgresql_where"), sa.text("due_at IS NOT NULL"))
+sa.Index("ix_deliveries_account_due", DELIVERY_ACCOUNT, deliveries.c.due_at, **_PENDING_DELIVERY)
+sa.Index("ix_deliveries_receiver_due", deliveries.c.receiver, deliveries.c.due_at, **_PENDING_DELIVERY)
 
 attempts = sa.Table(
     "attempts",

@@ -1,7 +1,6 @@
 """Events, and one delivery of each to each of its receivers. Due times live here, never in the broker."""
 
 import uuid
-from collections import Counter
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,17 +12,14 @@ from slackwater.store.codec import decode_failure, encode_outcome
 from slackwater.store.database import Database, Now, advisory_lock
 from slackwater.store.tables import attempts, batches, deliveries, endpoints, events
 from slackwater.store.types import Delivery, DeliveryAttempt, DeliveryLease, DeliveryState
+from slackwater.store.webhooks.fairness import IS_DUE, choose_due
 
 PULLED = "queue://"
 EVENT_COLUMNS = (
     *(events.c[name] for name in ("type", "failure", "created_at")),
     *(batches.c[name] for name in ("account", "requested_model", "public_id", "task")),
 )
-_IS_DUE = deliveries.c.due_at <= Now()
-_ANY_DUE = sa.select(sa.exists().where(_IS_DUE))
-_IN_FLIGHT = sa.select(deliveries.c.receiver).where(
-    deliveries.c.state.in_((DeliveryState.HANDED_OUT.value, DeliveryState.SENDING.value)), ~_IS_DUE
-)
+_ANY_DUE = sa.select(sa.func.min(deliveries.c.due_at) <= Now()).where(deliveries.c.due_at.is_not(None))
 
 
 def pulled_url(queue: str) -> str:
@@ -87,16 +83,16 @@ class Outbox:
         self._database = database
 
     def hand_out(self, *, in_flight: int, per_receiver: int, valid_s: float) -> list[DeliveryLease]:
-        """Leases on due deliveries, oldest first, within both caps. With none to give, it writes nothing."""
+        """Leases on due deliveries, by `choose_due`, within both caps. With none to give, it writes nothing."""
         with self._database.read() as connection:
-            if not connection.scalar(_ANY_DUE) or not _choose(connection, in_flight, per_receiver):
+            if not connection.scalar(_ANY_DUE) or not choose_due(connection, in_flight, per_receiver):
                 return []
         with self._database.write() as connection:
             advisory_lock(connection, "deliveries")
-            chosen = _choose(connection, in_flight, per_receiver)
+            chosen = choose_due(connection, in_flight, per_receiver)
             rows = connection.execute(
                 deliveries.update()
-                .where(deliveries.c.id.in_(list(chosen)), _IS_DUE)
+                .where(deliveries.c.id.in_(list(chosen)), IS_DUE)
                 .values(state=DeliveryState.HANDED_OUT.value, token=deliveries.c.token + 1, due_at=Now() + valid_s)
                 .returning(deliveries.c.id, deliveries.c.token)
             ).all()
@@ -136,20 +132,16 @@ class Outbox:
             to_queue=queue is not None,
         )
 
-    def record_response(self, lease: DeliveryLease, outcome: str, excerpt: bytes, seconds: float) -> None:
-        """Store the receiver's response to an attempt, even if the lease has been replaced meanwhile."""
-        attempt = attempts.update().where(attempts.c.delivery == lease.delivery, attempts.c.token == lease.token)
-        with self._database.write() as connection:
-            connection.execute(attempt.values(outcome=outcome, excerpt=excerpt, seconds=seconds))
+    def delivered(self, lease: DeliveryLease, outcome: str, excerpt: bytes = b"", seconds: float = 0.0) -> None:
+        self._settle(lease, DeliveryState.DELIVERED, None, outcome, excerpt, seconds)
 
-    def delivered(self, lease: DeliveryLease, outcome: str) -> None:
-        self._settle(lease, DeliveryState.DELIVERED, outcome, None)
+    def retry(
+        self, lease: DeliveryLease, outcome: str, excerpt: bytes = b"", seconds: float = 0.0, *, after_s: float
+    ) -> None:
+        self._settle(lease, DeliveryState.WAITING, Now() + after_s, outcome, excerpt, seconds)
 
-    def retry(self, lease: DeliveryLease, outcome: str, *, after_s: float) -> None:
-        self._settle(lease, DeliveryState.WAITING, outcome, Now() + after_s)
-
-    def give_up(self, lease: DeliveryLease, outcome: str) -> None:
-        self._settle(lease, DeliveryState.FAILED, outcome, None)
+    def give_up(self, lease: DeliveryLease, outcome: str, excerpt: bytes = b"", seconds: float = 0.0) -> None:
+        self._settle(lease, DeliveryState.FAILED, None, outcome, excerpt, seconds)
 
     def deliveries(self, account: str, batch_id: str) -> list[Delivery]:
         """What has become of a batch's webhooks, oldest first."""
@@ -173,38 +165,23 @@ class Outbox:
             ]
 
     def _settle(
-        self, lease: DeliveryLease, state: DeliveryState, outcome: str, due_at: sa.ColumnElement[float] | None
+        self,
+        lease: DeliveryLease,
+        state: DeliveryState,
+        due_at: sa.ColumnElement[float] | None,
+        outcome: str,
+        excerpt: bytes,
+        seconds: float,
     ) -> None:
+        """The receiver's response is stored with its attempt, even if the lease has been replaced meanwhile."""
+        delivery = _update_leased(lease, DeliveryState.SENDING)
+        attempt = attempts.update().where(attempts.c.delivery == lease.delivery, attempts.c.token == lease.token)
         with self._database.write() as connection:
-            connection.execute(
-                _update_leased(lease, DeliveryState.SENDING).values(
-                    state=state.value, last_outcome=outcome, due_at=due_at
-                )
-            )
+            connection.execute(delivery.values(state=state.value, last_outcome=outcome, due_at=due_at))
+            connection.execute(attempt.values(outcome=outcome, excerpt=excerpt, seconds=seconds))
 
 
 def _update_leased(lease: DeliveryLease, state: DeliveryState) -> sa.Update:
     return deliveries.update().where(
         deliveries.c.id == lease.delivery, deliveries.c.token == lease.token, deliveries.c.state == state.value
     )
-
-
-def _choose(connection: sa.Connection, in_flight: int, per_receiver: int) -> dict[int, str]:
-    """Due deliveries' ids and states. Each pass leaves out the receivers that are full, whatever their backlog."""
-    busy: Counter[str] = Counter(connection.scalars(_IN_FLIGHT))
-    chosen: dict[int, str] = {}
-    while (room := in_flight - busy.total()) > 0:
-        full = [receiver for receiver, count in busy.items() if count >= per_receiver]
-        rows = connection.execute(
-            sa.select(deliveries.c.id, deliveries.c.receiver, deliveries.c.state)
-            .where(_IS_DUE, deliveries.c.receiver.not_in(full), deliveries.c.id.not_in(list(chosen)))
-            .order_by(deliveries.c.due_at)
-            .limit(room)
-        ).all()
-        for row in rows:
-            if busy[row.receiver] < per_receiver:
-                busy[row.receiver] += 1
-                chosen[row.id] = row.state
-        if len(rows) < room:
-            break
-    return chosen

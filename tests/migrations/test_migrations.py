@@ -30,6 +30,7 @@ print(Store.open(Settings(database_url=input())).keys.internal_token())
 """
 
 
+@pytest.mark.filterwarnings("ignore:.*expression-based index")  # Those are compared on PostgreSQL only.
 def test_the_migrations_build_exactly_the_declared_tables(store):
     with store.database.read() as connection:
         context = MigrationContext.configure(connection, opts={"compare_server_default": True})

@@ -48,18 +48,18 @@ class WebhookDeliverer:
         headers, body = _message(attempt)
         began = time.monotonic()
         response = self._sender.post(attempt.url, headers, body, trusted=attempt.trusted)
-        self._outbox.record_response(lease, response.outcome, response.excerpt, time.monotonic() - began)
+        record = response.outcome, response.excerpt, time.monotonic() - began
         if response.status is not None and 200 <= response.status < 300:
-            self._outbox.delivered(lease, response.outcome)
+            self._outbox.delivered(lease, *record)
             request_log.info("announced", extra={"fields": {"event": attempt.event.type, "attempt": attempt.number}})
             return
         failure = f"Webhook {attempt.webhook_id} of batch {attempt.event.batch}, attempt {attempt.number}"
         delay_s = retry_delay_s(attempt.number, attempt.age_s, response.retry_after_s)
         if delay_s is None or response.status == _GONE or attempt.is_test:
-            self._outbox.give_up(lease, response.outcome)
+            self._outbox.give_up(lease, *record)
             log.warning("%s: %s; giving up", failure, response.outcome)
         else:
-            self._outbox.retry(lease, response.outcome, after_s=delay_s)
+            self._outbox.retry(lease, *record, after_s=delay_s)
             log.warning("%s: %s; trying again in %.0f s", failure, response.outcome, delay_s)
 
 

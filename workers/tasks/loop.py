@@ -19,7 +19,8 @@ SCAN_S = 0.25
 RECONNECT_S = 1.0
 # A lease that no task has used after this long was lost in the broker.
 DISPATCH_LEASE_S = 3.0
-IN_FLIGHT = 128
+IN_FLIGHT = 256
+"""Attempts at once, over all tasks processes. One account can have half of them."""
 IN_FLIGHT_PER_RECEIVER = 8
 
 

@@ -146,9 +146,9 @@ def test_a_lost_lease_is_replaced_and_then_stops_working(store, key, deliverer, 
 def test_a_backlog_for_one_receiver_does_not_hide_another(store, key):
     for port in [1] * 12 + [2]:
         s.submit(store, key, 1, webhook=Webhook(f"http://127.0.0.1:{port}/"))
-    urls = [store.outbox.begin(lease, lease_s=600).url for lease in due(store, in_flight=4, per_receiver=2)]
+    urls = [store.outbox.begin(lease, lease_s=600).url for lease in due(store, in_flight=8, per_receiver=2)]
     assert urls == ["http://127.0.0.1:1/", "http://127.0.0.1:1/", "http://127.0.0.1:2/"]
-    assert due(store, in_flight=4, per_receiver=2) == []
+    assert due(store, in_flight=8, per_receiver=2) == []
 
 
 @pytest.mark.parametrize(("status", "age_s"), [(410, 0), (500, GIVE_UP_AFTER_S + 1)])

@@ -1,6 +1,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import redis
@@ -18,10 +18,12 @@ sqlite_only = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 
 
 @contextmanager
-def running(store, redis_url=None):
+def running(store, redis_url=None, **settings):
     stop = threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        tasks = pool.submit(run_tasks, Settings(redis_url=redis_url, webhook_allow=("127.0.0.1",)), store, stop)
+        tasks = pool.submit(
+            run_tasks, Settings(redis_url=redis_url, webhook_allow=("127.0.0.1",), **settings), store, stop
+        )
         try:
             yield
         finally:
@@ -92,7 +94,7 @@ def test_a_batch_ends_and_is_announced_through_two_empty_restarts_of_redis(
 
 @sqlite_only
 def test_a_slow_receiver_delays_nobody_else(store, receiver, monkeypatch):
-    monkeypatch.setattr(loop, "IN_FLIGHT", 4)
+    monkeypatch.setattr(loop, "IN_FLIGHT", 8)
     monkeypatch.setattr(loop, "IN_FLIGHT_PER_RECEIVER", 2)
     key, release = s.new_key(store), threading.Event()
     with Receiver() as slow, running(store):
@@ -118,3 +120,23 @@ def test_the_loop_releases_dead_leases_and_purges_abandoned_submits(store):
         assert s.texts(wait_for(lambda: store.queue.claim(alive, 1))) == ["p0"]
         wait_for(lambda: s.count(store, tables.batches) == 1)
     assert s.count(store, tables.payloads) == 1
+
+
+@pytest.mark.parametrize("with_redis", [False, True])
+def test_an_account_whose_endpoints_all_hang_delays_no_other(store, receiver, monkeypatch, with_redis, request):
+    monkeypatch.setattr(loop, "IN_FLIGHT", 8)
+    key, release = s.new_key(store), threading.Event()
+    with ExitStack() as stack:
+        hanging = [stack.enter_context(Receiver()) for _ in range(2)]
+        for each in hanging:
+            each.respond = lambda _: release.wait(600) and Reply()
+            store.endpoints.create(key, each.url)
+        for _ in range(8):
+            s.submit(store, key, 1)
+        redis_url = request.getfixturevalue("redis_url") if with_redis else None
+        stack.enter_context(running(store, redis_url, webhook_timeout_s=600))
+        stack.callback(release.set)
+        wait_for(lambda: sum(len(each.posts) for each in hanging) >= 4)
+        s.submit(store, s.new_key(store, "other"), 1, webhook=Webhook(receiver.url))
+        receiver.wait()
+        assert sum(len(each.posts) for each in hanging) == 4
