@@ -1,6 +1,7 @@
 """Compiles every variant that the backend launches, with no GPU, and prints each one's shared memory as JSON.
 
-It runs as a process of its own, because under the interpreter Triton has nothing to compile.
+It runs as a process of its own, because under the interpreter Triton has nothing to compile. Its arguments are
+the architecture, and a dtype for each of `HEADS`.
 """
 
 import json
@@ -15,6 +16,7 @@ from triton.compiler import ASTSource
 from slackwater.kernels.gpu import backend, check
 from slackwater.kernels.interface import Heads
 
+HEADS = [Heads(32, 8, 128), Heads(9, 3, 64)]
 TYPES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int32: "*i32"}
 
 
@@ -43,17 +45,16 @@ def compile_for(architecture, kernel, arguments, constants):
 
 
 if __name__ == "__main__":
-    variants = []
-    for dtype in (torch.bfloat16, torch.float16):
-        for heads in (Heads(32, 8, 128), Heads(9, 3, 64)):
-            for kernel, arguments, constants in launches(dtype, heads, int(sys.argv[1])):
-                compiled = compile_for(int(sys.argv[1]), kernel, arguments, constants)
-                variants.append(
-                    {
-                        "name": f"{kernel.__name__} {dtype} {constants}",
-                        "shared": compiled.metadata.shared,
-                        "cubin": len(compiled.asm["cubin"]),
-                        "tensor_cores": "mma" in compiled.asm["ptx"],
-                    }
-                )
+    architecture, dtypes, variants = int(sys.argv[1]), [getattr(torch, name) for name in sys.argv[2:]], []
+    for dtype, heads in zip(dtypes, HEADS, strict=True):
+        for kernel, arguments, constants in launches(dtype, heads, architecture):
+            compiled = compile_for(architecture, kernel, arguments, constants)
+            variants.append(
+                {
+                    "name": f"{kernel.__name__} {dtype} {constants}",
+                    "shared": compiled.metadata.shared,
+                    "cubin": len(compiled.asm["cubin"]),
+                    "tensor_cores": "mma" in compiled.asm["ptx"],
+                }
+            )
     print(json.dumps(variants))

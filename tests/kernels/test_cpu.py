@@ -102,6 +102,7 @@ def test_the_kernels_also_hold_at_avx2_width(tmp_path):
         "NUMBA_CPU_NAME": "haswell",
         "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c",
         "NUMBA_CACHE_DIR": str(tmp_path),
+        "NUMBA_OPT": "0",  # The kernels state their own vectors, so optimizing would only triple the time to compile.
     }
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "dtype0 or heads1"]
     run = subprocess.run(command, env=os.environ | avx2, capture_output=True, text=True)
