@@ -285,6 +285,15 @@ def test_slots_are_counted_in_sequences(rig, heartbeats):
     assert backend.most_active == 2
 
 
+def test_items_that_keep_failing_keep_out_no_other_work(rig, monkeypatch):
+    backend = ScriptedBackend(slots=2)
+    status = backend.status
+    monkeypatch.setattr(backend, "status", lambda: replace(status(), failing_sequences=min(backend.active, 10)))
+    rig.submit([*numbered(10, "!block"), "good"])
+    with rig.worker(backend):
+        wait_for(lambda: "good" in backend.prompts)
+
+
 def test_an_idle_worker_ends_when_its_engine_dies(rig):
     with rig.worker(backend := ScriptedBackend()) as outcome:
         backend.kill()

@@ -26,7 +26,7 @@ class Double:
         return {"/v1/models": {"data": [{"id": "theirs", "owned_by": self.owner, "max_model_len": 512}]}}
 
     async def answer(self, request):
-        body = await request.json() if request.can_read_body else {}
+        body = await request.json() if request.body_exists else {}
         if request.headers.get("authorization") != "Bearer secret":
             return web.Response(status=401)
         if (page := self.pages().get(request.path)) is not None:
