@@ -88,7 +88,7 @@ async def test_bad_items_fail_alone_with_or_without_others_to_compare_with(promp
 @in_loop
 async def test_a_stream_that_carries_no_answer_is_given_up(prompt, tier):
     async with attached(Faulty(), hang_s=0.1) as backend:
-        with pytest.raises(RequestError, match="silent for|went down"):
+        with pytest.raises(RequestError, match=r"silent for|went down"):
             await ask(backend, saying(prompt), tier)
 
 
