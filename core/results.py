@@ -119,12 +119,12 @@ class Generation:
             assert finish_reason is not None, "a whole stream finishes every choice"
             logprobs = tuple(entry for part in parts for entry in part.logprobs)
             text, reasoning = "".join(part.text for part in parts), "".join(part.reasoning for part in parts)
-            calls = _merge_calls(fragment for part in parts for fragment in part.calls)
+            calls = merge_calls(fragment for part in parts for fragment in part.calls)
             choices.append(Choice(text, finish_reason, logprobs, reasoning, calls, parts[-1].structured))
         return cls(tuple(choices), usage)
 
 
-def _merge_calls(fragments: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
+def merge_calls(fragments: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
     by_index: dict[int, list[ToolCall]] = defaultdict(list)
     for fragment in fragments:
         by_index[fragment.index].append(fragment)

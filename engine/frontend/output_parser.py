@@ -1,4 +1,8 @@
-"""Parses a model's streamed output into reasoning, text and tool calls. How the stream is chunked changes nothing."""
+"""Parses a model's streamed output into reasoning, text and tool calls. How the stream is chunked changes nothing.
+
+It runs on the loop that carries live streams, and a request can make a model write anything, so its time is linear in
+the output: text that is held back is kept out of the buffer, and is not searched again.
+"""
 
 import json
 import re
@@ -8,7 +12,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from slackwater.core.requests import Tools
-from slackwater.core.results import Delta, ToolCall
+from slackwater.core.results import Delta, ToolCall, merge_calls
 from slackwater.engine.frontend.tool_formats import ARGUMENTS, CALL_ID, END_CALL, END_THINK, THINK, Thinking, ToolFormat
 
 T = TypeVar("T")
@@ -16,6 +20,8 @@ Parsing = Generator[None, None, T]
 """A part of the parser, as a generator that yields whenever it needs more text."""
 
 _SPACE = " \t\r\n"
+_WINDOW = 256
+"""The most characters that enter the buffer at once, because taking text from its start copies the rest."""
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
 
 
@@ -33,13 +39,15 @@ class OutputParser:
 
     def parse(self, delta: Delta) -> Delta:
         """If the request allows one tool call, the delta that completes it gets a finish reason."""
-        self._buffer += delta.text
-        self._ended = delta.finish_reason is not None
-        done = next(self._parsing, True)
+        for start in range(0, len(delta.text) or 1, _WINDOW):
+            self._buffer += delta.text[start : start + _WINDOW]
+            self._ended = delta.finish_reason is not None and start + _WINDOW >= len(delta.text)
+            if done := next(self._parsing, True):
+                break
         reason = delta.finish_reason or ("stop" if done else None)
         if reason == "stop" and self._calls:
             reason = "tool_calls" if self._whole else "length"
-        text, reasoning, calls = "".join(self._text), "".join(self._reasoning), tuple(self._call_deltas)
+        text, reasoning, calls = "".join(self._text), "".join(self._reasoning), merge_calls(self._call_deltas)
         for parts in (self._text, self._reasoning, self._call_deltas):
             parts.clear()
         return replace(delta, text=text, reasoning=reasoning, calls=calls, finish_reason=reason)
@@ -53,7 +61,7 @@ class OutputParser:
             yield from self._take(self._form.opener)
             yield from self._objects("")
         if not self._tools or (self._structured and not self._calls and not (yield from self._sees(self._form.opener))):
-            yield from self._until(None, self._text.append)
+            yield from self._rest()
             return
         while self._wants_more() and (yield from self._until(self._form.opener, self._text.append)):
             if self._form is ToolFormat.MISTRAL_NAMED:
@@ -79,30 +87,34 @@ class OutputParser:
 
     def _object(self) -> Parsing[str | None]:
         """Parse one JSON object, returning its text if it is no tool call. Arguments after the name stream."""
-        scanner, seen = _Scanner(), ""
+        scanner, chars = _Scanner(), list[str]()
         while self._buffer or (yield from self._more()):
             if not self._buffer:
                 continue
-            if self._buffer[0] == "{" and (head := _HEAD.fullmatch(seen)) and self._is_tool(head[1]):
+            # Only the first inner object can be the arguments that follow the name.
+            first_inner = self._buffer[0] == "{" and scanner.objects == 1 and not scanner.in_string
+            if first_inner and (head := _HEAD.fullmatch("".join(chars))) and self._is_tool(head[1]):
                 self._begin(head[1])
                 yield from self._arguments()
                 # Small models leave the last brace out, so read on only if the object does go on.
                 if (yield from self._sees(",")) or (yield from self._sees("}")):
                     yield from self._scan(scanner, lambda _: None)
                 return None
-            char, self._buffer = self._buffer[0], self._buffer[1:]
-            seen += char
-            if scanner.closes(char):
+            chars.append(self._cut(1))
+            if scanner.closes(chars[-1]):
                 break
+        seen = "".join(chars)
         try:
             call = json.loads(seen)
             name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
+            arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, allow_nan=False)
+            f"{name}{arguments}".encode()  # JSON can spell half of a surrogate pair, which no response can carry.
         except (ValueError, KeyError, RecursionError):
             return seen
         if not isinstance(name, str) or not self._is_tool(name):
             return seen
         self._begin(name)
-        self._add_arguments(arguments if isinstance(arguments, str) else json.dumps(arguments))
+        self._add_arguments(arguments)
         return None
 
     def _is_tool(self, name: str) -> bool:
@@ -128,9 +140,7 @@ class OutputParser:
         self._whole = yield from self._scan(_Scanner(), self._add_arguments)
 
     def _add_arguments(self, text: str) -> None:
-        if self._call_deltas:
-            self._call_deltas[-1] = replace(self._call_deltas[-1], arguments=self._call_deltas[-1].arguments + text)
-        elif text:
+        if text:
             self._call_deltas.append(ToolCall(self._calls - 1, arguments=text))
 
     def _scan(self, scanner: "_Scanner", emit: Callable[[str], None]) -> Parsing[bool]:
@@ -141,19 +151,29 @@ class OutputParser:
             if end or not (yield from self._more()):
                 return bool(end)
 
-    def _until(self, marker: str | None, emit: Callable[[str], None]) -> Parsing[bool]:
+    def _until(self, marker: str, emit: Callable[[str], None]) -> Parsing[bool]:
         """Emit text up to the marker, less the white space before it. Returns False if the output ends first."""
+        space: list[str] = []
         while True:
-            if marker and marker in self._buffer:
-                emit(self._cut(self._buffer.index(marker)).rstrip(_SPACE))
+            found = marker in self._buffer
+            if self._ended and not found:
+                emit("".join(space) + self._cut(len(self._buffer)))
+                return False
+            text = self._cut(self._buffer.index(marker) if found else start_of_partial(self._buffer, marker))
+            if certain := text.rstrip(_SPACE):
+                emit("".join(space) + certain)
+                space.clear()
+            space.append(text[len(certain) :])
+            if found:
                 self._cut(len(marker))
                 return True
-            certain = len(self._buffer)
-            if marker and not self._ended:
-                certain = len(self._buffer[: start_of_partial(self._buffer, marker)].rstrip(_SPACE))
-            emit(self._cut(certain))
+            yield
+
+    def _rest(self) -> Parsing[None]:
+        while True:
+            self._text.append(self._cut(len(self._buffer)))
             if not (yield from self._more()):
-                return False
+                return
 
     def _take(self, marker: str) -> Parsing[bool]:
         if found := (yield from self._sees(marker)):
@@ -162,15 +182,19 @@ class OutputParser:
 
     def _sees(self, marker: str) -> Parsing[bool]:
         """Whether the marker comes next, after any white space."""
-        while len(ahead := self._buffer.lstrip(_SPACE)) < len(marker) and marker.startswith(ahead):
-            if not (yield from self._more()):
-                return False
-        return ahead.startswith(marker)
+        space = yield from self._skip(_SPACE)
+        while len(self._buffer) < len(marker) and marker.startswith(self._buffer) and (yield from self._more()):
+            pass
+        found = self._buffer.startswith(marker)
+        self._buffer = space + self._buffer
+        return found
 
     def _skip(self, chars: str) -> Parsing[str]:
-        while not self._buffer.lstrip(chars) and (yield from self._more()):
-            pass
-        return self._cut(len(self._buffer) - len(self._buffer.lstrip(chars)))
+        skipped = []
+        while True:
+            skipped.append(self._cut(len(self._buffer) - len(self._buffer.lstrip(chars))))
+            if self._buffer or not (yield from self._more()):
+                return "".join(skipped)
 
     def _cut(self, count: int) -> str:
         taken, self._buffer = self._buffer[:count], self._buffer[count:]
@@ -187,13 +211,16 @@ class _Scanner:
     """Finds the end of one JSON object."""
 
     def __init__(self) -> None:
-        self._depth, self._in_string, self._escaped = 0, False, False
+        self._depth, self.in_string, self._escaped = 0, False, False
+        self.objects = 0
+        """How many have been opened, the outermost included."""
 
     def closes(self, char: str) -> bool:
-        if self._in_string:
-            self._in_string, self._escaped = self._escaped or char != '"', not self._escaped and char == "\\"
+        if self.in_string:
+            self.in_string, self._escaped = self._escaped or char != '"', not self._escaped and char == "\\"
             return False
-        self._in_string = char == '"'
+        self.in_string = char == '"'
+        self.objects += char == "{"
         self._depth += (char == "{") - (char == "}")
         return char == "}" and self._depth <= 0
 

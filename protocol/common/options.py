@@ -1,6 +1,8 @@
 """The request fields that say how to serve a request of any task: its tier, streaming and session affinity."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
 
 from slackwater.core.requests import Tier
 from slackwater.protocol.common.body import Body, optional
@@ -20,7 +22,9 @@ class RequestOptions(NamedTuple):
 class CallOptions(Body):
     rejectIfBusy: bool | None = optional("true or false; true answers 429 instead of waiting for a slot")
     queueRequest: bool | None = optional("true or false; on `ai/run`, the same as the query parameter")
-    headers: dict[str, str] | None = optional('an object of strings such as {"x-session-affinity": "session-1"}')
+    headers: Annotated[dict[str, str], Field(fail_fast=True)] | None = optional(
+        'an object of strings such as {"x-session-affinity": "session-1"}'
+    )
 
     @property
     def affinity(self) -> str | None:

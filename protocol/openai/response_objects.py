@@ -69,7 +69,7 @@ def response_object(meta: ResponseMeta, echo: dict[str, Any], outcome: Generatio
     if isinstance(outcome, str):
         response.status = outcome
     elif isinstance(outcome, Generation):
-        (choice,) = outcome.choices
+        choice = outcome.choices[0]
         truncated = choice.finish_reason == "length"
         response.status, response.usage = "incomplete" if truncated else "completed", InputOutputUsage.of(outcome.usage)
         response.incomplete_details = {"reason": "max_output_tokens"} if truncated else None

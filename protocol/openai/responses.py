@@ -30,7 +30,8 @@ _WINDOWS_S = {"soonest": None, "2h": 2 * 3600, "8h": 8 * 3600}
 _FAIL_FAST = Field(fail_fast=True)
 
 Metadata = Annotated[
-    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
+    Field(max_length=16, fail_fast=True),
 ]
 METADATA = "an object of at most 16 strings, with keys of at most 64 characters and values of at most 512"
 
