@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-_LONG_RUN = 25
+_LONG_RUN = 35
 
 
 @pytest.fixture(params=[pytest.param(1, id="short"), pytest.param(_LONG_RUN, id="long", marks=pytest.mark.slow)])

@@ -201,7 +201,7 @@ def test_batch_files(fuzz):
     assert fuzz(check, 150) == {"invalid", True, False}
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("ignore")
 def test_image_headers(fuzz):
     def check(rng):
         data = mutated_bytes(rng, rng.choice(IMAGES))
