@@ -18,6 +18,7 @@ from slackwater.core.requests import Tier
 from slackwater.store import Store
 from slackwater.store.accounts.keys import new_webhook_secret
 from slackwater.store.tables import IS_LIVE, workers
+from tests.fleet.forked import ForkedFleet
 from tests.fleet.processes import ADMIN_KEY, AI, Fleet, Member
 from tests.support.services import Post, Postgres, Receiver, Redis, Reply, wait_for
 
@@ -46,7 +47,7 @@ class Trial:
         worker_module: str = "tests.support.scripted",
         *,
         copies: int = 2,
-        make_fleet: Callable[..., Fleet] = Fleet,
+        make_fleet: Callable[..., Fleet] = ForkedFleet,
     ) -> None:
         """There are two workers, and `copies` of the gateway and of the tasks process."""
         self.random = random.Random(seed)

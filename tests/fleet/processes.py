@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,11 @@ AI = "/client/v4/accounts/any/ai"
 _ROOT = Path(__file__).parents[2]
 
 
+def _execute(member: "Member") -> subprocess.Popen:
+    with member.log.open("a") as output:
+        return subprocess.Popen(member.command, cwd=member.cwd, env=member.variables, stdout=output, stderr=output)
+
+
 @dataclass
 class Member:
     """One job. It keeps its name, its port and its log across restarts."""
@@ -26,13 +32,12 @@ class Member:
     url: str = ""
     process: subprocess.Popen | None = None
     cwd: Path = _ROOT
+    spawn: Callable[["Member"], subprocess.Popen] = _execute
 
     def launch(self) -> None:
         with self.log.open("a") as output:
             self._heard = output.tell()
-            self.process = subprocess.Popen(
-                self.command, cwd=self.cwd, env=self.variables, stdout=output, stderr=output
-            )
+        self.process = self.spawn(self)
 
     def wait(self, timeout_s: float = 120) -> "Member":
         wait_for(lambda: not self.running or self.ready, timeout_s)

@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.fleet.processes import ADMIN_KEY, AI, Fleet
+from tests.fleet.forked import ForkedFleet
+from tests.fleet.processes import ADMIN_KEY, AI
 from tests.support.services import wait_for
 
 
 @pytest.fixture
 def fleet(tmp_path, postgres):
-    with postgres.database() as url, Fleet(tmp_path, database_url=url) as fleet:
+    with postgres.database() as url, ForkedFleet(tmp_path, database_url=url) as fleet:
         yield fleet
 
 
