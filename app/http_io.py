@@ -11,6 +11,7 @@ from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import msgspec
+from starlette.background import BackgroundTask
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -192,10 +193,15 @@ async def chunked_response(
                 yield chunk[at : at + CHUNK_BYTES]
             chunk = await next_chunk(math.inf)
 
+    async def drop_pieces() -> None:
+        """A client that leaves cancels the response, and that keeps its frames, with a page in them, until a GC."""
+        nonlocal pieces
+        pieces = iter(())
+
     first = await next_chunk(MAX_WAITING)
     if ended and len(first) <= SMALL_BYTES:
         return Response(first, 200, headers, media_type)
-    return StreamingResponse(chunks(first), 200, headers, media_type)
+    return StreamingResponse(chunks(first), 200, headers, media_type, BackgroundTask(drop_pieces))
 
 
 class DeltaResponse(Response):
