@@ -68,7 +68,7 @@ def choose_due(connection: sa.Connection, in_flight: int, per_receiver: int) -> 
     return chosen
 
 
-def _due(connection: sa.Connection, account: str, per_receiver: int) -> Iterator[sa.Row[Any]]:
+def _due(connection: sa.Connection, account: str, per_receiver: int) -> Iterator[Any]:
     """An account's oldest due deliveries, and then each receiver's, which a backlog for another may have hidden."""
     rows = connection.execute(_BY_ACCOUNT.where(account <= DELIVERY_ACCOUNT).limit(_OLDEST)).all()
     yield from (oldest := [row for row in rows if row.account == account and row.due])
