@@ -200,6 +200,8 @@ class Client:
                         yield msgspec.json.decode(line[6:])
         except httpx.HTTPError as error:
             raise unreachable(self._http, error) from None
+        except msgspec.DecodeError:
+            raise ApiError("The answer had an event that is not JSON.", response.status_code) from None
         raise ApiError("The answer was not a whole stream of text.", response.status_code)
 
 

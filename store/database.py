@@ -53,24 +53,6 @@ def _postgresql_now(*_: Any, **__: Any) -> str:
     return "date_part('epoch', statement_timestamp())"
 
 
-class InIntegers(sa.FunctionElement[bool]):
-    """`column IN numbers`, with the numbers joined by commas in one parameter: hundreds of parameters are slow."""
-
-    inherit_cache = True
-
-
-@compiles(InIntegers, "sqlite")
-def _sqlite_in_integers(element: InIntegers, compiler: Any, **options: Any) -> str:
-    column, numbers = (compiler.process(clause, **options) for clause in element.clauses)
-    return f"{column} IN (SELECT value FROM json_each('[' || {numbers} || ']'))"
-
-
-@compiles(InIntegers, "postgresql")
-def _postgresql_in_integers(element: InIntegers, compiler: Any, **options: Any) -> str:
-    column, numbers = (compiler.process(clause, **options) for clause in element.clauses)
-    return f"{column} = ANY(CAST(string_to_array({numbers}, ',') AS integer[]))"
-
-
 def upsert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
     """An INSERT that takes ON CONFLICT."""
     return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)

@@ -32,7 +32,7 @@ def estimate_seconds_left(store: Store, wanted: Sequence[Batch]) -> dict[str, fl
 def items_until_done(batch: Batch, open_batches: Sequence[Batch]) -> int:
     """How many items will run before `batch` ends.
 
-    Workers claim round-robin between accounts, and between each account's batches.
+    If all items take the same work, accounts get equal numbers of them, and so do each account's batches.
     """
     of_account: Counter[str] = Counter()
     for other in open_batches:

@@ -14,9 +14,10 @@ from slackwater.store.codec import decode_outcome, decode_text
 from slackwater.store.database import Database, Now
 from slackwater.store.queue.endings import announce_end
 from slackwater.store.queue.fairness import URGENT
+from slackwater.store.queue.leases import end_leases
 from slackwater.store.queue.retention import abandon
 from slackwater.store.tables import IS_LEASED, IS_OPEN, PENDING, batches, items, payloads, ranges, results
-from slackwater.store.types import Batch, BatchStatus, EndReason, Result, ResultPage
+from slackwater.store.types import Batch, BatchStatus, EndReason, Lease, Result, ResultPage
 
 # The one result of each item that a cancel or the deadline left unfinished. It is implied by the batch's row, not
 # written once per item, so a cancel is one short transaction however large the batch.
@@ -232,7 +233,9 @@ def end_early(
         return batch
     connection.execute(ranges.delete().where(ranges.c.batch == batch.id))
     # `+ 0` keeps the query planner off the primary key, by which it would read every item of the batch.
-    connection.execute(items.update().where(IS_LEASED, items.c.batch + 0 == batch.id).values(worker=None))
+    leased = sa.select(items.c.batch, items.c.position, items.c.token).where(IS_LEASED, items.c.batch + 0 == batch.id)
+    if leases := [Lease(*row) for row in connection.execute(leased)]:
+        end_leases(connection, leases)
     batch = connection.execute(
         batches.update()
         .where(batches.c.id == batch.id)

@@ -144,6 +144,19 @@ def test_one_item_is_next_however_many_choices_the_backlog_has(store):
     assert simulation.run(1)["b"] > 0
 
 
+def test_cancelling_leased_items_does_not_make_them_free(store):
+    simulation, work = Simulation(store, slots=8), Counter()
+    simulation.submit("b", Shape(), 200)
+    batch = simulation.submit("a", Shape(), 16)
+    for _ in range(12):
+        claimed = store.queue.claim(simulation.worker, 8)
+        work.update(simulation.shapes[item.account][0] for item in claimed)
+        batch, before = simulation.submit("a", Shape(), 16), batch
+        store.batches.cancel(before.account, before.id)
+        store.queue.complete({item.lease: Generation((Choice("", "stop"),), Usage(8, 0, 8)) for item in claimed})
+    assert of_fair_share(work, "b") >= 0.8
+
+
 @on_sqlite
 @pytest.mark.parametrize("b_before", ["nothing", "finished", "cancelled"])
 def test_an_account_has_no_credit_for_the_time_it_was_idle(store, b_before):
