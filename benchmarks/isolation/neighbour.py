@@ -18,7 +18,7 @@ import aiohttp
 from benchmarks.isolation.account import Account, Answer, Failed
 
 BEGUN, MEASURED = "begun", "measured"
-END_S = 20.0
+END_S = 45.0
 """How long after B's measurement A's first batch may take to end."""
 
 

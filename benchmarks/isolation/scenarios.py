@@ -190,7 +190,7 @@ SCENARIOS = [
     Scenario("slow-pattern", "native", slow_pattern),
     Scenario("wide-schema", "native", wide_schema),
     Scenario("many-choices", "native", many_choices),
-    Scenario("flex-calls", "native", partial(held_calls, service_tier="flex"), share=None),
+    Scenario("flex-calls", "native", partial(held_calls, service_tier="flex")),
     Scenario("unread-streams", "native", partial(held_calls, stream=True), share=None),
     Scenario("out-of-memory", "native", out_of_memory),
     Scenario("live-kills-engine", "native", deadly_live_request, share=1.0, restarts=True),
