@@ -57,6 +57,7 @@ class Allocation:
     items: list[ReadyItem] = field(default_factory=list)
     account_turns: dict[str, int] = field(default_factory=dict)
     lifts: dict[str, float] = field(default_factory=dict)
+    """What is added to the counter of each account that was idle."""
     virtual_time: float | None = None
     """None when the claim left nothing waiting."""
 
@@ -77,8 +78,9 @@ def allocate(connection: sa.Connection, model: str, limit: int, turn: int, virtu
     else:
         # What an account used while no other was waiting is not held against it. 1 is above a new account's counter.
         level = max([1.0, *counters.settled.values()])
-    allocation.lifts = {account: level for account in waiting.keys() - active if settled[account] < level}
-    settled |= allocation.lifts
+    behind = [account for account in waiting.keys() - active if settled[account] < level]
+    allocation.lifts = {account: level - settled[account] for account in behind}
+    settled |= dict.fromkeys(behind, level)
 
     order = [(settled[account] + leased.get(account, 0.0), served, account) for account, served in waiting.items()]
     heapq.heapify(order)

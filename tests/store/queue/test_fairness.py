@@ -144,6 +144,17 @@ def test_one_item_is_next_however_many_choices_the_backlog_has(store):
     assert simulation.run(1)["b"] > 0
 
 
+@on_sqlite
+def test_an_account_that_comes_back_is_not_charged_again_for_its_earlier_work(store):
+    simulation = Simulation(store, slots=8)
+    simulation.submit("b", Shape(), 80)
+    simulation.run(10)
+    simulation.submit("a", Shape(), 200)
+    simulation.run(4)
+    simulation.submit("b", Shape(), 100)
+    assert of_fair_share(simulation.run(6) + Counter(a=1, b=1), "b") >= 0.8
+
+
 def test_cancelling_leased_items_does_not_make_them_free(store):
     simulation, work = Simulation(store, slots=8), Counter()
     simulation.submit("b", Shape(), 200)
