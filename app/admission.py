@@ -27,7 +27,7 @@ class Admission:
     threads: CapacityLimiter
     _turns: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
-    def admit(self, name: str, model: Model, request: Request, at: FieldPath = ()) -> Request:
+    def admit(self, account: str, name: str, model: Model, request: Request, at: FieldPath = ()) -> Request:
         """Check the request, and return it with its alias's defaults applied.
 
         `name` is the model's name or an alias. Checking a JSON schema blocks the thread.
@@ -42,7 +42,7 @@ class Admission:
                 raise field_error(
                     (*at, "tools"), f"would be dropped by the server of `{printable(name)}`; use another model"
                 )
-            _check_schemas(request, at)
+            _check_schemas(account, request, at)
             return request
         raise field_error(at, f"does not suit `{printable(name)}`, which {_TASK_HINTS[task]}")
 
@@ -50,8 +50,8 @@ class Admission:
         """An account has one request's schemas checked at a time, so that it cannot take every thread or core."""
         if isinstance(request, GenerateRequest) and (request.schema is not None or request.tools):
             async with self._turns.setdefault(account, asyncio.Lock()):
-                return await to_thread.run_sync(self.admit, name, model, request, limiter=self.threads)
-        return self.admit(name, model, request)
+                return await to_thread.run_sync(self.admit, account, name, model, request, limiter=self.threads)
+        return self.admit(account, name, model, request)
 
     def _check_images(self, name: str, model: Model, request: GenerateRequest, at: FieldPath) -> None:
         for image in request.images:
@@ -69,14 +69,14 @@ class Admission:
             self.image_guard.check(image.url, trusted=False, param="image_url")
 
 
-def _check_schemas(request: GenerateRequest, at: FieldPath) -> None:
+def _check_schemas(account: str, request: GenerateRequest, at: FieldPath) -> None:
     enforced: list[tuple[FieldPath, object]] = (
         [] if request.schema is None else [(("response_format",), request.schema)]
     )
     if (tools := request.tools) and (tools.required or enforced):
         enforced += [(("tools", tools.offered.index(tool)), tool.parameters) for tool in tools.allowed]
     for where, schema in enforced:
-        if problem := schema_problem(schema):
+        if problem := schema_problem(schema, account):
             raise field_error(
                 (*at, *where), f"has a schema that cannot be enforced ({printable(problem, 300)}); change that"
             )

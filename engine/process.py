@@ -77,8 +77,10 @@ def _start_decoder(config: EngineConfig, link: SocketLink) -> EngineCore:
         ) from None
     trained, kv_tokens = checkpoint.config.context_length, runner.blocks * BLOCK_TOKENS
     context_length = min(trained, config.context_length or trained, kv_tokens)
+    scheduler = Scheduler(BlockManager(runner.blocks), cost_model, config.slots, grammars.has_mask)
+    grammars.sync_accounts = lambda: {sequence.account for sequence in scheduler.sync}
     return EngineCore(
-        Scheduler(BlockManager(runner.blocks), cost_model, config.slots, grammars.has_mask),
+        scheduler,
         runner.local_executor(),
         link,
         _announce(link, config.shared_state_dir, runner.device, context_length, kv_tokens),

@@ -111,9 +111,8 @@ class BatchValidator:
         def items() -> Iterator[NewItem]:
             for line in chain([first], lines):
                 try:
-                    yield NewItem(
-                        self._admission.admit(line.model, model, request_of(endpoint, line.body)), line.custom_id
-                    )
+                    request = request_of(endpoint, line.body)
+                    yield NewItem(self._admission.admit(batch.account, line.model, model, request), line.custom_id)
                 except RequestError as error:
                     yield NewItem(error.failure, line.custom_id)
 

@@ -114,9 +114,8 @@ async def _encode(
 ) -> Response:
     caller = Caller.of(request)
     options, model = request_options(request, body.request_options), await caller.model(body.model)
-    answer = caller.gateway.sync.generate(
-        caller.key, model.name, [caller.gateway.admission.admit(body.model, model, encode_request)], options
-    )
+    admitted = caller.gateway.admission.admit(caller.key.account, body.model, model, encode_request)
+    answer = caller.gateway.sync.generate(caller.key, model.name, [admitted], options)
     return DeltaResponse.whole(answer, lambda output: render(body.model, output))
 
 

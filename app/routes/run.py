@@ -133,7 +133,9 @@ async def _submit(request: Request, name: str, submit: ParsedSubmit, body: Reque
 
         def items() -> Iterator[NewItem]:
             for index, (item, reference) in enumerate(submit.items):
-                yield NewItem(gateway.admission.admit(name, model, item, ("requests", index)), reference)
+                yield NewItem(
+                    gateway.admission.admit(caller.key.account, name, model, item, ("requests", index)), reference
+                )
                 pause()
 
         idempotency = idempotency_of(request, parts())

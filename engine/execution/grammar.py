@@ -6,6 +6,7 @@ one account that have the same grammar share a sandbox, and so compile it once.
 
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,8 +19,10 @@ COMPILE_CPU_S, MASK_CPU_S, GRAMMAR_MB = 5, 1, 256
 ACCOUNT_MB = 1024
 """For all of an account's grammars in this engine. Past half of it, its next grammar waits for another to end."""
 _IDLE_GRAMMARS, _IDLE_BYTES = 16, 32 << 20  # how many stay compiled with no request, and how large each may be
-_REVIEW_S = 0.25  # how often the sandboxes' use of memory and CPU is read
-_BUSY_SHARE = 0.3  # of a core. An account whose sandboxes take more keeps only one of them at the usual priority.
+_REVIEW_S = 0.1  # how often the sandboxes' use of memory and CPU is read
+_BUSY_SHARE = 0.15
+"""Of a core. An account whose sandboxes take more keeps only one of them at the usual priority, and none once another
+account has a sync request."""
 
 _NOT_STARTED = Failure(Kind.INTERNAL, "The process that enforces schemas did not start; the worker's log says why.")
 
@@ -77,6 +80,8 @@ class GrammarPool:
         self._grammars: dict[_Key, _Grammar] = {}  # Those without requests are in the order of their last use.
         self._matchers: dict[int, GrammarMatcher] = {}
         self._reviewed_at = 0.0
+        self.sync_accounts: Callable[[], Set[bytes]] = set
+        """The accounts that have sync requests in the engine."""
 
     def matcher(self, request: GenerationRequest) -> GrammarMatcher:
         assert request.grammar is not None, "only a request with a grammar has a matcher"
@@ -166,9 +171,10 @@ class GrammarPool:
             if grammar.sandbox and grammar.matchers:
                 before, grammar.usage = grammar.usage, grammar.sandbox.usage()
                 by_account[grammar.key.account].append((grammar.usage.cpu_s - before.cpu_s, grammar, grammar.sandbox))
-        for own in by_account.values():
+        for account, own in by_account.items():
             if sum(cpu_s for cpu_s, *_ in own) > _BUSY_SHARE * elapsed_s:
-                for sandbox in [sandbox for cpu_s, _, sandbox in own if cpu_s > 0][1:]:
+                kept = 0 if self.sync_accounts() - {account} else 1
+                for sandbox in [sandbox for cpu_s, _, sandbox in own if cpu_s > 0][kept:]:
                     sandbox.lower_priority()
             if sum(grammar.usage.memory_bytes for _, grammar, _ in own) > ACCOUNT_MB << 20:
                 largest = max((grammar for _, grammar, _ in own), key=lambda grammar: grammar.usage.memory_bytes)

@@ -3,6 +3,7 @@
 import atexit
 import hashlib
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -19,15 +20,19 @@ CHECK_CPU_S, CHECK_MB = 2, 128
 _MOST_REFERENCE_DEPTH = 1200
 """llguidance follows references by recursion, and a long enough chain of them overflows the stack."""
 _REMEMBERED = 1024
+_QUICK_S, _REST_FACTOR = 0.1, 4  # After a check, its account waits this many times as long as it took past `_QUICK_S`.
 _REUSED_BELOW_BYTES = 16 << 20  # A sandbox that has grown past this is ended, which gives its memory back.
 
 
-def schema_problem(schema: Any) -> str:
-    """Why the schema cannot be enforced, or an empty string if it can. It blocks the thread."""
+def schema_problem(schema: Any, account: str | None = None) -> str:
+    """Why the schema cannot be enforced, or an empty string if it can. It blocks the thread.
+
+    An account whose last check was slow waits before its next one, which leaves the cores to the model.
+    """
     deepest = {target: depth for depth, target in sorted(_references(schema))}
     if sum(deepest.values()) > _MOST_REFERENCE_DEPTH:  # No chain passes through one target twice.
         return f"its {len(deepest):,} different `$ref`s could nest past the limit of {_MOST_REFERENCE_DEPTH:,} levels"
-    return _checker().problem(f"start: {json_rule(schema)}")
+    return _checker().problem(f"start: {json_rule(schema)}", account)
 
 
 def _references(schema: Any, depth: int = 0) -> Iterator[tuple[int, str]]:
@@ -49,13 +54,18 @@ class _Checker:
         self._server = ForkServer(CHECK_MB << 20, _Validator)
         self._idle: LifoQueue[Sandbox] = LifoQueue(2)
         self._problems: dict[bytes, str] = {}
+        self._resume_at: dict[str | None, float] = {}
         self._lock = threading.Lock()
         atexit.register(self._server.close)
 
-    def problem(self, grammar: str) -> str:
+    def problem(self, grammar: str, account: str | None) -> str:
         digest = hashlib.sha256(grammar.encode()).digest()
         if (problem := self._problems.get(digest)) is None:
+            time.sleep(max(self._resume_at.get(account, 0) - time.monotonic(), 0))
+            began = time.monotonic()
             problem = self._check(grammar)
+            if account is not None and (slow_s := min(time.monotonic() - began, CHECK_CPU_S) - _QUICK_S) > 0:
+                self._resume_at[account] = time.monotonic() + _REST_FACTOR * slow_s
         with self._lock:
             self._problems.pop(digest, None)
             self._problems[digest] = problem

@@ -1,6 +1,7 @@
 """Grammars in real sandboxes, through the loop and a real runner: what one does costs only its own request."""
 
 import json
+import os
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -141,6 +142,18 @@ def test_an_account_is_held_to_its_memory_over_all_its_grammars(rig, monkeypatch
     rig.post(Controls())
     run_until(rig, 0, 1, 2)
     assert list(rig.ended) == [1] and "limit of 70 MB" in rig.ended[1].message
+
+
+def test_a_busy_sandbox_gets_the_lowest_priority_once_another_account_is_live(rig, pool, monkeypatch):
+    monkeypatch.setattr(grammar, "COMPILE_CPU_S", 60)
+    monkeypatch.setattr(grammar, "_BUSY_SHARE", 0)
+    pool.sync_accounts = lambda: {b"a"}
+    rig.post(constrained(0, "spin 0 -1", Tier.SYNC))
+    wait_for(lambda: rig.step() or any(each.usage.cpu_s for each in pool._grammars.values()))
+    (sandbox,) = sandboxes(pool)
+    assert sandbox.nice() < 19 or os.nice(0) >= 14
+    pool.sync_accounts = lambda: {b"a", b"b"}
+    wait_for(lambda: rig.step() or sandbox.nice() == 19)
 
 
 def test_the_engine_shows_that_it_is_alive_while_it_waits_for_a_grammar(rig, tmp_path):

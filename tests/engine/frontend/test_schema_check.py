@@ -2,6 +2,7 @@ import resource
 
 import pytest
 
+from slackwater.engine.frontend import schema_check
 from slackwater.engine.frontend.schema_check import schema_problem
 from tests.support.schemas import doubling, wide
 
@@ -12,6 +13,15 @@ def test_a_schema_that_takes_gigabytes_is_refused_by_its_limit_and_costs_the_cal
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before_kb < 20_000
     assert schema_problem(doubling(3)) == ""
     assert "uniqueItems" in schema_problem({"type": "array", "uniqueItems": True})
+
+
+def test_after_a_slow_check_only_its_own_account_waits(monkeypatch):
+    waits = []
+    monkeypatch.setattr(schema_check, "_QUICK_S", -60)
+    monkeypatch.setattr(schema_check.time, "sleep", waits.append)
+    for number, account in enumerate(["slow", "other", "slow"]):
+        assert schema_problem({"const": f"rest {number}"}, account) == ""
+    assert waits[:2] == [0, 0] and waits[2] > 60
 
 
 @pytest.mark.parametrize("required", [True, False])
