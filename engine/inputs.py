@@ -65,6 +65,7 @@ class PoolingRequest:
     tier: Tier
     texts: list[TokenizedText]
     pooling: Pooling
+    account: bytes = b""
 
 
 class Abort(NamedTuple):

@@ -61,7 +61,7 @@ class EncoderScheduler:
     def abort_request(self, request_id: int) -> None:
         if request := self._requests.pop(request_id, None):
             del self._outputs[request_id]
-            self._queues[request.tier].remove_request(request_id)
+            self._queues[request.tier].remove_request(request)
             if self._suspended and not any(ref.request_id in self._requests for ref in self._suspended.refs):
                 self._suspended = None
 

@@ -1,9 +1,16 @@
-"""How the accounts of one tier share prefill time, slots and KV blocks. With one account, none of this applies."""
+"""How the accounts of one tier share steps, slots and KV blocks. With one account, none of this applies."""
 
-from collections import Counter
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import zip_longest
 
+from slackwater.engine.scheduling.cost_model import BatchShape, CostModel
 from slackwater.engine.scheduling.sequence import Sequence
+
+# Multiples of the time that a step would take with only the sequences of the account that has the fewest.
+_TOO_SLOW, _ACCEPTABLE = 2.0, 1.3
+_LEAST_RATE = 0.5  # of the tokens a second that one step for all decodes would give
 
 
 class FairShare:
@@ -38,6 +45,29 @@ class FairShare:
             return True
         own = sum(other.account == sequence.account for other in running)
         return own * len(self._served) < slots and len(running) < 2 * slots
+
+    def decodes_for_step(self, decodes: list[Sequence], cost_model: CostModel) -> list[Sequence]:
+        """All of them, unless that would make one account's streams much slower for the sake of another's many.
+
+        Those then take turns in shorter steps, but only where short steps lose little, as on a CPU.
+        """
+        if not self.contended or not decodes:
+            return decodes
+        context = sum(each.computed for each in decodes) // len(decodes)
+
+        def step_s(count: int) -> float:
+            return cost_model.predict_s(BatchShape(count, count, count * context, count * context))
+
+        fewest, everyone = min(self._sequences.values()), len(decodes)
+        if step_s(everyone) <= _TOO_SLOW * step_s(fewest):
+            return decodes
+        count = bisect_right(range(1, everyone + 1), _ACCEPTABLE * step_s(fewest), key=step_s)
+        if count < fewest * len(self._sequences) or count / step_s(count) < _LEAST_RATE * everyone / step_s(everyone):
+            return decodes
+        by_account = defaultdict(list)
+        for sequence in sorted(decodes, key=lambda each: each.last_step):
+            by_account[sequence.account].append(sequence)
+        return [each for turn in zip_longest(*by_account.values()) for each in turn if each][:count]
 
 
 def blocks_by_account(sequences: Iterable[Sequence]) -> Counter[bytes]:

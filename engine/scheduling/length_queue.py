@@ -21,22 +21,22 @@ class LengthQueue:
     """One tier's texts. A step takes the text whose turn it is, and those nearest to it in length."""
 
     def __init__(self, round_robin: bool) -> None:
-        """With `round_robin`, a large request holds up no small one. Without, requests finish in their order."""
+        """Accounts take turns. With `round_robin` so do an account's requests, which otherwise finish in order."""
         self._round_robin = round_robin
         self._by_length: list[TextRef] = []
-        self._by_request: dict[int, deque[TextRef]] = {}
+        self._by_account: dict[bytes, dict[int, deque[TextRef]]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._by_length)
 
     def add(self, request: PoolingRequest) -> None:
         texts = [TextRef(len(text.token_ids), request.id, number) for number, text in enumerate(request.texts)]
-        self._by_request[request.id] = deque(sorted(texts))
+        self._by_account.setdefault(request.account, {})[request.id] = deque(sorted(texts))
         for text in texts:
             insort(self._by_length, text)
 
-    def remove_request(self, request_id: int) -> None:
-        self.remove(list(self._by_request.pop(request_id, ())))
+    def remove_request(self, request: PoolingRequest) -> None:
+        self.remove(list(self._forget(request.account, request.id)))
 
     def remove(self, texts: list[TextRef]) -> None:
         for text in texts:
@@ -62,17 +62,26 @@ class LengthQueue:
             _, low, high, tokens = min(options)
 
     def _next_in_turn(self) -> TextRef:
-        """The shortest remaining text of the first request that has any."""
+        """The shortest remaining text of the next account's first request that has any."""
         while True:
-            request_id, own = next(iter(self._by_request.items()))
+            account, requests = next(iter(self._by_account.items()))
+            request_id, own = next(iter(requests.items()))
             while own and self._find(own[0]) is None:
                 own.popleft()
             if own:
                 break
-            del self._by_request[request_id]
+            self._forget(account, request_id)
+        self._by_account[account] = self._by_account.pop(account)
         if self._round_robin:
-            self._by_request[request_id] = self._by_request.pop(request_id)
+            requests[request_id] = requests.pop(request_id)
         return own[0]
+
+    def _forget(self, account: bytes, request_id: int) -> deque[TextRef]:
+        requests = self._by_account.get(account, {})
+        texts = requests.pop(request_id, deque())
+        if not requests:
+            self._by_account.pop(account, None)
+        return texts
 
     def _find(self, text: TextRef) -> int | None:
         at = bisect_left(self._by_length, text)

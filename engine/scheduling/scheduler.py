@@ -148,6 +148,7 @@ class Scheduler:
             sequence.cached_tokens += max(0, min(sequence.computed, sequence.prompt_length) - sequence.max_computed)
             self.block_manager.mark_computed(sequence, count)
             sequence.max_computed = max(sequence.max_computed, sequence.computed)
+            sequence.last_step = output.step_id
             self.computed_tokens[sequence.tier] += count
             self._shares[sequence.tier].charge(sequence, count)
             if sequence.tiles:
@@ -294,6 +295,8 @@ class Scheduler:
         ready = [each for each in sequences if not (self._runs_alone(each) or each in self._deferred)]
         decodes = [sequence for sequence in ready if sequence.pending == 1 and sequence in self.running]
         prefills = [sequence for sequence in ready if sequence.pending > 1 or sequence not in self.running]
+        if sequences is self.sync:
+            decodes = self._shares[Tier.SYNC].decodes_for_step(decodes, self.cost_model)
         for sequence in decodes:
             if sequence in self.running and not self._add(batch, sequence, limit_s) and limit_s < math.inf:
                 break

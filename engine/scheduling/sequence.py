@@ -32,6 +32,8 @@ class Sequence:
         self.cached_tokens = 0
         """How many tokens of the prompt came from the prefix cache."""
         self.block_table: list[int] = []
+        self.last_step = 0
+        """The id of the latest step that it was in."""
 
         self._hashes: list[bytes] = []
         self._sampling, self._seed = (sampling := request.sampling), request.seed

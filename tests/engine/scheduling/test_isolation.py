@@ -8,8 +8,10 @@ import torch
 from slackwater.core.errors import Kind
 from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
+from slackwater.engine.scheduling.block_manager import BlockManager
 from slackwater.engine.scheduling.encoder_scheduler import EncoderScheduler
-from tests.engine.harness import EchoRunner, Rig, expected_answer, request
+from slackwater.engine.scheduling.scheduler import Scheduler
+from tests.engine.harness import EchoRunner, FixedCosts, Rig, expected_answer, request
 from tests.engine.scheduling import test_encoder_scheduler as encoders
 from tests.engine.scheduling.test_scheduler import prompt
 
@@ -105,3 +107,30 @@ def test_an_account_that_holds_everything_keeps_no_other_account_waiting(tier, l
     rig.post(request(0, prompt(0, 60), 3, tier, b"b"))
     rig.step(6)
     assert rig.tokens[0] == expected_answer(prompt(0, 60), 3)
+
+
+@pytest.mark.parametrize("tier", Tier)
+def test_accounts_take_turns_in_an_encoder_however_many_requests_each_has(tier):
+    rig = encoders.encoder_rig()
+    rig.post(*(encoders.request(id, [90] * 3, tier) for id in range(1, 30)))
+    rig.post(replace(encoders.request(0, [40], tier), account=b"b"))
+    rig.step(2)
+    assert 0 in rig.ended
+
+
+@pytest.mark.parametrize(
+    ("step_s", "split"),
+    [([14, 18, 97], True), ([5, 5, 7], False), ([10, 25, 40], False)],
+    ids=["a CPU", "a GPU, where tokens are nearly free", "experts, where small steps are costly"],
+)
+def test_many_live_streams_of_one_account_take_turns_beside_anothers_if_that_costs_them_little(step_s, split):
+    rig = Rig(scheduler=Scheduler(BlockManager(200), FixedCosts([1, 4, 33], step_s, [0] * 3, 0, 0), 32))
+    rig.post(*(request(id, prompt(id, 1), 60, SYNC, b"a") for id in range(1, 33)))
+    rig.step(2)
+    rig.post(request(0, prompt(0, 1), 34, SYNC, b"b"))
+    rig.step(34)
+    assert 0 in rig.finished
+    lengths = {len(rig.tokens[id]) for id in range(1, 33)}
+    assert lengths <= {5, 6} if split else min(lengths) >= 35
+    rig.drain()
+    assert all(rig.tokens[id] == expected_answer(prompt(id, 1), 60) for id in range(1, 33))

@@ -55,7 +55,8 @@ class EncoderBackend(EngineBackend):
             raise RequestError.of(WRONG_TASK)
         size = request.characters + 20 * len(request.texts)
         texts = await self._tokenized(lambda: self._tokenizer.texts(request), tier, account, size)
-        pooled = PoolingRequest(next(self._ids), tier, texts, request.pooling or self._checkpoint.pooling)
+        pooling = request.pooling or self._checkpoint.pooling
+        pooled = PoolingRequest(next(self._ids), tier, texts, pooling, account.encode())
         try:
             outputs: Floats | Failure = await self._engine.start(tier, pooled).get()
         finally:
@@ -65,4 +66,4 @@ class EncoderBackend(EngineBackend):
         usage = Usage(sum(len(text.token_ids) for text in texts))
         self._usage += usage
         scores = outputs[:, 0].tolist() if self._checkpoint.scores else None
-        yield Delta(usage=usage, pooling_output=to_pooling_output(request, usage, outputs, scores, pooled.pooling))
+        yield Delta(usage=usage, pooling_output=to_pooling_output(request, usage, outputs, scores, pooling))
