@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 
+import psutil
 import uvicorn
 
 from slackwater.app.connection import Connection
@@ -22,6 +23,7 @@ _KEEP_ALIVE_S = 75
 _SWITCH_INTERVAL_S = 0.001
 """The event loop may wait this long for the GIL after each system call, while a thread parses or renders."""
 _TRIM_EVERY_S = 2.0
+_COLLECT_PAST_BYTES = 48 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
@@ -47,8 +49,17 @@ def _keep_heap_small() -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
 
     def trim() -> None:
+        process = psutil.Process()
+        lowest = process.memory_info().rss
         while True:
+            cpu_s = time.process_time()
             time.sleep(_TRIM_EVERY_S)
+            idle, resident = time.process_time() - cpu_s < _TRIM_EVERY_S / 10, process.memory_info().rss
+            # A request that ends in an exception leaves its buffers in reference cycles, and an idle process never
+            # collects those.
+            if idle and resident > lowest + _COLLECT_PAST_BYTES:
+                gc.collect()
+            lowest = min(lowest, resident)
             libc.malloc_trim(0)
 
     threading.Thread(target=trim, name="heap-trimmer", daemon=True).start()
