@@ -93,7 +93,6 @@ def test_prometheus_text(fuzz, server):
     assert fuzz(check, 200) == {True, False}
 
 
-@pytest.mark.xfail(raises=OverflowError, strict=True, reason="read_load adds an integer that no float can hold")
 def test_a_gauge_past_the_range_of_a_float_gives_no_load(server):
     server.pieces = [METRICS.format("9" * 400, "1.0", "0").encode()]
     assert server.run(read_load(server.upstream, ServerInfo(ServerKind.VLLM, "m", 512, Capabilities()))) is None

@@ -46,7 +46,7 @@ class ImageFetcher:
         async with self._downloads[tier is Tier.SYNC].hold(account, remote) if remote else nullcontext():
             yield [await self.read(image, tier, account) for image in images]
 
-    async def read(self, image: Image, tier: Tier, account: str = "") -> bytes:
+    async def read(self, image: Image, tier: Tier, account: str) -> bytes:
         """Errors never quote the URL, which may carry a secret."""
         at, threads = ("messages", image.message, "content"), self._threads[tier is Tier.SYNC]
         if is_data_url(image.url):

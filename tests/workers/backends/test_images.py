@@ -32,7 +32,7 @@ def fetch(monkeypatch):
     def fetch(path, host="allowed.test", image_urls="remote"):
         guard = AddressGuard(["allowed.test"], lambda _: ["127.0.0.1"])
         fetcher = images.ImageFetcher(Settings(image_urls=image_urls), guard)
-        return asyncio.run(fetcher.read(Image(f"http://{host}:{port}{path}", 0, 0), Tier.SYNC))
+        return asyncio.run(fetcher.read(Image(f"http://{host}:{port}{path}", 0, 0), Tier.SYNC, "a"))
 
     monkeypatch.setattr(images, "MAX_IMAGE_BYTES", 10)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:

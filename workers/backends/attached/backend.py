@@ -170,7 +170,7 @@ class AttachedBackend:
         """One stream for each choice. Each is its own request, so that it is admitted, preempted and resumed alone."""
         # An image URL is fetched here, behind the address guard, and never by the server.
         images = {
-            image: image.url if is_data_url(image.url) else data_url(await self._images.read(image, tier))
+            image: image.url if is_data_url(image.url) else data_url(await self._images.read(image, tier, account))
             for image in request.images
         }
         body = self._common_fields(tier, account) | body_of(request, self.info, images)

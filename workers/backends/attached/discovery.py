@@ -162,7 +162,7 @@ async def read_load(upstream: Upstream, info: ServerInfo, timeout_s: float = 30.
     # SGLang has a series for each priority beside the total, and may have one for each rank of a tensor-parallel group.
     running, waiting, kv = (
         [
-            s.value
+            float(str(s.value))  # An integer too large for a float becomes infinity this way.
             for s in samples
             if s.name == name and not s.labels.get("priority") and s.labels.get("tp_rank", "0") == "0"
         ]
