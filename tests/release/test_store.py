@@ -47,5 +47,6 @@ def test_unfinished_items_run_once_and_pending_webhooks_are_delivered(database_u
 @pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 def test_interrupted_runs_resume_and_submit_no_row_again(database_url, tmp_path):
     with opened(database_url, tmp_path) as site:
+        site.store.queue.release_dead_leases()  # No tasks process runs here to do it.
         site.finish_batches()
         assert list(differences(recorded(database_url, "jobs"), site.resume_jobs())) == []
