@@ -20,7 +20,9 @@ CHECK_CPU_S, CHECK_MB = 2, 128
 _MOST_REFERENCE_DEPTH = 1200
 """llguidance follows references by recursion, and a long enough chain of them overflows the stack."""
 _REMEMBERED = 1024
-_QUICK_S, _REST_FACTOR = 0.1, 4  # After a check, its account waits this many times as long as it took past `_QUICK_S`.
+_QUICK_S = 0.1
+_REST_FACTOR, _REFUSED_REST_FACTOR = 4, 9
+"""After a slow check, its account waits this many times the part past `_QUICK_S`, or the whole if it was refused."""
 _REUSED_BELOW_BYTES = 16 << 20  # A sandbox that has grown past this is ended, which gives its memory back.
 
 
@@ -64,8 +66,9 @@ class _Checker:
             time.sleep(max(self._resume_at.get(account, 0) - time.monotonic(), 0))
             began = time.monotonic()
             problem = self._check(grammar)
-            if account is not None and (slow_s := min(time.monotonic() - began, CHECK_CPU_S) - _QUICK_S) > 0:
-                self._resume_at[account] = time.monotonic() + _REST_FACTOR * slow_s
+            if account is not None and (took_s := min(time.monotonic() - began, CHECK_CPU_S)) > _QUICK_S:
+                rest_s = _REFUSED_REST_FACTOR * took_s if problem else _REST_FACTOR * (took_s - _QUICK_S)
+                self._resume_at[account] = time.monotonic() + rest_s
         with self._lock:
             self._problems.pop(digest, None)
             self._problems[digest] = problem

@@ -12,6 +12,7 @@ from functools import cache, partial
 import sqlalchemy as sa
 
 from slackwater.core.errors import Failure
+from slackwater.core.models import BLOCK_TOKENS
 from slackwater.core.requests import EncodeRequest, Request
 from slackwater.core.results import Usage
 from slackwater.store.database import Now, upsert
@@ -61,8 +62,10 @@ def estimate_work(request: Request | Failure) -> int:
     return min(max(prompt + round(OUTPUT_WEIGHT * output), 1), _MAX_ESTIMATE)
 
 
-def work_of(usage: Usage) -> float:
-    return usage.prompt_tokens - (1 - CACHED_WEIGHT) * usage.cached_tokens + OUTPUT_WEIGHT * usage.completion_tokens
+def work_of(usage: Usage, sequences: int) -> float:
+    """Usage counts a prompt once, but each further choice computes the part of it that fills no whole KV block."""
+    prompt = usage.prompt_tokens + (sequences - 1) * (usage.prompt_tokens % BLOCK_TOKENS)
+    return prompt - (1 - CACHED_WEIGHT) * usage.cached_tokens + OUTPUT_WEIGHT * usage.completion_tokens
 
 
 class Counters:
@@ -117,7 +120,7 @@ def settle(connection: sa.Connection, ended: Mapping[tuple[str, str], list[Ended
     for (model, account), charge in charges.items():
         for estimate, sequences, seconds, usage in ended[model, account]:
             held_s = sequences * (seconds if seconds < MAX_HELD_S else MAX_HELD_S)
-            if usage and (work := work_of(usage)) > 0:
+            if usage and (work := work_of(usage, sequences)) > 0:
                 charge.recent_work += work
                 charge.recent_estimate += estimate
                 charge.recent_held_s += held_s

@@ -54,7 +54,7 @@ class Simulation:
             for item in self.store.queue.claim(self.worker, room):
                 name, shape = self.shapes[item.account]
                 self.running[item.lease] = name, shape, shape.steps
-                self.work[name] += shape.prompt - shape.cached
+                self.work[name] += shape.prompt - shape.cached + (shape.n - 1) * (shape.prompt % 32)
             with self.store.database.write() as connection:
                 earlier = tables.items.update().values(claimed_at=tables.items.c.claimed_at - STEP_S)
                 connection.execute(earlier.where(tables.IS_LEASED))
