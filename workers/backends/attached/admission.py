@@ -117,6 +117,19 @@ class AdmissionController:
         request.held_back = True
         self._requeue(request)
 
+    def on_busy(self, request: TrackedRequest) -> None:
+        """Like `on_failed`, for a refusal whose cause is still to be found. One that was expected stops no other."""
+        if not self._is_failing(request):
+            self._back_off()
+        self.on_failed(request)
+
+    def on_singled_out(self, request: TrackedRequest) -> None:
+        """The server that refused the request has answered a probe. The request still waits for `retry`."""
+        request.refusals += 1
+        self.refusing = False
+        self._isolation.end(request, self._clock())
+        self.mark_failing(request.account)
+
     def retry(self, request: TrackedRequest) -> None:
         request.held_back = False
         self._isolation.end(request, self._clock())
@@ -211,7 +224,7 @@ class AdmissionController:
         self._direct.note_ours(now, len(running) + self._probes, self._decoding)
 
     def _is_failing(self, request: TrackedRequest) -> bool:
-        return request.alone or request.faults > 0 or request.account in self._failing_accounts
+        return request.alone or request.faults > 0 or request.refusals > 0 or request.account in self._failing_accounts
 
     def _admissible(self, queued: list[TrackedRequest], now: float) -> list[TrackedRequest]:
         """The requests that may run. To isolate one, others are preempted if they lose no tokens, and else finish."""

@@ -29,6 +29,10 @@ _ALONE_AFTER_SHARED = 2
 _DOUBTFUL = 0.25
 """What a failure counts for if a live request may have caused it, or if its status is one that a proxy gives."""
 _BUSY_STATUSES = (429, 503)
+_MAX_REFUSALS, _MAX_REFUSED_WAIT_S = 16, 60.0
+"""The waits between refusals double from 1 s up to that limit, so a request is given up after about ten minutes."""
+_BUSY_FOR_S = 300.0
+"""For this long after the server has taken a request that it had refused, its refusals mean only that it is busy."""
 _MAX_TIMEOUT_FACTOR = 4
 _BUFFERED_S = 0.25
 """Tokens that arrive this soon after a failure may have been sent before it."""
@@ -57,13 +61,14 @@ class Retries:
         self._admission, self._trial, self._hang_s = admission, trial, hang_s
         self._probing = asyncio.Lock()
         self._probe_sent_at, self._probe_passed = -math.inf, True
+        self._busy_until = -math.inf
         self._silence_probe: asyncio.Task[bool] | None = None
 
     async def run(self, tracked: TrackedRequest, call: Callable[[float], Coroutine[Any, Any, T]]) -> T:
         """Await `call(timeout_s)` each time that the request is admitted. Raises `RequestError` if it is given up."""
         admission, changed = self._admission, asyncio.Event()
         tracked.notify = changed.set
-        timeout_s, longest_s, shared_failures = self._hang_s, 0.0, 0
+        timeout_s, longest_s, shared_failures, was_refused = self._hang_s, 0.0, 0, False
         while True:
             try:
                 result = await self._while_running(tracked, changed, lambda: call(timeout_s))  # noqa: B023
@@ -71,8 +76,14 @@ class Retries:
                 error = caught
             else:
                 admission.on_succeeded(tracked)
+                if was_refused:
+                    self._busy_until = time.monotonic() + _BUSY_FOR_S
                 return result
-            if _is_refusal(error, tracked):
+            if isinstance(error, ServerUnavailable) and error.status in _BUSY_STATUSES:
+                was_refused = True
+                await self._wait_after_refusal(tracked, error)
+                continue
+            if _must_wait(error, tracked):
                 admission.on_refused(tracked, kv_cache_full=isinstance(error, KVCacheFull))
                 continue
             longest_s = max(longest_s, time.monotonic() - tracked.started_at)
@@ -102,6 +113,22 @@ class Retries:
     def close(self) -> None:
         if self._silence_probe:
             self._silence_probe.cancel()
+
+    async def _wait_after_refusal(self, tracked: TrackedRequest, error: Exception) -> None:
+        """A busy server refuses the probe too, or in time takes a request that it had refused."""
+        admission = self._admission
+        if time.monotonic() < self._busy_until:  # No probe is sent, since it would use up a rate limit.
+            tracked.refusals = 0
+            return admission.on_refused(tracked)
+        admission.on_busy(tracked)
+        if await self._probe():
+            admission.on_singled_out(tracked)
+            if tracked.refusals >= _MAX_REFUSALS:
+                raise _given_up(_Cause.OWN, error)
+            await asyncio.sleep(min(2 ** (tracked.refusals - 1), _MAX_REFUSED_WAIT_S))
+        else:
+            tracked.refusals = 0
+        admission.retry(tracked)
 
     def _lacks_evidence(self, request: TrackedRequest) -> bool:
         return time.monotonic() > request.silent_since + self._hang_s / 2 and not self._was_overtaken(request)
@@ -182,11 +209,11 @@ class Retries:
                 task.cancel()
 
 
-def _is_refusal(error: Exception, tracked: TrackedRequest) -> bool:
-    """The server asks for the request to be sent later, or never saw it."""
+def _must_wait(error: Exception, tracked: TrackedRequest) -> bool:
+    """The server had no room for the request beside the others, or never saw it."""
     if isinstance(error, KVCacheFull):
         return tracked.beside_queued or tracked.beside_live
-    return isinstance(error, NoConnection) or (isinstance(error, ServerUnavailable) and error.status in _BUSY_STATUSES)
+    return isinstance(error, NoConnection)
 
 
 def _given_up(cause: _Cause, error: Exception) -> RequestError:

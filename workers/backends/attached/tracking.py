@@ -32,6 +32,8 @@ class TrackedRequest:
     """It has failed, and is not sent again until the cause is known."""
     faults: float = 0.0
     """How many of its failures were its own."""
+    refusals: int = 0
+    """How many times in a row the server refused it, and then answered a probe."""
     alone: bool = False
     """It runs only while no other queued request does."""
 

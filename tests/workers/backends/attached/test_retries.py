@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import Counter
 
 import pytest
 from aiohttp import web
@@ -61,6 +62,7 @@ class Faulty(Vllm):
 def short_waits(monkeypatch):
     monkeypatch.setattr(admission, "_BACK_OFF_S", 0.01)
     monkeypatch.setattr(retries, "_RECOVERY_POLL_S", 0.01)
+    monkeypatch.setattr(retries, "_MAX_REFUSED_WAIT_S", 0.001)
 
 
 def saying(prompt):
@@ -169,6 +171,34 @@ async def test_a_server_that_gives_everyone_an_error_body_is_down():
         await until(lambda: backend._admission.outages > 5 or task.done())
         server.everything = None
         assert await outcomes([task]) == [counted(3)]
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@in_loop
+async def test_items_that_alone_are_always_refused_fail_and_stop_no_other(status, monkeypatch):
+    async with attached(server := Vllm()) as backend:
+        server.status = lambda body: status if body["max_tokens"] == 13 else 200
+        refused = [ask(backend, counting(13)) for _ in range(3)]
+        await until(lambda: backend.status().failing_sequences == 3)
+        monkeypatch.setattr(admission, "_BACK_OFF_S", 3600)
+        good = [ask(backend, counting(3), account="bob") for _ in range(8)]
+        assert await outcomes(refused + good) == [Kind.INTERNAL] * 3 + [counted(3)] * 8
+
+
+@pytest.mark.parametrize("takes_others", [False, True], ids=["refuses probes too", "takes others at a later try"])
+@in_loop
+async def test_a_busy_server_costs_no_item_however_often_it_refuses_one(takes_others):
+    tries = Counter()
+
+    def status(body):
+        tries[tokens := body["max_tokens"]] += 1
+        return 429 if tries[tokens] <= {13: 20, 3: 1, 1: 0 if takes_others else 1000}[tokens] else 200
+
+    async with attached(server := Vllm()) as backend:
+        server.status = status
+        if takes_others:
+            assert await outcomes([ask(backend, counting(3))]) == [counted(3)]
+        assert await outcomes([ask(backend, counting(13))]) == [counted(13)]
 
 
 def scripted(choice=None, **usage):
