@@ -23,8 +23,6 @@ class PromptTurns:
         self._prompts, self._choices_each = prompts, choices_each
         self._width = len(prompts)
         self._places = asyncio.Semaphore(self._width)
-        # Answers are read only as fast as the client takes them, so a worker sees when the client has stalled.
-        self._unread = asyncio.Semaphore(len(prompts))
         self._yet_to_begin = set(range(len(prompts)))
 
     async def answer(self) -> _Deltas:
@@ -33,7 +31,6 @@ class PromptTurns:
         buffered: list[Delta] = []
         async with aclosing(merge_choices(answers, choices_each=self._choices_each)) as arrivals:
             async for number, deltas in arrivals:
-                self._unread.release()
                 self._yet_to_begin.discard(number)
                 buffered += deltas
                 if not self._yet_to_begin:
@@ -48,7 +45,6 @@ class PromptTurns:
                 async with aclosing(self._prompts[number]()) as answer:
                     async for deltas in answer:
                         begun = True
-                        await self._unread.acquire()
                         yield deltas
             except RequestError as error:
                 if begun or error.failure.kind is not Kind.NO_CAPACITY or self._width == 1:

@@ -18,17 +18,17 @@ async def merge_choices(
 
     Choice `i` of stream `s` gets the index `s * choices_each + i`. Only the very last delta has a usage, which is the
     sum of all streams'. With `shared_prompt`, only the first stream's prompt tokens are counted. An error in one stream
-    is raised here, and closes the others.
+    is raised here, and closes the others. The streams are read only as fast as the result is.
     """
-    arrivals: asyncio.Queue[tuple[int, Delta | list[Delta] | Exception]] = asyncio.Queue()
+    arrivals: asyncio.Queue[tuple[int, Delta | list[Delta] | Exception]] = asyncio.Queue(len(streams))
 
     async def read(number: int, stream: Stream) -> None:
         try:
             async with aclosing(stream):
                 async for arrival in stream:
-                    arrivals.put_nowait((number, arrival))
+                    await arrivals.put((number, arrival))
         except Exception as error:
-            arrivals.put_nowait((number, error))
+            await arrivals.put((number, error))
 
     readers = [asyncio.create_task(read(number, stream)) for number, stream in enumerate(streams)]
     total, unfinished = Usage(), len(streams)

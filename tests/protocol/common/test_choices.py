@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import aclosing
 
 import pytest
 
@@ -49,3 +50,21 @@ def test_an_error_in_one_stream_is_raised_and_closes_the_others():
         await asyncio.wait_for(closed.wait(), 10)
 
     asyncio.run(scenario())
+
+
+def test_streams_are_read_only_as_fast_as_their_reader():
+    made = []
+
+    async def long():
+        for _ in range(1000):
+            made.append(delta := Delta(text="a"))
+            yield delta
+
+    async def scenario():
+        async with aclosing(merge_choices([long(), long()])) as arrivals:
+            await anext(arrivals)
+            for _ in range(100):
+                await asyncio.sleep(0)
+
+    asyncio.run(scenario())
+    assert len(made) < 10
