@@ -14,6 +14,8 @@ from slackwater.workers.backends.interface import Backend
 
 log = logging.getLogger(__name__)
 
+_UNAVAILABLE_WAIT_S = 5.0
+"""How long an item keeps its slot after the worker could not run it, so that it is not claimed again at once."""
 _INTERNAL = Failure(Kind.INTERNAL, "The worker failed while running this request; its log has the cause.")
 
 
@@ -94,6 +96,10 @@ class HeldItems:
             outcome = _INTERNAL
         if isinstance(outcome, Failure) and outcome.kind is Kind.ENGINE_DIED:
             self._on_engine_died()
+        elif isinstance(outcome, Failure) and outcome.kind is Kind.UNAVAILABLE:
+            log.warning("A queued request goes back to the queue. %s", outcome.message)
+            await asyncio.sleep(_UNAVAILABLE_WAIT_S)
+            self.give_back([item.lease])
         elif self._stop_counting(item.lease):
             self.finished[item.lease] = outcome
             self._on_finished()

@@ -78,9 +78,9 @@ class BatchValidator:
                 return self._enqueue(batch, throttle)
         except StoreFull as full:  # A half-written batch would keep the disk full for everybody.
             errors = [LineError(full.kind, full.message, None, None)]
-        except StoreUnavailable:
-            raise
         except RequestError as error:
+            if error.failure.kind is Kind.UNAVAILABLE:
+                raise
             errors = [LineError(error.failure.kind, error.failure.message, error.failure.param, None)]
         except InvalidFile as invalid:
             errors = list(invalid.errors)
@@ -114,6 +114,8 @@ class BatchValidator:
                     request = request_of(endpoint, line.body)
                     yield NewItem(self._admission.admit(batch.account, line.model, model, request), line.custom_id)
                 except RequestError as error:
+                    if error.failure.kind is Kind.UNAVAILABLE:  # The gateway is at fault, and not the line.
+                        raise
                     yield NewItem(error.failure, line.custom_id)
 
         target = BatchModel(model.name, first.model, model.capabilities.task)

@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
-from slackwater.core.errors import Failure, Kind
+from slackwater.core.errors import Failure, Kind, RequestError
 from slackwater.core.models import Controls, ModelInfo
 from slackwater.core.requests import GenerateRequest, Sampling
 from slackwater.core.settings import Settings
 from slackwater.store import Store, tables
 from slackwater.store.types import BatchStatus, NewItem
-from slackwater.workers import heartbeat, puller
+from slackwater.workers import heartbeat, held_items, puller
 from slackwater.workers.gate import policy
 from slackwater.workers.gate.policy import Reading
 from slackwater.workers.main import EngineDied
@@ -292,6 +292,18 @@ def test_items_that_keep_failing_keep_out_no_other_work(rig, monkeypatch):
     rig.submit([*numbered(10, "!block"), "good"])
     with rig.worker(backend):
         wait_for(lambda: "good" in backend.prompts)
+
+
+def test_a_full_disk_on_the_worker_costs_no_item(rig, monkeypatch):
+    monkeypatch.setattr(held_items, "_UNAVAILABLE_WAIT_S", 0.01)
+
+    def reply(prompt):
+        if len(backend.seen) <= 4:
+            raise RequestError(Kind.UNAVAILABLE, "The worker cannot write an image: No space left on device.")
+        return prompt
+
+    with rig.worker(backend := ScriptedBackend(reply=reply)):
+        assert rig.answers(rig.submit(["one"])) == ["one"]
 
 
 def test_an_idle_worker_ends_when_its_engine_dies(rig):

@@ -51,7 +51,7 @@ class Backend(Protocol):
         With `alone`, a backend that controls its steps gives the request steps of its own.
 
         Raises `RequestError`: before the first delta for a request that can never run, and with
-        `Kind.ENGINE_DIED` at any point if the engine dies.
+        `Kind.ENGINE_DIED` at any point if the engine dies. `Kind.UNAVAILABLE` means that a later try may succeed.
         """
 
     def apply_controls(self, controls: Controls) -> None:

@@ -1,6 +1,7 @@
 """Files and batches, through the `openai` package."""
 
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,8 +11,9 @@ from functools import partial
 import openai
 import pytest
 
-from slackwater.app import gateway
+from slackwater.app import admission, gateway
 from slackwater.app.batches import uploads, validator
+from slackwater.core.errors import Kind, RequestError
 from slackwater.core.events import OPENAI_EVENTS
 from slackwater.protocol.openai import batch_lines
 from slackwater.store.queue import ingest, validation
@@ -231,6 +233,36 @@ def test_another_gateway_finishes_reading_a_file_that_was_left_half_read(databas
     assert said(jobs.ended(batch)[1]) == {str(number): str(number) for number in range(30)}
     with site.store.database.read() as connection:
         wait_for(lambda: not connection.exec_driver_sql("SELECT count(*) FROM file_chunks").scalar())
+
+
+WITH_SCHEMA = {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "object"}}}}
+
+
+def test_a_schema_check_that_cannot_start_fails_no_line(start, monkeypatch):
+    monkeypatch.setattr(gateway, "TAKE_OVER_EVERY_S", 0.1)
+    monkeypatch.setattr(validation, "SILENT_S", 0.1)
+    errors = [RequestError(Kind.UNAVAILABLE, "The process that checks schemas did not start; try again.")]
+
+    def schema_problem(*_):
+        if errors:
+            raise errors.pop()
+        return ""
+
+    monkeypatch.setattr(admission, "schema_problem", schema_problem)
+    (site := start()).worker()
+    assert said(Jobs(site).run([line("a", "{}", **WITH_SCHEMA)])[1]) == {"a": "{}"} and not errors
+
+
+def test_an_accounts_slow_files_keep_no_other_accounts_file_waiting(start, monkeypatch):
+    monkeypatch.setattr(validator, "_THREADS", 2)
+    site, finish = start(), threading.Event()
+    site.stack.callback(finish.set)
+    monkeypatch.setattr(admission, "schema_problem", lambda *_: "" if finish.wait() else "never")
+    alice, bob = Jobs(site), Jobs(site)
+    bob.client.api_key = site.store.keys.create("bob")[1]
+    slow = [alice.create([line("a", **WITH_SCHEMA)]) for _ in range(3)]
+    bob.until(bob.create([line("b")]), lambda now: now.status == "in_progress")
+    assert {alice.client.batches.retrieve(each.id).status for each in slow} == {"validating"}
 
 
 def test_a_repeated_create_with_a_key_makes_one_batch(site_on_each_database):
