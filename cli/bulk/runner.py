@@ -69,11 +69,12 @@ class JobRunner:
         moved = False
         for part in self._job.open_parts():
             if part.batch:
-                moved |= self._collect_part(part, part.batch) == PAGE_RESULTS
+                moved |= self._collect_part(part, part.batch)
                 on_progress("")
         return moved
 
-    def _collect_part(self, part: JobPart, batch_id: str) -> int:
+    def _collect_part(self, part: JobPart, batch_id: str) -> bool:
+        """Record one page. Return whether more may be ready now."""
         try:
             page = self._client.page(batch_id, part.cursor)
             if page.results:
@@ -84,13 +85,17 @@ class JobRunner:
                 self._job.close_part(part, batch := self._client.batch(batch_id))
                 if batch.status == "cancelled":
                     self._job.update(cancelled=True)
+                return False
+            if len(page.results) in (0, PAGE_RESULTS):
+                return bool(page.results)
+            # A page also ends at a limit of bytes, so a short one need not be the last of a batch that has ended.
+            return self._client.batch(batch_id).ended_at is not None
         except ApiError as error:
             if error.status != 404 or error.code is None:
                 raise
             self._job.close_part(part, None)  # deleted, or past retention
             self._job.update(cancelled=True)
-            return 0
-        return len(page.results)
+            return False
 
     def _outcome(self, result: Result) -> RowResult:
         row = int(result.external_reference or "")

@@ -10,9 +10,12 @@ import pytest
 from pyarrow import parquet
 from typer.testing import CliRunner
 
+from slackwater.app.routes import batches as batch_routes
 from slackwater.cli.bulk.job import Job
+from slackwater.cli.bulk.runner import JobRunner
 from slackwater.cli.main import app
 from slackwater.core.errors import SlackwaterError
+from slackwater.store.queue import batches as stored_batches
 from tests.support.services import free_port, wait_for
 from tests.support.serving import SLACKWATER, environment
 
@@ -178,6 +181,26 @@ def test_ctrl_c_a_changed_prompt_a_cancel_and_a_resume_repeat_no_finished_row(si
     assert "m: 0 queued" in cli("status") and batch["request_id"] in cli("status")
     cli("batches", "delete", job)
     assert batch["request_id"] not in cli("batches", "list") and job not in cli("batches", "jobs")
+
+
+def test_a_resume_reads_on_past_pages_that_were_cut_at_their_size_limit(site, cli, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(batch_routes, "MAX_PAGE_BYTES", 1)
+    monkeypatch.setattr(stored_batches, "PAGE_BYTES", 1)
+    backend = site.worker()
+    tickets("one", "!block", "three")
+    with monkeypatch.context() as patch:
+        patch.setattr(JobRunner, "_collect_part", interrupted)
+        cli(*JOB, status=130)
+    (batch,) = json.loads(cli("batches", "--json"))
+    path = f"{site.ai}/batches/{batch['request_id']}"
+    wait_for(lambda: site.admin.get(path).json()["result"]["progress"]["succeeded"] == 2)
+    site.admin.post(f"{path}/cancel").raise_for_status()
+    backend.release()
+    cli(*JOB)
+    assert [row[2] for row in written()[1:]] == ["one", "!block", "three"]
 
 
 def test_a_submit_whose_answer_was_lost_is_found_by_a_cancel_and_keeps_its_model_while_the_server_is_down(
