@@ -30,14 +30,14 @@ class NewEvent(NamedTuple):
     failure: Failure | None = None
 
 
-class _Target(NamedTuple):
+class Target(NamedTuple):
     subscription: str
     url: str
     secret: str
     trusted: bool
 
 
-def announce(connection: sa.Connection, new: Sequence[NewEvent]) -> None:
+def announce(connection: sa.Connection, new: Sequence[NewEvent], only_to: Target | None = None) -> None:
     now = connection.execute(_NOW).scalar_one()
     columns = {
         "batch": [event.batch.id for event in new],
@@ -46,7 +46,8 @@ def announce(connection: sa.Connection, new: Sequence[NewEvent]) -> None:
         "created_at": [now] * len(new),
     }
     insert_columns(connection, events, columns)
-    if not (addressed := _address(connection, new)):
+    addressed = [(event, only_to) for event in new] if only_to else _address(connection, new)
+    if not addressed:
         return
     written = connection.execute(_WRITTEN, pack_ids({event.batch.id for event, _ in addressed})).all()
     ids = {(batch, kind): event for batch, kind, event in written}
@@ -59,7 +60,7 @@ def announce(connection: sa.Connection, new: Sequence[NewEvent]) -> None:
     insert_columns(connection, deliveries, rows)
 
 
-def _address(connection: sa.Connection, new: Sequence[NewEvent]) -> list[tuple[NewEvent, _Target]]:
+def _address(connection: sa.Connection, new: Sequence[NewEvent]) -> list[tuple[NewEvent, Target]]:
     """Each event with each of its receivers: the account's endpoints that want it, and its submit's own webhook."""
     of_account: dict[str, list[sa.Row[Any]]] = defaultdict(list)
     for endpoint in connection.execute(_ENDPOINTS, {"accounts": list({event.batch.account for event in new})}):
@@ -72,10 +73,10 @@ def _address(connection: sa.Connection, new: Sequence[NewEvent]) -> list[tuple[N
         for each in of_account[batch.account]:
             if event.type in each.event_types and each.model in (None, batch.model, batch.requested_model):
                 addressed.append(
-                    (event, _Target(each.id, each.url or pulled_url(each.queue), each.secret, each.trusted))
+                    (event, Target(each.id, each.url or pulled_url(each.queue), each.secret, each.trusted))
                 )
         if batch.webhook_url is not None:
             secret = batch.webhook_secret or default_secret(batch.account)
-            target = _Target(batch_subscription_id(batch.public_id), batch.webhook_url, secret, batch.trusted)
+            target = Target(batch_subscription_id(batch.public_id), batch.webhook_url, secret, batch.trusted)
             addressed.append((event, target))
     return addressed

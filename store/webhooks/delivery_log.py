@@ -11,10 +11,11 @@ from slackwater.core.addresses import redact_url
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.events import EventType
 from slackwater.store.database import Database, Now
+from slackwater.store.queue.events import NewEvent, Target, announce
 from slackwater.store.tables import ABANDONED, accounts, attempts, batches, deliveries, endpoints, events
 from slackwater.store.types import DeliveryState
 from slackwater.store.webhooks.endpoints import ENDPOINT_DELETED
-from slackwater.store.webhooks.outbox import PULLED, batch_subscription_id, write_event
+from slackwater.store.webhooks.outbox import PULLED, batch_subscription_id
 
 Filter = Literal["delivered", "retrying", "failed"]
 
@@ -123,10 +124,9 @@ class DeliveryLog:
                 created_at=Now(),
                 staged_at=Now() + _DAY_S,
             )
-            target = (endpoint.id, endpoint.url, endpoint.secret, endpoint.trusted)
-            write_event(
-                connection, batch := connection.execute(empty.returning(batches)).one(), EventType.TEST, None, [target]
-            )
+            batch = connection.execute(empty.returning(batches)).one()
+            target = Target(endpoint.id, endpoint.url, endpoint.secret, endpoint.trusted)
+            announce(connection, [NewEvent(batch, EventType.TEST)], only_to=target)
         return str(batch.public_id)
 
 

@@ -79,11 +79,11 @@ class Endpoints:
         changes = target | ({} if name is None else {"name": encode_text(name)})
         changes |= {} if event_types is None else {"event_types": _checked(event_types)}
         with self._database.write() as connection:
-            advisory_lock(connection, "deliveries")
             found = _find(connection, key.account, endpoint_id)
             connection.execute(endpoints.update().where(endpoints.c.id == found.id).values(updated_at=Now(), **changes))
             if target:
-                connection.execute(deliveries.update().where(pending_for(found.id)).values(target))
+                outdated = (deliveries.c.url != url) | (deliveries.c.trusted != key.admin)
+                connection.execute(deliveries.update().where(pending_for(found.id), outdated).values(target))
             return _find(connection, key.account, endpoint_id)
 
     def rotate_secret(self, account: str | None, endpoint_id: str, *, keep_old: bool) -> Endpoint:
@@ -101,13 +101,16 @@ class Endpoints:
     def delete(self, account: str | None, endpoint_id: str) -> None:
         """Delete the endpoint, and give up its undelivered events."""
         with self._database.write() as connection:
-            advisory_lock(connection, "deliveries")
             _find(connection, account, endpoint_id)
             remove(connection, endpoint_id)
 
 
-def check_endpoint_limit(connection: sa.Connection, account: str) -> None:
+def lock_endpoints(connection: sa.Connection, account: str) -> None:
     advisory_lock(connection, f"endpoints {account}")
+
+
+def check_endpoint_limit(connection: sa.Connection, account: str) -> None:
+    lock_endpoints(connection, account)
     if (
         connection.execute(sa.select(sa.func.count()).where(endpoints.c.account == account)).scalar_one()
         >= MAX_ENDPOINTS

@@ -6,9 +6,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from slackwater.core.addresses import parse_url
-from slackwater.core.errors import Failure
 from slackwater.core.events import ENDPOINT_EVENTS, Event, EventType
-from slackwater.store.codec import decode_failure, encode_outcome
+from slackwater.store.codec import decode_failure
 from slackwater.store.database import Database, Now, advisory_lock
 from slackwater.store.tables import attempts, batches, deliveries, endpoints, events
 from slackwater.store.types import Delivery, DeliveryAttempt, DeliveryLease, DeliveryState
@@ -36,30 +35,6 @@ def to_event(row: Any) -> Event:
 def batch_subscription_id(batch_id: str) -> str:
     """The subscription id for deliveries to a submit's own `webhook_url`. An endpoint's deliveries use its id."""
     return uuid.UUID(batch_id).hex
-
-
-def write_event(
-    connection: sa.Connection,
-    batch: sa.Row[Any],
-    kind: EventType,
-    failure: Failure | None,
-    targets: list[tuple[str, str, str, bool]],
-) -> None:
-    event = connection.execute(
-        events.insert().values(created_at=Now()).returning(events.c.id),
-        {"batch": batch.id, "type": kind.value, "failure": encode_outcome(failure)[1] if failure else None},
-    ).scalar_one()
-    for subscription, url, secret, trusted in targets:
-        connection.execute(
-            deliveries.insert().values(route_to(batch.account, url)),
-            {
-                "webhook_id": "msg_" + uuid.uuid4().hex,
-                "event": event,
-                "subscription": subscription,
-                "secret": secret,
-                "trusted": trusted,
-            },
-        )
 
 
 def route_to(account: str, url: str) -> dict[str, Any]:
@@ -90,9 +65,11 @@ class Outbox:
         with self._database.write() as connection:
             advisory_lock(connection, "deliveries")
             chosen = choose_due(connection, in_flight, per_receiver)
+            # A change to an endpoint locks its whole backlog, and no other account's deliveries may wait for that.
+            unlocked = sa.select(deliveries.c.id).where(deliveries.c.id.in_(list(chosen)), IS_DUE)
             rows = connection.execute(
                 deliveries.update()
-                .where(deliveries.c.id.in_(list(chosen)), IS_DUE)
+                .where(deliveries.c.id.in_(connection.scalars(unlocked.with_for_update(skip_locked=True)).all()))
                 .values(state=DeliveryState.HANDED_OUT.value, token=deliveries.c.token + 1, due_at=Now() + valid_s)
                 .returning(deliveries.c.id, deliveries.c.token)
             ).all()

@@ -13,7 +13,7 @@ from slackwater.store.codec import decode_text, encode_text
 from slackwater.store.database import Database, Now, advisory_lock
 from slackwater.store.tables import batches, deliveries, endpoints, events
 from slackwater.store.types import DeliveryState, Key, Subscription
-from slackwater.store.webhooks.endpoints import check_endpoint_limit, pending_for, remove
+from slackwater.store.webhooks.endpoints import check_endpoint_limit, lock_endpoints, pending_for, remove
 from slackwater.store.webhooks.outbox import EVENT_COLUMNS, pulled_url, route_to, to_event
 
 _LEASE = re.compile(r"([0-9]{1,18})\.([0-9]{1,18})")
@@ -47,7 +47,7 @@ class Subscriptions:
         own_id = wanted.id or uuid.uuid4().hex
         with self._database.write() as connection:
             if wanted.id:
-                advisory_lock(connection, "deliveries")
+                lock_endpoints(connection, key.account)
                 if _find(connection, key.account, own_id).url != wanted.url:  # The new token is not for the old host.
                     moved = route_to(key.account, wanted.url or pulled_url(wanted.queue))
                     moved |= {"trusted": key.admin, "token": deliveries.c.token + 1}
@@ -74,7 +74,7 @@ class Subscriptions:
     def delete(self, account: str, subscription_id: str) -> Subscription:
         """Delete the subscription. The messages that it has put in a pull queue stay there."""
         with self._database.write() as connection:
-            advisory_lock(connection, "deliveries")
+            lock_endpoints(connection, account)
             remove(connection, (found := _find(connection, account, subscription_id)).id)
         return found
 

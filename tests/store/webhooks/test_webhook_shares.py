@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
@@ -9,6 +10,7 @@ import sqlalchemy as sa
 from slackwater.store import tables
 from slackwater.store.database import insert_columns
 from slackwater.store.types import Webhook
+from slackwater.store.webhooks import endpoints
 from tests.store import support as s
 
 
@@ -91,3 +93,20 @@ def test_another_accounts_delivery_is_found_without_reading_the_backlog(store, s
         if store.database.engine.dialect.name == "postgresql":
             with store.database.write() as connection:
                 connection.exec_driver_sql("ANALYZE deliveries")
+
+
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+def test_deleting_an_endpoint_with_a_backlog_delays_no_other_accounts_delivery(store, monkeypatch):
+    endpoint = store.endpoints.create(key := s.new_key(store, "a"), "http://127.0.0.1:1/")
+    s.submit(store, key, 1)
+    backlog(store, "b", 1)
+    remove, meanwhile = endpoints.remove, []
+
+    def remove_slowly(*arguments):
+        remove(*arguments)
+        meanwhile.append(pool.submit(hand_out, store).result(timeout=10))
+
+    monkeypatch.setattr(endpoints, "remove", remove_slowly)
+    with ThreadPoolExecutor(1) as pool:
+        store.endpoints.delete(key.account, endpoint.id)
+    assert meanwhile == [{"b": 1}] and not hand_out(store)
