@@ -38,12 +38,13 @@ def start(tmp_path, monkeypatch):
     if not ON_GPU:
         spare_the_interpreter(monkeypatch.setattr)
 
-    def start(model="qwen3-yarn", cuda=CUDA, buckets=(2, 4), **settings):
+    def start(model="qwen3-yarn", cuda=CUDA, buckets=(2, 4), vision_encoder=None, **settings):
         family, _, options = TINY[model]
         checkpoint = fetch(save_tiny(tmp_path, family, torch.float16, options | SMALL), device="cuda")
         reference = ReferenceKernels(DEVICE, torch.float16 if ON_GPU else torch.float32)
         config = replace(EngineConfig(checkpoint, Path(), kv_cache_mb=1), **settings)
-        return start_runner(config, WeightLoader(checkpoint.folder), reference, Device("cuda"), cuda, buckets, 2)
+        weights = WeightLoader(checkpoint.folder)
+        return start_runner(config, weights, reference, Device("cuda"), cuda, buckets, 2, vision_encoder)
 
     return start
 
@@ -108,6 +109,14 @@ def test_the_cache_gets_the_memory_that_the_largest_step_leaves(start):
         return sum(cache.nbytes for cache in runner.kv_caches) / 2**20
 
     assert [cache_bytes(0), cache_bytes(2 << 20)] == pytest.approx([9, 5], abs=0.05)
+
+
+def test_the_vision_encoders_peak_is_kept_out_of_the_cache(start):
+    cuda, peaks = CudaOnCpu(10 << 20), [0]
+    cuda.max_memory_allocated = lambda: max(peaks)
+    encoder = SimpleNamespace(dummy_tile=lambda: None, segments=lambda _: [lambda: peaks.append(2 << 20)])
+    runner = start(cuda=cuda, vision_encoder=encoder, kv_cache_mb=None, gpu_kernels="reference")
+    assert sum(cache.nbytes for cache in runner.kv_caches) / 2**20 == pytest.approx(5, abs=0.05)
 
 
 def test_the_host_stays_only_a_few_segments_ahead_of_a_queued_step():
