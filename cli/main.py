@@ -33,7 +33,7 @@ _SERVICE = [*STORE, "redis_url", "log_format"]
 _GATEWAY = """host port admin_key metrics_key stream_choices requests_per_minute tokens_per_minute drain_s max_body_mb
     max_request_mb max_batch_requests max_json_depth min_free_mb webhook_allow image_urls
     buffer_mb client_timeout_s max_json_values"""
-_WORKER = """attach attach_key
+_WORKER = """attach attach_key cpu_dtype quantize
     model alias device devices memory_share threads kv_cache_mb context_length slots max_sync_requests
     worker_host worker_port advertise_host drain_s hang_s lease_s gpu_kernels image_urls webhook_allow"""
 _TASKS = "retention_days webhook_allow webhook_timeout_s"
@@ -121,7 +121,7 @@ def drain(
 @app.command()
 @with_flags([*_SERVICE, *_WORKER.split()])
 def doctor(**flags: Any) -> None:
-    """Check the store, Redis, the device, NVML and each attached server. Give it the flags that you serve with."""
+    """Check the store, Redis, the device, NVML, each model and each attached server. Give it your `serve` flags."""
     from slackwater.cli.commands.doctor import doctor
 
     doctor(load_settings(flags, os.environ))

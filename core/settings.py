@@ -58,6 +58,8 @@ class Settings:
     webhook_timeout_s: float = 15.0
 
     gpu_kernels: str = "graphs"
+    cpu_dtype: str = "auto"
+    quantize: str | None = None
     image_urls: str = "data"
     attach: tuple[str, ...] = ()
     """Each is NAME=URL."""

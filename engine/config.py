@@ -19,6 +19,7 @@ class EngineConfig:
     memory_share: float = 1.0
     """This model's part of the memory, when several share the device."""
     gpu_kernels: str = "graphs"
+    cpu_dtype: str = "auto"
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,18 @@ class Heads:
     query: int
     kv: int
     size: int
+    rotary: int | None = None
+    """How many of a head's first values are rotated, if not all."""
+    scale: float | None = None
+    """What attention's scores are multiplied by, if not 1 / sqrt(size)."""
+
+    @property
+    def rotary_size(self) -> int:
+        return self.rotary or self.size
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.scale or float(self.size**-0.5)
 
 
 class Weight(Protocol):
@@ -47,7 +59,48 @@ class Weight(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
 
-    def __getitem__(self, index: slice, /) -> "Tensor": ...
+    def __getitem__(self, index: slice | tuple[slice, ...], /) -> "Tensor": ...
+
+
+@dataclass(frozen=True, slots=True)
+class WeightFormat:
+    dtype: Literal["int4", "int8", "fp8"]
+    group: int | None = None
+    """How many adjacent inputs share a scale: a multiple of 16. None gives each output one scale."""
+    zero_points: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedWeight:
+    """The weight `(values - zeros) * scales`, however its checkpoint lays it out. Each device packs it again."""
+
+    format: WeightFormat
+    values: Weight  # [outputs, inputs]: float8_e4m3fn, or int8. An int4 is an int8 from -8 to 7.
+    scales: Weight  # [outputs, groups], in any float type. The last group may be short.
+    zeros: Weight | None = None  # [outputs, groups]: int8
+    input_order: "Tensor | None" = None
+    """If the inputs were sorted by group, the input that each column of `values` belongs to."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+
+AnyWeight = Weight | QuantizedWeight
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """How a router's logits choose each token's experts, and weight them."""
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalize: bool = True
+    """The chosen experts' weights are made to sum to 1, before `scale`."""
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    """Experts are chosen only from this many groups: those whose two best scores have the largest sums."""
 
 
 class Kernels(Protocol):
@@ -58,17 +111,29 @@ class Kernels(Protocol):
     def vector(self, values: "Tensor") -> Any:
         """A small tensor, such as a norm's weight, as an array on the device."""
 
-    def matrix(self, weights: Sequence[Weight], biases: Sequence[Weight] = ()) -> Any:
-        """[outputs, inputs] weights stacked into one, for `linear` and `embed`. Each has a bias, or none has."""
+    def matrix(self, weights: Sequence[AnyWeight], biases: Sequence[Weight] = ()) -> Any:
+        """[outputs, inputs] weights of one format, stacked into one for `linear`. Each has a bias, or none has."""
 
-    def gated_matrix(self, gate: Weight, up: Weight) -> Any:
-        """Two [outputs, inputs] weights, for `swiglu`."""
+    def embedding(self, weight: AnyWeight) -> Any:
+        """A matrix for `embed` as well as `linear`."""
+
+    def gated_matrix(self, gate: AnyWeight, up: AnyWeight) -> Any:
+        """Two [outputs, inputs] weights of one format, for `swiglu`."""
+
+    def router(self, weight: Weight, bias: "Tensor | None", routing: Routing) -> Any:
+        """For `route`. `weight` is [experts, hidden]. `bias` counts in choosing the experts, not in weighting them."""
+
+    def expert_matrices(self, weights: Sequence[AnyWeight]) -> Any:
+        """One [outputs, inputs] weight for each expert, for `expert_linear`."""
+
+    def gated_expert_matrices(self, gates: Sequence[AnyWeight], ups: Sequence[AnyWeight]) -> Any:
+        """Two [outputs, inputs] weights for each expert, for `expert_swiglu`."""
 
     def kv_cache(self, blocks: int, heads: Heads) -> Any:
         """One layer's keys and values."""
 
     def attention_metadata(self, layout: Layout, cos: Floats, sin: Floats) -> Any:
-        """What every layer of one step shares. `cos` and `sin` are [tokens, head size / 2]."""
+        """What every layer of one step shares. `cos` and `sin` are [tokens, rotary size / 2]."""
 
     def embed(self, matrix: Any, token_ids: Any) -> Any: ...
 
@@ -79,6 +144,15 @@ class Kernels(Protocol):
 
     def swiglu(self, x: Any, gated_matrix: Any) -> Any:
         """silu(x @ gate.T) * (x @ up.T)"""
+
+    def route(self, x: Any, router: Any) -> Any:
+        """The assignment of tokens to experts, with their weights. It is computed in float32."""
+
+    def expert_swiglu(self, x: Any, gated_matrices: Any, assignment: Any) -> Any:
+        """`swiglu` of each token with each of its experts, in rows that only `expert_linear` can read."""
+
+    def expert_linear(self, x: Any, matrices: Any, assignment: Any) -> Any:
+        """[tokens, outputs]: each row of `expert_swiglu` times its expert's matrix, summed by the router's weights."""
 
     def head_norm(self, qkv: Any, heads: Heads, q_weight: Any, k_weight: Any, eps: float) -> None:
         """RMS-normalize each query and key head in place."""

@@ -1,7 +1,7 @@
 """Every operation in plain torch: the definition that tuned kernels are tested against, and a GPU's last resort."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -9,10 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slackwater.core.models import BLOCK_TOKENS
-from slackwater.kernels.interface import Floats, Heads, Ints, Layout, Weight
-from slackwater.kernels.weights import row_slices, total_rows
-
-Matrix = tuple[Tensor, Tensor | None]
+from slackwater.kernels.interface import AnyWeight, Floats, Heads, Ints, Layout, Routing, Weight
+from slackwater.kernels.matrix import Matrix
 
 _QUERY_TOKENS = 256  # with a mask, torch may hold every score at once: heads * tokens * context
 
@@ -23,8 +21,21 @@ class AttentionMetadata:
     positions: Tensor  # [tokens]
     cache_slots: Tensor  # [tokens]
     block_tables: Tensor  # [sequences, blocks]
-    cos: Tensor  # [tokens, 1, head size / 2]
+    cos: Tensor  # [tokens, 1, rotary size / 2]
     sin: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    weight: Tensor  # [experts, hidden], float32
+    bias: Tensor  # [experts], float32
+    routing: Routing
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    experts: Tensor  # [tokens, top k]
+    weights: Tensor  # [tokens, top k], float32
 
 
 class TorchKernels:
@@ -38,23 +49,36 @@ class TorchKernels:
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device, self.dtype, copy=True)
 
-    def matrix(self, weights: Sequence[Weight], biases: Sequence[Weight] = ()) -> Matrix:
-        stacked = torch.empty(total_rows(weights), weights[0].shape[1], device=self.device, dtype=self.dtype)
-        for start, rows in row_slices(weights):
-            stacked[start : start + len(rows)] = rows
-        return stacked, self.vector(torch.cat([bias[:] for bias in biases])) if biases else None
+    def matrix(self, weights: Sequence[AnyWeight], biases: Sequence[Weight] = ()) -> Matrix:
+        bias = self.vector(torch.cat([bias[:] for bias in biases])) if biases else None
+        return replace(Matrix.stack(weights, self.device, self.dtype), bias=bias)
 
-    def gated_matrix(self, gate: Weight, up: Weight) -> Tensor:
-        return self.matrix([gate, up])[0]
+    def embedding(self, weight: AnyWeight) -> Matrix:
+        return self.matrix([weight])
+
+    def gated_matrix(self, gate: AnyWeight, up: AnyWeight) -> Matrix:
+        return self.matrix([gate, up])
+
+    def router(self, weight: Weight, bias: Tensor | None, routing: Routing) -> Router:
+        tensors = weight[:], torch.zeros(weight.shape[0]) if bias is None else bias
+        on_device, bias = (each.to(self.device, torch.float32, copy=True) for each in tensors)
+        return Router(on_device, bias, routing)
+
+    def expert_matrices(self, weights: Sequence[AnyWeight]) -> Matrix:
+        return replace(self.matrix(weights), experts=len(weights))
+
+    def gated_expert_matrices(self, gates: Sequence[AnyWeight], ups: Sequence[AnyWeight]) -> Matrix:
+        weights = [weight for pair in zip(gates, ups, strict=True) for weight in pair]
+        return replace(self.matrix(weights), experts=len(gates))
 
     def kv_cache(self, blocks: int, heads: Heads) -> Tensor:
         return torch.zeros(2, blocks, BLOCK_TOKENS, heads.kv, heads.size, device=self.device, dtype=self.dtype)
 
     def embed(self, matrix: Matrix, token_ids: Ints | Tensor) -> Tensor:
-        return self.take(matrix[0], token_ids)
+        return matrix.rows(torch.as_tensor(token_ids, device=self.device), self.dtype)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return F.linear(x, *matrix)
+        return matrix.multiply(x)
 
     def take(self, x: Tensor, rows: Ints | Tensor) -> Tensor:
         return x[torch.as_tensor(rows, device=self.device)]
@@ -73,9 +97,30 @@ class ReferenceKernels(TorchKernels):
             residual += x
         return _rms_norm(residual, weight, eps)
 
-    def swiglu(self, x: Tensor, gated_matrix: Tensor) -> Tensor:
-        gate, up = F.linear(x, gated_matrix).chunk(2, dim=-1)
-        return F.silu(gate) * up
+    def swiglu(self, x: Tensor, gated_matrix: Matrix) -> Tensor:
+        return _silu_and_mul(gated_matrix.multiply(x))
+
+    def route(self, x: Tensor, router: Router) -> Assignment:
+        how, logits = router.routing, F.linear(x.float(), router.weight)
+        scores = logits.sigmoid() if how.scoring == "sigmoid" else logits.softmax(-1)
+        keys = (scores + router.bias).unflatten(1, (how.groups, -1))  # [tokens, groups, experts in a group]
+        if how.top_groups < how.groups:
+            worst = keys.topk(2).values.sum(-1).topk(how.groups - how.top_groups, largest=False).indices
+            keys = keys.scatter(1, worst[..., None].expand(-1, -1, keys.shape[2]), -torch.inf)
+        experts = keys.flatten(1).topk(how.top_k).indices
+        weights = scores.gather(1, experts)
+        if how.renormalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return Assignment(experts, weights * how.scale)
+
+    def expert_swiglu(self, x: Tensor, gated_matrices: Matrix, assignment: Assignment) -> Tensor:
+        """[tokens * top k, intermediate]"""
+        pairs = x.repeat_interleave(assignment.experts.shape[1], dim=0)
+        return _silu_and_mul(_multiply_by_expert(pairs, gated_matrices, assignment))
+
+    def expert_linear(self, x: Tensor, matrices: Matrix, assignment: Assignment) -> Tensor:
+        pairs = _multiply_by_expert(x, matrices, assignment).unflatten(0, assignment.experts.shape)
+        return (pairs * assignment.weights[..., None]).sum(1).to(x.dtype)
 
     def head_norm(self, qkv: Tensor, heads: Heads, q_weight: Tensor, k_weight: Tensor, eps: float) -> None:
         q, k, _ = _split(qkv, heads)
@@ -108,9 +153,23 @@ class ReferenceKernels(TorchKernels):
             distance = metadata.positions[start:stop, None] - torch.arange(length, device=self.device)
             visible = (distance >= 0) & (distance < (window or length))
             queries = q[None, start:stop].transpose(1, 2)
-            attended = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+            attended = F.scaled_dot_product_attention(
+                queries, keys, values, visible, scale=heads.softmax_scale, enable_gqa=True
+            )
             out[start:stop] = attended[0].transpose(0, 1)
         return out.flatten(1)
+
+
+def _silu_and_mul(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def _multiply_by_expert(pairs: Tensor, matrices: Matrix, assignment: Assignment) -> Tensor:
+    experts, out = assignment.experts.flatten(), pairs.new_empty(len(pairs), matrices.outputs)
+    for expert in experts.unique().tolist():
+        out[experts == expert] = matrices.multiply(pairs[experts == expert], expert)
+    return out
 
 
 def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
@@ -123,7 +182,6 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _rotate(x: Tensor, metadata: AttentionMetadata) -> Tensor:
-    low, high = x.chunk(2, dim=-1)
-    return torch.cat([low * metadata.cos - high * metadata.sin, high * metadata.cos + low * metadata.sin], dim=-1).to(
-        x.dtype
-    )
+    cos, sin = metadata.cos, metadata.sin
+    low, high, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(x.dtype)

@@ -6,13 +6,22 @@ from itertools import accumulate
 
 import torch
 
-from slackwater.kernels.interface import Weight
+from slackwater.kernels.interface import AnyWeight, QuantizedWeight, Weight
 
 SLICE_VALUES = 1 << 20
 
 
+def parts(weights: Sequence[AnyWeight], name: str) -> list[Weight]:
+    """The "values", "scales" or "zeros" of each weight. A weight that is not quantized is its own values."""
+    return [getattr(each, name) if isinstance(each, QuantizedWeight) else each for each in weights]
+
+
 def total_rows(weights: Sequence[Weight]) -> int:
     return sum(weight.shape[0] for weight in weights)
+
+
+def common_dtype(weights: Sequence[Weight]) -> torch.dtype:
+    return reduce(torch.promote_types, {weight[:1].dtype for weight in weights})
 
 
 def row_slices(weights: Sequence[Weight], multiple: int = 1) -> Iterator[tuple[int, torch.Tensor]]:
@@ -20,13 +29,13 @@ def row_slices(weights: Sequence[Weight], multiple: int = 1) -> Iterator[tuple[i
 
     Every slice but the last has a `multiple` of rows.
     """
-    dtype = reduce(torch.promote_types, (weight[:1].dtype for weight in weights))
+    dtype = common_dtype(weights)
     height = max(SLICE_VALUES // weights[0].shape[1] // multiple, 1) * multiple
     *offsets, rows = accumulate((weight.shape[0] for weight in weights), initial=0)
     for start in range(0, rows, height):
-        parts = [
+        pieces = [
             weight[max(start - offset, 0) : min(start + height - offset, weight.shape[0])].to(dtype)
             for weight, offset in zip(weights, offsets, strict=True)
             if offset < start + height and start < offset + weight.shape[0]
         ]
-        yield start, torch.cat(parts) if len(parts) > 1 else parts[0]
+        yield start, torch.cat(pieces) if len(pieces) > 1 else pieces[0]

@@ -16,7 +16,9 @@ import redis
 from slackwater.cli.replicas import devices_of
 from slackwater.core.attachments import Attachment, attachments
 from slackwater.core.errors import SlackwaterError
-from slackwater.core.settings import Settings
+from slackwater.core.settings import FIRST_RUN_MODEL, Settings
+from slackwater.engine.models.checkpoint import read_config
+from slackwater.engine.models.fit import available_bytes, require_memory
 from slackwater.protocol.common.capabilities import capability_names
 from slackwater.store import Store
 from slackwater.store.redis_url import RedisAddress
@@ -38,6 +40,7 @@ class Finding(NamedTuple):
 
 def doctor(settings: Settings) -> None:
     checks = {"Store": _store(settings), "Redis": _redis(settings), "Device": _devices(settings), "NVML": _nvml()}
+    checks |= {f"Model {name}": _model(name, settings) for name in settings.model if name != FIRST_RUN_MODEL}
     checks |= {f"{each.name} at {each.root}": _attached(each, settings) for each in attachments(settings)}
     failures = 0
     for title, findings in checks.items():
@@ -105,6 +108,22 @@ def _devices(settings: Settings) -> Iterator[Finding]:
             yield Finding(
                 "ok", f"Models will run on {done.stdout.strip()}, where a live request waits for one operation."
             )
+
+
+def _model(name: str, settings: Settings) -> Iterator[Finding]:
+    if (config := read_config(name, settings.quantize)) is None:
+        yield Finding("ok", "It is an encoder of a supported kind.")
+        return
+    stored = config.quantization.dtype if config.quantization else config.dtype
+    yield Finding(
+        "ok", f"{config.architecture} is supported: {config.parameters / 1e9:,.1f} billion parameters in {stored}."
+    )
+    require_memory(name, config, available := available_bytes("cuda" if settings.devices else settings.device))
+    needed = f"Its weights take {config.weight_bytes / 1e9:,.1f} GB"
+    if available is None:
+        yield Finding("note", f"{needed}. The GPU's memory could not be read.")
+    else:
+        yield Finding("ok", f"{needed} of the {available / 1e9:,.1f} GB available.")
 
 
 def _nvml() -> Iterator[Finding]:

@@ -23,7 +23,8 @@ def run(report: SendToParent, settings: Settings, whole: bool) -> None:
     AddressGuard(settings.webhook_allow)
     aliases, pooling = _aliases(settings)
     with Store.open(settings) as store:
-        checkpoints = {given: fetch_any(given, device=settings.device) for given in settings.model}
+        device = "cuda" if settings.devices else settings.device
+        checkpoints = {given: fetch_any(given, device=device, quantize=settings.quantize) for given in settings.model}
         for checkpoint in checkpoints.values():
             longest = checkpoint.info.context_length
             store.catalogue.register(

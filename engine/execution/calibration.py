@@ -1,5 +1,6 @@
 """Fills the cost model by timing real steps at start-up. This also compiles and warms every kernel."""
 
+import random
 import time
 from collections import deque
 from itertools import accumulate, cycle, islice
@@ -15,6 +16,7 @@ _STEP_SIZES = (1, 2, 3, 4, 6, 8, 12, 24, 48, 96, 192, 512, 2048)
 _ROUNDS, _BUDGET_S = 5, 2.0  # Each entry is the least of several rounds, as many as the time allows.
 _PREFILL_TOKENS = 48  # the size of the chunk that is timed at a long context
 _GREEDY = Sampling(temperature=0)
+_random = random.Random(0)
 
 
 def measure(runner: ModelRunner, slots: int) -> CostModel:
@@ -45,7 +47,10 @@ def _time_s(runner: ModelRunner, context: int, tokens: int, sequences: int) -> t
     On the host, a step ends with a segment for the output layer and one for each sample. A GPU launches a sync step in
     one go, and its graphs run the output layer for every token, so there all of the time counts as the layers'.
     """
-    execution = runner.local_executor().submit(dummy_batch(runner.blocks, context, tokens, sequences))
+    output = dummy_batch(runner.blocks, context, tokens, sequences)
+    for chunk in output.chunks:  # Equal tokens would share their experts, and a step costs more the more it touches.
+        chunk.token_ids[:] = _random.choices(range(runner.model.config.vocab_size), k=len(chunk.token_ids))
+    execution = runner.local_executor().submit(output)
     before_last_segments: deque[float] = deque(maxlen=sequences + 1)
     while execution.run_segment():
         before_last_segments.append(execution.device_s)

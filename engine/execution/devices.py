@@ -4,7 +4,7 @@ import torch
 
 from slackwater.core.errors import StartupError
 from slackwater.core.models import Device
-from slackwater.engine.models.checkpoint import free_host_bytes
+from slackwater.engine.models.fit import free_host_bytes
 
 
 def open_device(name: str) -> Device:

@@ -8,9 +8,10 @@ from slackwater.engine.execution.devices import open_device
 from slackwater.engine.execution.memory import blocks_in, cpu_kv_bytes
 from slackwater.engine.execution.model_runner import ModelRunner
 from slackwater.engine.execution.vision_encoder import VisionEncoder
-from slackwater.engine.models.checkpoint import Checkpoint, free_host_bytes, require_memory
+from slackwater.engine.models.checkpoint import Checkpoint
+from slackwater.engine.models.fit import free_host_bytes, require_memory
 from slackwater.engine.models.loader import WeightLoader
-from slackwater.engine.models.registry import model_class
+from slackwater.engine.models.weights import load_model
 from slackwater.kernels.reference import ReferenceKernels
 
 
@@ -22,12 +23,14 @@ def load_runner(config: EngineConfig) -> ModelRunner:
 
 def _load_on_cpu(config: EngineConfig, device: Device) -> ModelRunner:
     from slackwater.kernels.cpu.backend import CpuKernels
+    from slackwater.kernels.cpu.selection import fastest
 
     checkpoint, model_config = config.checkpoint, config.checkpoint.config
     require_memory(checkpoint.name, model_config, free_host_bytes())
-    kernels = CpuKernels(config.threads or torch.get_num_threads())
+    torch.set_num_threads(threads := config.threads or torch.get_num_threads())
+    kernels = CpuKernels(threads, fastest if config.cpu_dtype == "auto" else None)
     weights = WeightLoader(checkpoint.folder, checkpoint.decoder_prefix)
-    model = model_class(model_config.architecture)(model_config, weights, kernels)
+    model = load_model(model_config, weights, kernels)
     vision_encoder = _vision_encoder(checkpoint, "cpu", torch.float32)
     block_bytes = model_config.block_bytes(kernels.kv_itemsize)
     context_bytes = -(-(config.context_length or model_config.context_length) // BLOCK_TOKENS) * block_bytes

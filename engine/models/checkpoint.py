@@ -1,7 +1,6 @@
 """Finds a model by folder or hub name. What cannot run is refused before its weights are downloaded."""
 
 import json
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from slackwater.core.errors import StartupError
 from slackwater.core.models import Capabilities, ModelInfo
 from slackwater.engine.models.config import ModelConfig
 from slackwater.engine.models.encoder_checkpoint import ENCODERS, EncoderCheckpoint, read_encoder
+from slackwater.engine.models.fit import available_bytes, require_memory
 from slackwater.engine.models.registry import parse_config, vision_class
 from slackwater.engine.models.vision.interface import VisionModel
 
@@ -41,22 +41,28 @@ class Checkpoint:
         return self.vision.decoder_prefix if self.vision else "model."
 
 
-def fetch_any(name: str, *, device: str = "auto") -> Checkpoint | EncoderCheckpoint:
-    raw = _read_json(name, _folder(name, ["config.json"]) / "config.json")
-    if raw.get("model_type") not in ENCODERS:
-        return fetch(name, device=device)
+def read_config(name: str, quantize: str | None = None) -> ModelConfig | None:
+    """A decoder's config, or None for an encoder. Nothing else is downloaded."""
+    if (raw := _raw_config(name)).get("model_type") in ENCODERS:
+        return None
+    vision = vision_class(raw)
+    return parse_config(name, vision.decoder_config(raw) if vision else raw, quantize)
+
+
+def fetch_any(name: str, *, device: str = "auto", quantize: str | None = None) -> Checkpoint | EncoderCheckpoint:
+    """`quantize` applies to decoders alone."""
+    if (raw := _raw_config(name)).get("model_type") not in ENCODERS:
+        return fetch(name, device=device, quantize=quantize)
     checkpoint = read_encoder(name, _folder(name, _SMALL_FILES), raw)
     _with_weights(name)
     return checkpoint
 
 
-def fetch(name: str, *, device: str = "auto") -> Checkpoint:
+def fetch(name: str, *, device: str = "auto", quantize: str | None = None) -> Checkpoint:
     """Like `fetch_any`, for a model that must be a decoder."""
-    raw = _read_json(name, _folder(name, ["config.json"]) / "config.json")
-    vision = vision_class(raw)
-    config = parse_config(name, vision.decoder_config(raw) if vision else raw)
-    if device == "cpu" or (device == "auto" and not shutil.which("nvidia-smi")):
-        require_memory(name, config, free_host_bytes())
+    vision = vision_class(raw := _raw_config(name))
+    config = parse_config(name, vision.decoder_config(raw) if vision else raw, quantize)
+    require_memory(name, config, available_bytes(device))
     folder = _with_weights(name)
 
     def optional(file: str) -> dict[str, Any]:
@@ -68,6 +74,10 @@ def fetch(name: str, *, device: str = "auto") -> Checkpoint:
     eos |= {each["id"] for each in _added_tokens(name, folder, tokenizer) if each["content"] == _eos_text(tokenizer)}
     templates = [str(tokenizer.get("chat_template")), *(path.read_text() for path in folder.glob("*.jinja"))]
     return Checkpoint(name, folder, config, frozenset(eos), vision, any("</think>" in each for each in templates))
+
+
+def _raw_config(name: str) -> dict[str, Any]:
+    return _read_json(name, _folder(name, ["config.json"]) / "config.json")
 
 
 def _eos_text(tokenizer: dict[str, Any]) -> object:
@@ -90,20 +100,6 @@ def _with_weights(name: str) -> Path:
         if not any(folder.glob(pattern)):
             raise StartupError(f"The model {name} has no {pattern}: choose a checkpoint that transformers saved.")
     return folder
-
-
-def free_host_bytes() -> int:
-    import psutil  # A host that only runs the GPU report need not have it.
-
-    return int(psutil.virtual_memory().available)
-
-
-def require_memory(name: str, config: ModelConfig, free_bytes: int) -> None:
-    if config.weight_bytes > free_bytes:
-        raise StartupError(
-            f"The model {name} needs {config.weight_bytes / 1e9:.1f} GB for its weights, but only "
-            f"{free_bytes / 1e9:.1f} GB of memory is free: choose a smaller model."
-        )
 
 
 def _read_json(name: str, path: Path) -> dict[str, Any]:

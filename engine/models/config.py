@@ -1,14 +1,26 @@
 """What the engine needs to know of any decoder. A family's config extends this with what its own layers need."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from slackwater.core.errors import StartupError
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.engine.models.kv_cache_spec import KVCacheSpec
-from slackwater.kernels.interface import Heads
+from slackwater.engine.models.quantization.config import Quantization
+from slackwater.kernels.interface import Heads, Routing
 
 
 @dataclass(frozen=True, slots=True)
+class Experts:
+    count: int
+    intermediate_size: int
+    routing: Routing
+    layers: frozenset[int]
+    """The layers that have experts. The others have a dense feed-forward network."""
+    shared: int = 0
+    """How many more experts every token goes through."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ModelConfig:
     architecture: str
     """The family's key in the registry."""
@@ -18,18 +30,28 @@ class ModelConfig:
     heads: Heads
     context_length: int
     dtype: str
-    parameters: int
+    matrices: Mapping[str, int]
+    """The parameters of each linear layer, by name. All of a layer's experts count under the first one's names."""
     kv_cache: tuple[KVCacheSpec, ...]
     """One for each layer."""
+    experts: Experts | None = None
+    quantization: Quantization | None = None
+
+    @property
+    def parameters(self) -> int:
+        return sum(self.matrices.values())
 
     @property
     def weight_bytes(self) -> int:
-        return self.parameters * (4 if self.dtype == "float32" else 2)
+        """The memory that the weights take once they are loaded."""
+        plain, packed = 4 if self.dtype == "float32" else 2, self.quantization
+        return round(
+            sum(
+                count * (packed.bytes_per_parameter if packed and packed.covers(name) else plain)
+                for name, count in self.matrices.items()
+            )
+        )
 
     def block_bytes(self, itemsize: int) -> int:
         """The size of one KV block over all layers, with `itemsize` bytes for each value."""
         return BLOCK_TOKENS * itemsize * sum(spec.values_per_token for spec in self.kv_cache)
-
-
-def unsupported(name: str, what: str, instead: str) -> StartupError:
-    return StartupError(f"The model {name} {what}, which Slackwater cannot run: {instead}.")

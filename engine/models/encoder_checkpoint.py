@@ -8,7 +8,7 @@ from typing import Any
 from slackwater.core.errors import StartupError
 from slackwater.core.models import Capabilities, ModelInfo
 from slackwater.core.requests import Pooling
-from slackwater.engine.models.config import unsupported
+from slackwater.engine.models.errors import unsupported
 
 # By `model_type`, each with the number of position embeddings that no token can use.
 ENCODERS = {"bert": 0, "distilbert": 0, "electra": 0, "modernbert": 0, "mpnet": 2, "roberta": 2, "xlm-roberta": 2}

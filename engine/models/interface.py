@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from slackwater.engine.models.config import ModelConfig
 from slackwater.engine.models.layers.rope import Rope
-from slackwater.kernels.interface import Kernels, Weight
+from slackwater.kernels.interface import AnyWeight, Kernels, Weight
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(slots=True)
@@ -33,12 +36,25 @@ Segment = Callable[[ForwardBatch], None]
 """A part of a forward pass. A step can be preempted, or cut into CUDA graphs, only between two segments."""
 
 
-class Weights(Protocol):
+class Tensors(Protocol):
     """A checkpoint's tensors by name."""
 
     def __contains__(self, name: str, /) -> bool: ...
 
     def __getitem__(self, name: str, /) -> Weight: ...
+
+
+class Weights(Tensors, Protocol):
+    """A checkpoint's tensors, and its linear layers by name, in whatever format they have."""
+
+    def linears(self, names: Sequence[str]) -> list[AnyWeight]:
+        """Layers that are computed as one product, and so must share one format."""
+
+    def stacked_experts(self, name: str, parts: int) -> list[list[AnyWeight]]:
+        """A tensor [experts, outputs, inputs], with its outputs cut into equal parts: for each part, every expert."""
+
+    def dequantized(self, name: str) -> "Tensor":
+        """The whole of a small layer's weight, in floats."""
 
 
 class Model(Protocol):

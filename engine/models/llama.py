@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from slackwater.engine.models.config import ModelConfig, unsupported
+from slackwater.engine.models.config import Experts, ModelConfig
+from slackwater.engine.models.errors import unsupported
 from slackwater.engine.models.interface import ForwardBatch, Segment, Weights
 from slackwater.engine.models.kv_cache_spec import AttentionSpec
 from slackwater.engine.models.layers.attention import Attention
-from slackwater.engine.models.layers.linear import Embedding, GateUpLinear, Linear
+from slackwater.engine.models.layers.linear import Embedding, Linear
+from slackwater.engine.models.layers.mlp import MLP, PROJECTIONS, FeedForward, FusedMoE, expert_weights
 from slackwater.engine.models.layers.norm import RMSNorm
 from slackwater.engine.models.layers.rope import Rope, context_length_of, rope_parameters
 from slackwater.kernels.interface import Heads, Kernels
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class LlamaConfig(ModelConfig):
     kv_cache: tuple[AttentionSpec, ...]
     norm_eps: float
@@ -31,8 +33,15 @@ class LlamaDecoderLayer:
         self.attn = Attention(config.kv_cache[index], index)
         self.o_proj = Linear(kernels, weights, f"{layer}.self_attn.o_proj")
         self.post_attention_layernorm = RMSNorm(kernels, weights, f"{layer}.post_attention_layernorm", eps)
-        self.gate_up_proj = GateUpLinear(kernels, weights, f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj")
-        self.down_proj = Linear(kernels, weights, f"{layer}.mlp.down_proj")
+        if config.experts and index in config.experts.layers:
+            self.mlp = self.load_experts(config.experts, layer, weights, kernels)
+        else:
+            self.mlp = MLP(kernels, weights, f"{layer}.mlp")
+
+    def load_experts(self, experts: Experts, layer: str, weights: Weights, kernels: Kernels) -> FeedForward:
+        routed = expert_weights(weights, f"{layer}.mlp.experts", experts.count)
+        shared = MLP(kernels, weights, f"{layer}.mlp.shared_experts") if experts.shared else None
+        return FusedMoE(kernels, weights, f"{layer}.mlp.gate", experts.routing, routed, shared)
 
     def segments(self) -> list[Segment]:
         """One for each matrix product. Only the first writes to the KV cache."""
@@ -53,18 +62,18 @@ class LlamaDecoderLayer:
         batch.hidden_states = self.o_proj(batch, x)
 
     def mlp_up(self, batch: ForwardBatch) -> None:
-        batch.hidden_states = self.gate_up_proj(batch, self.post_attention_layernorm(batch))  # [tokens, intermediate]
+        batch.hidden_states = self.mlp.up(batch, self.post_attention_layernorm(batch))
 
     def mlp_down(self, batch: ForwardBatch) -> None:
-        batch.hidden_states = self.down_proj(batch, batch.hidden_states)
+        batch.hidden_states = self.mlp.down(batch, batch.hidden_states)
 
 
 class LlamaForCausalLM:
-    layer_class = LlamaDecoderLayer
+    layer_class: type[LlamaDecoderLayer] = LlamaDecoderLayer
 
     def __init__(self, config: LlamaConfig, weights: Weights, kernels: Kernels) -> None:
         self.config = config
-        self.rope = Rope(config.rope, config.heads.size)
+        self.rope = Rope(config.rope, config.heads.rotary_size)
         self.embed_tokens = Embedding(kernels, weights, "model.embed_tokens")
         self.layers = [self.layer_class(config, index, weights, kernels) for index in range(len(config.kv_cache))]
         self.norm = RMSNorm(kernels, weights, "model.norm", config.norm_eps)
@@ -85,11 +94,9 @@ class LlamaForCausalLM:
     def parse_config(cls, name: str, raw: dict[str, Any]) -> LlamaConfig:
         if raw.get("hidden_act", "silu") != "silu" or raw.get("mlp_bias"):
             raise unsupported(name, "sets hidden_act or mlp_bias", "choose one with a plain SwiGLU")
-        rope, hidden, query_heads = rope_parameters(name, raw), raw["hidden_size"], raw["num_attention_heads"]
-        kv_heads, head_size = raw.get("num_key_value_heads") or query_heads, raw.get("head_dim")
-        heads = Heads(query_heads, kv_heads, head_size or hidden // query_heads)
-        windows, tied = cls.sliding_windows(raw), raw.get("tie_word_embeddings", False)
-        layer_width = 2 * (heads.query + heads.kv) * heads.size + 3 * raw["intermediate_size"]
+        rope, heads, experts = rope_parameters(name, raw), cls.attention_heads(raw), cls.experts(name, raw)
+        hidden, query, kv = raw["hidden_size"], heads.query * heads.size, heads.kv * heads.size
+        attention = {"q_proj": hidden * query, "k_proj": hidden * kv, "v_proj": hidden * kv, "o_proj": hidden * query}
         return LlamaConfig(
             architecture=raw["architectures"][0],
             vocab_size=raw["vocab_size"],
@@ -98,14 +105,41 @@ class LlamaForCausalLM:
             heads=heads,
             context_length=context_length_of(raw, rope),
             dtype=raw.get("dtype") or raw.get("torch_dtype") or "float32",
-            parameters=hidden * (len(windows) * layer_width + raw["vocab_size"] * (1 if tied else 2)),
-            kv_cache=tuple(AttentionSpec(heads, window) for window in windows),
+            matrices=count_parameters(raw, attention, experts),
+            kv_cache=tuple(AttentionSpec(heads, window) for window in cls.sliding_windows(raw)),
+            experts=experts,
             norm_eps=raw.get("rms_norm_eps", 1e-6),
             rope=rope,
-            tied_embeddings=tied,
+            tied_embeddings=raw.get("tie_word_embeddings", False),
         )
+
+    @classmethod
+    def attention_heads(cls, raw: dict[str, Any]) -> Heads:
+        query = raw["num_attention_heads"]
+        return Heads(query, raw.get("num_key_value_heads") or query, raw.get("head_dim") or raw["hidden_size"] // query)
+
+    @staticmethod
+    def experts(name: str, raw: dict[str, Any]) -> Experts | None:
+        """None for a dense model."""
+        return None
 
     @staticmethod
     def sliding_windows(raw: dict[str, Any]) -> list[int | None]:
         """Each layer's sliding window, or None for full attention."""
         return [None for _ in range(raw["num_hidden_layers"])]
+
+
+def count_parameters(raw: dict[str, Any], attention: dict[str, int], experts: Experts | None) -> dict[str, int]:
+    """For `ModelConfig.matrices`. `attention` has the parameters of each projection in one layer's attention."""
+    hidden = raw["hidden_size"]
+    ends = ["model.embed_tokens"] if raw.get("tie_word_embeddings") else ["model.embed_tokens", "lm_head"]
+    matrices = dict.fromkeys(ends, hidden * raw["vocab_size"])
+    for index in range(raw["num_hidden_layers"]):
+        widths = {"mlp": raw["intermediate_size"]}
+        if experts and index in experts.layers:
+            width = experts.intermediate_size
+            widths = {"mlp.experts.0": experts.count * width, "mlp.shared_experts": experts.shared * width}
+        layer = {f"self_attn.{name}": count for name, count in attention.items()}
+        layer |= {f"{name}.{each}": hidden * width for name, width in widths.items() for each in PROJECTIONS}
+        matrices |= {f"model.layers.{index}.{name}": count for name, count in layer.items()}
+    return matrices

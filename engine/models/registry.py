@@ -1,11 +1,14 @@
 """Finds a checkpoint's family. Each entry is `file:class` within this folder, and is imported only when it is used."""
 
 import pkgutil
+from dataclasses import replace
 from typing import Any
 
 from slackwater.core.errors import StartupError
-from slackwater.engine.models.config import ModelConfig, unsupported
+from slackwater.engine.models.config import ModelConfig
+from slackwater.engine.models.errors import unsupported
 from slackwater.engine.models.interface import Model
+from slackwater.engine.models.quantization.config import parse_quantization
 from slackwater.engine.models.vision.interface import VisionModel
 
 DECODERS = {
@@ -13,6 +16,11 @@ DECODERS = {
     "MistralForCausalLM": "mistral:MistralForCausalLM",
     "Qwen2ForCausalLM": "qwen2:Qwen2ForCausalLM",
     "Qwen3ForCausalLM": "qwen3:Qwen3ForCausalLM",
+    "GraniteForCausalLM": "granite:GraniteForCausalLM",
+    "GraniteMoeForCausalLM": "granite:GraniteMoeForCausalLM",
+    "MixtralForCausalLM": "mixtral:MixtralForCausalLM",
+    "Qwen3MoeForCausalLM": "qwen3_moe:Qwen3MoeForCausalLM",
+    "Glm4MoeForCausalLM": "glm4_moe:Glm4MoeForCausalLM",
 }
 """By the `architectures` of a `config.json`."""
 
@@ -33,16 +41,15 @@ def vision_class(raw: dict[str, Any]) -> type[VisionModel] | None:
     return pkgutil.resolve_name(f"{__package__}.{entry}") if entry else None
 
 
-def parse_config(name: str, raw: dict[str, Any]) -> ModelConfig:
+def parse_config(name: str, raw: dict[str, Any], quantize: str | None = None) -> ModelConfig:
     """Read a decoder's `config.json`, refusing by name whatever the engine cannot run."""
     architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
     if architecture not in DECODERS:
         others = "SmolVLM, or an encoder such as BERT; or serve it with another engine and --attach that"
         raise unsupported(name, f"has the architecture {architecture}", f"choose {', '.join(DECODERS)}, {others}")
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method")
-        raise unsupported(name, f"is quantized with {method}", "choose its 16-bit checkpoint")
     try:
-        return model_class(architecture).parse_config(name, raw | {"architectures": [architecture]})
+        quantization = parse_quantization(name, raw.get("quantization_config"), quantize)
+        config = model_class(architecture).parse_config(name, raw | {"architectures": [architecture]})
     except KeyError as missing:
         raise StartupError(f"The config.json of {name} has no {missing}: download the model again.") from None
+    return replace(config, quantization=quantization)

@@ -21,7 +21,7 @@ from slackwater.kernels.cpu.simd import (
     maximum,
     splat,
     store,
-    take_ticket,
+    take_tickets,
 )
 from slackwater.kernels.cpu.tile import PANEL, TILE_ROWS, X_STRIDE, aligned, tile
 from slackwater.kernels.interface import Floats, Ints
@@ -36,7 +36,7 @@ _MASKED = np.float32(-1e30)
 @njit(cache=True, parallel=True)
 def rope_store(qkv: Floats, keys: Floats, values: Floats, slots: Ints, cos: Floats, sin: Floats) -> None:
     kv_heads, size = keys.shape[1], keys.shape[3]
-    query_heads, half = qkv.shape[1] // size - 2 * kv_heads, size // 2
+    query_heads, half = qkv.shape[1] // size - 2 * kv_heads, cos.shape[1]
     for row in prange(len(qkv)):
         for head in range(query_heads + kv_heads):
             lows = address(qkv, np.int64(row) * qkv.shape[1] + head * size)
@@ -89,7 +89,16 @@ def _soften(scores: Any, first: int, stop: int, length: int, sums: Any, width: i
 
 @njit(cache=True, error_model="numpy")
 def _score(
-    queries: Any, keys: Floats, values: Floats, table: Any, head: int, span: int, length: int, rows: int, scores: Floats
+    kernel: int,
+    queries: Any,
+    keys: Floats,
+    values: Floats,
+    table: Any,
+    head: int,
+    span: int,
+    length: int,
+    rows: int,
+    scores: Floats,
 ) -> None:
     """scores = queries @ keys.T, while fetching the next keys and then the first values."""
     kv_heads, size = keys.shape[1], keys.shape[3]
@@ -99,12 +108,12 @@ def _score(
             ahead = address(keys, _slot(table, span + j + PANEL, head, kv_heads) * size)
         else:
             ahead = address(values, _slot(table, span, head, kv_heads) * values.shape[2] * PANEL)
-        tile(address(scores, j), X_STRIDE, queries, panel, size, rows, False, ahead, _PANEL_BYTES)
+        tile(kernel, address(scores, j), X_STRIDE, queries, panel, size, rows, False, ahead, _PANEL_BYTES)
 
 
 @njit(cache=True, error_model="numpy")
 def _weigh(
-    weights: Floats, values: Floats, table: Any, head: int, span: int, length: int, rows: int, sums: Floats
+    kernel: int, weights: Floats, values: Floats, table: Any, head: int, span: int, length: int, rows: int, sums: Floats
 ) -> None:
     """sums += weights @ values"""
     kv_heads, width = values.shape[1], values.shape[2] * PANEL
@@ -114,7 +123,7 @@ def _weigh(
         after = _slot(table, span + j + depth, head, kv_heads) * width if j + depth < length else here
         for d in range(0, width, PANEL):
             panel, ahead = address(values, here + d * BLOCK_TOKENS), address(values, after + d * BLOCK_TOKENS)
-            tile(address(sums, d), width, address(weights, j), panel, depth, rows, True, ahead, _PANEL_BYTES)
+            tile(kernel, address(sums, d), width, address(weights, j), panel, depth, rows, True, ahead, _PANEL_BYTES)
 
 
 @njit(cache=True, error_model="numpy")
@@ -133,6 +142,7 @@ def _next_tile(owners: Ints, reach: Ints, tables: Ints, row: int, count: int, sp
 
 @njit(cache=True, error_model="numpy")
 def _attend_tasks(
+    kernel: int,
     qkv: Floats,
     keys: Floats,
     values: Floats,
@@ -140,6 +150,7 @@ def _attend_tasks(
     sequences: Ints,
     tables: Ints,
     window: int,
+    scale: float,
     out: Floats,
     tickets: Ints,
     task_rows: int,
@@ -148,13 +159,12 @@ def _attend_tasks(
     kv_heads, size, width = keys.shape[1], keys.shape[3], values.shape[2] * PANEL
     group = out.shape[1] // size // kv_heads
     most, tasks = task_rows * group, -(-len(qkv) // task_rows)
-    scale = np.float32(size**-0.5)
     queries, scores, sums = aligned(most, X_STRIDE), aligned(TILE_ROWS, X_STRIDE), aligned(most, width)
     states = np.empty((most, 2), np.float32)  # the largest score so far, and the sum of weights relative to it
     owners, reach = np.empty(most, np.int64), np.empty(most, np.int64)  # each query's sequence, and its position + 1
 
     while True:
-        ticket = take_ticket(address(tickets, 0))
+        ticket = take_tickets(address(tickets, 0), 1)
         if ticket >= tasks * kv_heads:
             return
         first, head = ticket // kv_heads * task_rows, ticket % kv_heads
@@ -177,12 +187,14 @@ def _attend_tasks(
                 for i in range(row, row + rows):
                     wanted |= span < reach[i] < span + _SPAN + window
                 if wanted:
-                    _score(address(queries, row * X_STRIDE), keys, values, table, head, span, length, rows, scores)
+                    _score(
+                        kernel, address(queries, row * X_STRIDE), keys, values, table, head, span, length, rows, scores
+                    )
                     for i in range(row, row + rows):
                         weights, total = address(scores, (i - row) * X_STRIDE), address(sums, i * width)
                         stop = reach[i] - span
                         _soften(weights, stop - window, stop, length, total, width, address(states, 2 * i))
-                    _weigh(scores, values, table, head, span, length, rows, sums[row:])
+                    _weigh(kernel, scores, values, table, head, span, length, rows, sums[row:])
                 row += rows
 
         for i in range(count):
@@ -194,6 +206,7 @@ def _attend_tasks(
 
 @njit(cache=True, parallel=True)
 def attend(
+    kernel: int,
     qkv: Floats,
     keys: Floats,
     values: Floats,
@@ -201,6 +214,7 @@ def attend(
     sequences: Ints,
     tables: Ints,
     window: int,
+    scale: float,
     out: Floats,
     tickets: Ints,
     threads: int,
@@ -210,4 +224,6 @@ def attend(
     task_rows = max(1, min(_TASK_QUERIES // group, len(qkv) * kv_heads // (threads * _TASKS_PER_THREAD)))
     tickets[0] = 0
     for _ in prange(threads):
-        _attend_tasks(qkv, keys, values, positions, sequences, tables, window, out, tickets, task_rows)
+        _attend_tasks(
+            kernel, qkv, keys, values, positions, sequences, tables, window, np.float32(scale), out, tickets, task_rows
+        )

@@ -1,9 +1,9 @@
 """The CPU kernels behind the common interface. Activations are float32 NumPy arrays throughout."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -11,11 +11,13 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from slackwater.core.models import BLOCK_TOKENS
-from slackwater.kernels.cpu import attention, linear, norm
-from slackwater.kernels.cpu.simd import LANES
-from slackwater.kernels.cpu.tile import CACHE_LINE, PANEL
-from slackwater.kernels.interface import Floats, Heads, Ints, Layout, Weight
-from slackwater.kernels.weights import row_slices, total_rows
+from slackwater.kernels.cpu import attention, experts, norm
+from slackwater.kernels.cpu.matrix import NO_INTS, PackedMatrix
+from slackwater.kernels.cpu.onednn import OneDnnMatrix
+from slackwater.kernels.cpu.panels import PanelFormat, Storage
+from slackwater.kernels.cpu.selection import Choice, Operands
+from slackwater.kernels.cpu.tile import CACHE_LINE, PANEL, Microkernel, address_of
+from slackwater.kernels.interface import AnyWeight, Floats, Heads, Ints, Layout, Routing, Weight
 
 Cache = tuple[Floats, Floats]
 
@@ -25,9 +27,24 @@ _NO_WINDOW = 1 << 40
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    panels: linear.Panels
-    outputs: int
+    multiply: Callable[[Floats], Floats]
     bias: Floats | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    matrix: PackedMatrix
+    bias: Floats
+    routing: Routing
+
+
+class Assignment(NamedTuple):
+    """What `experts.route` returns."""
+
+    sources: Ints
+    starts: Ints
+    places: Ints
+    weights: Floats
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,13 +59,15 @@ class AttentionMetadata:
 class CpuKernels:
     kv_itemsize = 4
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, choose: Callable[[Operands, int], Choice] | None = None) -> None:
+        """Without `choose`, every product is in float32."""
+        self._choose, self._float32_tile = choose, address_of(Microkernel.FLOAT32)
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self.threads)
         self._slab = np.empty(0, np.uint8)
         self._tickets = np.zeros(1, np.int64)
 
-    def _allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    def _allocate(self, shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
         """An array on a cache line. It is cut from a large slab, since NumPy asks for huge pages only for those."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if len(self._slab) < size + CACHE_LINE:
@@ -57,28 +76,44 @@ class CpuKernels:
         array, self._slab = self._slab[start : start + size], self._slab[start + size :]
         return array.view(dtype).reshape(shape)
 
-    def _pack(self, count: int, slices: Iterable[torch.Tensor]) -> linear.Panels:
-        """`count` panels, from consecutive slices of a weight's rows. All slices but the last are of whole panels."""
-        filled = 0
-        for packed in map(linear.pack, slices):
-            if not filled:
-                panels = self._allocate((count, *packed.shape[1:]), packed.dtype)
-            panels[filled : filled + len(packed)] = packed
-            filled += len(packed)
-        return panels
+    def _choice(self, weights: Sequence[AnyWeight]) -> Choice:
+        form = PanelFormat.of(weights)
+        if self._choose is None or form.storage in (Storage.FLOAT32, Storage.FLOAT16):
+            return Choice()
+        if form.is_per_channel_int8:
+            return self._choose("int8", self.threads)
+        choice = self._choose("bfloat16", self.threads)
+        return Choice(choice.dots) if form.group else choice  # oneDNN would need the weights unpacked.
+
+    def _pack(self, weights: Sequence[Sequence[AnyWeight]], *, gated: bool = False) -> PackedMatrix:
+        return PackedMatrix(weights, self._choice(weights[0]).dots, self._allocate, self.threads, gated=gated)
+
+    def _dense(self, weights: Sequence[AnyWeight], *, gated: bool = False) -> Callable[[Floats], Floats]:
+        if self._choice(weights).onednn:
+            return OneDnnMatrix(weights, gated=gated)
+        return self._pack([weights], gated=gated)
 
     def vector(self, values: torch.Tensor) -> Floats:
         return values.float().numpy().copy()
 
-    def matrix(self, weights: Sequence[Weight], biases: Sequence[Weight] = ()) -> Matrix:
-        outputs = total_rows(weights)
-        panels = self._pack(-(-outputs // PANEL), (rows for _, rows in row_slices(weights, PANEL)))
-        return Matrix(panels, outputs, self.vector(torch.cat([bias[:] for bias in biases])) if biases else None)
+    def matrix(self, weights: Sequence[AnyWeight], biases: Sequence[Weight] = ()) -> Matrix:
+        return Matrix(self._dense(weights), self.vector(torch.cat([bias[:] for bias in biases])) if biases else None)
 
-    def gated_matrix(self, gate: Weight, up: Weight) -> Matrix:
-        outputs, pairs = gate.shape[0], zip(row_slices([gate], LANES), row_slices([up], LANES), strict=True)
-        slices = (linear.interleave(gate_rows, up_rows) for (_, gate_rows), (_, up_rows) in pairs)
-        return Matrix(self._pack(-(-outputs // LANES), slices), outputs)
+    def embedding(self, weight: AnyWeight) -> Matrix:
+        return Matrix(self._pack([[weight]]))
+
+    def gated_matrix(self, gate: AnyWeight, up: AnyWeight) -> Matrix:
+        return Matrix(self._dense([gate, up], gated=True))
+
+    def router(self, weight: Weight, bias: torch.Tensor | None, routing: Routing) -> Router:
+        matrix = PackedMatrix([[weight]], frozenset(), self._allocate, self.threads)
+        return Router(matrix, self.vector(torch.zeros(weight.shape[0]) if bias is None else bias), routing)
+
+    def expert_matrices(self, weights: Sequence[AnyWeight]) -> PackedMatrix:
+        return self._pack([[weight] for weight in weights])
+
+    def gated_expert_matrices(self, gates: Sequence[AnyWeight], ups: Sequence[AnyWeight]) -> PackedMatrix:
+        return self._pack(list(zip(gates, ups, strict=True)), gated=True)
 
     def kv_cache(self, blocks: int, heads: Heads) -> Cache:
         keys = self._allocate((blocks, heads.kv, BLOCK_TOKENS // PANEL, heads.size, PANEL), np.float32)
@@ -90,23 +125,31 @@ class CpuKernels:
         return AttentionMetadata(layout, layout.cache_slots(), cos, sin, layout.sequences())
 
     def embed(self, matrix: Matrix, token_ids: Ints) -> Floats:
-        return linear.unpack_rows(matrix.panels, token_ids)
+        assert isinstance(matrix.multiply, PackedMatrix), "only `embedding` makes a matrix for this"
+        return matrix.multiply.rows(token_ids)
 
     def add_rms_norm(self, x: Floats | None, residual: Floats, weight: Floats, eps: float) -> Floats:
         return norm.add_rms_norm(x, residual, weight, eps)
 
-    def _multiply(self, x: Floats, matrix: Matrix, *, gated: bool) -> Floats:
-        out = linear.multiply(x, matrix.panels, gated, self._tickets, self.threads)
-        return out if out.shape[1] == matrix.outputs else np.ascontiguousarray(out[:, : matrix.outputs])
-
     def linear(self, x: Floats, matrix: Matrix) -> Floats:
-        out = self._multiply(x, matrix, gated=False)
+        out = matrix.multiply(x)
         if matrix.bias is not None:
             out += matrix.bias
         return out
 
     def swiglu(self, x: Floats, gated_matrix: Matrix) -> Floats:
-        return self._multiply(x, gated_matrix, gated=True)
+        return gated_matrix.multiply(x)
+
+    def route(self, x: Floats, router: Router) -> Assignment:
+        how = router.routing
+        rules = how.top_k, how.scoring == "sigmoid", how.renormalize, float(how.scale), how.groups, how.top_groups
+        return Assignment(*experts.route(router.matrix(x), router.bias, *rules))
+
+    def expert_swiglu(self, x: Floats, gated_matrices: PackedMatrix, assignment: Assignment) -> Floats:
+        return gated_matrices(x, assignment.sources, assignment.starts)
+
+    def expert_linear(self, x: Floats, matrices: PackedMatrix, assignment: Assignment) -> Floats:
+        return experts.combine(matrices(x, NO_INTS, assignment.starts), assignment.places, assignment.weights)
 
     def head_norm(self, qkv: Floats, heads: Heads, q_weight: Floats, k_weight: Floats, eps: float) -> None:
         q_width, k_width = heads.query * heads.size, heads.kv * heads.size
@@ -122,7 +165,17 @@ class CpuKernels:
     ) -> Floats:
         out = np.empty((len(qkv), heads.query * heads.size), np.float32)
         where = metadata.layout.positions, metadata.sequences, metadata.layout.block_tables
-        attention.attend(qkv, *cache, *where, window or _NO_WINDOW, out, self._tickets, self.threads)
+        attention.attend(
+            self._float32_tile,
+            qkv,
+            *cache,
+            *where,
+            window or _NO_WINDOW,
+            heads.softmax_scale,
+            out,
+            self._tickets,
+            self.threads,
+        )
         return out
 
     def take(self, x: Floats, rows: Ints) -> Floats:

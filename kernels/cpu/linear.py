@@ -1,100 +1,121 @@
-"""Linear layers over weights packed into panels, kept in the checkpoint's own precision and multiplied in float32."""
-
-from typing import Any
+"""The matrix product under dense layers and expert layers alike. A dense layer is one expert that takes every row."""
 
 import numpy as np
-import torch
 from numba import njit, prange
 from numpy.typing import NDArray
 
-from slackwater.kernels.cpu.simd import LANES, address, exp, load, splat, store, take_ticket
-from slackwater.kernels.cpu.tile import MAX_DEPTH, PANEL, TILE_ROWS, X_STRIDE, aligned, tile
+from slackwater.kernels.cpu.operands import Product, dequantize, load_scales, stage_row
+from slackwater.kernels.cpu.simd import LANES, address, as_bytes, exp, load, splat, store, take_tickets
+from slackwater.kernels.cpu.tile import (
+    MAX_DEPTH,
+    PANEL,
+    TILE_ROWS,
+    VALUES_PER_STEP,
+    X_STRIDE,
+    Microkernel,
+    aligned,
+    tile,
+)
 from slackwater.kernels.interface import Floats, Ints
 
-Panels = NDArray[Any]  # [panels, inputs, one row of a panel]
+Panels = NDArray[np.uint8]  # [experts, panels, bytes]
 
 _L2_FLOATS = 128 * 1024  # rows are taken in bands of about this size, so that a band stays in L2 for every panel
 
 
-def pack(weight: torch.Tensor) -> Panels:
-    """Rearrange [outputs, inputs] into panels, padding the outputs with zeros. Nothing is rounded."""
-    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % PANEL))
-    if weight.dtype == torch.bfloat16:
-        pairs = padded.unflatten(0, (-1, 2, LANES)).permute(0, 3, 2, 1).contiguous()
-        return pairs.flatten(2).view(torch.int32).numpy().view(np.uint32)
-    panels = padded.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
-    return panels.numpy().view(np.uint16) if weight.dtype == torch.float16 else panels.float().numpy()
-
-
-def interleave(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    """Order two weights so that each panel holds LANES gate outputs and then the matching up outputs."""
-    halves = [torch.nn.functional.pad(w, (0, 0, 0, -len(w) % LANES)).unflatten(0, (-1, LANES)) for w in (gate, up)]
-    return torch.stack(halves, dim=1).flatten(0, 2)
-
-
-def unpack_rows(panels: Panels, rows: Ints) -> Floats:
-    """Rows of the original weight. Reading embeddings this way lets a tied output layer share their memory."""
-    panel, column = np.divmod(rows, PANEL)
-    if panels.dtype == np.uint32:
-        shift = (column // LANES * 16).astype(np.uint32)[:, None]
-        return np.ascontiguousarray(panels[panel, :, column % LANES] >> shift << 16).view(np.float32)
-    stored = panels.view(np.float16) if panels.dtype == np.uint16 else panels
-    return np.ascontiguousarray(stored[panel, :, column], dtype=np.float32)
-
-
 @njit(cache=True)
-def _stage_band(x: Floats, first: int, rows: int, staged: Floats) -> None:
-    """Copy rows of x to where `tile` reads them: [pieces of the depth, rows, X_STRIDE]."""
-    for piece in range(len(staged)):
-        for r in range(rows):
-            source = address(x, (first + r) * x.shape[1] + piece * MAX_DEPTH)
-            target = address(staged, (piece * staged.shape[1] + r) * X_STRIDE)
-            for k in range(min(MAX_DEPTH, x.shape[1] - piece * MAX_DEPTH)):
-                target[k] = source[k]
+def _bands(starts: Ints, rows: int, depth: int) -> Ints:
+    """[bands, 3]: each one's expert, first row and height. An expert without rows has none, so it is never read."""
+    most, experts = max(TILE_ROWS * 4, _L2_FLOATS // depth), max(len(starts) - 1, 1)
+    bands, count = np.empty((experts + rows // most, 3), np.int64), 0
+    for expert in range(experts):
+        first, height = (starts[expert], starts[expert + 1] - starts[expert]) if len(starts) else (0, rows)
+        parts = -(-height // most)
+        for part in range(parts):
+            top, bottom = height * part // parts, height * (part + 1) // parts
+            bands[count, 0], bands[count, 1], bands[count, 2] = expert, first + top, bottom - top
+            count += 1
+    return bands[:count]
 
 
-@njit(cache=True)
-def _multiply_panels(x: Floats, panels: Panels, out: Floats, gated: bool, tickets: Ints) -> None:
+@njit(cache=True, error_model="numpy")
+def _multiply_panels(
+    x: Floats, sources: Ints, bands: Ints, panels: Panels, how: Ints, out: Floats, tickets: Ints, threads: int
+) -> None:
     """One thread's part. A ticket is one panel for one band of rows."""
-    rows, depth = x.shape
-    width, row_size = out.shape[1], panels.shape[2]
-    bands = -(-rows // max(TILE_ROWS * 4, _L2_FLOATS // depth))
-    pieces, band_rows = -(-depth // MAX_DEPTH), -(-rows // bands)
-    staged = aligned(pieces * band_rows, X_STRIDE).reshape(pieces, band_rows, X_STRIDE)
-    scratch = aligned(TILE_ROWS, PANEL)
-    staged_band, ticket = -1, take_ticket(address(tickets, 0))
-    while ticket < bands * len(panels):
-        band, p = ticket // len(panels), ticket % len(panels)
-        ticket = take_ticket(address(tickets, 0))  # taken early, so that its panel can be prefetched
-        top = rows * band // bands
-        height = rows * (band + 1) // bands - top
+    product = Product(how[0], how[1], how[2], how[3], how[4], how[5], how[6], how[7])
+    depth, width, count, panel_bytes = x.shape[1], out.shape[1], panels.shape[1], panels.shape[2]
+    per_step, value_bytes = VALUES_PER_STEP[product.microkernel], product.scales_at // depth
+    scaled_last = product.microkernel == Microkernel.INT8_DOT
+    dequantized = aligned(MAX_DEPTH if product.group and not scaled_last else 0, PANEL)
+    band_rows = 0
+    for band in range(len(bands)):
+        band_rows = max(band_rows, bands[band, 2])
+    staged, sums = aligned(-(-depth // MAX_DEPTH) * band_rows, X_STRIDE), aligned(band_rows, PANEL)
+
+    # With many bands, a thread takes a run of tickets, so that the threads do not all stage every band.
+    total, longest = len(bands) * count, count if len(bands) > 2 * threads else 1
+    run = max(1, min(longest, total // (4 * threads)))
+    ticket, staged_band = take_tickets(address(tickets, 0), run), -1
+    run_end = ticket + run
+    while ticket < total:
+        band, p = ticket // count, ticket % count
+        ticket += 1
+        if ticket == run_end:  # The next is taken early, so that its panel can be prefetched.
+            run = max(1, min(longest, (total - ticket) // (4 * threads)))
+            ticket = take_tickets(address(tickets, 0), run)
+            run_end = ticket + run
+        top, height = bands[band, 1], bands[band, 2]
         if band != staged_band:
-            _stage_band(x, top, height, staged)
+            for r in range(height):
+                row = sources[top + r] if len(sources) else top + r
+                for k in range(0, depth, MAX_DEPTH):
+                    target = address(staged, (k // MAX_DEPTH * band_rows + r) * X_STRIDE)
+                    stage_row(address(x, row * depth + k), min(MAX_DEPTH, depth - k), product.microkernel, target)
             staged_band = band
-        tiles = -(-height // TILE_ROWS)
-        ahead_step = -(-panels.strides[1] // tiles)
-        for t in range(tiles):
-            row = height * t // tiles  # equal tiles: a very short one would wait on its own sums
-            count = height * (t + 1) // tiles - row
-            target = address(scratch, 0) if gated else address(out, (top + row) * width + p * PANEL)
-            for k in range(0, depth, MAX_DEPTH):
-                operand = address(staged, (k // MAX_DEPTH * staged.shape[1] + row) * X_STRIDE)
-                panel = address(panels, (p * depth + k) * row_size)
-                ahead = address(panels, (ticket % len(panels) * depth + (depth * t + k) // tiles) * row_size)
-                length = min(MAX_DEPTH, depth - k)
-                tile(target, PANEL if gated else width, operand, panel, length, count, k > 0, ahead, ahead_step)
-            if gated:
-                for r in range(count):
-                    gate, up = load(target, r * PANEL), load(target, r * PANEL + LANES)
-                    value = gate * up / (splat(1) + exp(splat(0) - gate))
-                    store(address(out, (top + row + r) * width), p * LANES, value)
+
+        here, tiles = (bands[band, 0] * count + p) * panel_bytes, -(-height // TILE_ROWS)
+        ahead = (bands[ticket // count, 0] * count + ticket % count) * panel_bytes if ticket < total else here
+        ahead_step = -(-panel_bytes * per_step // (depth * tiles))
+        for k in range(0, depth, MAX_DEPTH):
+            steps = min(MAX_DEPTH, depth - k) // per_step
+            piece = address(panels, here + k * value_bytes)
+            if len(dequantized):
+                dequantize(address(panels, here), product, k, steps * per_step, address(dequantized, 0))
+                piece = as_bytes(address(dequantized, 0))
+            for t in range(tiles):
+                row = height * t // tiles  # equal tiles: a very short one would wait on its own sums
+                rows, operand = height * (t + 1) // tiles - row, (k // MAX_DEPTH * band_rows + row) * X_STRIDE
+                tile(
+                    product.kernel, address(sums, row * PANEL), PANEL, address(staged, operand), piece, steps, rows,
+                    k > 0, address(panels, ahead), ahead_step,
+                )  # fmt: skip
+                ahead += steps * ahead_step
+
+        low_scale = load_scales(address(panels, here), product, 0) if scaled_last else splat(1)
+        high_scale = load_scales(address(panels, here), product, LANES) if scaled_last else splat(1)
+        for r in range(height):
+            low = load(address(sums, r * PANEL), 0) * low_scale
+            high = load(address(sums, r * PANEL), LANES) * high_scale
+            result = address(out, (top + r) * width)
+            if product.gated:
+                store(result, p * LANES, low * high / (splat(1) + exp(splat(0) - low)))
+            else:
+                store(result, p * PANEL, low)
+                store(result, p * PANEL + LANES, high)
 
 
 @njit(cache=True, parallel=True)
-def multiply(x: Floats, panels: Panels, gated: bool, tickets: Ints, threads: int) -> Floats:
-    """x @ weight.T, or SwiGLU of an interleaved weight. Tickets keep a slowed core from holding up the rest."""
-    out = aligned(len(x), len(panels) * (LANES if gated else PANEL))
+def multiply(x: Floats, sources: Ints, starts: Ints, panels: Panels, how: Ints, tickets: Ints, threads: int) -> Floats:
+    """x @ weight.T, or SwiGLU of a gated weight. `how` is a `Product`.
+
+    Row i of the result is made from row `sources[i]` of `x`, or from row i if `sources` is empty. Expert e has the
+    result's rows from `starts[e]` to `starts[e + 1]`; a dense layer's `starts` is empty. The threads take tickets for
+    the work, so that a slowed core does not hold up the rest.
+    """
+    rows = len(sources) or len(x)
+    out, bands = aligned(rows, panels.shape[1] * (LANES if how[2] else PANEL)), _bands(starts, rows, x.shape[1])
     tickets[0] = 0
     for _ in prange(threads):
-        _multiply_panels(x, panels, out, gated, tickets)
+        _multiply_panels(x, sources, bands, panels, how, out, tickets, threads)
     return out

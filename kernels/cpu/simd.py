@@ -1,7 +1,7 @@
 """One SIMD register of float32 as a Numba type, so that kernels say what is vectorized instead of hoping.
 
 LLVM lowers these to AVX-512, AVX2 or NEON, whichever the host has. Numba's disk cache notices only a change to a
-kernel's own file: after editing this one or `tile.py`, delete `__pycache__` beside them.
+kernel's own file: after editing a file that others import, delete `__pycache__` beside them.
 """
 
 import math
@@ -17,6 +17,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 _FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 REGISTERS = 32 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 16
+HAS_BF16 = LANES == 16 and "+avx512bf16" in _FEATURES
+HAS_VNNI = LANES == 16 and "+avx512vnni" in _FEATURES
 
 F32, I32 = ir.FloatType(), ir.IntType(32)
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -37,16 +39,16 @@ def emit_call(builder: Any, name: str, *operands: Any, result: Any = FLOATS, fla
 
 
 def emit_splat(builder: Any, scalar: Any) -> Any:
-    first = builder.insert_element(FLOATS(ir.Undefined), scalar, I32(0))
+    first = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
     return builder.shuffle_vector(first, first, INTS(None))
 
 
 def emit_load(builder: Any, pointer: Any, offset: Any, type_: Any = FLOATS) -> Any:
-    return builder.load(builder.bitcast(builder.gep(pointer, [offset]), type_.as_pointer()), align=2)
+    return builder.load(builder.bitcast(builder.gep(pointer, [offset]), type_.as_pointer()), align=1)
 
 
 def emit_store(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
-    builder.store(value, builder.bitcast(builder.gep(pointer, [offset]), FLOATS.as_pointer()), align=4)
+    builder.store(value, builder.bitcast(builder.gep(pointer, [offset]), value.type.as_pointer()), align=1)
 
 
 def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
@@ -72,6 +74,14 @@ def address(_: Any, array: Any, offset: Any) -> Any:
         return builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
 
     return types.CPointer(array.dtype)(array, types.int64), emit
+
+
+@intrinsic
+def as_bytes(_: Any, pointer: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], ir.IntType(8).as_pointer())
+
+    return types.CPointer(types.uint8)(pointer), emit
 
 
 @intrinsic
@@ -132,10 +142,10 @@ def exp(_: Any, x: Any) -> Any:
 
 
 @intrinsic
-def take_ticket(_: Any, counter: Any) -> Any:
-    """Atomically add one to an int64 and return what it held: how threads share out uneven tasks."""
+def take_tickets(_: Any, counter: Any, count: Any) -> Any:
+    """Atomically add to an int64 and return what it held: how threads share out uneven tasks."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
+        return builder.atomic_rmw("add", *args, "monotonic")
 
-    return types.int64(counter), emit
+    return types.int64(counter, types.int64), emit

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
@@ -13,6 +12,7 @@ from slackwater.core.models import BLOCK_TOKENS
 from slackwater.kernels.gpu import attention, pointwise
 from slackwater.kernels.gpu.staging import DeviceInputs, StagedInputs, stage
 from slackwater.kernels.interface import Floats, Heads, Ints, Layout
+from slackwater.kernels.matrix import Matrix
 from slackwater.kernels.reference import TorchKernels
 
 _NO_WINDOW = 1 << 30
@@ -57,10 +57,10 @@ class TritonKernels(TorchKernels):
         launch(pointwise.add_rms_norm, (rows,), *arguments, **constants)
         return out
 
-    def swiglu(self, x: Tensor, gated_matrix: Tensor) -> Tensor:
-        rows, width = len(x), len(gated_matrix) // 2
+    def swiglu(self, x: Tensor, gated_matrix: Matrix) -> Tensor:
+        rows, width = len(x), gated_matrix.outputs // 2
         out, grid = x.new_empty(rows, width), (rows, cdiv(width, _COLUMNS))
-        launch(pointwise.swiglu, grid, F.linear(x, gated_matrix), out, WIDTH=width, COLUMNS=_COLUMNS)
+        launch(pointwise.swiglu, grid, self.linear(x, gated_matrix), out, WIDTH=width, COLUMNS=_COLUMNS)
         return out
 
     def head_norm(self, qkv: Tensor, heads: Heads, q_weight: Tensor, k_weight: Tensor, eps: float) -> None:
@@ -70,7 +70,7 @@ class TritonKernels(TorchKernels):
     def rope_store(self, qkv: Tensor, heads: Heads, cache: Tensor, inputs: DeviceInputs) -> None:
         grid = len(qkv), cdiv(heads.query + 2 * heads.kv, _HEADS)
         arguments = qkv, cache[0], cache[1], inputs.cache_slots, inputs.cos, inputs.sin
-        launch(pointwise.rope_store, grid, *arguments, HEADS=_HEADS, **self._heads)
+        launch(pointwise.rope_store, grid, *arguments, HEADS=_HEADS, ROTARY=heads.rotary_size, **self._heads)
 
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, inputs: DeviceInputs, window: int | None) -> Tensor:
         out = qkv.new_empty(len(qkv), heads.query * heads.size)
@@ -81,7 +81,7 @@ class TritonKernels(TorchKernels):
                 inputs.positions,
                 inputs.tables,
                 window or _NO_WINDOW,
-                math.log2(math.e) / math.sqrt(heads.size),
+                math.log2(math.e) * heads.softmax_scale,
             )
             constants |= {"BLOCK": BLOCK_TOKENS, "KEYS": _KEYS, **self._heads}
             grid = heads.kv, len(tiles) // 4, splits

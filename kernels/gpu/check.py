@@ -64,7 +64,7 @@ def _results(
             reference.add_rms_norm(added, theirs, weight, 1e-5),
         )
         yield "add_rms_norm", torch.cat([normalized[0], ours]), torch.cat([normalized[1], theirs])
-    x, matrix = random(3, 16), random(2 * widths[1], 16)
+    x, matrix = random(3, 16), reference.gated_matrix(random(widths[1], 16), random(widths[1], 16))
     yield "swiglu", kernels.swiglu(x, matrix), reference.swiglu(x, matrix)
 
     width = (heads.query + 2 * heads.kv) * heads.size
@@ -74,7 +74,7 @@ def _results(
     yield "head_norm", ours, theirs
 
     layout = shuffled_layout(spans)
-    angles = np.random.default_rng(0).uniform(0, 7, (len(layout.positions), heads.size // 2)).astype(np.float32)
+    angles = np.random.default_rng(0).uniform(0, 7, (len(layout.positions), heads.rotary_size // 2)).astype(np.float32)
     turns = np.cos(angles), np.sin(angles)
     our_metadata = kernels.attention_metadata(layout, *turns)
     their_metadata = reference.attention_metadata(layout, *turns)

@@ -54,6 +54,7 @@ def head_norm(
 def rope_store(
     qkv, keys, values, cache_slots, cosines, sines,
     QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, HEADS: tl.constexpr,
+    ROTARY: tl.constexpr,
 ):  # fmt: skip
     """A program for each row and `HEADS` of its heads. A row whose slot is negative is padding, and stores nothing."""
     row = tl.program_id(0).to(tl.int64)
@@ -63,19 +64,24 @@ def rope_store(
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     pair = tl.arange(0, PADDED // 2)[None, :]
     inside = (head < QUERY + 2 * KV) & (pair < SIZE // 2)
-    at = qkv + (row * (QUERY + 2 * KV) + head) * SIZE + pair
-    low, high = tl.load(at, inside, 0).to(tl.float32), tl.load(at + SIZE // 2, inside, 0).to(tl.float32)
-    cos = tl.load(cosines + row * (SIZE // 2) + pair, pair < SIZE // 2, 0)
-    sin = tl.load(sines + row * (SIZE // 2) + pair, pair < SIZE // 2, 0)
+    # The values past `ROTARY` are paired up too, and turned by an angle of zero.
+    turns = pair < ROTARY // 2
+    first, apart = tl.where(turns, pair, pair + ROTARY // 2), tl.where(turns, ROTARY // 2, (SIZE - ROTARY) // 2)
+    if ROTARY == SIZE:  # The same, in a form whose loads Triton can see to be contiguous.
+        first, apart = pair, SIZE // 2
+    at = qkv + (row * (QUERY + 2 * KV) + head) * SIZE + first
+    low, high = tl.load(at, inside, 0).to(tl.float32), tl.load(at + apart, inside, 0).to(tl.float32)
+    cos = tl.load(cosines + row * (ROTARY // 2) + pair, turns, 1)
+    sin = tl.load(sines + row * (ROTARY // 2) + pair, turns, 0)
     turned_low, turned_high = low * cos - high * sin, high * cos + low * sin
 
     is_query, is_value = inside & (head < QUERY), inside & (head >= QUERY + KV)
     is_key = inside & (head >= QUERY) & (head < QUERY + KV)
-    key = keys + (slot * KV + head - QUERY) * SIZE + pair
-    value = values + (slot * KV + head - QUERY - KV) * SIZE + pair
+    key = keys + (slot * KV + head - QUERY) * SIZE + first
+    value = values + (slot * KV + head - QUERY - KV) * SIZE + first
     tl.store(at, turned_low, is_query)
-    tl.store(at + SIZE // 2, turned_high, is_query)
+    tl.store(at + apart, turned_high, is_query)
     tl.store(key, turned_low, is_key)
-    tl.store(key + SIZE // 2, turned_high, is_key)
+    tl.store(key + apart, turned_high, is_key)
     tl.store(value, low, is_value)
-    tl.store(value + SIZE // 2, high, is_value)
+    tl.store(value + apart, high, is_value)

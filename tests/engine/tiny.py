@@ -5,6 +5,9 @@ import transformers
 
 TRAINED = {"original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+EXPERTS = {"moe_intermediate_size": 40, "num_experts_per_tok": 3}
+SIGMOID_ROUTING = {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5}
 TINY = {
     "llama-llama3": ("Llama", torch.bfloat16, {"rope_parameters": {"rope_theta": 500.0, **LLAMA3}}),
     "llama-linear-bias": (
@@ -23,6 +26,15 @@ TINY = {
         torch.bfloat16,
         {"head_dim": 48, "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, **TRAINED}},
     ),
+    "granite": ("Granite", torch.bfloat16, GRANITE),
+    "granite-moe": ("GraniteMoe", torch.bfloat16, {**GRANITE, "num_local_experts": 8, "num_experts_per_tok": 3}),
+    "mixtral": ("Mixtral", torch.float16, {"num_local_experts": 4, "sliding_window": 45}),
+    "qwen3-moe": ("Qwen3Moe", torch.bfloat16, {**EXPERTS, "num_experts": 8, "mlp_only_layers": [1]}),
+    "glm4-moe": (
+        "Glm4Moe",
+        torch.bfloat16,
+        {**EXPERTS, **SIGMOID_ROUTING, "head_dim": 32, "use_qk_norm": True, "attention_bias": True},
+    ),
 }
 
 
@@ -35,6 +47,9 @@ def save_tiny(folder, family, dtype, options):
     )
     for name, parameter in model.named_parameters():  # the default zeros and ones would hide a dropped bias or norm
         torch.nn.init.normal_(parameter, mean=1.0 if "norm" in name else 0.0, std=0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            torch.nn.init.normal_(buffer, std=0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
     (folder / "tokenizer.json").write_text("{}")
     return str(folder)

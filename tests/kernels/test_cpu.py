@@ -38,13 +38,15 @@ def test_linear_swiglu_and_embed_match_the_reference(cpu, dtype, outputs, inputs
         expected = reference.swiglu(x, reference.gated_matrix(gate, up))
         assert_close(cpu.swiglu(x.numpy(), cpu.gated_matrix(gate, up)), expected)
     ids = np.arange(outputs)[::-1]
-    np.testing.assert_array_equal(cpu.embed(cpu.matrix([up]), ids), up.float().numpy()[ids])
+    np.testing.assert_array_equal(cpu.embed(cpu.embedding(up), ids), up.float().numpy()[ids])
 
 
 def test_swiglu_holds_at_extreme_gates(cpu):
     gate, up = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]]), torch.ones(5, 1)
     x = torch.ones(1, 1)
-    assert_close(cpu.swiglu(x.numpy(), cpu.gated_matrix(gate, up)), reference.swiglu(x, torch.cat([gate, up])))
+    assert_close(
+        cpu.swiglu(x.numpy(), cpu.gated_matrix(gate, up)), reference.swiglu(x, reference.gated_matrix(gate, up))
+    )
 
 
 def test_add_rms_norm_matches_the_reference(cpu):

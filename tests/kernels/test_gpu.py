@@ -25,7 +25,7 @@ def seeded():
     ("heads", "dtype", "spans", "windows"),
     [
         pytest.param(Heads(8, 2, 128), HALF, EDGES, [None], id="groups of 4 at every edge"),
-        pytest.param(Heads(3, 1, 64), OTHER, check.SPANS, [None, 100], id="groups of 3"),
+        pytest.param(Heads(3, 1, 64, 16, 0.3), OTHER, check.SPANS, [None, 100], id="groups of 3, partly rotated"),
         pytest.param(Heads(2, 2, 48), OTHER, ((300, 18), (0, 1)), [None, 1, 64, 290], id="no groups, an odd size"),
         pytest.param(Heads(20, 1, 64), HALF, ((300, 2), (9, 33)), [None], id="a group wider than a short tile"),
     ],

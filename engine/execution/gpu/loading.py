@@ -18,9 +18,9 @@ from slackwater.engine.execution.gpu.model_runner import GpuModelRunner
 from slackwater.engine.execution.memory import blocks_in, gpu_kv_bytes
 from slackwater.engine.execution.model_runner import MAX_STEP_TOKENS, ModelRunner, StepInput
 from slackwater.engine.models.config import ModelConfig
-from slackwater.engine.models.interface import Weights
+from slackwater.engine.models.interface import Tensors
 from slackwater.engine.models.kv_cache_spec import AttentionSpec
-from slackwater.engine.models.registry import model_class
+from slackwater.engine.models.weights import load_model
 from slackwater.kernels.gpu import check
 from slackwater.kernels.gpu.backend import TritonKernels
 from slackwater.kernels.reference import ReferenceKernels
@@ -38,7 +38,7 @@ _GRAPH_TOLERANCE = 0.2  # 16-bit rounding through every layer gives a few hundre
 
 def start_runner(
     config: EngineConfig,
-    weights: Weights,
+    weights: Tensors,
     reference: ReferenceKernels,
     device: Device,
     cuda: Any,
@@ -48,11 +48,17 @@ def start_runner(
 ) -> ModelRunner:
     name, model_config = config.checkpoint.name, config.checkpoint.config
     triton = TritonKernels(reference.device, reference.dtype, model_config.heads)
-    fast = config.gpu_kernels != "reference" and _passes_check(
-        f"The Triton kernels for {name}", "plain torch, many times slower", lambda: _kernel_faults(triton, model_config)
+    fast = (
+        config.gpu_kernels != "reference"
+        and not (model_config.experts or model_config.quantization)
+        and _passes_check(
+            f"The Triton kernels for {name}",
+            "plain torch, many times slower",
+            lambda: _kernel_faults(triton, model_config),
+        )
     )
     # The Triton kernels read weights in the reference's layout, so one model serves both.
-    model = model_class(model_config.architecture)(model_config, weights, reference)
+    model = load_model(model_config, weights, reference)
 
     def runner_with(blocks: int) -> ModelRunner:
         runner = (

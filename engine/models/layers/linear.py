@@ -10,7 +10,7 @@ class Linear:
     def __init__(self, kernels: Kernels, weights: Weights, *names: str) -> None:
         """Several names are merged into one product, whose output is theirs side by side."""
         biases = [weights[f"{name}.bias"] for name in names] if f"{names[0]}.bias" in weights else []
-        self._matrix = kernels.matrix([weights[f"{name}.weight"] for name in names], biases)
+        self._matrix = kernels.matrix(weights.linears(names), biases)
 
     def __call__(self, batch: ForwardBatch, x: Any) -> Any:
         return batch.kernels.linear(x, self._matrix)
@@ -20,7 +20,7 @@ class GateUpLinear:
     """The first half of a SwiGLU feed-forward network: silu(gate(x)) * up(x)."""
 
     def __init__(self, kernels: Kernels, weights: Weights, gate: str, up: str) -> None:
-        self._matrix = kernels.gated_matrix(weights[f"{gate}.weight"], weights[f"{up}.weight"])
+        self._matrix = kernels.gated_matrix(*weights.linears([gate, up]))
 
     def __call__(self, batch: ForwardBatch, x: Any) -> Any:
         return batch.kernels.swiglu(x, self._matrix)
@@ -28,6 +28,9 @@ class GateUpLinear:
 
 class Embedding(Linear):
     """The table of token embeddings. Called as a linear layer, it is the output layer of a model that ties the two."""
+
+    def __init__(self, kernels: Kernels, weights: Weights, name: str) -> None:
+        self._matrix = kernels.embedding(*weights.linears([name]))
 
     def look_up(self, batch: ForwardBatch) -> Any:
         """[tokens, hidden], with the embeddings of the batch's images in their places."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slackwater.engine.models.config import unsupported
+from slackwater.engine.models.errors import unsupported
 
 # "dynamic" scaling begins past max_position_embeddings, which no request reaches, so it equals "default" here.
 ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")

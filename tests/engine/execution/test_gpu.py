@@ -81,7 +81,7 @@ def test_a_tiny_model_generates_what_transformers_does(start, tmp_path, model):
 
 
 def test_a_kernel_that_disagrees_or_cannot_run_falls_back_to_the_reference(start, monkeypatch, caplog):
-    monkeypatch.setattr(TritonKernels, "swiglu", lambda self, x, matrix: x.new_zeros(len(x), len(matrix) // 2))
+    monkeypatch.setattr(TritonKernels, "swiglu", lambda self, x, matrix: x.new_zeros(len(x), matrix.outputs // 2))
     assert type(start().kernels) is ReferenceKernels
     assert "DISAGREE with the reference on this GPU (swiglu)" in caplog.text
     monkeypatch.setattr(backend, "launch", None)

@@ -25,7 +25,7 @@ from slackwater.engine.frontend.tokenizer import Tokenizer
 from slackwater.engine.inputs import Abort
 from slackwater.engine.models.checkpoint import fetch
 from slackwater.engine.models.loader import WeightLoader
-from slackwater.engine.models.registry import model_class
+from slackwater.engine.models.weights import load_model
 from slackwater.kernels.gpu.backend import TritonKernels
 from slackwater.kernels.reference import ReferenceKernels
 from tests.engine.grammars import ScriptedGrammar
@@ -43,7 +43,7 @@ def checkpoint(tmp_path_factory):
 
 
 def load(checkpoint, kernels):
-    return model_class(checkpoint.config.architecture)(checkpoint.config, WeightLoader(checkpoint.folder), kernels)
+    return load_model(checkpoint.config, WeightLoader(checkpoint.folder), kernels)
 
 
 @pytest.fixture

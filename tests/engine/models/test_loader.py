@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from slackwater.core.errors import StartupError
 from slackwater.engine.models.checkpoint import fetch
 from slackwater.engine.models.loader import StoredTensor, WeightLoader
-from slackwater.engine.models.registry import model_class
+from slackwater.engine.models.weights import load_model
 from slackwater.kernels import weights
 from slackwater.kernels.cpu.backend import CpuKernels
 from slackwater.kernels.reference import ReferenceKernels
@@ -34,5 +34,5 @@ def test_a_model_loads_whole_from_slices_smaller_than_its_tensors(tmp_path, monk
 
     monkeypatch.setattr(weights, "SLICE_VALUES", 13_000)
     monkeypatch.setattr(StoredTensor, "__getitem__", recorded)
-    model_class(checkpoint.config.architecture)(checkpoint.config, WeightLoader(tmp_path), kernels())
+    load_model(checkpoint.config, WeightLoader(tmp_path), kernels())
     assert max(sizes) <= 13_000 and sum(sizes) >= checkpoint.config.parameters

@@ -16,13 +16,15 @@ from slackwater.core.settings import FIRST_RUN_MODEL
 from slackwater.engine.execution.model_runner import ModelRunner
 from slackwater.engine.models.checkpoint import fetch
 from slackwater.engine.models.loader import WeightLoader
-from slackwater.engine.models.registry import model_class
+from slackwater.engine.models.weights import load_model
 from slackwater.kernels.cpu.backend import CpuKernels
 from slackwater.kernels.reference import ReferenceKernels
 from tests.engine.harness import Rig, request
 from tests.engine.tiny import TINY, save_tiny
 
 BLOCKS = 8
+_TOKENS = np.random.default_rng(0).integers(0, 203, 400).tolist()
+PROMPTS = [_TOKENS[:80], _TOKENS[:70] + _TOKENS[100:109], _TOKENS[160:]]
 KERNELS = {
     "cpu": lambda: CpuKernels(2),
     "reference": lambda: ReferenceKernels("cpu", torch.float32),
@@ -33,7 +35,7 @@ class RecordingRunner(ModelRunner):
     """Keeps the logits of every sampled token, by request and position."""
 
     def __init__(self, checkpoint, kernels):
-        model = model_class(checkpoint.config.architecture)(checkpoint.config, WeightLoader(checkpoint.folder), kernels)
+        model = load_model(checkpoint.config, WeightLoader(checkpoint.folder), kernels)
         super().__init__(model, kernels, BLOCKS, Device("cpu"))
         self.seen = defaultdict(dict)
 
@@ -47,7 +49,14 @@ class RecordingRunner(ModelRunner):
         return forward
 
 
-def assert_parity(name, kernels, prompts, tolerance):
+def logits_of(checkpoint, kernels, prompt):
+    rig = Rig(RecordingRunner(checkpoint, kernels), blocks=BLOCKS)
+    rig.post(request(0, prompt, 1))
+    rig.drain()
+    return rig.runner.seen[0][len(prompt)]
+
+
+def assert_parity(name, kernels, prompts, tolerance, same_weights=None):
     """Two queued requests share a prefix and are prefilled in chunks; then a sync one takes every block."""
     checkpoint = fetch(name)
     rig = Rig(RecordingRunner(checkpoint, kernels), blocks=BLOCKS, largest=27)
@@ -60,7 +69,7 @@ def assert_parity(name, kernels, prompts, tolerance):
     assert rig.finished[1].cached_tokens == 64
     assert rig.scheduler.computed_tokens.total() > sum(one.max_length for one in requests), "nothing was preempted"
 
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(same_weights or checkpoint.folder, dtype=torch.float32)
     for one in requests:
         prompt = one.prompt_token_ids
         with torch.inference_mode():
@@ -72,9 +81,7 @@ def assert_parity(name, kernels, prompts, tolerance):
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("model", TINY)
 def test_each_family_matches_transformers(tmp_path, model, kernels):
-    tokens = np.random.default_rng(0).integers(0, 203, 400).tolist()
-    prompts = [tokens[:80], tokens[:70] + tokens[100:109], tokens[160:]]
-    assert_parity(save_tiny(tmp_path, *TINY[model]), KERNELS[kernels](), prompts, 5e-4)
+    assert_parity(save_tiny(tmp_path, *TINY[model]), KERNELS[kernels](), PROMPTS, 5e-4)
 
 
 def test_the_real_model_matches_transformers():
@@ -110,7 +117,7 @@ def test_a_config_from_before_transformers_5_reads_the_same(tmp_path):
     ("change", "sentence"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "architecture GPT2LMHeadModel"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "quantized with mxfp4"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"hidden_size": 5_760_000}, "GB for its weights"),
         ({}, r"no model\*.safetensors"),

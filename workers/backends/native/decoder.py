@@ -54,6 +54,7 @@ class NativeBackend(EngineBackend):
             settings.slots,
             memory_share,
             settings.gpu_kernels,
+            settings.cpu_dtype,
         )
         engine, ready, tokenizer = await EngineClient.open(sock, config, lambda: Tokenizer(checkpoint))
         return cls(engine, tokenizer, checkpoint, ready, settings)

@@ -1,0 +1,76 @@
+"""Feed-forward networks. Each has two halves, which are two segments of a forward pass."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from slackwater.core.errors import StartupError
+from slackwater.engine.models.interface import ForwardBatch, Weights
+from slackwater.engine.models.layers.linear import GateUpLinear, Linear
+from slackwater.kernels.interface import AnyWeight, Kernels, QuantizedWeight, Routing
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+ExpertWeights = Sequence[Sequence[AnyWeight]]
+"""Every expert's gate weight, then every up weight, then every down weight."""
+
+
+class FeedForward(Protocol):
+    def up(self, batch: ForwardBatch, x: Any) -> Any: ...
+
+    def down(self, batch: ForwardBatch, from_up: Any) -> Any: ...
+
+
+class MLP:
+    """A SwiGLU network."""
+
+    def __init__(self, kernels: Kernels, weights: Weights, name: str) -> None:
+        self._gate_up_proj = GateUpLinear(kernels, weights, f"{name}.gate_proj", f"{name}.up_proj")
+        self._down_proj = Linear(kernels, weights, f"{name}.down_proj")
+
+    def up(self, batch: ForwardBatch, x: Any) -> Any:
+        return self._gate_up_proj(batch, x)  # [tokens, intermediate]
+
+    def down(self, batch: ForwardBatch, from_up: Any) -> Any:
+        return self._down_proj(batch, from_up)
+
+
+class FusedMoE:
+    """A mixture of SwiGLU experts. Each token goes through those that the router picks, and any shared ones."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        weights: Weights,
+        router: str,
+        routing: Routing,
+        experts: ExpertWeights,
+        shared_experts: MLP | None = None,
+    ) -> None:
+        gates, ups, downs = experts
+        if any(isinstance(each, QuantizedWeight) and each.input_order is not None for each in (*gates, *downs)):
+            raise StartupError("Slackwater cannot run experts with activation order: choose desc_act false.")
+        bias = weights[name][:] if (name := f"{router}.e_score_correction_bias") in weights else None
+        self._router = kernels.router(weights.dequantized(router), bias, routing)
+        self._gate_up, self._down = kernels.gated_expert_matrices(gates, ups), kernels.expert_matrices(downs)
+        self._shared = shared_experts
+
+    def up(self, batch: ForwardBatch, x: Any) -> Any:
+        assignment = batch.kernels.route(x, self._router)
+        routed = batch.kernels.expert_swiglu(x, self._gate_up, assignment)
+        return assignment, routed, self._shared.up(batch, x) if self._shared else None
+
+    def down(self, batch: ForwardBatch, from_up: Any) -> Any:
+        assignment, routed, shared = from_up
+        out = batch.kernels.expert_linear(routed, self._down, assignment)
+        if self._shared:
+            out += self._shared.down(batch, shared)
+        return out
+
+
+def expert_weights(weights: Weights, name: str, count: int, projections: Sequence[str] = PROJECTIONS) -> ExpertWeights:
+    """From a tensor for each expert and projection, or from the two stacked tensors that transformers can also save."""
+    if f"{name}.gate_up_proj" in weights:
+        return [*weights.stacked_experts(f"{name}.gate_up_proj", 2), *weights.stacked_experts(f"{name}.down_proj", 1)]
+    gates, ups, downs = ([f"{name}.{expert}.{projection}" for expert in range(count)] for projection in projections)
+    gates_and_ups = weights.linears([*gates, *ups])
+    return [gates_and_ups[:count], gates_and_ups[count:], weights.linears(downs)]

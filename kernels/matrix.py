@@ -1,0 +1,70 @@
+"""A weight, or a layer's experts, in torch tensors: how the reference and the Triton kernels store them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from slackwater.kernels.interface import AnyWeight, QuantizedWeight, WeightFormat
+from slackwater.kernels.weights import parts, row_slices, total_rows
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """Each tensor is [outputs, ...]. A layer's experts lie one after another along the outputs."""
+
+    values: Tensor
+    """[outputs, inputs]. In int4 a byte holds two adjacent inputs, each plus 8, the first in its low half."""
+    inputs: int
+    format: WeightFormat | None = None
+    scales: Tensor | None = None  # [outputs, groups]
+    zeros: Tensor | None = None  # [outputs, groups]
+    bias: Tensor | None = None
+    experts: int = 1
+    input_order: Tensor | None = None
+    """The activations are put in this order before a product."""
+
+    @classmethod
+    def stack(cls, weights: Sequence[AnyWeight], device: str, dtype: torch.dtype) -> "Matrix":
+        """Quantized weights stay as they are, and others become `dtype`."""
+
+        def stacked(part: str, dtype: torch.dtype | None = None, *, nibbles: bool = False) -> Tensor:
+            sources = parts(weights, part)
+            for start, rows in row_slices(sources):
+                if nibbles:
+                    unsigned = (F.pad(rows, (0, rows.shape[1] % 2)) + 8).view(torch.uint8)
+                    rows = unsigned[:, ::2] | unsigned[:, 1::2] << 4
+                if not start:
+                    whole = torch.empty(total_rows(sources), rows.shape[1], device=device, dtype=dtype or rows.dtype)
+                whole[start : start + len(rows)] = rows
+            return whole
+
+        first = weights[0]
+        if not isinstance(first, QuantizedWeight):
+            return cls(stacked("values", dtype), first.shape[1])
+        values = stacked("values", nibbles=first.format.dtype == "int4")
+        zeros = stacked("zeros") if first.format.zero_points else None
+        order = None if first.input_order is None else first.input_order.to(device)
+        return cls(values, first.shape[1], first.format, stacked("scales"), zeros, input_order=order)
+
+    @property
+    def outputs(self) -> int:
+        """Of one expert."""
+        return len(self.values) // self.experts
+
+    def rows(self, index: slice | Tensor, dtype: torch.dtype) -> Tensor:
+        """Some rows of the weight, dequantized."""
+        values = self.values[index]
+        if self.format is None or self.scales is None:
+            return values.to(dtype)
+        if self.format.dtype == "int4":
+            values = torch.stack([values & 15, values >> 4], dim=2).flatten(1)[:, : self.inputs].float() - 8
+        group_of = torch.arange(self.inputs, device=values.device) // (self.format.group or self.inputs)
+        zeros = 0 if self.zeros is None else self.zeros[index].float()[:, group_of]
+        return ((values.float() - zeros) * self.scales[index].float()[:, group_of]).to(dtype)
+
+    def multiply(self, x: Tensor, expert: int = 0) -> Tensor:
+        x = x if self.input_order is None else x[:, self.input_order]
+        return F.linear(x, self.rows(slice(expert * self.outputs, (expert + 1) * self.outputs), x.dtype), self.bias)
