@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -19,12 +20,13 @@ Prepare = Callable[[GenerationRequest], list[TileState]]
 class Preparation:
     def __init__(self, prepare: Prepare) -> None:
         self._prepare = prepare
-        self._for_sync = ThreadPoolExecutor(4, "prepare-sync")
+        self._for_sync: dict[bytes, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(4, "prepare-sync"))
+        """By account, so that one account's large images keep no other's request waiting."""
         self._for_queued = ThreadPoolExecutor(1, "prepare-queued", _lower_thread_priority)
         self.pending: dict[int, tuple[GenerationRequest, Future[list[TileState]]]] = {}
 
     def start(self, request: GenerationRequest) -> None:
-        threads = self._for_sync if request.tier is Tier.SYNC else self._for_queued
+        threads = self._for_sync[request.cache_salt] if request.tier is Tier.SYNC else self._for_queued
         self.pending[request.id] = request, threads.submit(self._prepare, request)
 
     def cancel(self, request_id: int) -> None:
