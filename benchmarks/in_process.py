@@ -71,7 +71,7 @@ def linear_floor() -> dict[str, float]:
             for layer in model.layers:
                 layer.qkv_proj(batch, x)
                 layer.o_proj(batch, x)
-                layer.down_proj(batch, layer.gate_up_proj(batch, x))
+                layer.mlp.down(batch, layer.mlp.up(batch, x))
             if sampled:
                 model.lm_head(batch, x[:sampled])
 

@@ -120,7 +120,7 @@ class ReferenceKernels(TorchKernels):
 
     def expert_linear(self, x: Tensor, matrices: Matrix, assignment: Assignment) -> Tensor:
         pairs = _multiply_by_expert(x, matrices, assignment).unflatten(0, assignment.experts.shape)
-        return (pairs * assignment.weights[..., None]).sum(1).to(x.dtype)
+        return torch.sum(pairs * assignment.weights[..., None], dim=1).to(x.dtype)
 
     def head_norm(self, qkv: Tensor, heads: Heads, q_weight: Tensor, k_weight: Tensor, eps: float) -> None:
         q, k, _ = _split(qkv, heads)

@@ -54,8 +54,9 @@ class GraniteForCausalLM(LlamaForCausalLM):
     @classmethod
     def parse_config(cls, name: str, raw: dict[str, Any]) -> GraniteConfig:
         llama = super().parse_config(name, raw)
-        inherited = {field.name: getattr(llama, field.name) for field in fields(llama)}
-        return GraniteConfig(**inherited, **{key: float(raw.get(key, 1)) for key in _MULTIPLIERS})
+        values: dict[str, Any] = {field.name: getattr(llama, field.name) for field in fields(llama)}
+        values |= {key: float(raw.get(key, 1)) for key in _MULTIPLIERS}
+        return GraniteConfig(**values)
 
     @classmethod
     def attention_heads(cls, raw: dict[str, Any]) -> Heads:
