@@ -15,6 +15,9 @@ if TYPE_CHECKING:  # Model families import this file, and workers import them wi
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
+MAX_LATENT_SIZE = 1024
+"""The most values that latent attention caches for a token. The CPU's microkernel takes no longer row."""
+
 
 @dataclass(frozen=True, slots=True)
 class Layout:
@@ -51,6 +54,25 @@ class Heads:
     @property
     def softmax_scale(self) -> float:
         return self.scale or float(self.size**-0.5)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LatentHeads(Heads):
+    """Latent attention in its absorbed form, which has one KV head: a latent, and then a rotary key.
+
+    So here `rotary` counts a head's last values. The latent alone is the head's value.
+    """
+
+    nope: int
+    """How many values a query has before its rotary ones, until it is absorbed."""
+    value: int
+    """The size of a head's output, once it is expanded from a latent."""
+    interleaved: bool = True
+    """Rotary pairs are adjacent values, and not one from each half."""
+
+    @property
+    def rank(self) -> int:
+        return self.size - self.rotary_size
 
 
 class Weight(Protocol):
@@ -129,8 +151,14 @@ class Kernels(Protocol):
     def gated_expert_matrices(self, gates: Sequence[AnyWeight], ups: Sequence[AnyWeight]) -> Any:
         """Two [outputs, inputs] weights for each expert, for `expert_swiglu`."""
 
+    def latent_matrices(self, weight: "Tensor", heads: LatentHeads) -> Any:
+        """For `latent_attention`. `weight` is [heads * (nope + value), rank]: from a latent to keys and values."""
+
     def kv_cache(self, blocks: int, heads: Heads) -> Any:
         """One layer's keys and values."""
+
+    def latent_cache(self, blocks: int, heads: LatentHeads) -> Any:
+        """One layer's latents and rotary keys."""
 
     def attention_metadata(self, layout: Layout, cos: Floats, sin: Floats) -> Any:
         """What every layer of one step shares. `cos` and `sin` are [tokens, rotary size / 2]."""
@@ -162,6 +190,12 @@ class Kernels(Protocol):
 
     def attention(self, qkv: Any, heads: Heads, cache: Any, metadata: Any, window: int | None) -> Any:
         """Causal attention over each sequence's cached tokens, or the last `window` of them."""
+
+    def latent_store(self, kv: Any, heads: LatentHeads, weight: Any, eps: float, cache: Any, metadata: Any) -> None:
+        """`kv` is [tokens, rank + rotary]. Write its latent RMS-normalized, and its key rotated, to the cache."""
+
+    def latent_attention(self, q: Any, heads: LatentHeads, matrices: Any, cache: Any, metadata: Any) -> Any:
+        """[tokens, heads * value]: causal attention. `q` is [tokens, heads * (nope + rotary)], not yet rotated."""
 
     def take(self, x: Any, rows: Ints) -> Any: ...
 

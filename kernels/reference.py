@@ -1,6 +1,6 @@
 """Every operation in plain torch: the definition that tuned kernels are tested against, and a GPU's last resort."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slackwater.core.models import BLOCK_TOKENS
-from slackwater.kernels.interface import AnyWeight, Floats, Heads, Ints, Layout, Routing, Weight
+from slackwater.kernels.interface import AnyWeight, Floats, Heads, Ints, LatentHeads, Layout, Routing, Weight
 from slackwater.kernels.matrix import Matrix
 
 _QUERY_TOKENS = 256  # with a mask, torch may hold every score at once: heads * tokens * context
+_LATENT_QUERIES = 1024  # the same bound, as heads * tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +74,13 @@ class TorchKernels:
 
     def kv_cache(self, blocks: int, heads: Heads) -> Tensor:
         return torch.zeros(2, blocks, BLOCK_TOKENS, heads.kv, heads.size, device=self.device, dtype=self.dtype)
+
+    def latent_matrices(self, weight: Tensor, heads: LatentHeads) -> tuple[Tensor, ...]:
+        """[heads, nope, rank] for the keys, and [heads, value, rank] for the values."""
+        return tuple(self.vector(weight).unflatten(0, (heads.query, -1)).split([heads.nope, heads.value], dim=1))
+
+    def latent_cache(self, blocks: int, heads: LatentHeads) -> Tensor:
+        return torch.zeros(blocks, BLOCK_TOKENS, heads.size, device=self.device, dtype=self.dtype)
 
     def embed(self, matrix: Matrix, token_ids: Ints | Tensor) -> Tensor:
         return matrix.rows(torch.as_tensor(token_ids, device=self.device), self.dtype)
@@ -139,16 +147,7 @@ class ReferenceKernels(TorchKernels):
     ) -> Tensor:
         q = _split(qkv, heads)[0]
         out = torch.empty_like(q)
-        spans = [
-            (table, start, min(start + _QUERY_TOKENS, stop))
-            for table, (first, stop) in zip(
-                metadata.block_tables, pairwise(metadata.layout.starts.tolist()), strict=True
-            )
-            for start in range(first, stop, _QUERY_TOKENS)
-        ]
-        for table, start, stop in spans:
-            length = int(metadata.layout.positions[stop - 1]) + 1
-            blocks = table[: -(-length // BLOCK_TOKENS)]
+        for start, stop, blocks, length in _chunks(metadata, _QUERY_TOKENS):
             keys, values = cache[:, blocks].flatten(1, 2)[:, None, :length].transpose(2, 3)  # [1, kv, length, size]
             distance = metadata.positions[start:stop, None] - torch.arange(length, device=self.device)
             visible = (distance >= 0) & (distance < (window or length))
@@ -158,6 +157,35 @@ class ReferenceKernels(TorchKernels):
             )
             out[start:stop] = attended[0].transpose(0, 1)
         return out.flatten(1)
+
+    def latent_store(
+        self, kv: Tensor, heads: LatentHeads, weight: Tensor, eps: float, cache: Tensor, metadata: AttentionMetadata
+    ) -> None:
+        key = _rotate_latent(kv[:, None, heads.rank :], heads, metadata)[:, 0]
+        cache.flatten(0, 1)[metadata.cache_slots] = torch.cat([_rms_norm(kv[:, : heads.rank], weight, eps), key], dim=1)
+
+    def latent_attention(
+        self, q: Tensor, heads: LatentHeads, matrices: tuple[Tensor, ...], cache: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
+        q = q.unflatten(1, (heads.query, -1))
+        absorbed = torch.einsum("thn,hnr->thr", q[..., : heads.nope], matrices[0])
+        queries = torch.cat([absorbed, _rotate_latent(q[..., heads.nope :], heads, metadata)], dim=2)
+        out = torch.empty_like(absorbed)
+        for start, stop, blocks, length in _chunks(metadata, max(_LATENT_QUERIES // heads.query, 1)):
+            keys = cache[blocks].flatten(0, 1)[:length].float()
+            future = metadata.positions[start:stop, None, None] < torch.arange(length, device=self.device)
+            scores = (queries[start:stop].float() * heads.softmax_scale) @ keys.T  # [tokens, heads, length]
+            out[start:stop] = scores.masked_fill_(future, -torch.inf).softmax(2) @ keys[:, : heads.rank]
+        return torch.einsum("thr,hvr->thv", out, matrices[1]).flatten(1)
+
+
+def _chunks(metadata: AttentionMetadata, tokens: int) -> Iterator[tuple[int, int, Tensor, int]]:
+    """Runs of at most `tokens` of one sequence: the start and stop of each, and its context's blocks and length."""
+    for table, (first, end) in zip(metadata.block_tables, pairwise(metadata.layout.starts.tolist()), strict=True):
+        for start in range(first, end, tokens):
+            stop = min(start + tokens, end)
+            length = int(metadata.layout.positions[stop - 1]) + 1
+            yield start, stop, table[: -(-length // BLOCK_TOKENS)], length
 
 
 def _silu_and_mul(gate_up: Tensor) -> Tensor:
@@ -185,3 +213,10 @@ def _rotate(x: Tensor, metadata: AttentionMetadata) -> Tensor:
     cos, sin = metadata.cos, metadata.sin
     low, high, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(x.dtype)
+
+
+def _rotate_latent(x: Tensor, heads: LatentHeads, metadata: AttentionMetadata) -> Tensor:
+    if not heads.interleaved:
+        return _rotate(x, metadata)
+    halves = _rotate(torch.cat([x[..., ::2], x[..., 1::2]], dim=-1), metadata)
+    return torch.stack(halves.chunk(2, dim=-1), dim=-1).flatten(-2)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from slackwater.kernels.interface import Heads, Kernels
+from slackwater.kernels.interface import Heads, Kernels, LatentHeads
 
 
 class KVCacheSpec(Protocol):
@@ -27,3 +27,17 @@ class AttentionSpec:
 
     def allocate(self, kernels: Kernels, blocks: int) -> Any:
         return kernels.kv_cache(blocks, self.heads)
+
+
+@dataclass(frozen=True, slots=True)
+class MLAAttentionSpec(AttentionSpec):
+    """One latent and one rotary key, which all heads share."""
+
+    heads: LatentHeads
+
+    @property
+    def values_per_token(self) -> int:
+        return self.heads.size
+
+    def allocate(self, kernels: Kernels, blocks: int) -> Any:
+        return kernels.latent_cache(blocks, self.heads)

@@ -1,6 +1,6 @@
 """Llama: a dense decoder with grouped-query attention, RMSNorm and a SwiGLU feed-forward network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,14 +29,20 @@ class LlamaDecoderLayer:
         layer, eps = f"model.layers.{index}", config.norm_eps
         self.is_last = index == len(config.kv_cache) - 1
         self.input_layernorm = RMSNorm(kernels, weights, f"{layer}.input_layernorm", eps)
-        self.qkv_proj = Linear(kernels, weights, *(f"{layer}.self_attn.{name}_proj" for name in "qkv"))
-        self.attn = Attention(config.kv_cache[index], index)
+        self.qkv_proj, self.attn = self.load_attention(config, index, weights, kernels)
         self.o_proj = Linear(kernels, weights, f"{layer}.self_attn.o_proj")
         self.post_attention_layernorm = RMSNorm(kernels, weights, f"{layer}.post_attention_layernorm", eps)
         if config.experts and index in config.experts.layers:
             self.mlp = self.load_experts(config.experts, layer, weights, kernels)
         else:
             self.mlp = MLP(kernels, weights, f"{layer}.mlp")
+
+    def load_attention(
+        self, config: LlamaConfig, index: int, weights: Weights, kernels: Kernels
+    ) -> tuple[Callable[[ForwardBatch, Any], Any], Attention]:
+        """The projection to queries, keys and values, and the attention that takes its result."""
+        names = (f"model.layers.{index}.self_attn.{name}_proj" for name in "qkv")
+        return Linear(kernels, weights, *names), Attention(config.kv_cache[index], index)
 
     def load_experts(self, experts: Experts, layer: str, weights: Weights, kernels: Kernels) -> FeedForward:
         routed = expert_weights(weights, f"{layer}.mlp.experts", experts.count)

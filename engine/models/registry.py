@@ -21,6 +21,8 @@ DECODERS = {
     "MixtralForCausalLM": "mixtral:MixtralForCausalLM",
     "Qwen3MoeForCausalLM": "qwen3_moe:Qwen3MoeForCausalLM",
     "Glm4MoeForCausalLM": "glm4_moe:Glm4MoeForCausalLM",
+    "Glm4MoeLiteForCausalLM": "glm4_moe_lite:Glm4MoeLiteForCausalLM",
+    "DeepseekV3ForCausalLM": "deepseek_v3:DeepseekV3ForCausalLM",
 }
 """By the `architectures` of a `config.json`."""
 

@@ -11,13 +11,13 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from slackwater.core.models import BLOCK_TOKENS
-from slackwater.kernels.cpu import attention, experts, norm
+from slackwater.kernels.cpu import attention, experts, latent, norm
 from slackwater.kernels.cpu.matrix import NO_INTS, PackedMatrix
 from slackwater.kernels.cpu.onednn import OneDnnMatrix
 from slackwater.kernels.cpu.panels import PanelFormat, Storage
 from slackwater.kernels.cpu.selection import Choice, Operands
 from slackwater.kernels.cpu.tile import CACHE_LINE, PANEL, Microkernel, address_of
-from slackwater.kernels.interface import AnyWeight, Floats, Heads, Ints, Layout, Routing, Weight
+from slackwater.kernels.interface import AnyWeight, Floats, Heads, Ints, LatentHeads, Layout, Routing, Weight
 
 Cache = tuple[Floats, Floats]
 
@@ -121,6 +121,15 @@ class CpuKernels:
         keys[:] = values[:] = 0  # the page faults come now, not in someone's first token
         return keys, values
 
+    def latent_matrices(self, weight: torch.Tensor, heads: LatentHeads) -> latent.LatentMatrices:
+        keys, values = weight.unflatten(0, (heads.query, -1)).split([heads.nope, heads.value], dim=1)
+        return latent.LatentMatrices(self.expert_matrices(list(keys.mT)), self.expert_matrices(list(values)))
+
+    def latent_cache(self, blocks: int, heads: LatentHeads) -> Floats:
+        cache = self._allocate((blocks, -(-heads.size // PANEL), BLOCK_TOKENS, PANEL), np.float32)
+        cache[:] = 0
+        return cache
+
     def attention_metadata(self, layout: Layout, cos: Floats, sin: Floats) -> AttentionMetadata:
         return AttentionMetadata(layout, layout.cache_slots(), cos, sin, layout.sequences())
 
@@ -177,6 +186,17 @@ class CpuKernels:
             self.threads,
         )
         return out
+
+    def latent_store(
+        self, kv: Floats, heads: LatentHeads, weight: Floats, eps: float, cache: Floats, metadata: AttentionMetadata
+    ) -> None:
+        latent.latent_store(kv, heads, weight, eps, cache, metadata.cache_slots, metadata.cos, metadata.sin)
+
+    def latent_attention(
+        self, q: Floats, heads: LatentHeads, matrices: latent.LatentMatrices, cache: Floats, metadata: AttentionMetadata
+    ) -> Floats:
+        where = metadata.layout, metadata.cos, metadata.sin
+        return latent.latent_attention(self._float32_tile, q, heads, matrices, cache, *where, self.threads)
 
     def take(self, x: Floats, rows: Ints) -> Floats:
         return x[rows]

@@ -8,6 +8,9 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 2.0}
 EXPERTS = {"moe_intermediate_size": 40, "num_experts_per_tok": 3}
 SIGMOID_ROUTING = {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5}
+LATENT = {"kv_lora_rank": 40, "qk_nope_head_dim": 20, "qk_rope_head_dim": 16, "v_head_dim": 24}
+MLA = {**EXPERTS, **SIGMOID_ROUTING, **LATENT, "num_key_value_heads": 4, "rms_norm_eps": 0.01}
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, **TRAINED}
 TINY = {
     "llama-llama3": ("Llama", torch.bfloat16, {"rope_parameters": {"rope_theta": 500.0, **LLAMA3}}),
     "llama-linear-bias": (
@@ -21,11 +24,7 @@ TINY = {
         torch.bfloat16,
         {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1, "tie_word_embeddings": True},
     ),
-    "qwen3-yarn": (
-        "Qwen3",
-        torch.bfloat16,
-        {"head_dim": 48, "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, **TRAINED}},
-    ),
+    "qwen3-yarn": ("Qwen3", torch.bfloat16, {"head_dim": 48, "rope_parameters": YARN}),
     "granite": ("Granite", torch.bfloat16, GRANITE),
     "granite-moe": ("GraniteMoe", torch.bfloat16, {**GRANITE, "num_local_experts": 8, "num_experts_per_tok": 3}),
     "mixtral": ("Mixtral", torch.float16, {"num_local_experts": 4, "sliding_window": 45}),
@@ -34,6 +33,27 @@ TINY = {
         "Glm4Moe",
         torch.bfloat16,
         {**EXPERTS, **SIGMOID_ROUTING, "head_dim": 32, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "deepseek-v3": (
+        "DeepseekV3",
+        torch.bfloat16,
+        {
+            **MLA,
+            "q_lora_rank": 28,
+            "first_k_dense_replace": 1,
+            "rope_parameters": {**YARN, "mscale": 0.7, "mscale_all_dim": 1.2},
+        },
+    ),
+    "glm4-moe-lite": (
+        "Glm4MoeLite",
+        torch.float16,
+        {
+            **MLA,
+            "q_lora_rank": None,
+            "rope_interleave": False,
+            "attention_bias": True,
+            "mlp_layer_types": ["sparse", "dense", "sparse"],
+        },
     ),
 }
 

@@ -28,6 +28,13 @@ def context_length_of(raw: dict[str, Any], rope: dict[str, Any]) -> int:
     return int(max(raw["max_position_embeddings"], stretched))
 
 
+def yarn_softmax_factor(rope: dict[str, Any]) -> float:
+    """What latent attention's scores are multiplied by. Unlike the amplitude, it reaches the values not rotated too."""
+    if rope["rope_type"] == "default" or not rope.get("mscale_all_dim"):
+        return 1.0
+    return float(1 + 0.1 * math.log(max(rope["factor"], 1)) * rope["mscale_all_dim"]) ** 2
+
+
 class Rope:
     def __init__(self, parameters: dict[str, Any], head_size: int) -> None:
         # In float32 like the models' training code, whose rounding of large angles the weights have learned.
