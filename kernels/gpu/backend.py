@@ -9,9 +9,9 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from slackwater.core.models import BLOCK_TOKENS
-from slackwater.kernels.gpu import attention, pointwise
+from slackwater.kernels.gpu import attention, latent_launch, pointwise
 from slackwater.kernels.gpu.staging import DeviceInputs, StagedInputs, stage
-from slackwater.kernels.interface import Floats, Heads, Ints, Layout
+from slackwater.kernels.interface import Floats, Heads, Ints, LatentHeads, Layout
 from slackwater.kernels.matrix import Matrix
 from slackwater.kernels.reference import TorchKernels
 
@@ -34,6 +34,7 @@ class TritonKernels(TorchKernels):
         # then needs 132 KB of shared memory, which consumer cards lack.
         roomy = self.pinned and torch.cuda.get_device_capability(device) in ((8, 0), (9, 0), (10, 0))
         self.tall_stages = 5 if roomy else 3
+        self.hopper = roomy and torch.cuda.get_device_capability(device) >= (9, 0)  # or later, with its shared memory
         self._group = heads.query // heads.kv
         self._short_lanes = max(16, next_power_of_2(self._group))  # `tl.dot` takes no fewer
         self._head = {"SIZE": heads.size, "PADDED": max(16, next_power_of_2(heads.size))}
@@ -71,6 +72,17 @@ class TritonKernels(TorchKernels):
         grid = len(qkv), cdiv(heads.query + 2 * heads.kv, _HEADS)
         arguments = qkv, cache[0], cache[1], inputs.cache_slots, inputs.cos, inputs.sin
         launch(pointwise.rope_store, grid, *arguments, HEADS=_HEADS, ROTARY=heads.rotary_size, **self._heads)
+
+    def latent_store(
+        self, kv: Tensor, heads: LatentHeads, weight: Tensor, eps: float, cache: Tensor, inputs: DeviceInputs
+    ) -> None:
+        latent_launch.store(launch, kv, heads, weight, eps, cache, inputs)
+
+    def latent_attention(
+        self, q: Tensor, heads: LatentHeads, matrices: tuple[Tensor, ...], cache: Tensor, inputs: DeviceInputs
+    ) -> Tensor:
+        pairs = self._short_lanes, _TALL_LANES
+        return latent_launch.attend(launch, q, heads, matrices, cache, inputs, pairs, self.hopper)
 
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, inputs: DeviceInputs, window: int | None) -> Tensor:
         out = qkv.new_empty(len(qkv), heads.query * heads.size)

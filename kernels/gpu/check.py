@@ -8,7 +8,7 @@ from torch import Tensor
 
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.kernels.gpu.backend import TritonKernels
-from slackwater.kernels.interface import Heads, Layout
+from slackwater.kernels.interface import Heads, LatentHeads, Layout
 from slackwater.kernels.reference import ReferenceKernels
 
 Span = tuple[int, int]
@@ -67,17 +67,29 @@ def _results(
     x, matrix = random(3, 16), reference.gated_matrix(random(widths[1], 16), random(widths[1], 16))
     yield "swiglu", kernels.swiglu(x, matrix), reference.swiglu(x, matrix)
 
-    width = (heads.query + 2 * heads.kv) * heads.size
-    theirs, head_weights = random(3, width), (random(heads.size), random(heads.size))
-    kernels.head_norm(ours := theirs.clone(), heads, *head_weights, 1e-6)
-    reference.head_norm(theirs, heads, *head_weights, 1e-6)
-    yield "head_norm", ours, theirs
-
     layout = shuffled_layout(spans)
     angles = np.random.default_rng(0).uniform(0, 7, (len(layout.positions), heads.rotary_size // 2)).astype(np.float32)
     turns = np.cos(angles), np.sin(angles)
     our_metadata = kernels.attention_metadata(layout, *turns)
     their_metadata = reference.attention_metadata(layout, *turns)
+    if isinstance(heads, LatentHeads):
+        kv, norm = random(len(angles), heads.size), random(heads.rank)
+        cache = random(layout.block_tables.size, BLOCK_TOKENS, heads.size)
+        kernels.latent_store(kv, heads, norm, 1e-6, our_cache := cache.clone(), our_metadata)
+        reference.latent_store(kv, heads, norm, 1e-6, cache, their_metadata)
+        yield "latent_store", our_cache, cache
+        weight = random(heads.query * (heads.nope + heads.value), heads.rank) * heads.rank**-0.5
+        q = random(len(kv), heads.query * (heads.nope + heads.rotary_size))
+        matrices = kernels.latent_matrices(weight, heads)
+        expected = reference.latent_attention(q, heads, matrices, cache, their_metadata)
+        yield "latent_attention", kernels.latent_attention(q, heads, matrices, cache, our_metadata), expected
+        return
+
+    width = (heads.query + 2 * heads.kv) * heads.size
+    theirs, head_weights = random(3, width), (random(heads.size), random(heads.size))
+    kernels.head_norm(ours := theirs.clone(), heads, *head_weights, 1e-6)
+    reference.head_norm(theirs, heads, *head_weights, 1e-6)
+    yield "head_norm", ours, theirs
     qkv, cache = random(len(angles), width), random(2, layout.block_tables.size, BLOCK_TOKENS, heads.kv, heads.size)
     kernels.rope_store(ours := qkv.clone(), heads, our_cache := cache.clone(), our_metadata)
     reference.rope_store(qkv, heads, cache, their_metadata)

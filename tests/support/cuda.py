@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map
 
-from slackwater.kernels.gpu import backend, check
+from slackwater.kernels.gpu import backend, check, latent_launch
 
 
 class Graph(TorchDispatchMode):
@@ -76,6 +76,7 @@ def spare_the_interpreter(setattr=setattr):
     """Shrink the start-up check and the splits, which tests/kernels covers."""
     setattr(check.disagreements, "__defaults__", ([(3, 1)],))
     setattr(backend, "_MOST_SPLITS", 1)
+    setattr(latent_launch, "_MOST_SPLITS", 1)
 
 
 ON_GPU = torch.cuda.is_available()
