@@ -1,5 +1,9 @@
 """Latent attention on each device against the reference. Without a GPU, Triton's interpreter runs its kernels."""
 
+import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -106,3 +110,14 @@ def test_the_check_names_a_kernel_that_pairs_rotary_values_wrongly(name, monkeyp
     monkeypatch.setattr(TritonKernels, name, wrong)
     monkeypatch.setattr(latent_launch, "_MOST_SPLITS", 1)
     assert check.disagreements(TritonKernels(DEVICE, torch.float16, ODD), ODD, (16, 16), [None], [(3, 1)]) == [name]
+
+
+@slow
+@pytest.mark.parametrize(("architecture", "shared_kb"), [(80, 99), (90, 227)])
+def test_every_variant_compiles_within_shared_memory(architecture, shared_kb):
+    command = [sys.executable, "-m", "tests.kernels.compiling_latent", str(architecture)]
+    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    names, shared_bytes = zip(*json.loads(run.stdout), strict=True)
+    assert set(names) == {"store_latent", "attend_latent", "merge_latent"}
+    assert max(shared_bytes) <= shared_kb << 10

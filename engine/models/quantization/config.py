@@ -48,6 +48,8 @@ class Quantization:
         return self.bits / 8 + (group_bytes / self.group if self.group else 0)
 
     def covers(self, layer: str) -> bool:
+        if layer.endswith("kv_b_proj"):  # Latent attention holds it dequantized.
+            return False
         if self.on_load:
             return True
         return not layer.endswith(_NEVER_QUANTIZED) and not any(re.search(each, layer) for each in self.ignore)

@@ -69,6 +69,11 @@ def test_kimi_has_its_published_sizes():
     assert config.heads.softmax_scale == pytest.approx(0.14468, abs=5e-6)
 
 
+def test_the_memory_estimate_leaves_kv_b_proj_unpacked():
+    config = parse_config("m", KIMI, quantize="int8")
+    assert config.weight_bytes - config.parameters == 61 * 512 * 64 * (128 + 128)
+
+
 def test_a_latent_past_the_limit_is_refused():
     with pytest.raises(StartupError, match="at most 1024"):
         parse_config("m", KIMI | {"kv_lora_rank": 1024})
