@@ -1,1 +1,1 @@
-"""Triton kernels for NVIDIA GPUs. Matrix products are left to cuBLAS."""
+"""Triton kernels for NVIDIA GPUs. Dense 16-bit products are left to cuBLAS."""

@@ -5,21 +5,25 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from slackwater.core.models import BLOCK_TOKENS
-from slackwater.kernels.gpu import attention, latent_launch, pointwise
+from slackwater.kernels.gpu import attention, latent_launch, pointwise, products, routing
 from slackwater.kernels.gpu.staging import DeviceInputs, StagedInputs, stage
+from slackwater.kernels.gpu.tiling import TiledAssignment, most_tiles, tile_constants, tile_height
 from slackwater.kernels.interface import Floats, Heads, Ints, LatentHeads, Layout
 from slackwater.kernels.matrix import Matrix
-from slackwater.kernels.reference import TorchKernels
+from slackwater.kernels.reference import Assignment, Router, TorchKernels
 
 _NO_WINDOW = 1 << 30
 _HEADS, _COLUMNS = 16, 1024  # that one pointwise program takes
 _TALL_LANES, _KEYS = 128, 64
 _PROGRAMS = 16384  # Far more than a GPU runs at once, so that one long context among short ones is still split well.
 _MOST_SPLITS = 64
+_ROUTED_TOKENS = 4  # in one program: one for each warp
+_BAND_TILES = 8
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -58,11 +62,48 @@ class TritonKernels(TorchKernels):
         launch(pointwise.add_rms_norm, (rows,), *arguments, **constants)
         return out
 
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return _multiply(x, matrix) if matrix.format else super().linear(x, matrix)
+
     def swiglu(self, x: Tensor, gated_matrix: Matrix) -> Tensor:
+        if gated_matrix.format:
+            return _multiply(x, gated_matrix, gated=True)
         rows, width = len(x), gated_matrix.outputs // 2
         out, grid = x.new_empty(rows, width), (rows, cdiv(width, _COLUMNS))
         launch(pointwise.swiglu, grid, self.linear(x, gated_matrix), out, WIDTH=width, COLUMNS=_COLUMNS)
         return out
+
+    def route(self, x: Tensor, router: Router) -> TiledAssignment:
+        how, count, logits = router.routing, len(router.weight), F.linear(x.float(), router.weight)
+        chosen = Assignment(x.new_empty(len(x), how.top_k, dtype=torch.int32), logits.new_empty(len(x), how.top_k))
+        arguments = logits, router.bias, chosen.experts, chosen.weights, len(x), float(how.scale)
+        constants = {
+            "EXPERTS": count,
+            "PADDED": next_power_of_2(count),
+            "TOP_K": how.top_k,
+            "SIGMOID": how.scoring == "sigmoid",
+            "RENORMALIZE": how.renormalize,
+            "GROUPS": how.groups,
+            "TOP_GROUPS": how.top_groups,
+        }
+        launch(routing.choose_experts, (cdiv(len(x), _ROUTED_TOKENS),), *arguments, TOKENS=_ROUTED_TOKENS, **constants)
+        return self.sort_pairs(chosen, count)
+
+    def sort_pairs(self, chosen: Assignment, experts: int) -> TiledAssignment:
+        ids, pairs = chosen.experts.int(), chosen.experts.numel()
+        height = tile_height(pairs / experts)
+        tiles = most_tiles(pairs, experts, height)
+        tiled = TiledAssignment(ids, chosen.weights, ids.new_empty(tiles), ids.new_empty(tiles, height))
+        arguments = ids, tiled.tile_experts, tiled.tile_pairs, pairs, tiles
+        launch(routing.sort_pairs, (experts,), *arguments, PADDED=max(32, next_power_of_2(experts)), HEIGHT=height)
+        return tiled
+
+    def expert_swiglu(self, x: Tensor, gated_matrices: Matrix, assignment: TiledAssignment) -> Tensor:
+        """[tokens * top k, intermediate]"""
+        return _multiply(x, gated_matrices, assignment, gated=True)
+
+    def expert_linear(self, x: Tensor, matrices: Matrix, assignment: TiledAssignment) -> Tensor:
+        return _multiply(x, matrices, assignment).view(*assignment.experts.shape, matrices.outputs).sum(1)
 
     def head_norm(self, qkv: Tensor, heads: Heads, q_weight: Tensor, k_weight: Tensor, eps: float) -> None:
         grid = len(qkv), cdiv(heads.query + heads.kv, _HEADS)
@@ -122,3 +163,32 @@ class TritonKernels(TorchKernels):
                 attention.merge, (count, heads.query), parts, log_weights, out, inputs.part_rows, splits, **constants
             )
         return out
+
+
+def _multiply(x: Tensor, matrix: Matrix, assignment: TiledAssignment | None = None, *, gated: bool = False) -> Tensor:
+    """With an `assignment`, a gated product reads a row for each token. Any other reads each pair's, and weights it."""
+    x = x.contiguous() if matrix.input_order is None else x.index_select(1, matrix.input_order)
+    form, outputs = matrix.format, matrix.outputs // 2 if gated else matrix.outputs
+    experts: tuple[Tensor | None, ...] = None, None, None
+    rows, height, pairs_per_row = len(x), tile_height(len(x)), 1
+    tiles = cdiv(rows, height)
+    if assignment:
+        experts = assignment.tile_experts, assignment.tile_pairs, None if gated else assignment.weights
+        rows, (tiles, height) = assignment.experts.numel(), assignment.tile_pairs.shape
+        pairs_per_row = assignment.experts.shape[1] if gated else 1
+    # Before sm_89, Triton refuses even a pointer to FP8.
+    values = matrix.values.view(torch.int8) if form and form.dtype == "fp8" else matrix.values
+    out, tile = x.new_empty(rows, outputs), tile_constants(matrix, height)
+    launch(
+        products.multiply,
+        (min(tiles, _BAND_TILES), cdiv(matrix.outputs, tile["WIDTH"]), cdiv(tiles, _BAND_TILES)),
+        *(x, values, matrix.scales, matrix.zeros, matrix.bias, out, *experts, rows, tiles),
+        INPUTS=matrix.inputs,
+        OUTPUTS=outputs,
+        FORMAT=form and form.dtype,
+        GROUP=(form and form.group) or 0,
+        GATED=gated,
+        PAIRS_PER_ROW=pairs_per_row,
+        **tile,
+    )
+    return out

@@ -16,7 +16,7 @@ Span = tuple[int, int]
 
 SPANS = ((0, 1), (31, 1), (600, 1), (254, 5), (70, 130))
 """A first token, the end of a block, a context in several splits, tokens across a split, and tall tiles."""
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 
 def error(actual: Tensor, expected: Tensor) -> float:
@@ -35,7 +35,7 @@ def disagreements(
 ) -> list[str]:
     """The kernels that are wrong. `widths` are the model's hidden and intermediate sizes."""
     results = _results(kernels, heads, widths, windows, spans)
-    return [name for name, ours, theirs in results if error(ours, theirs) > _TOLERANCE[kernels.dtype]]
+    return [name for name, ours, theirs in results if error(ours, theirs) > TOLERANCE[kernels.dtype]]
 
 
 def shuffled_layout(spans: Sequence[Span]) -> Layout:

@@ -1,7 +1,8 @@
 """A stand-in for `torch.cuda` on the CPU, where Triton's interpreter runs the kernels.
 
 Its graphs are as unforgiving as real ones. A replay repeats the captured operations on the very same tensors with the
-very same arguments and runs no Python of the model's, and memory that an operation left empty is filled with NaN.
+very same arguments and runs no Python of the model's, and memory that an operation left empty is filled with NaN
+or -1.
 """
 
 import time
@@ -30,7 +31,7 @@ class Graph(TorchDispatchMode):
         assert operation is not torch.ops.aten._local_scalar_dense.default, "a capture cannot wait for the device"
         result = operation(*arguments, **(options or {}))
         if "empty" in operation.__name__:
-            self.calls.append(lambda: result.fill_(torch.nan))
+            self.calls.append(lambda: result.fill_(torch.nan if result.is_floating_point() else -1))
         elif not operation.is_view:
             self.calls.append(lambda: tree_map(torch.Tensor.copy_, result, operation(*arguments, **(options or {}))))
         return result

@@ -23,6 +23,7 @@ from slackwater.engine.models.kv_cache_spec import AttentionSpec
 from slackwater.engine.models.weights import load_model
 from slackwater.kernels.gpu import check
 from slackwater.kernels.gpu.backend import TritonKernels
+from slackwater.kernels.gpu.product_check import ProductCheck
 from slackwater.kernels.reference import ReferenceKernels
 
 if TYPE_CHECKING:  # A host that only runs the GPU report need not have Pillow.
@@ -34,6 +35,7 @@ T = TypeVar("T")
 
 _PROFILE_BLOCKS = 8
 _GRAPH_TOLERANCE = 0.2  # 16-bit rounding through every layer gives a few hundredths; a stale input gives about 1.
+_EXPERT_GRAPH_TOLERANCE = 0.5  # Rounding also changes which of two nearly tied experts a token gets.
 
 
 def start_runner(
@@ -48,17 +50,13 @@ def start_runner(
 ) -> ModelRunner:
     name, model_config = config.checkpoint.name, config.checkpoint.config
     triton = TritonKernels(reference.device, reference.dtype, model_config.heads)
-    fast = (
-        config.gpu_kernels != "reference"
-        and not (model_config.experts or model_config.quantization)
-        and _passes_check(
-            f"The Triton kernels for {name}",
-            "plain torch, many times slower",
-            lambda: _kernel_faults(triton, model_config),
-        )
-    )
     # The Triton kernels read weights in the reference's layout, so one model serves both.
-    model = load_model(model_config, weights, reference)
+    model = load_model(model_config, weights, products := ProductCheck(reference))
+    fast = config.gpu_kernels != "reference" and _passes_check(
+        f"The Triton kernels for {name}",
+        "plain torch, many times slower",
+        lambda: _kernel_faults(triton, model_config) + products.disagreements(triton, max_step_tokens),
+    )
 
     def runner_with(blocks: int) -> ModelRunner:
         runner = (
@@ -106,10 +104,15 @@ def _kernel_faults(kernels: TritonKernels, config: ModelConfig) -> list[str]:
 
 
 def _graph_faults(runner: GpuModelRunner, reference: ReferenceKernels, buckets: Sequence[int]) -> list[str]:
-    """Compare each bucket with the reference, with as much padding as it can have, on inputs that are new to it."""
-    plain = copy.copy(runner)
-    plain.kernels = reference
-    faults = []
+    """Compare each bucket with the reference, with as much padding as it can have, on inputs that are new to it.
+
+    The reference runs experts one by one, which would take minutes, so their graphs are compared with the same
+    kernels outside a graph.
+    """
+    plain, faults = copy.copy(runner), []
+    plain.graphs = None
+    if not (has_experts := runner.model.config.experts is not None):
+        plain.kernels = reference
     for below, bucket in zip((0, *buckets), buckets, strict=False):
         if below >= (runner.blocks - 2) * BLOCK_TOKENS:
             break
@@ -118,7 +121,8 @@ def _graph_faults(runner: GpuModelRunner, reference: ReferenceKernels, buckets: 
             chunk.token_ids[:] = torch.randint(runner.model.config.vocab_size, (len(chunk.token_ids),)).tolist()
         step = StepInput(chunks, {})
         ours = _run(runner.forward_on_device(step))[: len(chunks)].cpu()
-        if check.error(ours, torch.tensor(_run(plain.forward(step)))) > _GRAPH_TOLERANCE:
+        expected = _run(plain.forward_on_device(step)).cpu() if has_experts else torch.tensor(_run(plain.forward(step)))
+        if check.error(ours, expected) > (_EXPERT_GRAPH_TOLERANCE if has_experts else _GRAPH_TOLERANCE):
             faults.append(f"{bucket} tokens")
     return faults
 

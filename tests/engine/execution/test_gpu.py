@@ -38,9 +38,11 @@ def start(tmp_path, monkeypatch):
     if not ON_GPU:
         spare_the_interpreter(monkeypatch.setattr)
 
-    def start(model="qwen3-yarn", cuda=CUDA, buckets=(2, 4), vision_encoder=None, **settings):
+    def start(model="qwen3-yarn", cuda=CUDA, buckets=(2, 4), vision_encoder=None, quantize=None, **settings):
         family, _, options = TINY[model]
-        checkpoint = fetch(save_tiny(tmp_path, family, torch.float16, options | SMALL), device="cuda")
+        checkpoint = fetch(
+            save_tiny(tmp_path, family, torch.float16, options | SMALL), device="cuda", quantize=quantize
+        )
         reference = ReferenceKernels(DEVICE, torch.float16 if ON_GPU else torch.float32)
         config = replace(EngineConfig(checkpoint, Path(), kv_cache_mb=1), **settings)
         weights = WeightLoader(checkpoint.folder)
@@ -80,10 +82,29 @@ def test_a_tiny_model_generates_what_transformers_does(start, tmp_path, model):
         np.testing.assert_allclose([each.logprob for each in rig.samples[one.id]], chosen, atol=tolerance)
 
 
+def test_a_quantized_mixture_of_experts_generates_in_padded_graphs_what_the_reference_does(start, monkeypatch):
+    family, dtype, options = TINY["glm4-moe"]  # a dense layer, and one with routed and shared experts
+    few = {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2, "vocab_size": 60}
+    monkeypatch.setitem(TINY, "few experts", (family, dtype, options | few))
+    fast, plain = (start("few experts", buckets=[4], quantize="int8", gpu_kernels=k) for k in ("graphs", "reference"))
+    assert fast.graphs is not None
+    samples = []
+    for runner in (fast, plain):
+        rig = Rig(runner, blocks=runner.blocks, largest=48)
+        rig.post(request(0, [5, 9, 2], 2, logprobs=0))
+        rig.drain()
+        samples.append([each.logprob for each in rig.samples[0]])
+    assert len(samples[0]) == 2 and samples[0] == pytest.approx(samples[1], abs=5e-2 if ON_GPU else 1e-3)
+
+
 def test_a_kernel_that_disagrees_or_cannot_run_falls_back_to_the_reference(start, monkeypatch, caplog):
     monkeypatch.setattr(TritonKernels, "swiglu", lambda self, x, matrix: x.new_zeros(len(x), matrix.outputs // 2))
     assert type(start().kernels) is ReferenceKernels
     assert "DISAGREE with the reference on this GPU (swiglu)" in caplog.text
+    monkeypatch.setattr(TritonKernels, "linear", lambda self, x, matrix: x.new_zeros(len(x), matrix.outputs))
+    monkeypatch.setattr(TritonKernels, "swiglu", ReferenceKernels.swiglu)
+    assert type(start(quantize="fp8").kernels) is ReferenceKernels
+    assert "DISAGREE with the reference on this GPU (linear)" in caplog.text
     monkeypatch.setattr(backend, "launch", None)
     assert not isinstance(start(), GpuModelRunner)
     assert "CANNOT RUN" in caplog.text
