@@ -66,7 +66,7 @@ def run(fd: int) -> None:
 
 def _start_decoder(config: EngineConfig, link: SocketLink) -> EngineCore:
     checkpoint = config.checkpoint
-    vocabulary = checkpoint.folder / "tokenizer.json", checkpoint.vocab_size, checkpoint.eos_token_ids
+    vocabulary = checkpoint.tokenizer_file, checkpoint.vocab_size, checkpoint.eos_token_ids
     grammars = GrammarPool(ForkServer(GRAMMAR_MB << 20, GrammarWorker, *vocabulary))
     try:
         runner = load_runner(config)

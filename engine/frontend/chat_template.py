@@ -4,8 +4,9 @@ import hashlib
 import inspect
 import json
 import re
+from collections import OrderedDict, defaultdict, deque
 from contextlib import suppress
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 import jinja2
@@ -14,6 +15,7 @@ from slackwater.core.errors import Kind, RequestError
 from slackwater.core.requests import GenerateRequest, Tool, Tools
 from slackwater.engine.frontend.output_parser import OutputParser
 from slackwater.engine.frontend.tool_formats import Thinking, ToolFormat
+from slackwater.engine.frontend.typescript_tools import declare_tools, with_sorted_keys
 
 Messages = list[dict[str, Any]]
 
@@ -33,6 +35,7 @@ _CALL_PATTERNS = {
     ToolFormat.MISTRAL_LIST: r'\[TOOL_CALLS\]\s*\[\{"name": "probe"',
     ToolFormat.MISTRAL_NAMED: r"\[TOOL_CALLS\]probe",
     ToolFormat.LLAMA: r'\{"name": "probe", "parameters": \{"x": 1',
+    ToolFormat.KIMI: r'<\|tool_call_argument_begin\|>\s*\{"x": ?1',
 }
 _PROBE_TOOLS = Tools((Tool("probe", "What the probe does.", {"type": "object", "properties": {}}),))
 _PROBE: Messages = [
@@ -68,6 +71,8 @@ class ChatTemplate:
         if reserved := sorted(kwargs.keys() & self._reserved):
             message = f"`chat_template_kwargs` cannot set `{reserved[0]}`; leave it out."
             raise RequestError(Kind.INVALID_REQUEST, message, "chat_template_kwargs")
+        if "enable_thinking" in kwargs:  # Kimi's, DeepSeek's and Granite's templates call this switch `thinking`.
+            kwargs = {"thinking": kwargs["enable_thinking"]} | kwargs
         messages = _normalized(request.messages or [], short_ids=self.format.name.startswith("MISTRAL"))
         if self._placeholder:
             messages = [each | {"content": self._parts(request, index)} for index, each in enumerate(messages)]
@@ -75,12 +80,17 @@ class ChatTemplate:
             messages = self._with_instructions(_calls_as_text(messages), request.tools)
         elif self.format is ToolFormat.LLAMA:
             messages = [each for message in messages for each in _one_call_each(message)]
+        elif self.format is ToolFormat.KIMI:
+            messages = _with_kimi_ids(messages)
         elif self._drops_system and messages[-1]["role"] != "user":
             messages = _system_as_user(messages)
         if self._placeholder:
             messages = [each | {"content": _as_parts(each["content"])} for each in messages]
         try:
-            return self._apply(messages, request.tools.nested() if request.tools and self.knows_tools else None, kwargs)
+            tools = request.tools.nested() if request.tools and self.knows_tools else None
+            if request.tools and self.format is ToolFormat.KIMI:  # Kimi's own tokenizer does this for its template.
+                tools, kwargs = with_sorted_keys(tools), kwargs | {"tools_ts_str": declare_tools(request.tools.offered)}
+            return self._apply(messages, tools, kwargs)
         except _TEMPLATE_ERRORS as error:
             message = f"The model's chat template refused `messages`: {error}"
             raise RequestError(Kind.INVALID_REQUEST, message, "messages") from None
@@ -166,6 +176,30 @@ def _normalized(messages: Messages, *, short_ids: bool) -> Messages:
             message.setdefault("reasoning_content", message["reasoning"])
         normalized.append(message)
     return normalized
+
+
+def _with_kimi_ids(messages: Messages) -> Messages:
+    """Give calls and results ids of the form `functions.NAME:INDEX`: Kimi's template writes no name but the id.
+
+    Clients may repeat an id or leave it out, so a result whose id no open call has answers the oldest open call.
+    """
+    indices = count()
+    unanswered: dict[str, None] = {}  # the new ids of the latest calls, in their order
+    by_given_id: dict[str, deque[str]] = {}
+    for message in messages:
+        if "tool_calls" in message:
+            unanswered, by_given_id = OrderedDict(), defaultdict(deque)
+            for call in message["tool_calls"]:
+                given, call["id"] = str(call["id"]), f"functions.{call['function']['name']}:{next(indices)}"
+                unanswered[call["id"]] = None
+                by_given_id[given].append(call["id"])
+        elif message["role"] == "tool" and unanswered:
+            same = by_given_id[str(message.get("tool_call_id"))]
+            while same and same[0] not in unanswered:
+                same.popleft()
+            message["tool_call_id"] = same[0] if same else next(iter(unanswered))
+            del unanswered[message["tool_call_id"]]
+    return messages
 
 
 def _system_as_user(messages: Messages) -> Messages:

@@ -5,13 +5,17 @@ from pathlib import Path
 from llguidance import LLMatcher, LLTokenizer
 
 from slackwater.engine.frontend.schemas import LIMITS, first_line
+from slackwater.engine.frontend.tiktoken_file import read_tiktoken
 
 
 class GrammarWorker:
     _compiled: LLMatcher
 
     def __init__(self, tokenizer_file: Path, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
-        self._tokenizer = LLTokenizer(str(tokenizer_file), vocab_size, sorted(eos_token_ids) or None)
+        path_or_json = (
+            str(tokenizer_file) if tokenizer_file.suffix == ".json" else read_tiktoken(tokenizer_file).to_str()
+        )
+        self._tokenizer = LLTokenizer(path_or_json, vocab_size, sorted(eos_token_ids) or None)
         self._matchers: dict[int, LLMatcher] = {}
 
     def compile(self, grammar: str) -> None:

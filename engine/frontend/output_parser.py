@@ -13,7 +13,19 @@ from typing import TypeVar
 
 from slackwater.core.requests import Tools
 from slackwater.core.results import Delta, ToolCall, merge_calls
-from slackwater.engine.frontend.tool_formats import ARGUMENTS, CALL_ID, END_CALL, END_THINK, THINK, Thinking, ToolFormat
+from slackwater.engine.frontend.tool_formats import (
+    ARGUMENTS,
+    CALL_ID,
+    END_CALL,
+    END_THINK,
+    KIMI_ARGUMENTS,
+    KIMI_CALL,
+    KIMI_END_CALL,
+    KIMI_END_SECTION,
+    THINK,
+    Thinking,
+    ToolFormat,
+)
 
 T = TypeVar("T")
 Parsing = Generator[None, None, T]
@@ -55,7 +67,9 @@ class OutputParser:
     def _output(self, thinking: Thinking) -> Parsing[None]:
         if thinking is Thinking.BEGUN or (thinking is Thinking.MAYBE and (yield from self._take(THINK))):
             yield from self._skip(_SPACE)
-            yield from self._until(END_THINK, self._reasoning.append)
+            # Kimi may start its calls without closing the thought, unless a grammar makes it close it.
+            free = self._form is ToolFormat.KIMI and self._tools and not (self._tools.required or self._structured)
+            yield from self._until(END_THINK, self._reasoning.append, self._form.opener if free else None)
             yield from self._skip(_SPACE)
         if self._tools and self._form is ToolFormat.LLAMA:
             yield from self._take(self._form.opener)
@@ -66,6 +80,8 @@ class OutputParser:
         while self._wants_more() and (yield from self._until(self._form.opener, self._text.append)):
             if self._form is ToolFormat.MISTRAL_NAMED:
                 yield from self._named_call()
+            elif self._form is ToolFormat.KIMI:
+                yield from self._section()
             else:
                 yield from self._objects(self._form.opener)
 
@@ -132,6 +148,29 @@ class OutputParser:
         else:
             self._text += [self._form.opener, *parts]
 
+    def _section(self) -> Parsing[None]:
+        """Parse Kimi's calls. Only a call's id, `functions.NAME:INDEX`, has the name of its tool."""
+        passed = self._form.opener
+        while self._wants_more() and (yield from self._take(KIMI_CALL)):
+            parts: list[str] = []
+            found = yield from self._until(KIMI_ARGUMENTS, parts.append)
+            name = re.sub(r":[0-9]+$", "", "".join(parts).strip().removeprefix("functions."))
+            if not (found and name):
+                self._text += [passed, KIMI_CALL, *parts]
+                return
+            passed = ""
+            self._begin(name)
+            yield from self._skip(_SPACE)
+            if (yield from self._sees(KIMI_END_CALL)):
+                self._add_arguments("{}")
+            else:
+                yield from self._arguments()
+            yield from self._take(KIMI_END_CALL)
+        self._text.append(passed)
+        if not passed and self._wants_more() and (yield from self._take(KIMI_END_SECTION)):
+            yield from self._take(END_THINK)
+            yield from self._skip(_SPACE)
+
     def _begin(self, name: str) -> None:
         self._call_deltas.append(ToolCall(self._calls, f"call_{uuid.uuid4().hex[:24]}", name))
         self._calls += 1
@@ -151,21 +190,25 @@ class OutputParser:
             if end or not (yield from self._more()):
                 return bool(end)
 
-    def _until(self, marker: str, emit: Callable[[str], None]) -> Parsing[bool]:
-        """Emit text up to the marker, less the white space before it. Returns False if the output ends first."""
+    def _until(self, marker: str, emit: Callable[[str], None], or_before: str | None = None) -> Parsing[bool]:
+        """Emit text up to the marker, less the white space before it. Returns False if the output ends first.
+
+        `or_before` is another marker that ends the text. That one stays in the buffer.
+        """
         space: list[str] = []
+        markers = (marker, or_before) if or_before else (marker,)
         while True:
-            found = marker in self._buffer
+            found = [self._buffer.index(each) for each in markers if each in self._buffer]
             if self._ended and not found:
                 emit("".join(space) + self._cut(len(self._buffer)))
                 return False
-            text = self._cut(self._buffer.index(marker) if found else start_of_partial(self._buffer, marker))
+            text = self._cut(min(found or [start_of_partial(self._buffer, each) for each in markers]))
             if certain := text.rstrip(_SPACE):
                 emit("".join(space) + certain)
                 space.clear()
             space.append(text[len(certain) :])
             if found:
-                self._cut(len(marker))
+                self._buffer = self._buffer.removeprefix(marker)
                 return True
             yield
 

@@ -4,13 +4,14 @@ import hashlib
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from transformers import PreTrainedTokenizerFast
 
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.requests import GenerateRequest
 from slackwater.engine.frontend.chat_template import ChatTemplate
+from slackwater.engine.frontend.tiktoken_file import read_tiktoken, tokenizer_config
 from slackwater.engine.frontend.tool_formats import END_THINK, MARKERS, THINK, Thinking, grammar_for
 from slackwater.engine.inputs import ImageInput, ImageTile
 
@@ -34,6 +35,9 @@ class TokenizerSource(Protocol):
     def folder(self) -> Path: ...
 
     @property
+    def tokenizer_file(self) -> Path: ...
+
+    @property
     def vocab_size(self) -> int: ...
 
     @property
@@ -55,7 +59,7 @@ class Prompt(NamedTuple):
 
 class Tokenizer:
     def __init__(self, checkpoint: TokenizerSource) -> None:
-        loaded = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)  # AutoTokenizer would import torch
+        loaded = _load(checkpoint.tokenizer_file)
         self._codec = loaded.backend_tokenizer
         self._codec.no_truncation()
         self._codec.no_padding()
@@ -139,6 +143,18 @@ class Tokenizer:
         """One token as it reads inside a text. Some decoders drop a leading space, so it is decoded after itself."""
         once, twice = (self._codec.decode([token_id] * count, skip_special_tokens=False) for count in (1, 2))
         return str(twice[len(once) :])
+
+
+def _load(file: Path) -> Any:
+    """transformers' tokenizer, which also renders the chat template. Its `AutoTokenizer` would import torch."""
+    if file.suffix == ".json":
+        return PreTrainedTokenizerFast.from_pretrained(file.parent)
+    config, template = tokenizer_config(file.parent), file.with_name("chat_template.jinja")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=read_tiktoken(file),
+        chat_template=template.read_text(encoding="utf-8") if template.exists() else config.get("chat_template"),
+        **{name: config[name] for name in ("bos_token", "eos_token") if isinstance(config.get(name), str)},
+    )
 
 
 def _too_long(size: str, context_length: int, param: str) -> RequestError:

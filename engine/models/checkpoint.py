@@ -9,12 +9,15 @@ from slackwater.core.errors import StartupError
 from slackwater.core.models import Capabilities, ModelInfo
 from slackwater.engine.models.config import ModelConfig
 from slackwater.engine.models.encoder_checkpoint import ENCODERS, EncoderCheckpoint, read_encoder
+from slackwater.engine.models.errors import unsupported
 from slackwater.engine.models.fit import available_bytes, require_memory
 from slackwater.engine.models.registry import parse_config, vision_class
 from slackwater.engine.models.vision.interface import VisionModel
 
 WEIGHT_FILES = "model*.safetensors"  # Mistral's repositories hold a second copy, as consolidated.safetensors
-_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_TIKTOKEN = "tiktoken.model"
+_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", _TIKTOKEN]
+_KIMI_END_OF_TURN = "<|im_end|>"  # Its config.json names only the token that ends a document.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,10 @@ class Checkpoint:
     @property
     def vocab_size(self) -> int:
         return self.config.vocab_size
+
+    @property
+    def tokenizer_file(self) -> Path:
+        return _tokenizer_file(self.folder)
 
     @property
     def decoder_prefix(self) -> str:
@@ -63,6 +70,8 @@ def fetch(name: str, *, device: str = "auto", quantize: str | None = None) -> Ch
     vision = vision_class(raw := _raw_config(name))
     config = parse_config(name, vision.decoder_config(raw) if vision else raw, quantize)
     require_memory(name, config, available_bytes(device))
+    if _tokenizer_file(folder := _folder(name, _SMALL_FILES)).name == _TIKTOKEN:
+        _require_kimi_tokenizer(name, folder)
     folder = _with_weights(name)
 
     def optional(file: str) -> dict[str, Any]:
@@ -71,7 +80,7 @@ def fetch(name: str, *, device: str = "auto", quantize: str | None = None) -> Ch
     named = [source.get("eos_token_id") for source in (raw, optional("generation_config.json"))]
     eos = {token for ids in named for token in (ids if isinstance(ids, list) else [ids]) if token is not None}
     tokenizer = optional("tokenizer_config.json")
-    eos |= {each["id"] for each in _added_tokens(name, folder, tokenizer) if each["content"] == _eos_text(tokenizer)}
+    eos |= _tokenizer_eos(name, folder, tokenizer)
     templates = [str(tokenizer.get("chat_template")), *(path.read_text() for path in folder.glob("*.jinja"))]
     return Checkpoint(name, folder, config, frozenset(eos), vision, any("</think>" in each for each in templates))
 
@@ -80,13 +89,27 @@ def _raw_config(name: str) -> dict[str, Any]:
     return _read_json(name, _folder(name, ["config.json"]) / "config.json")
 
 
-def _eos_text(tokenizer: dict[str, Any]) -> object:
+def _tokenizer_file(folder: Path) -> Path:
+    usual, tiktoken = folder / "tokenizer.json", folder / _TIKTOKEN
+    return tiktoken if tiktoken.exists() and not usual.exists() else usual
+
+
+def _require_kimi_tokenizer(name: str, folder: Path) -> None:
+    """A tiktoken file does not say how text is split, and we know that only for Kimi's tokenizer."""
+    config = _read_json(name, folder / "tokenizer_config.json")
+    if config.get("tokenizer_class") != "TikTokenTokenizer" or "added_tokens_decoder" not in config:
+        raise unsupported(name, f"has a {_TIKTOKEN} that is not Kimi's", "choose a checkpoint with a tokenizer.json")
+
+
+def _tokenizer_eos(name: str, folder: Path, tokenizer: dict[str, Any]) -> set[int]:
+    """`tokenizer` is the `tokenizer_config.json`."""
     eos = tokenizer.get("eos_token")
-    return eos["content"] if isinstance(eos, dict) else eos
-
-
-def _added_tokens(name: str, folder: Path, tokenizer: dict[str, Any]) -> list[dict[str, Any]]:
-    return list(_read_json(name, folder / "tokenizer.json").get("added_tokens", ())) if tokenizer else []
+    eos = eos["content"] if isinstance(eos, dict) else eos
+    if (file := _tokenizer_file(folder)).name == _TIKTOKEN:
+        named = tokenizer["added_tokens_decoder"]
+        return {int(id) for id, each in named.items() if each["content"] in (eos, _KIMI_END_OF_TURN)}
+    added = _read_json(name, file).get("added_tokens", ()) if tokenizer else ()
+    return {each["id"] for each in added if each["content"] == eos}
 
 
 def _folder(name: str, patterns: list[str]) -> Path:
@@ -96,7 +119,7 @@ def _folder(name: str, patterns: list[str]) -> Path:
 
 def _with_weights(name: str) -> Path:
     folder = _folder(name, [WEIGHT_FILES, *_SMALL_FILES])
-    for pattern in (WEIGHT_FILES, "tokenizer.json"):
+    for pattern in (WEIGHT_FILES, _tokenizer_file(folder).name):
         if not any(folder.glob(pattern)):
             raise StartupError(f"The model {name} has no {pattern}: choose a checkpoint that transformers saved.")
     return folder

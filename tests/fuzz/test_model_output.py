@@ -7,7 +7,7 @@ import pytest
 from slackwater.core.requests import Tool, Tools
 from slackwater.core.results import Delta, Generation
 from slackwater.engine.frontend.output_parser import OutputParser
-from slackwater.engine.frontend.tool_formats import MARKERS, Thinking, ToolFormat
+from slackwater.engine.frontend.tool_formats import KIMI_ARGUMENTS, KIMI_CALL, MARKERS, Thinking, ToolFormat
 from slackwater.store import codec
 from tests.fuzz.mutations import in_pieces, mutated_value
 
@@ -37,6 +37,7 @@ def test_any_output(fuzz):
         form, thinking = rng.choice(list(ToolFormat)), rng.choice(list(Thinking))
         tools = rng.choice([None, Tools(OFFERED), Tools(OFFERED), Tools(OFFERED, parallel=False)])
         call = json.dumps(mutated_value(rng, rng.choice(CALLS)))
+        call = f"{KIMI_CALL}functions.f:0{KIMI_ARGUMENTS}{call}" if form is ToolFormat.KIMI else call
         text = "".join(rng.choices([*WORDS, *[form.opener, call, form.opener + call] * 4], k=rng.randint(0, 12)))
         options = thinking, tools, form, rng.random() < 0.2, rng.choice(["stop", "length"])
         whole = parsed([text], *options)

@@ -27,6 +27,7 @@ CALL = {
     '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
     ToolFormat.MISTRAL_LIST: '{{ raise_exception("id") if c.id | length != 9 }}[TOOL_CALLS] [{{ f | tojson }}]',
     ToolFormat.MISTRAL_NAMED: "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
+    ToolFormat.KIMI: "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ f.arguments | tojson }}",
 }
 TEMPLATE = (
     "{{ tools | tojson }}{% for m in messages %}{{ m.role }}: {{ m.content }}{% for c in m.tool_calls %}"
@@ -47,7 +48,7 @@ HISTORY = [
 
 
 def grammar_worker(checkpoint):
-    return GrammarWorker(checkpoint.folder / "tokenizer.json", checkpoint.vocab_size, checkpoint.eos_token_ids)
+    return GrammarWorker(checkpoint.tokenizer_file, checkpoint.vocab_size, checkpoint.eos_token_ids)
 
 
 @pytest.fixture(scope="module", params=ToolFormat, ids=lambda form: form.name)
