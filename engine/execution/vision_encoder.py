@@ -4,6 +4,7 @@ import io
 import struct
 from contextlib import suppress
 
+import numpy as np
 import PIL.Image
 import PIL.ImageOps
 import torch
@@ -31,8 +32,8 @@ class VisionEncoder:
         return [TileState(tile.start, tile.stop, each) for tile, each in zip(request.tiles, pixels, strict=True)]
 
     def dummy_tile(self) -> TileState:
-        """For measuring the memory that encoding takes. All of a model's tiles have one size."""
-        return TileState(0, 0, self._vision.tiles(PIL.Image.new("RGB", (64, 64)), True)[0])
+        """For measuring the memory that encoding takes at most."""
+        return TileState(0, 0, np.zeros((*self._vision.largest_tile, 3), np.uint8))
 
     def segments(self, tile: TileState) -> list[BoundSegment]:
         """Once all of them have run, the tile has its embeddings."""
@@ -41,7 +42,8 @@ class VisionEncoder:
             pixels = torch.from_numpy(tile.pixels).to(self._device).float()
             tile.embeddings, tile.pixels = self._module(pixels), None
 
-        return self._segments.of(encode)
+        *to_each_layer, to_the_end = self._segments.of(encode)
+        return [*to_each_layer * self._vision.calls_per_layer(tile.pixels), to_the_end]
 
 
 def _open(given: ImageFile) -> PIL.Image.Image:

@@ -1,4 +1,4 @@
-"""Declares tools in the TypeScript that Kimi K2.5 was trained on, with its quirks, such as Python's `True` and `None`."""
+"""Declares tools in the TypeScript that Kimi K2.5 was trained on, quirks included, such as `True` and `None`."""
 
 import json
 from collections.abc import Iterable
@@ -52,7 +52,7 @@ class _Function:
         signature = f"type {self._tool.name} = (_: {argument}) => any;\n"
         return "".join([*interfaces, _comment(self._tool.description, 0), signature])
 
-    def _type(self, schema: Schema | bool, depth: int) -> str:
+    def _type(self, schema: Any, depth: int) -> str:
         if depth > _MAX_DEPTH:
             raise ValueError("nested too deeply")
         match schema:

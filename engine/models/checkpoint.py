@@ -1,7 +1,7 @@
 """Finds a model by folder or hub name. What cannot run is refused before its weights are downloaded."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,15 +45,14 @@ class Checkpoint:
 
     @property
     def decoder_prefix(self) -> str:
-        return self.vision.decoder_prefix if self.vision else "model."
+        return self.vision.decoder_prefix if self.vision else ""
 
 
 def read_config(name: str, quantize: str | None = None) -> ModelConfig | None:
     """A decoder's config, or None for an encoder. Nothing else is downloaded."""
     if (raw := _raw_config(name)).get("model_type") in ENCODERS:
         return None
-    vision = vision_class(raw)
-    return parse_config(name, vision.decoder_config(raw) if vision else raw, quantize)
+    return _decoder_config(name, raw, quantize)
 
 
 def fetch_any(name: str, *, device: str = "auto", quantize: str | None = None) -> Checkpoint | EncoderCheckpoint:
@@ -68,10 +67,12 @@ def fetch_any(name: str, *, device: str = "auto", quantize: str | None = None) -
 def fetch(name: str, *, device: str = "auto", quantize: str | None = None) -> Checkpoint:
     """Like `fetch_any`, for a model that must be a decoder."""
     vision = vision_class(raw := _raw_config(name))
-    config = parse_config(name, vision.decoder_config(raw) if vision else raw, quantize)
+    config = _decoder_config(name, raw, quantize)
     require_memory(name, config, available_bytes(device))
     if _tokenizer_file(folder := _folder(name, _SMALL_FILES)).name == _TIKTOKEN:
         _require_kimi_tokenizer(name, folder)
+    if vision:
+        _require_image_settings(name, folder, vision)
     folder = _with_weights(name)
 
     def optional(file: str) -> dict[str, Any]:
@@ -87,6 +88,23 @@ def fetch(name: str, *, device: str = "auto", quantize: str | None = None) -> Ch
 
 def _raw_config(name: str) -> dict[str, Any]:
     return _read_json(name, _folder(name, ["config.json"]) / "config.json")
+
+
+def _decoder_config(name: str, raw: dict[str, Any], quantize: str | None) -> ModelConfig:
+    if (vision := vision_class(raw)) is None:
+        return parse_config(name, raw, quantize)
+    try:
+        decoder, parameters = vision.decoder_config(raw), vision.encoder_parameters(name, raw)
+    except KeyError as missing:
+        raise StartupError(f"The config.json of {name} has no {missing}: download the model again.") from None
+    return replace(parse_config(name, decoder, quantize), vision_parameters=parameters)
+
+
+def _require_image_settings(name: str, folder: Path, vision: type[VisionModel]) -> None:
+    try:
+        vision(folder)
+    except (OSError, ValueError, KeyError) as error:
+        raise StartupError(f"The model {name} lacks a setting for images ({error}): download it again.") from None
 
 
 def _tokenizer_file(folder: Path) -> Path:

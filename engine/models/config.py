@@ -36,16 +36,18 @@ class ModelConfig:
     """One for each layer."""
     experts: Experts | None = None
     quantization: Quantization | None = None
+    vision_parameters: int = 0
+    """Those of the vision encoder in front of the decoder, which are never quantized."""
 
     @property
     def parameters(self) -> int:
-        return sum(self.matrices.values())
+        return sum(self.matrices.values()) + self.vision_parameters
 
     @property
     def weight_bytes(self) -> int:
         """The memory that the weights take once they are loaded."""
         plain, packed = 4 if self.dtype == "float32" else 2, self.quantization
-        return round(
+        return self.vision_parameters * plain + round(
             sum(
                 count * (packed.bytes_per_parameter if packed and packed.covers(name) else plain)
                 for name, count in self.matrices.items()

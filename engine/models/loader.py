@@ -44,8 +44,8 @@ class StoredTensor:
 
 
 class WeightLoader:
-    def __init__(self, folder: Path, prefix: str = "model.") -> None:
-        """The names that start with `prefix` in the files start with `model.` here."""
+    def __init__(self, folder: Path, prefix: str = "") -> None:
+        """`prefix` is left out of the names that have it in the files."""
         self._folder = folder
         self._tensors: dict[str, StoredTensor] = {}
         for path in sorted(folder.glob(WEIGHT_FILES)):
@@ -58,7 +58,7 @@ class WeightLoader:
             header.pop("__metadata__", None)
             for name, entry in header.items():
                 stored = StoredTensor(path, data_offset + entry["data_offsets"][0], entry["dtype"], (*entry["shape"],))
-                self._tensors[name.replace(prefix, "model.", 1)] = stored
+                self._tensors[name.replace(prefix, "", 1)] = stored
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors

@@ -28,6 +28,7 @@ DECODERS = {
 
 VISION_MODELS = {
     "idefics3": "vision.idefics3:Idefics3",
+    "kimi_k25": "vision.kimi_k25:KimiK25",
 }
 """By the `model_type` of a `config.json`."""
 
@@ -47,7 +48,7 @@ def parse_config(name: str, raw: dict[str, Any], quantize: str | None = None) ->
     """Read a decoder's `config.json`, refusing by name whatever the engine cannot run."""
     architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
     if architecture not in DECODERS:
-        others = "SmolVLM, or an encoder such as BERT; or serve it with another engine and --attach that"
+        others = "SmolVLM, Kimi K2.5, or an encoder such as BERT; or serve it with another engine and --attach that"
         raise unsupported(name, f"has the architecture {architecture}", f"choose {', '.join(DECODERS)}, {others}")
     try:
         quantization = parse_quantization(name, raw.get("quantization_config"), quantize)

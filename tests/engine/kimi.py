@@ -108,7 +108,8 @@ TEMPLATE = """
     {%- if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}
     {%- if m.role == 'tool' %}## Return of {{ m.tool_call_id ~ '\\n' }}{% endif %}
     {%- for part in ([{'text': m.content}] if m.content is string else m.content) %}
-        {{- '<|media_begin|>image<|media_content|><|media_pad|><|media_end|>\\n' if part.type == 'image' else part.text }}
+        {{- part.text if part.type != 'image' else '<|media_begin|>image<|media_content|><|media_pad|><|media_end|>' }}
+        {{- '\\n' if part.type == 'image' }}
     {%- endfor %}
     {%- for call in m.tool_calls %}
         {{- '<|tool_calls_section_begin|>' if loop.first }}<|tool_call_begin|>{{ call.id }}<|tool_call_argument_begin|>

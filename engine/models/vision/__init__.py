@@ -1,1 +1,1 @@
-"""Vision models: one of transformers' vision encoders in front of one of our decoders, one file a family."""
+"""Vision models: a vision encoder in front of one of our decoders, one file a family."""

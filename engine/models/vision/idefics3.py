@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
 
 _AROUND = "<fake_token_around_image>"
+_DEFAULT_SIZES = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224}
 
 
 class Idefics3:
-    decoder_prefix = "model.text_model."
+    decoder_prefix = "text_model."
     placeholder = "<image>"
 
     def __init__(self, folder: Path) -> None:
@@ -29,12 +30,21 @@ class Idefics3:
         self._side: int = self._processor["max_image_size"]["longest_edge"]
         self._tile_tokens: int = (self._side // config["vision_config"]["patch_size"] // config["scale_factor"]) ** 2
         self.tile_token_id: int = config["image_token_id"]
+        self.largest_tile = self._side, self._side
 
     @staticmethod
     def decoder_config(raw: dict[str, Any]) -> dict[str, Any]:
         outer = {name: raw[name] for name in ("dtype", "torch_dtype", "tie_word_embeddings") if raw.get(name)}
         decoder: dict[str, Any] = raw["text_config"] | outer | {"architectures": ["LlamaForCausalLM"]}
         return decoder
+
+    @staticmethod
+    def encoder_parameters(name: str, raw: dict[str, Any]) -> int:
+        config = _DEFAULT_SIZES | raw["vision_config"]
+        embeddings = 3 * config["patch_size"] ** 2 + (config["image_size"] // config["patch_size"]) ** 2
+        layers = config["num_hidden_layers"] * (4 * config["hidden_size"] + 2 * config["intermediate_size"])
+        connector = raw["scale_factor"] ** 2 * raw["text_config"]["hidden_size"]
+        return int(config["hidden_size"] * (embeddings + layers + connector))
 
     def _scaled(self, size: tuple[int, int]) -> tuple[int, int]:
         """The size with the longer side scaled to the model's `longest_edge`, and the shorter side made even."""
@@ -72,6 +82,9 @@ class Idefics3:
         if len(tiles) > 1:
             tiles.append(image.resize((side, side), resample))
         return [np.array(tile) for tile in tiles]
+
+    def calls_per_layer(self, pixels: NDArray[Any]) -> int:
+        return 1
 
     def encoder(self, read_tensor: Callable[[str], Any]) -> Any:
         import torch

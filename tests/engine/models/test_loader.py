@@ -15,7 +15,7 @@ from tests.engine.tiny import TINY, save_tiny
 
 
 def test_a_slice_of_rows_and_columns_is_read_under_the_decoders_name(tmp_path):
-    save_file({"text.w": (whole := torch.arange(24.0).reshape(4, 6))}, tmp_path / "model.safetensors")
+    save_file({"model.text.w": (whole := torch.arange(24.0).reshape(4, 6))}, tmp_path / "model.safetensors")
     loader = WeightLoader(tmp_path, "text.")
     assert loader["model.w"].shape == (4, 6)
     assert torch.equal(loader["model.w"][1:3, 2:4], whole[1:3, 2:4])

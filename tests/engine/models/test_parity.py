@@ -35,7 +35,7 @@ class RecordingRunner(ModelRunner):
     """Keeps the logits of every sampled token, by request and position."""
 
     def __init__(self, checkpoint, kernels):
-        model = load_model(checkpoint.config, WeightLoader(checkpoint.folder), kernels)
+        model = load_model(checkpoint.config, WeightLoader(checkpoint.folder, checkpoint.decoder_prefix), kernels)
         super().__init__(model, kernels, BLOCKS, Device("cpu"))
         self.seen = defaultdict(dict)
 
