@@ -75,6 +75,8 @@ def test_on_a_cpu_chunks_neighbours_and_threads_change_no_bit():
 def test_a_decode_at_the_end_of_262144_tokens_weighs_them_all(device):
     """The first half of the context repeats some blocks and the second half others, so neither can be left out."""
     kernels = CpuKernels(2) if device == "cpu" else TritonKernels(DEVICE, torch.float16, ODD)
+    if device == "triton" and not ON_GPU:  # Hopper's larger tiles halve the interpreter's time.
+        kernels.hopper = True
     table, tokens = np.arange(262_144 // BLOCK_TOKENS)[None], random_tokens(ODD, 128)
     table = table % 2 + table // (table.size // 2) * 2
     table[0, -1], results = 4, []

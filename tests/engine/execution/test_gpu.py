@@ -40,9 +40,10 @@ def start(tmp_path, monkeypatch):
 
     def start(model="qwen3-yarn", cuda=CUDA, buckets=(2, 4), vision_encoder=None, quantize=None, **settings):
         family, _, options = TINY[model]
-        checkpoint = fetch(
-            save_tiny(tmp_path, family, torch.float16, options | SMALL), device="cuda", quantize=quantize
-        )
+        options = options | SMALL
+        if "kv_lora_rank" in options:  # transformers gives every head of latent attention its own key.
+            options["num_key_value_heads"] = options["num_attention_heads"]
+        checkpoint = fetch(save_tiny(tmp_path, family, torch.float16, options), device="cuda", quantize=quantize)
         reference = ReferenceKernels(DEVICE, torch.float16 if ON_GPU else torch.float32)
         config = replace(EngineConfig(checkpoint, Path(), kv_cache_mb=1), **settings)
         weights = WeightLoader(checkpoint.folder)
@@ -51,7 +52,7 @@ def start(tmp_path, monkeypatch):
     return start
 
 
-@pytest.mark.parametrize("model", ["qwen3-yarn", "mistral-window"])
+@pytest.mark.parametrize("model", ["qwen3-yarn", "mistral-window", pytest.param("deepseek-v3", marks=pytest.mark.slow)])
 def test_a_tiny_model_generates_what_transformers_does(start, tmp_path, model):
     """Eager prefill, padded graphs of decodes and prefill together, and a sync arrival between two graphs."""
     runner = start(model)
