@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--toy", action="store_true")
-parser.add_argument("--layers", type=int, help="Fewer than Llama-3-8B's 32, for a GPU with less than 60 GB.")
+parser.add_argument("--layers", type=int, help="Fewer layers in each model, for a GPU with less than 80 GB.")
 parser.add_argument("--out", type=Path, default=ROOT / "benchmarks/out")
 options = parser.parse_args()
 

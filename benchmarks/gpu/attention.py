@@ -10,7 +10,7 @@ from benchmarks.gpu.bench import Bench, Figure
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.kernels.gpu.backend import TritonKernels
 from slackwater.kernels.gpu.check import Span, shuffled_layout
-from slackwater.kernels.interface import Heads
+from slackwater.kernels.interface import Heads, LatentHeads
 
 
 def bandwidth(bench: Bench) -> float:
@@ -30,6 +30,21 @@ def figures(bench: Bench, heads: Heads, bytes_per_s: float) -> Iterator[Figure]:
         ours_s, fused_s = _paged_s(bench, heads, [(0, tokens)]), _fused_s(bench, heads, tokens)
         detail = f"{1000 * ours_s:.3f} ms, and torch's {1000 * fused_s:.3f}"
         yield Figure(f"Prefill attention, {tokens:,} tokens", fused_s / ours_s, detail, least=0.7)
+
+
+def latent_decode(bench: Bench, bytes_per_s: float) -> Figure:
+    """Kimi K2's attention as one of four ranks would see it. The absorption and the merge of splits are timed too."""
+    heads = LatentHeads(query=16, kv=1, size=576, rotary=64, nope=128, value=128)
+    (sequences, context), like = bench.size.latent_decode, {"device": bench.where, "dtype": bench.dtype}
+    kernels, layout = TritonKernels(bench.where, bench.dtype, heads), shuffled_layout([(context - 1, 1)] * sequences)
+    cache = torch.randn(layout.block_tables.size, BLOCK_TOKENS, heads.size, **like)
+    q = torch.randn(sequences, heads.query * (heads.nope + heads.rotary_size), **like)
+    weight = torch.randn(heads.query * (heads.nope + heads.value), heads.rank) * heads.rank**-0.5
+    matrices = kernels.latent_matrices(weight, heads)
+    metadata = kernels.attention_metadata(layout, *np.ones((2, sequences, heads.rotary_size // 2), np.float32))
+    read = cache.nbytes / bench.seconds(lambda: kernels.latent_attention(q, heads, matrices, cache, metadata))
+    name = f"Latent decode attention, {heads.query} heads, {sequences} x {context:,} tokens"
+    return Figure(name, read / bytes_per_s, f"{read / 1e9:,.0f} of {bytes_per_s / 1e9:,.0f} GB/s", least=0.85)
 
 
 def _paged_s(bench: Bench, heads: Heads, spans: list[Span]) -> float:

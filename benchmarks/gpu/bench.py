@@ -31,11 +31,25 @@ class Size:
     bulk: Workload
     sync: Workload
     alone_s: float
+    latent_decode: tuple[int, int]
+    expert_tokens: int
+    expert_models: dict[str, dict[str, Any]]
 
 
 def _shape(vocab: int, hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any]:
     names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
     return dict(zip(names.split(), (vocab, hidden, intermediate, layers, heads, kv_heads), strict=True))
+
+
+def _qwen3_moe(experts: int, top_k: int, width: int, head_size: int) -> dict[str, Any]:
+    routing = {"num_experts": experts, "num_experts_per_tok": top_k, "norm_topk_prob": True}
+    return routing | {"moe_intermediate_size": width, "head_dim": head_size}
+
+
+def _glm4_moe_lite(experts: int, top_k: int, width: int, latent: tuple[int, ...]) -> dict[str, Any]:
+    names = ["q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"]
+    routing = {"n_routed_experts": experts, "num_experts_per_tok": top_k, "n_shared_experts": 1}
+    return routing | {"moe_intermediate_size": width} | dict(zip(names, latent, strict=True))
 
 
 FULL = Size(
@@ -50,8 +64,34 @@ FULL = Size(
     bulk=Workload(256, 128, 256),
     sync=Workload(250, 256, 16),
     alone_s=10.0,
+    latent_decode=(64, 8192),
+    expert_tokens=32,
+    expert_models={
+        "Qwen3-30B-A3B": _shape(151936, 2048, 6144, 48, 32, 4) | _qwen3_moe(128, 8, 768, 128),
+        "GLM-4.7-Flash": _shape(154880, 2048, 10240, 47, 20, 20)
+        | _glm4_moe_lite(64, 4, 1536, (768, 512, 192, 64, 256)),
+    },
 )
-TOY = Size(_shape(64, 16, 16, 1, 1, 1), (2,), 2, 1, 1 << 20, [(1, 64)], [33], *[Workload(2, 2, 2)] * 3, alone_s=0.5)
+_TOY_MODEL = _shape(64, 16, 16, 1, 1, 1)
+TOY = Size(
+    model=_TOY_MODEL,
+    buckets=(2,),
+    max_step_tokens=2,
+    repeats=1,
+    bandwidth_bytes=1 << 20,
+    decodes=[(1, 64)],
+    prefills=[33],
+    stream=Workload(1, 2, 2),
+    bulk=Workload(2, 2, 2),
+    sync=Workload(1, 2, 2),
+    alone_s=0.2,
+    latent_decode=(1, 32),
+    expert_tokens=1,
+    expert_models={
+        "Qwen3-30B-A3B": _TOY_MODEL | _qwen3_moe(2, 1, 16, 16),
+        "GLM-4.7-Flash": _TOY_MODEL | _glm4_moe_lite(2, 1, 16, (16,) * 5),
+    },
+)
 
 
 @dataclass(frozen=True)

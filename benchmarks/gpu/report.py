@@ -1,5 +1,6 @@
 """Runs each part in turn. The report is rewritten after each figure, and a part that fails costs only its own."""
 
+import gc
 import json
 import os
 import subprocess
@@ -9,21 +10,18 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 import triton
 
-from benchmarks.gpu import attention, neighbour, peer
+from benchmarks.gpu import attention, experts, neighbour, peer
 from benchmarks.gpu.bench import FULL, TOY, Bench, Figure
-from benchmarks.gpu.serving import Driver
+from benchmarks.gpu.serving import Driver, start_engine
 from slackwater.core.models import Device
-from slackwater.engine.config import EngineConfig
-from slackwater.engine.execution.gpu.graphs import BUCKETS
-from slackwater.engine.execution.gpu.loading import start_runner
-from slackwater.engine.models.checkpoint import Checkpoint
+from slackwater.engine.execution import calibration
 from slackwater.engine.models.registry import parse_config
 from slackwater.kernels.interface import Heads
-from slackwater.kernels.reference import ReferenceKernels
 from tests.support.cuda import CudaOnCpu, spare_the_interpreter
 from tests.support.nvml import FakeLibrary
 
@@ -35,15 +33,19 @@ class Parts:
             self.bench = Bench(TOY, "cpu", torch.float32, Device("cuda", "GPU-toy", product="no GPU"), CudaOnCpu())
             self._nvml = FakeLibrary("GPU-toy", [os.getpid()]).install()
             spare_the_interpreter()
+            calibration._ROUNDS = 1
         else:
             gpu = torch.cuda.get_device_properties(0)
             device = Device("cuda", f"GPU-{gpu.uuid}", product=gpu.name)
             self.bench = Bench(FULL, "cuda:0", torch.bfloat16, device, torch.cuda)
 
     def parity(self) -> Iterator[Figure]:
-        chosen = ["-k", "256k"] if self._toy else []
-        tests = ["tests/kernels/test_gpu.py", *["tests/engine/execution/test_gpu.py"] * (not self._toy)]
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *chosen, *tests]
+        options = ["-q", "--tb=short", "-p", "no:cacheprovider", str(self._root / "tests/kernels/test_gpu.py")]
+        if self._toy:  # There is no device to keep apart, and another process would spend seconds importing torch.
+            yield Figure("Exit status of the parity tests", pytest.main([*options, "-k", "256k"]), "one test", most=0)
+            return
+        others = "tests/kernels/test_gpu_products.py", "tests/engine/execution/test_gpu.py"
+        command = [sys.executable, "-m", "pytest", *options, *others]
         tested = subprocess.run(command, cwd=self._root, capture_output=True, text=True)
         print(tested.stdout[-6000:] * bool(tested.returncode), end="")
         yield Figure("Exit status of the parity tests", tested.returncode, tested.stdout.splitlines()[-1], most=0)
@@ -54,6 +56,18 @@ class Parts:
         self._bytes_per_s = attention.bandwidth(self.bench)
         yield from attention.figures(self.bench, Heads(query, kv, shape["hidden_size"] // query), self._bytes_per_s)
 
+    def latent(self) -> Iterator[Figure]:
+        yield attention.latent_decode(self.bench, self._bytes_per_s)
+
+    def qwen3_moe(self) -> Iterator[Figure]:
+        model = experts.RandomModel(self.bench, "Qwen3-30B-A3B", self._layers)
+        yield from experts.products(self.bench, model, self._bytes_per_s)
+        yield experts.one_stream(self.bench, model, self._bytes_per_s)
+
+    def glm4_moe_lite(self) -> Iterator[Figure]:
+        model = experts.RandomModel(self.bench, "GLM-4.7-Flash", self._layers)
+        yield experts.one_stream(self.bench, model, self._bytes_per_s)
+
     def speed(self) -> Iterator[Figure]:
         bench, size = self.bench, self.bench.size
         model = peer.random_model(bench, self._layers)
@@ -61,14 +75,8 @@ class Parts:
         rates = peer.tokens_per_s(bench, model, prompts)
 
         config = parse_config("random", model.config.to_dict() | {"dtype": str(bench.dtype).removeprefix("torch.")})
-        checkpoint = Checkpoint("the random model", Path(), config, frozenset())
-        engine_config = EngineConfig(checkpoint, Path(), slots=size.bulk.requests)
-        reference, weights = ReferenceKernels(bench.where, bench.dtype), model.state_dict()
-        buckets = size.buckets or BUCKETS
-        runner = start_runner(
-            engine_config, weights, reference, bench.device, bench.cuda, buckets, size.max_step_tokens
-        )
-        runner.long_context = min(runner.long_context, 8 * size.max_step_tokens)
+        weights = model.state_dict()
+        runner = start_engine(bench, "the random model", config, weights, size.bulk.requests)
         passed = bool(getattr(runner, "graphs", None))
         yield Figure("Kernels and graphs passed their start-up check", passed, f"{runner.blocks:,} KV blocks", least=1)
         if not passed:
@@ -112,7 +120,9 @@ def run(toy: bool, layers: int | None, out: Path, root: Path) -> int:
         (out / "gpu.md").write_text("\n".join([title, "", *table, ""]))
         (out / "gpu.json").write_text(json.dumps([each._asdict() | {"met": each.met} for each in figures], indent=1))
 
-    for part in (parts.parity, parts.attention, parts.speed, parts.coserving, parts.gate):
+    # The expert models come before the dense one, whose engine keeps the device's memory to the end.
+    large = parts.latent, parts.qwen3_moe, parts.glm4_moe_lite
+    for part in (parts.parity, parts.attention, *large, parts.speed, parts.coserving, parts.gate):
         try:
             with torch.no_grad():
                 for figure in part():
@@ -122,6 +132,9 @@ def run(toy: bool, layers: int | None, out: Path, root: Path) -> int:
             traceback.print_exc()
             note(Figure(f"Errors in {part.__name__}", 1, repr(error)[:200], most=0))
             status = 1
+        if part in large and not toy:  # Each model fills the device.
+            gc.collect()
+            torch.cuda.empty_cache()
     print(f"The report is in {out / 'gpu.md'}")
     return int(status)
 

@@ -12,18 +12,34 @@ import numpy as np
 
 from benchmarks.gpu.bench import Bench, Figure, Workload
 from slackwater.core.requests import Sampling, Tier
+from slackwater.engine.config import EngineConfig
 from slackwater.engine.execution import calibration
+from slackwater.engine.execution.gpu.graphs import BUCKETS
+from slackwater.engine.execution.gpu.loading import start_runner
 from slackwater.engine.execution.model_runner import ModelRunner
 from slackwater.engine.inputs import GenerationRequest
 from slackwater.engine.loop import EngineCore
 from slackwater.engine.messages import Command, LiveWork
+from slackwater.engine.models.checkpoint import Checkpoint
+from slackwater.engine.models.config import ModelConfig
+from slackwater.engine.models.interface import Tensors
 from slackwater.engine.outputs import EngineOutput, EngineStats
 from slackwater.engine.scheduling.block_manager import BlockManager
 from slackwater.engine.scheduling.scheduler import Scheduler
 from slackwater.engine.shared_state import SharedDeviceState
+from slackwater.kernels.reference import ReferenceKernels
 
 _BACKLOG_SLOTS = 64
 _GREEDY = Sampling(temperature=0)
+
+
+def start_engine(bench: Bench, name: str, config: ModelConfig, weights: Tensors, slots: int) -> ModelRunner:
+    size, reference = bench.size, ReferenceKernels(bench.where, bench.dtype)
+    engine_config = EngineConfig(Checkpoint(name, Path(), config, frozenset()), Path(), slots=slots)
+    buckets = size.buckets or BUCKETS
+    runner = start_runner(engine_config, weights, reference, bench.device, bench.cuda, buckets, size.max_step_tokens)
+    runner.long_context = min(runner.long_context, 8 * size.max_step_tokens)
+    return runner
 
 
 class Session:
