@@ -128,6 +128,7 @@ SERVERS: dict[str, Callable[[], Running]] = {
     "llama.cpp-no-flash": lambda: llama_cpp("-np", 32, "-c", 24576, "-fa", "off"),
     "vllm-compiled": lambda: vllm("--dtype", "float32"),
     "vllm": lambda: vllm("--dtype", "float32", "--enforce-eager"),
+    "vllm-bfloat16": lambda: vllm("--dtype", "bfloat16", "--enforce-eager"),
     "vllm-float16": lambda: vllm("--dtype", "float16", "--enforce-eager"),
 }
 

@@ -24,8 +24,10 @@ def measure(runner: ModelRunner, slots: int) -> CostModel:
     context, prefill = runner.long_context, min(_PREFILL_TOKENS, sizes[-1])
     _time_s(runner, 0, 1, 1)
     rounds: list[list[float]] = []
-    deadline = time.perf_counter() + _BUDGET_S
-    while len(rounds) < _ROUNDS and time.perf_counter() < deadline:
+    began = time.perf_counter()
+    while len(rounds) < _ROUNDS and (time.perf_counter() - began) * (len(rounds) + 1) <= _BUDGET_S * max(
+        len(rounds), 1
+    ):
         short = [part for size in sizes for part in _time_s(runner, 0, size, min(size, slots))]
         rounds.append([*short, *(_time_s(runner, context, size, 1)[0] for size in (1, prefill))])
     *short, long_decode_s, long_prefill_s = map(min, zip(*rounds, strict=True))

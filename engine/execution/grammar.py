@@ -24,7 +24,7 @@ _BUSY_SHARE = 0.15
 """Of a core. An account whose sandboxes take more keeps only one of them at the usual priority, and none once another
 account has a sync request."""
 
-_NOT_STARTED = Failure(Kind.INTERNAL, "The process that enforces schemas did not start; the worker's log says why.")
+_NOT_STARTED = Failure(Kind.UNAVAILABLE, "The process that enforces schemas did not start; the worker's log says why.")
 
 
 def _unenforceable(reason: str) -> Failure:

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -106,6 +107,7 @@ def test_the_kernels_also_hold_at_avx2_width(tmp_path):
         "NUMBA_CACHE_DIR": str(tmp_path),
         "NUMBA_OPT": "0",  # The kernels state their own vectors, so optimizing would only triple the time to compile.
     }
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "dtype0 or heads1"]
+    files, chosen = [__file__, Path(__file__).with_name("test_products.py")], "dtype0 or heads1 or (dense and cpu)"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen]
     run = subprocess.run(command, env=os.environ | avx2, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
