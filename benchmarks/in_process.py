@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from slackwater.core.settings import FIRST_RUN_MODEL
+from benchmarks.servers import MODEL
 
 
 @functools.cache
@@ -17,8 +17,8 @@ def _transformers() -> tuple[Any, Any]:
     """float32, which on a CPU without 16-bit arithmetic is its fastest type."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model = AutoModelForCausalLM.from_pretrained(FIRST_RUN_MODEL, dtype="float32")
-    return model, AutoTokenizer.from_pretrained(FIRST_RUN_MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    return model, AutoTokenizer.from_pretrained(MODEL)
 
 
 class _Stopwatch(list[float]):
@@ -54,7 +54,7 @@ def _runner() -> Any:
     from slackwater.engine.execution.loading import load_runner
     from slackwater.engine.models.checkpoint import fetch
 
-    return load_runner(EngineConfig(fetch(FIRST_RUN_MODEL), Path(), device="cpu", kv_cache_mb=8))
+    return load_runner(EngineConfig(fetch(MODEL), Path(), device="cpu", kv_cache_mb=8))
 
 
 def linear_floor() -> dict[str, float]:
@@ -65,7 +65,7 @@ def linear_floor() -> dict[str, float]:
     model, batch = runner.model, ForwardBatch(runner.kernels, runner.kv_caches)
 
     def step_s(tokens: int, sampled: int) -> float:
-        x = np.ones((tokens, model.config.hidden_size), np.float32)
+        x = np.random.default_rng(0).standard_normal((tokens, model.config.hidden_size), np.float32)
 
         def step() -> None:
             for layer in model.layers:

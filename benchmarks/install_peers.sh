@@ -26,6 +26,10 @@ venv/bin/pip install -q -r requirements.txt torch==2.13.0
 
 venv/bin/pip install -q 'pgqueuer[asyncpg]==1.6.0' 'celery[redis]'
 
-model=$(venv/bin/python -c 'from huggingface_hub import snapshot_download as get
-print(get("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors", "merges.txt"]))')
-venv/bin/python llama.cpp/convert_hf_to_gguf.py "$model" --outtype f16 --outfile model-f16.gguf
+for name in HuggingFaceTB/SmolLM2-135M-Instruct ibm-granite/granite-3.1-1b-a400m-instruct; do
+    folder=$(venv/bin/python -c 'import sys; from huggingface_hub import snapshot_download as get
+print(get(sys.argv[1], allow_patterns=["*.json", "model.safetensors", "merges.txt"]))' "$name")
+    for type in f16 bf16 q8_0; do
+        venv/bin/python llama.cpp/convert_hf_to_gguf.py "$folder" --outtype $type --outfile "${name#*/}-$type.gguf"
+    done
+done

@@ -25,6 +25,7 @@ from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import FIRST_RUN_MODEL
 from tests.support.services import free_port
 
+MODEL = os.environ.get("BENCHMARK_MODEL", FIRST_RUN_MODEL)
 HERE = Path(__file__).parent
 OUT = HERE / "out"
 PEERS = HERE.parent / ".tools" / "peers"
@@ -65,7 +66,7 @@ async def serve(name: str, command: list[Any], health: str, environment: dict[st
             start_new_session=True,
         )
         try:
-            async with Target(f"http://127.0.0.1:{port}", key, FIRST_RUN_MODEL) as target:
+            async with Target(f"http://127.0.0.1:{port}", key, MODEL) as target:
                 deadline = time.monotonic() + _START_S
                 while not await _answers(target, health):
                     if process.poll() is not None or time.monotonic() > deadline:
@@ -87,7 +88,7 @@ async def _answers(target: Target, path: str) -> bool:
     return False
 
 
-def slackwater(*flags: Any, ablation: str | None = None, model: str = FIRST_RUN_MODEL) -> Running:
+def slackwater(*flags: Any, ablation: str | None = None, model: str = MODEL) -> Running:
     environment = {"PYTHONPATH": str(HERE / "ablations"), "ABLATION": ablation} if ablation else {}
     command = [Path(sys.executable).with_name("slackwater"), "serve", "--device", "cpu", "--model", model, *flags]
     return serve(ablation or "slackwater", command, f"/health/ready?model={model}", environment)
@@ -96,22 +97,23 @@ def slackwater(*flags: Any, ablation: str | None = None, model: str = FIRST_RUN_
 def slackwater_at(code: Code, name: str, *flags: Any) -> Running:
     """Slackwater from the working tree or from a commit. `name` names its log."""
     command = [sys.executable, "-P", "-c", code.console_script(), "serve", "--device", "cpu"]
-    command += ["--model", FIRST_RUN_MODEL, *flags]
-    return serve(name, command, f"/health/ready?model={FIRST_RUN_MODEL}", code.environment)
+    command += ["--model", MODEL, *flags]
+    return serve(name, command, f"/health/ready?model={MODEL}", code.environment)
 
 
 def attached(upstream: Server) -> Running:
-    command = [Path(sys.executable).with_name("slackwater"), "serve", "--attach", f"{FIRST_RUN_MODEL}={upstream.url}"]
-    return serve("attached", command, f"/health/ready?model={FIRST_RUN_MODEL}", {})
+    command = [Path(sys.executable).with_name("slackwater"), "serve", "--attach", f"{MODEL}={upstream.url}"]
+    return serve("attached", command, f"/health/ready?model={MODEL}", {})
 
 
-def llama_cpp(*flags: Any) -> Running:
-    command = [PEERS / "build/bin/llama-server", "-m", PEERS / "model-f16.gguf", "-t", CORES, *flags]
+def llama_cpp(*flags: Any, weights: str = "f16") -> Running:
+    file = PEERS / f"{Path(MODEL).name}-{weights}.gguf"
+    command = [PEERS / "build/bin/llama-server", "-m", file, "-t", CORES, *flags]
     return serve("llama.cpp", command, "/health", {})
 
 
 def vllm(*flags: Any) -> Running:
-    command = [PEERS / "venv/bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", FIRST_RUN_MODEL]
+    command = [PEERS / "venv/bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL]
     command += ["--max-model-len", 1024, "--scheduling-policy", "priority", *flags]
     # Without the first four, vLLM looks for a public address and reports usage.
     environment = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
@@ -121,9 +123,12 @@ def vllm(*flags: Any) -> Running:
 
 SERVERS: dict[str, Callable[[], Running]] = {
     "slackwater": slackwater,
+    "slackwater-int8": lambda: slackwater("--quantize", "int8"),
     "priority-alone": lambda: slackwater(ablation="priority-alone"),
     "threshold-alone": lambda: slackwater(ablation="threshold-alone"),
     "llama.cpp": lambda: llama_cpp("-np", 32, "-c", 24576),
+    "llama.cpp-bf16": lambda: llama_cpp("-np", 32, "-c", 24576, weights="bf16"),
+    "llama.cpp-q8": lambda: llama_cpp("-np", 32, "-c", 24576, weights="q8_0"),
     "llama.cpp-4-slots": lambda: llama_cpp("-np", 4, "-c", 4096),
     "llama.cpp-no-flash": lambda: llama_cpp("-np", 32, "-c", 24576, "-fa", "off"),
     "vllm-compiled": lambda: vllm("--dtype", "float32"),

@@ -1,11 +1,11 @@
 """single, bulk and prefix, on Slackwater and its peers in turn.
 
-python -m benchmarks.workloads [slackwater transformers llama.cpp vllm ...]
+[BENCHMARK_MODEL=NAME] python -m benchmarks.workloads [--rounds N] [--no-prefix] [slackwater llama.cpp vllm ...]
 """
 
+import argparse
 import asyncio
 import secrets
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
@@ -27,7 +27,6 @@ from slackwater.cli.bench.backlog import batch_info, has_queue, submit
 from slackwater.cli.bench.target import Target, words
 
 Batch = list[tuple[str, int]]
-SINGLE_ROUNDS, BULK_ROUNDS, PREFIX_ROUNDS = 7, 5, 3
 FAR_BEHIND = 2.5  # a server this many times slower than the first runs a batch only once
 REST_S = 3  # after a turn, vLLM spins for a while, and Slackwater's gate is closed
 FLOOR = "linear-layer floor"
@@ -98,17 +97,17 @@ async def warm_up(runner: Runner) -> None:
     await runner.whole_batch([(prompt, 2) for prompt, _ in bulk()[:8]])
 
 
-async def main(names: list[str]) -> None:
+async def main(names: list[str], bulk_rounds: int, with_prefix: bool) -> None:
     """The servers stay up and take turns, so that a machine whose speed drifts treats them alike."""
     runs: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in [*names, FLOOR]}
     async with AsyncExitStack() as stack:
         runners = {name: await start(stack, name) for name in names}
         floor = partial(spawn(stack), in_process.linear_floor)
-        for _, (name, runner) in product(range(SINGLE_ROUNDS), runners.items()):
+        for _, (name, runner) in product(range(bulk_rounds + 2), runners.items()):
             await asyncio.sleep(REST_S)
             for key, seconds in zip(("first_ms", "per_token_ms"), await runner.one_stream(single()), strict=True):
                 runs[name][key].append(1000 * seconds)
-        for workload, rounds in ((bulk, BULK_ROUNDS), (prefix, PREFIX_ROUNDS)):
+        for workload, rounds in ((bulk, bulk_rounds), (prefix, min(bulk_rounds, 3) * with_prefix)):
             for _ in range(rounds):
                 runs[FLOOR][workload.__name__].append((await floor())[workload.__name__])
                 for name, runner in runners.items():
@@ -134,4 +133,9 @@ async def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1:] or ["slackwater", "transformers"]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("servers", nargs="*", default=["slackwater", "transformers"])
+    parser.add_argument("--rounds", type=int, default=5, help="Of bulk. single gets two more, and prefix at most 3.")
+    parser.add_argument("--no-prefix", action="store_true")
+    args = parser.parse_args()
+    asyncio.run(main(args.servers, args.rounds, not args.no_prefix))
