@@ -45,6 +45,9 @@ class Preparation:
         finished = [(request, _outcome(future)) for request, future in self.pending.values() if future.done()]
         for request, _ in finished:
             del self.pending[request.id]
+        if self._for_sync:
+            for account in self._for_sync.keys() - {request.cache_salt for request, _ in self.pending.values()}:
+                self._for_sync.pop(account).shutdown(wait=False)
         return finished
 
 

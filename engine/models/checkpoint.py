@@ -49,8 +49,9 @@ class Checkpoint:
 
 
 def read_config(name: str, quantize: str | None = None) -> ModelConfig | None:
-    """A decoder's config, or None for an encoder. Nothing else is downloaded."""
+    """A decoder's config, or None for an encoder that can run. No weights are downloaded."""
     if (raw := _raw_config(name)).get("model_type") in ENCODERS:
+        read_encoder(name, _folder(name, _SMALL_FILES), raw)
         return None
     return _decoder_config(name, raw, quantize)
 

@@ -8,6 +8,9 @@ from slackwater.core.errors import StartupError
 from slackwater.engine.models.config import ModelConfig
 from slackwater.engine.models.quantization.config import ON_LOAD, Quantization
 
+GPU_SHARE = 0.9
+"""Of a whole device, for all its models. The rest is for CUDA itself and for fragmentation."""
+
 
 def free_host_bytes() -> int:
     import psutil  # A host that only runs the GPU report need not have it.
@@ -16,12 +19,12 @@ def free_host_bytes() -> int:
 
 
 def available_bytes(device: str) -> int | None:
-    """The host's free memory, or all of the largest GPU's. None if that is unknown until the engine opens the GPU."""
+    """The host's free memory, or what models may use of the largest GPU's. None if the GPU's cannot be read."""
     if device == "cpu" or not shutil.which("nvidia-smi"):
         return None if device.startswith("cuda") else free_host_bytes()
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     sizes = subprocess.run(query, capture_output=True, text=True).stdout.split()
-    return max((int(size) << 20 for size in sizes if size.isdigit()), default=None)
+    return max((int(GPU_SHARE * (int(size) << 20)) for size in sizes if size.isdigit()), default=None)
 
 
 def require_memory(name: str, config: ModelConfig, available: int | None) -> None:

@@ -55,4 +55,6 @@ def parse_config(name: str, raw: dict[str, Any], quantize: str | None = None) ->
         config = model_class(architecture).parse_config(name, raw | {"architectures": [architecture]})
     except KeyError as missing:
         raise StartupError(f"The config.json of {name} has no {missing}: download the model again.") from None
+    if config.experts and quantization and quantization.activation_order:
+        raise unsupported(name, "has experts that are quantized with activation order", "choose one without desc_act")
     return replace(config, quantization=quantization)

@@ -1,4 +1,4 @@
-"""A real mixture of experts through the real service, against transformers."""
+"""A real mixture of experts through the real service, against transformers in float32."""
 
 import pytest
 import torch
@@ -8,29 +8,40 @@ from tests.support.serving import Serve
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTIONS = ["What is the capital of France?", "Count from one to ten in words."]
-TOKENS = 10
+CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS]
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def expected():
+def shortfall():
+    """How far the worst token of an answer is below transformers' best logit at its place."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model, answers = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), []
-    for question in QUESTIONS:
-        messages = [{"role": "user", "content": question}]
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        output = model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)[0, inputs["input_ids"].shape[1] :]
-        answers.append(tokenizer.decode(output, skip_special_tokens=True))
-    return answers
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+    def of(messages, answer):
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        tokens = tokenizer.encode(answer, add_special_tokens=False)
+        with torch.inference_mode():
+            logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        return float((logits.max(1).values - logits[range(len(tokens)), tokens]).max())
+
+    return of
 
 
-@pytest.mark.parametrize("flags", [[], ["--quantize", "int8"]], ids=["16-bit", "int8"])
-def test_granite_moe_answers_live_and_queued_as_transformers_does(expected, tmp_path, flags):
-    requests = [
-        {"messages": [{"role": "user", "content": each}], "temperature": 0, "max_tokens": TOKENS} for each in QUESTIONS
-    ]
+# Rounding flips the choice between nearly tied experts. In transformers' own bfloat16, that moves this model's leading
+# log probabilities by about 1.
+@pytest.mark.parametrize(
+    ("flags", "most"),
+    [(["--cpu-dtype", "float32"], 0), ([], 2), (["--quantize", "int8"], 2)],
+    ids=["float32", "16-bit", "int8"],
+)
+def test_granite_moe_answers_live_and_queued_as_transformers_does(shortfall, tmp_path, flags, most):
+    requests = [{"messages": messages, "temperature": 0, "max_tokens": 16} for messages in CHATS]
     with Serve(tmp_path, "--model", MODEL, *flags) as server:
         server.start()
-        assert [server.run(each, MODEL).json()["result"]["response"] for each in requests] == expected
-        assert [each["result"]["response"] for each in server.responses(server.submit(requests, MODEL))] == expected
+        live = [server.run(each, MODEL).json()["result"]["response"] for each in requests]
+        queued = [each["result"]["response"] for each in server.responses(server.submit(requests, MODEL))]
+    assert "Paris" in live[0] and "Paris" in queued[0]
+    for request, answer in zip(requests * 2, live + queued, strict=True):
+        assert shortfall(request["messages"], answer) <= most

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from slackwater.kernels.cpu import selection
 from slackwater.kernels.cpu.backend import CpuKernels
 from slackwater.kernels.cpu.onednn import OneDnnMatrix
 from slackwater.kernels.cpu.selection import Choice
@@ -103,3 +104,19 @@ def test_onednn_products(name):
     x = torch.randn(9, 200) * torch.logspace(-1, 1, 9)[:, None]
     assert_close(OneDnnMatrix([gate, up])(x.numpy()), x @ torch.cat([plain_gate, plain_up]).T, 3e-2)
     assert_close(OneDnnMatrix([gate, up], gated=True)(x.numpy()), F.silu(x @ plain_gate.T) * (x @ plain_up.T), 3e-2)
+
+
+@pytest.mark.skipif(not HAS_BF16, reason="there is nothing to choose on this CPU")
+@pytest.mark.parametrize(
+    ("seconds", "rounds", "onednn"),
+    [([2, 1, 1.5], True, False), ([1, 0.95, 0.9], False, False), ([4, 3, 1], True, True)],
+    ids=["ours wins", "within the noise", "AMX"],
+)
+def test_the_fastest_product_is_the_one_that_is_used(monkeypatch, seconds, rounds, onednn):
+    measure = selection._time_s
+    monkeypatch.setattr(selection, "_time_s", lambda products: all(measure(products)) and seconds)
+    weight, plain = random_weight("bfloat16", 64, 128)
+    kernels, x = CpuKernels(1, selection.fastest.__wrapped__), torch.randn(3, 128)
+    matrix = kernels.matrix([weight])
+    assert isinstance(matrix.multiply, OneDnnMatrix) == onednn
+    assert np.allclose(kernels.linear(x.numpy(), matrix), x @ plain.T, atol=1e-5) != rounds

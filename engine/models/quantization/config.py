@@ -6,6 +6,7 @@ A config does not always list every layer that it leaves alone. So the loader go
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
 from slackwater.core.errors import StartupError
@@ -30,6 +31,8 @@ class Quantization:
     symmetric: bool = True
     zero_offset: int = 0
     """What is added to a stored zero point. GPTQ's first format stores one less than the value."""
+    activation_order: bool = False
+    """Each layer scatters its groups over its inputs in an order of its own."""
     ignore: tuple[str, ...] = ()
     """Regular expressions for the layers that stay in 16 bits."""
 
@@ -52,7 +55,13 @@ class Quantization:
             return False
         if self.on_load:
             return True
-        return not layer.endswith(_NEVER_QUANTIZED) and not any(re.search(each, layer) for each in self.ignore)
+        return not layer.endswith(_NEVER_QUANTIZED) and not (self.ignore and re.search(_any_of(self.ignore), layer))
+
+
+@cache
+def _any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    """A config may list hundreds of layers, which is more than `re` keeps compiled."""
+    return re.compile("|".join(f"(?:{each})" for each in patterns))
 
 
 def parse_quantization(name: str, raw: dict[str, Any] | None, quantize: str | None) -> Quantization | None:
@@ -87,7 +96,12 @@ def _awq_or_gptq(name: str, method: str, raw: dict[str, Any], ignore: tuple[str,
         raise unsupported(name, f"is quantized with {method} to {bits} bits", _FORMATS)
     group = raw["group_size"] if raw["group_size"] > 0 else None
     symmetric = method == "gptq" and raw.get("sym", True)
-    return Quantization(method, "int4" if bits == 4 else "int8", group, 1, symmetric, int(layout == "gptq"), ignore)
+    for override in (raw.get("dynamic") or {}).values():  # GPTQModel's settings for some of the layers
+        if override.get("sym", symmetric) != symmetric or override.get("bits", bits) not in (4, 8):
+            raise unsupported(name, f"is quantized with {method}, with other `sym` or `bits` in some layers", _FORMATS)
+    reordered = bool(group and raw.get("desc_act") and not raw.get("static_groups"))
+    dtype: Any = f"int{bits}"
+    return Quantization(method, dtype, group, 1, symmetric, int(layout == "gptq"), reordered, ignore)
 
 
 def _compressed_tensors(name: str, raw: dict[str, Any]) -> Quantization:
@@ -108,6 +122,9 @@ def _compressed_tensors(name: str, raw: dict[str, Any]) -> Quantization:
         if (weights["type"], weights["num_bits"]) not in (("int", 4), ("int", 8), ("float", 8)):
             raise refuse(f"{weights['type']}{weights['num_bits']}")
     weights = groups[0]["weights"]
+    for option, default in (("symmetric", True), ("block_structure", None)):
+        if any(each["weights"].get(option, default) != weights.get(option, default) for each in groups):
+            raise refuse(f"schemes that differ in `{option}`")
     rows, group = weights.get("block_structure") or (1, max(weights.get("group_size") or 0, 0) or None)
     dtype: Any = "fp8" if weights["type"] == "float" else f"int{weights['num_bits']}"
     # A vision model's config names the decoder's layers with a prefix, which is dropped here.
@@ -115,4 +132,5 @@ def _compressed_tensors(name: str, raw: dict[str, Any]) -> Quantization:
         each[3:] if each.startswith("re:") else re.escape(each[max(each.find("layers."), 0) :]) + "$"
         for each in raw.get("ignore") or ()
     )
-    return Quantization("compressed-tensors", dtype, group, rows, weights.get("symmetric", True), ignore=ignore)
+    reordered = any(each["weights"].get("actorder") in ("group", "dynamic", True) for each in groups)
+    return Quantization("compressed-tensors", dtype, group, rows, weights.get("symmetric", True), 0, reordered, ignore)

@@ -136,8 +136,10 @@ def _pack_quantized(tensors: Tensors, name: str, quantization: Quantization) -> 
 
 def _awq_or_gptq(tensors: Tensors, name: str, quantization: Quantization) -> QuantizedWeight:
     """Both store every tensor with the outputs last. AWQ packs values along the outputs, and GPTQ along the inputs."""
-    packed, stored_scales, bits = tensors[f"{name}.qweight"], tensors[f"{name}.scales"], quantization.bits
+    packed, stored_scales, points = (tensors[f"{name}.{part}"] for part in ("qweight", "scales", "qzeros"))
     groups, outputs = stored_scales.shape
+    if (bits := 32 * points.shape[1] // outputs) not in (4, 8):  # A layer's bits may differ from the config's.
+        raise StartupError(f"{name} is quantized to {bits} bits, which Slackwater cannot run: choose 4 or 8.")
     order = _AWQ_ORDER if quantization.method == "awq" else None
     if order:
         values = _packed_along_outputs(lambda part: packed[:, part], (outputs, packed.shape[0]), bits, order=order)
@@ -146,7 +148,7 @@ def _awq_or_gptq(tensors: Tensors, name: str, quantization: Quantization) -> Qua
         values = LazyWeight(shape, lambda a, b: _fields(packed[:, a:b].T, bits).flatten(1))
     scales, zeros = LazyWeight((outputs, groups), lambda a, b: stored_scales[:, a:b].T), None
     if not quantization.symmetric:
-        points, offset = tensors[f"{name}.qzeros"], quantization.zero_offset
+        offset = quantization.zero_offset
         zeros = _packed_along_outputs(lambda part: points[:, part], (outputs, groups), bits, order=order, offset=offset)
     group_of_input = tensors[f"{name}.g_idx"][:] if f"{name}.g_idx" in tensors else None
-    return _weight(name, quantization.dtype, quantization, values, scales, zeros, group_of_input)
+    return _weight(name, f"int{bits}", quantization, values, scales, zeros, group_of_input)

@@ -14,11 +14,13 @@ from slackwater.core.errors import StartupError
 from slackwater.engine.models.checkpoint import fetch
 from slackwater.engine.models.loader import WeightLoader
 from slackwater.engine.models.quantization.config import parse_quantization
+from slackwater.engine.models.registry import parse_config
 from slackwater.engine.models.weights import ModelWeights
 from slackwater.kernels import weights as slicing
 from slackwater.kernels.cpu.backend import CpuKernels
 from slackwater.kernels.interface import QuantizedWeight
 from slackwater.kernels.reference import ReferenceKernels
+from tests.engine.models.test_fit import QWEN3_30B_A3B
 from tests.engine.models.test_parity import PROMPTS, assert_parity, logits_of
 from tests.engine.tiny import TINY, save_tiny
 
@@ -93,6 +95,16 @@ def compressed(**weights):
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMV"}, "gemv layout"),
         ({"quant_method": "gptq", "bits": 3, "group_size": 128}, "3 bits"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128, "dynamic": {"+:.*": {"sym": False}}}, "other `sym`"),
+        (
+            compressed()
+            | {
+                "config_groups": {
+                    each: compressed(symmetric=each)["config_groups"]["group_0"] for each in (True, False)
+                }
+            },
+            "differ in",
+        ),
         (compressed(type="float"), "float4"),
         (compressed(group_size=8), "every 8 inputs"),
         (compressed() | {"format": "marlin-24"}, "marlin-24"),
@@ -102,6 +114,20 @@ def compressed(**weights):
 def test_a_format_that_is_lacking_is_refused_by_name(config, named):
     with pytest.raises(StartupError, match=named):
         parse_quantization("m", config, None)
+
+
+def test_a_gptq_layer_is_read_by_its_own_bits():
+    tensors = WeightLoader(LAYERS)
+    weights = ModelWeights(tensors, parse_quantization("m", CONFIGS["gptq"], None))
+    torch.testing.assert_close(
+        weights.dequantized("gptq-8-bits"), tensors["gptq-8-bits.expected"][:], rtol=1e-3, atol=1e-6
+    )
+
+
+def test_experts_with_activation_order_are_refused_from_the_config():
+    quantization = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True}
+    with pytest.raises(StartupError, match="activation order"):
+        parse_config("m", QWEN3_30B_A3B | {"quantization_config": quantization})
 
 
 def test_layers_of_one_product_must_share_a_format():
