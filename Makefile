@@ -36,13 +36,17 @@ services browser: .venv/.dev
 	"$(BIN)/pytest" --collect-only > /dev/null || true
 	@touch $@
 
-# The service's first start downloads the model and compiles the CPU kernels, which every later start then loads.
-.venv/.started: .venv/.dev $(wildcard kernels/cpu/*.py)
+.venv/.models: .venv/.dev
+	"$(BIN)/python" -m tests.support.models
+	@touch $@
+
+# The service's first start compiles the CPU kernels, which every later start then loads.
+.venv/.started: .venv/.models $(wildcard kernels/cpu/*.py)
 	"$(BIN)/python" -m tests.support.serving
 	@touch $@
 
 # Other people's clients, which need Node.js. autobatcher and inspect_ai need different releases of `openai`.
-test-clients: services $(CLIENTS)/.installed
+test-clients: services .venv/.models $(CLIENTS)/.installed
 	"$(BIN)/pytest" tests/clients $(ARGS)
 
 $(CLIENTS)/.installed: tests/clients/package.json tests/clients/requirements.txt | .venv/bin/uv
