@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numba
@@ -12,10 +12,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.kernels.cpu import attention, experts, latent, norm
-from slackwater.kernels.cpu.matrix import NO_INTS, PackedMatrix
+from slackwater.kernels.cpu.matrix import NO_INTS, Choice, PackedMatrix
 from slackwater.kernels.cpu.onednn import OneDnnMatrix
 from slackwater.kernels.cpu.panels import PanelFormat, Storage
-from slackwater.kernels.cpu.selection import Choice, Operands
+from slackwater.kernels.cpu.selection import Operands
 from slackwater.kernels.cpu.tile import CACHE_LINE, PANEL, Microkernel, address_of
 from slackwater.kernels.interface import AnyWeight, Floats, Heads, Ints, LatentHeads, Layout, Routing, Weight
 
@@ -83,10 +83,10 @@ class CpuKernels:
         if form.is_per_channel_int8:
             return self._choose("int8", self.threads)
         choice = self._choose("bfloat16", self.threads)
-        return Choice(choice.dots) if form.group else choice  # oneDNN would need the weights unpacked.
+        return replace(choice, onednn=False) if form.group else choice  # oneDNN would need the weights unpacked.
 
     def _pack(self, weights: Sequence[Sequence[AnyWeight]], *, gated: bool = False) -> PackedMatrix:
-        return PackedMatrix(weights, self._choice(weights[0]).dots, self._allocate, self.threads, gated=gated)
+        return PackedMatrix(weights, self._choice(weights[0]), self._allocate, self.threads, gated=gated)
 
     def _dense(self, weights: Sequence[AnyWeight], *, gated: bool = False) -> Callable[[Floats], Floats]:
         if self._choice(weights).onednn:
@@ -106,7 +106,7 @@ class CpuKernels:
         return Matrix(self._dense([gate, up], gated=True))
 
     def router(self, weight: Weight, bias: torch.Tensor | None, routing: Routing) -> Router:
-        matrix = PackedMatrix([[weight]], frozenset(), self._allocate, self.threads)
+        matrix = PackedMatrix([[weight]], Choice(), self._allocate, self.threads)
         return Router(matrix, self.vector(torch.zeros(weight.shape[0]) if bias is None else bias), routing)
 
     def expert_matrices(self, weights: Sequence[AnyWeight]) -> PackedMatrix:

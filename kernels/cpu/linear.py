@@ -43,7 +43,7 @@ def _multiply_panels(
     x: Floats, sources: Ints, bands: Ints, panels: Panels, how: Ints, out: Floats, tickets: Ints, threads: int
 ) -> None:
     """One thread's part. A ticket is one panel for one band of rows."""
-    product = Product(how[0], how[1], how[2], how[3], how[4], how[5], how[6], how[7])
+    product = Product(how[0], how[1], how[2], how[3], how[4], how[5], how[6], how[7], how[8])
     depth, width, count, panel_bytes = x.shape[1], out.shape[1], panels.shape[1], panels.shape[2]
     per_step, value_bytes = VALUES_PER_STEP[product.microkernel], product.scales_at // depth
     scaled_last = product.microkernel == Microkernel.INT8_DOT
@@ -74,7 +74,7 @@ def _multiply_panels(
                     stage_row(address(x, row * depth + k), min(MAX_DEPTH, depth - k), product.microkernel, target)
             staged_band = band
 
-        here, tiles = (bands[band, 0] * count + p) * panel_bytes, -(-height // TILE_ROWS)
+        here, tiles = (bands[band, 0] * count + p) * panel_bytes, -(-height // product.tile_rows)
         ahead = (bands[ticket // count, 0] * count + ticket % count) * panel_bytes if ticket < total else here
         ahead_step = -(-panel_bytes * per_step // (depth * tiles))
         for k in range(0, depth, MAX_DEPTH):
@@ -114,7 +114,7 @@ def multiply(x: Floats, sources: Ints, starts: Ints, panels: Panels, how: Ints, 
     the work, so that a slowed core does not hold up the rest.
     """
     rows = len(sources) or len(x)
-    out, bands = aligned(rows, panels.shape[1] * (LANES if how[2] else PANEL)), _bands(starts, rows, x.shape[1])
+    out, bands = aligned(rows, panels.shape[1] * (LANES if how[3] else PANEL)), _bands(starts, rows, x.shape[1])
     tickets[0] = 0
     for _ in prange(threads):
         _multiply_panels(x, sources, bands, panels, how, out, tickets, threads)

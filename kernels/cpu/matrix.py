@@ -1,16 +1,17 @@
 """A weight, or a layer's experts, packed for our own product, with the microkernel that multiplies it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from slackwater.kernels.cpu import linear
+from slackwater.kernels.cpu import amx, linear
 from slackwater.kernels.cpu.operands import Product
 from slackwater.kernels.cpu.panels import PanelFormat, Storage, pack, unpack_rows
 from slackwater.kernels.cpu.simd import LANES
-from slackwater.kernels.cpu.tile import PANEL, Microkernel, address_of
+from slackwater.kernels.cpu.tile import PANEL, TILE_ROWS, Microkernel, address_of
 from slackwater.kernels.interface import AnyWeight, Floats, Ints, QuantizedWeight
 
 Allocate = Callable[[tuple[int, ...]], NDArray[np.uint8]]
@@ -18,6 +19,18 @@ Allocate = Callable[[tuple[int, ...]], NDArray[np.uint8]]
 NO_INTS = np.empty(0, np.int64)
 
 _WIDENING = {Storage.FLOAT16: Microkernel.FLOAT16, Storage.BFLOAT16: Microkernel.BFLOAT16}
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """How weights are multiplied. By default, in float32."""
+
+    dots: frozenset[Microkernel] = frozenset()
+    """The microkernels that may round the activations."""
+    amx: bool = False
+    """Those run on AMX."""
+    onednn: bool = False
+    """Dense layers go to oneDNN. Experts and embeddings never do."""
 
 
 def _microkernel(form: PanelFormat, dots: frozenset[Microkernel]) -> Microkernel:
@@ -32,27 +45,24 @@ class PackedMatrix:
     def __init__(
         self,
         experts: Sequence[Sequence[AnyWeight]],
-        dots: frozenset[Microkernel],
+        choice: Choice,
         allocate: Allocate,
         threads: int,
         *,
         gated: bool = False,
     ) -> None:
-        """Each expert's weights are stacked, or with `gated` are its gate and up. A dense layer has one expert.
-
-        `dots` are the microkernels that may round the activations.
-        """
+        """Each expert's weights are stacked, or with `gated` are its gate and up. A dense layer has one expert."""
         weights = experts[0]
         self.outputs = weights[0].shape[0] if gated else sum(weight.shape[0] for weight in weights)
         self._inputs, self._form = weights[0].shape[1], (form := PanelFormat.of(weights))
         self._panels = allocate((len(experts), -(-self.outputs // (LANES if gated else PANEL)), form.size))
         for panels, each in zip(self._panels, experts, strict=True):
             pack(torch.from_numpy(panels), form, each, gated)
-        kind, zeros_at = _microkernel(form, dots), form.zeros_at * form.zero_points
+        kind, zeros_at = _microkernel(form, choice.dots), form.zeros_at * form.zero_points
+        on_amx = choice.amx and kind in choice.dots
+        kernel = (amx.address_of(kind), amx.ROWS) if on_amx else (address_of(kind), TILE_ROWS)
         self._product = np.array(
-            Product(
-                address_of(kind), kind, gated, form.storage, form.group, form.scale_storage, form.scales_at, zeros_at
-            )
+            Product(*kernel, kind, gated, form.storage, form.group, form.scale_storage, form.scales_at, zeros_at)
         )
         order = weights[0].input_order if isinstance(weights[0], QuantizedWeight) else None
         self._input_order = None if order is None else order.numpy()

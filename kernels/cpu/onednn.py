@@ -1,4 +1,4 @@
-"""Dense products through torch's oneDNN, which can use instructions that our microkernels do not, such as AMX."""
+"""Dense products through torch's oneDNN, for CPUs on which it is faster than our microkernels."""
 
 from collections.abc import Sequence
 

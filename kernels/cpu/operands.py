@@ -25,6 +25,7 @@ class Product(NamedTuple):
     """How one matrix is multiplied. Kernels are given it as an int64 array, which Numba takes faster than a tuple."""
 
     kernel: int  # the microkernel's address
+    tile_rows: int  # the most rows that it takes
     microkernel: int
     gated: int
     storage: int

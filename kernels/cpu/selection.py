@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 from typing import Literal
 
@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from slackwater.kernels.cpu.matrix import PackedMatrix
+from slackwater.kernels.cpu import amx
+from slackwater.kernels.cpu.matrix import Choice, PackedMatrix
 from slackwater.kernels.cpu.onednn import OneDnnMatrix
 from slackwater.kernels.cpu.simd import HAS_BF16, HAS_VNNI
 from slackwater.kernels.cpu.tile import Microkernel
@@ -20,14 +21,6 @@ Operands = Literal["bfloat16", "int8"]
 
 _SIZE, _ROWS, _ROUNDS = 1024, (1, 16, 96), 5
 _MARGIN = 1.2  # by which a candidate must beat the more exact one before it, so that noise does not decide
-
-
-@dataclass(frozen=True, slots=True)
-class Choice:
-    dots: frozenset[Microkernel] = frozenset()
-    """The microkernels that may round the activations. With none, the product is in float32."""
-    onednn: bool = False
-    """Dense layers go to oneDNN. Experts and embeddings never do."""
 
 
 @cache
@@ -40,10 +33,15 @@ def fastest(operands: Operands, threads: int) -> Choice:
     if operands == "int8":
         weight = QuantizedWeight(WeightFormat("int8"), torch.ones(_SIZE, _SIZE, dtype=torch.int8), torch.ones(_SIZE, 1))
         dots = frozenset([Microkernel.INT8_DOT])
-    float32_s, dot_s, onednn_s = _time_s(
-        [*(PackedMatrix([[weight]], each, _aligned, threads) for each in (frozenset(), dots)), OneDnnMatrix([weight])]
+    ours = [Choice(), Choice(dots), *[Choice(dots, amx=True)] * amx.usable()]
+    *seconds, onednn_s = _time_s(
+        [*(PackedMatrix([[weight]], choice, _aligned, threads) for choice in ours), OneDnnMatrix([weight])]
     )
-    return Choice(dots if dot_s * _MARGIN < float32_s else frozenset(), onednn_s * _MARGIN < min(dot_s, float32_s))
+    best = 0
+    for index in range(1, len(ours)):
+        if seconds[index] * _MARGIN < seconds[best]:
+            best = index
+    return replace(ours[best], onednn=onednn_s * _MARGIN < min(seconds))
 
 
 def _aligned(shape: tuple[int, ...]) -> NDArray[np.uint8]:

@@ -19,6 +19,7 @@ LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 REGISTERS = 32 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 16
 HAS_BF16 = LANES == 16 and "+avx512bf16" in _FEATURES
 HAS_VNNI = LANES == 16 and "+avx512vnni" in _FEATURES
+HAS_AMX = HAS_BF16 and HAS_VNNI and "+amx-bf16" in _FEATURES and "+amx-int8" in _FEATURES
 
 F32, I32 = ir.FloatType(), ir.IntType(32)
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -74,6 +75,12 @@ def address(_: Any, array: Any, offset: Any) -> Any:
         return builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
 
     return types.CPointer(array.dtype)(array, types.int64), emit
+
+
+@intrinsic
+def address_at(_: Any, pointer: Any, offset: Any) -> Any:
+    """The pointer, moved on by `offset` elements."""
+    return pointer(pointer, types.int64), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
 
 
 @intrinsic

@@ -46,7 +46,7 @@ INT8_SCALES, INT8_SUMS = MAX_DEPTH // 4, MAX_DEPTH // 2
 _L1_LEAD_BYTES = 768
 _I64, _BYTES = ir.IntType(64), ir.IntType(8).as_pointer()
 _FLOAT_POINTER, _BYTE_POINTER = types.CPointer(types.float32), types.CPointer(types.uint8)
-_OPERANDS = _FLOAT_POINTER, types.int64, _FLOAT_POINTER, _BYTE_POINTER, *[types.int64] * 3, _BYTE_POINTER, types.int64
+OPERANDS = _FLOAT_POINTER, types.int64, _FLOAT_POINTER, _BYTE_POINTER, *[types.int64] * 3, _BYTE_POINTER, types.int64
 
 
 class Microkernel(IntEnum):
@@ -65,10 +65,16 @@ VALUES_PER_STEP = (1, 1, 2, 2, 4)  # by `Microkernel`
 def _emit_prefetch(builder: Any, pointer: Any, offset: Any, size: int, level: int) -> None:
     """Ask for `size` bytes, from `offset` bytes past the pointer, in that level of the cache."""
     signature = ir.FunctionType(ir.VoidType(), [_BYTES, I32, I32, I32])
-    prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
     start = builder.gep(pointer, [offset])
     for line in range(0, size, CACHE_LINE):
-        builder.call(prefetch, [builder.gep(start, [_I64(line)]), I32(0), I32(4 - level), I32(1)])  # to read, as data
+        builder.call(function, [builder.gep(start, [_I64(line)]), I32(0), I32(4 - level), I32(1)])  # to read, as data
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
+    """Ask for one cache line in L2."""
+    return types.void(pointer, types.int64), lambda _, builder, __, args: _emit_prefetch(builder, *args, CACHE_LINE, 2)
 
 
 def _emit_dot(builder: Any, name: str, total: Any, column: Any, factor: Any) -> Any:
@@ -178,7 +184,7 @@ def _compiled(kind: Microkernel) -> Any:
         _microkernel(code, (a, b, c, d, e, f, g, h, i))
 
     microkernel.__qualname__ = kind.name.lower()  # Numba names the symbol and the file in its cache after this.
-    return cfunc(types.void(*_OPERANDS), cache=True)(microkernel)
+    return cfunc(types.void(*OPERANDS), cache=True)(microkernel)
 
 
 def address_of(kind: Microkernel) -> int:
@@ -207,7 +213,7 @@ def tile(
     """
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        wanted = [context.get_value_type(each) for each in _OPERANDS]
+        wanted = [context.get_value_type(each) for each in OPERANDS]
         function = builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), wanted).as_pointer())
         builder.call(function, [builder.bitcast(*each) for each in zip(args[1:], wanted, strict=True)])
         return context.get_dummy_value()

@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from slackwater.kernels.cpu import selection
+from slackwater.kernels.cpu import amx, selection
 from slackwater.kernels.cpu.backend import CpuKernels
+from slackwater.kernels.cpu.matrix import Choice
 from slackwater.kernels.cpu.onednn import OneDnnMatrix
-from slackwater.kernels.cpu.selection import Choice
 from slackwater.kernels.cpu.simd import HAS_BF16, HAS_VNNI
 from slackwater.kernels.cpu.tile import Microkernel
 from slackwater.kernels.interface import Routing
@@ -20,7 +20,13 @@ ROUTINGS = [Routing(3), Routing(2, renormalize=False), Routing(4, "sigmoid", sca
 reference = ReferenceKernels("cpu", torch.float32)
 
 
-@pytest.fixture(params=["reference", "cpu", "cpu with dot products"])
+def rounding_kernels(on_amx):
+    if not (amx.usable() if on_amx else DOTS):
+        pytest.skip("this CPU lacks the instructions")
+    return CpuKernels(2, lambda *_: Choice(DOTS, amx=on_amx))
+
+
+@pytest.fixture(params=["reference", "cpu", "cpu with dot products", "cpu with AMX"])
 def device(request):
     """Kernels, what makes a tensor their array, and how far a row of their results may be off."""
     torch.manual_seed(0)
@@ -28,9 +34,7 @@ def device(request):
         return reference, torch.clone, 1e-5
     if request.param == "cpu":
         return CpuKernels(2), torch.Tensor.numpy, 1e-5
-    if not DOTS:
-        pytest.skip("this CPU has neither AVX-512 BF16 nor VNNI")
-    return CpuKernels(2, lambda *_: Choice(DOTS)), torch.Tensor.numpy, 3e-2
+    return rounding_kernels(request.param == "cpu with AMX"), torch.Tensor.numpy, 3e-2
 
 
 def assert_close(actual, expected, tolerance):
@@ -44,7 +48,7 @@ def test_dense_products_and_embeddings(device, name):
     for outputs, inputs in [(77, 200), (40, 1152)]:
         (gate, plain_gate), (up, plain_up) = (random_weight(name, outputs, inputs) for _ in range(2))
         stacked, gated = kernels.matrix([gate, up]), kernels.gated_matrix(gate, up)
-        for rows in [*range(1, 15), 131]:
+        for rows in [*range(1, 18), 32, 33, 131]:
             x = torch.randn(rows, inputs)
             assert_close(kernels.linear(array(x), stacked), x @ torch.cat([plain_gate, plain_up]).T, tolerance)
             assert_close(kernels.swiglu(array(x), gated), F.silu(x @ plain_gate.T) * (x @ plain_up.T), tolerance)
@@ -87,10 +91,11 @@ def test_expert_layers(device, name, routing):
         assert_close(ours(array(x)), plain(x), tolerance)
 
 
+@pytest.mark.parametrize("on_amx", [False, True])
 @pytest.mark.parametrize("name", ["bfloat16", "int8", "int4"])
-def test_on_a_cpu_a_tokens_neighbours_change_no_bit_of_its_result(name):
+def test_on_a_cpu_a_tokens_neighbours_change_no_bit_of_its_result(name, on_amx):
     torch.manual_seed(0)
-    layer, _ = expert_layer(CpuKernels(2, lambda *_: Choice(DOTS)), name, ROUTINGS[0])
+    layer, _ = expert_layer(rounding_kernels(on_amx), name, ROUTINGS[0])
     x = torch.randn(150, 128).numpy()
     x[3] = np.nan
     np.testing.assert_array_equal(layer(x)[[0, 149]], np.concatenate([layer(x[:1]), layer(x[149:])]))
@@ -110,13 +115,23 @@ def test_onednn_products(name):
 @pytest.mark.parametrize(
     ("seconds", "rounds", "onednn"),
     [([2, 1, 1.5], True, False), ([1, 0.95, 0.9], False, False), ([4, 3, 1], True, True)],
-    ids=["ours wins", "within the noise", "AMX"],
+    ids=["ours wins", "within the noise", "oneDNN wins"],
 )
 def test_the_fastest_product_is_the_one_that_is_used(monkeypatch, seconds, rounds, onednn):
     measure = selection._time_s
+    monkeypatch.setattr(amx, "usable", lambda: False)
     monkeypatch.setattr(selection, "_time_s", lambda products: all(measure(products)) and seconds)
     weight, plain = random_weight("bfloat16", 64, 128)
     kernels, x = CpuKernels(1, selection.fastest.__wrapped__), torch.randn(3, 128)
     matrix = kernels.matrix([weight])
     assert isinstance(matrix.multiply, OneDnnMatrix) == onednn
     assert np.allclose(kernels.linear(x.numpy(), matrix), x @ plain.T, atol=1e-5) != rounds
+
+
+@pytest.mark.skipif(not amx.usable(), reason="this CPU has no AMX")
+@pytest.mark.parametrize(
+    ("seconds", "on_amx"), [([4, 3, 1, 1], True), ([4, 1, 0.95, 1], False), ([1, 2, 0.5, 1], True)]
+)
+def test_amx_is_used_where_it_is_clearly_the_fastest(monkeypatch, seconds, on_amx):
+    monkeypatch.setattr(selection, "_time_s", lambda _: seconds)
+    assert selection.fastest.__wrapped__("int8", 1) == Choice(frozenset([Microkernel.INT8_DOT]), amx=on_amx)
