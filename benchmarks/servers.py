@@ -109,7 +109,7 @@ def attached(upstream: Server) -> Running:
 def llama_cpp(*flags: Any, weights: str = "f16") -> Running:
     file = PEERS / f"{Path(MODEL).name}-{weights}.gguf"
     command = [PEERS / "build/bin/llama-server", "-m", file, "-t", CORES, *flags]
-    return serve("llama.cpp", command, "/health", {})
+    return serve(f"llama.cpp-{weights}", command, "/health", {})
 
 
 def vllm(*flags: Any) -> Running:
@@ -118,6 +118,7 @@ def vllm(*flags: Any) -> Running:
     # Without the first four, vLLM looks for a public address and reports usage.
     environment = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     environment |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_KVCACHE_SPACE": "2"}
+    environment["LD_PRELOAD"] = f"libtcmalloc_minimal.so.4:{PEERS}/venv/lib/libiomp5.so"  # as its manual advises
     return serve("vllm", command, "/health", environment | {"VLLM_CPU_OMP_THREADS_BIND": f"0-{CORES - 1}"})
 
 
@@ -134,6 +135,7 @@ SERVERS: dict[str, Callable[[], Running]] = {
     "vllm-compiled": lambda: vllm("--dtype", "float32"),
     "vllm": lambda: vllm("--dtype", "float32", "--enforce-eager"),
     "vllm-bfloat16": lambda: vllm("--dtype", "bfloat16", "--enforce-eager"),
+    "vllm-bfloat16-compiled": lambda: vllm("--dtype", "bfloat16"),
     "vllm-float16": lambda: vllm("--dtype", "float16", "--enforce-eager"),
 }
 
