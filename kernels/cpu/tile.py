@@ -74,7 +74,11 @@ def _emit_prefetch(builder: Any, pointer: Any, offset: Any, size: int, level: in
 @intrinsic
 def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
     """Ask for one cache line in L2."""
-    return types.void(pointer, types.int64), lambda _, builder, __, args: _emit_prefetch(builder, *args, CACHE_LINE, 2)
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        _emit_prefetch(builder, args[0], args[1], CACHE_LINE, level=2)
+
+    return types.void(pointer, types.int64), emit
 
 
 def _emit_dot(builder: Any, name: str, total: Any, column: Any, factor: Any) -> Any:
