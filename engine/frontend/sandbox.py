@@ -87,9 +87,11 @@ class Sandbox:
         return ResourceUsage()
 
     def lower_priority(self) -> None:
+        """Linux counts a core that runs only such processes as idle. With a niceness alone it would not, and would wake
+        two of the model's threads on one core."""
         with suppress(OSError):
             if self._pid is not None:
-                os.setpriority(os.PRIO_PROCESS, self._pid, 19)
+                os.sched_setscheduler(self._pid, os.SCHED_IDLE, os.sched_param(0))
 
     def close(self) -> None:
         """Stop it, whatever it is doing."""

@@ -151,9 +151,9 @@ def test_a_busy_sandbox_gets_the_lowest_priority_once_another_account_is_live(ri
     rig.post(constrained(0, "spin 0 -1", Tier.SYNC))
     wait_for(lambda: rig.step() or any(each.usage.cpu_s for each in pool._grammars.values()))
     (sandbox,) = sandboxes(pool)
-    assert sandbox.nice() < 19 or os.nice(0) >= 14
+    assert os.sched_getscheduler(sandbox.pid) != os.SCHED_IDLE
     pool.sync_accounts = lambda: {b"a", b"b"}
-    wait_for(lambda: rig.step() or sandbox.nice() == 19)
+    wait_for(lambda: rig.step() or os.sched_getscheduler(sandbox.pid) == os.SCHED_IDLE)
 
 
 def test_the_engine_shows_that_it_is_alive_while_it_waits_for_a_grammar(rig, tmp_path):
