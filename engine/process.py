@@ -79,6 +79,7 @@ def _start_decoder(config: EngineConfig, link: SocketLink) -> EngineCore:
     context_length = min(trained, config.context_length or trained, kv_tokens)
     scheduler = Scheduler(BlockManager(runner.blocks), cost_model, config.slots, grammars.has_mask)
     grammars.sync_accounts = lambda: {sequence.account for sequence in scheduler.sync}
+    grammars.model_on_cpu = runner.device.kind == "cpu"
     return EngineCore(
         scheduler,
         runner.local_executor(),

@@ -22,7 +22,9 @@ _IDLE_GRAMMARS, _IDLE_BYTES = 16, 32 << 20  # how many stay compiled with no req
 _REVIEW_S = 0.1  # how often the sandboxes' use of memory and CPU is read
 _BUSY_SHARE = 0.15
 """Of a core. An account whose sandboxes take more keeps only one of them at the usual priority, and none once another
-account has a sync request."""
+account has a sync request. Where the model runs on the same cores, they are then also held to this share by pauses,
+since even a process of the lowest priority makes the model's threads wait for one another."""
+_LONGEST_PAUSE_S = 1.0
 
 _NOT_STARTED = Failure(Kind.UNAVAILABLE, "The process that enforces schemas did not start; the worker's log says why.")
 
@@ -80,6 +82,8 @@ class GrammarPool:
         self._grammars: dict[_Key, _Grammar] = {}  # Those without requests are in the order of their last use.
         self._matchers: dict[int, GrammarMatcher] = {}
         self._reviewed_at = 0.0
+        self._paused_until: dict[Sandbox, float] = {}
+        self.model_on_cpu = False
         self.sync_accounts: Callable[[], Set[bytes]] = set
         """The accounts that have sync requests in the engine."""
 
@@ -124,6 +128,9 @@ class GrammarPool:
 
     def poll(self) -> None:
         """Give the matchers the masks that have arrived."""
+        for sandbox in [each for each, until in self._paused_until.items() if until <= time.monotonic()]:
+            del self._paused_until[sandbox]
+            sandbox.resume()
         if not self._matchers:
             return
         owing = [(each, each.sandbox) for each in self._grammars.values() if each.awaited and each.sandbox]
@@ -172,13 +179,19 @@ class GrammarPool:
                 before, grammar.usage = grammar.usage, grammar.sandbox.usage()
                 by_account[grammar.key.account].append((grammar.usage.cpu_s - before.cpu_s, grammar, grammar.sandbox))
         for account, own in by_account.items():
-            if sum(cpu_s for cpu_s, *_ in own) > _BUSY_SHARE * elapsed_s:
-                kept = 0 if self.sync_accounts() - {account} else 1
-                for sandbox in [sandbox for cpu_s, _, sandbox in own if cpu_s > 0][kept:]:
-                    sandbox.lower_priority()
+            if (excess_s := sum(cpu_s for cpu_s, *_ in own) - _BUSY_SHARE * elapsed_s) > 0:
+                self._slow_down(account, [sandbox for cpu_s, _, sandbox in own if cpu_s > 0], excess_s)
             if sum(grammar.usage.memory_bytes for _, grammar, _ in own) > ACCOUNT_MB << 20:
                 largest = max((grammar for _, grammar, _ in own), key=lambda grammar: grammar.usage.memory_bytes)
                 self._recover(largest, _unenforceable(f"the account's schemas passed the limit of {ACCOUNT_MB:,} MB"))
+
+    def _slow_down(self, account: bytes, busy: list[Sandbox], excess_s: float) -> None:
+        others_are_live = bool(self.sync_accounts() - {account})
+        for sandbox in busy if others_are_live else busy[1:]:
+            sandbox.lower_priority()
+            if others_are_live and self.model_on_cpu:
+                sandbox.pause()
+                self._paused_until[sandbox] = time.monotonic() + min(excess_s / _BUSY_SHARE, _LONGEST_PAUSE_S)
 
     def _recover(self, grammar: _Grammar, failure: Failure) -> None:
         """End a sandbox that passed a limit. A request fails only once it has done that in a sandbox of its own."""

@@ -87,20 +87,27 @@ class Sandbox:
         return ResourceUsage()
 
     def lower_priority(self) -> None:
-        """Linux counts a core that runs only such processes as idle. With a niceness alone it would not, and would wake
-        two of the model's threads on one core."""
         with suppress(OSError):
             if self._pid is not None:
                 os.sched_setscheduler(self._pid, os.SCHED_IDLE, os.sched_param(0))
 
+    def pause(self) -> None:
+        self._signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._signal(signal.SIGCONT)
+
     def close(self) -> None:
-        """Stop it, whatever it is doing."""
+        """End it, whatever it is doing."""
         self.receive()  # The id of a process that has died may be another's by now.
-        if self.alive and self._pid is not None:
-            with suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGKILL)
+        self._signal(signal.SIGKILL)
         self.alive = False
         self._sock.close()
+
+    def _signal(self, number: signal.Signals) -> None:
+        if self.alive and self._pid is not None:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, number)
 
     def _flush(self) -> None:
         with suppress(BlockingIOError, ConnectionError):
@@ -140,7 +147,7 @@ class ForkServer:
 
 
 def _run_fork_server() -> None:
-    """It ends when the process that started it does."""
+    """It ends when the process that started it does, and takes its sandboxes with it, since they may be paused."""
     requests = socket.socket(fileno=0)
     ((memory_bytes, factory, arguments),) = FrameDecoder().feed(requests.recv(1 << 16))
     handler = factory(*arguments)
@@ -151,6 +158,7 @@ def _run_fork_server() -> None:
                 if not os.fork():
                     requests.close()
                     _run_sandbox(sock, handler, memory_bytes)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _run_sandbox(sock: socket.socket, handler: object, memory_bytes: int) -> NoReturn:

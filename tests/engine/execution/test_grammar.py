@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -34,6 +35,7 @@ from tests.engine.tiny import TINY, save_tiny
 from tests.support.cuda import CUDA, DEVICE, ON_GPU, spare_the_interpreter
 from tests.support.schemas import SLOW_PATTERN, wide
 from tests.support.services import wait_for
+from tests.support.serving import gone
 
 
 @pytest.fixture(scope="module")
@@ -144,9 +146,9 @@ def test_an_account_is_held_to_its_memory_over_all_its_grammars(rig, monkeypatch
     assert list(rig.ended) == [1] and "limit of 70 MB" in rig.ended[1].message
 
 
-def test_a_busy_sandbox_gets_the_lowest_priority_once_another_account_is_live(rig, pool, monkeypatch):
+def test_a_busy_sandbox_gives_way_once_another_account_is_live(rig, pool, monkeypatch):
     monkeypatch.setattr(grammar, "COMPILE_CPU_S", 60)
-    monkeypatch.setattr(grammar, "_BUSY_SHARE", 0)
+    monkeypatch.setattr(grammar, "_BUSY_SHARE", 0.001)
     pool.sync_accounts = lambda: {b"a"}
     rig.post(constrained(0, "spin 0 -1", Tier.SYNC))
     wait_for(lambda: rig.step() or any(each.usage.cpu_s for each in pool._grammars.values()))
@@ -154,6 +156,23 @@ def test_a_busy_sandbox_gets_the_lowest_priority_once_another_account_is_live(ri
     assert os.sched_getscheduler(sandbox.pid) != os.SCHED_IDLE
     pool.sync_accounts = lambda: {b"a", b"b"}
     wait_for(lambda: rig.step() or os.sched_getscheduler(sandbox.pid) == os.SCHED_IDLE)
+    assert sandbox.status() != psutil.STATUS_STOPPED
+
+    pool.model_on_cpu = True
+    wait_for(lambda: rig.step() or sandbox.status() == psutil.STATUS_STOPPED)
+    pool.sync_accounts = lambda: {b"a"}
+    wait_for(lambda: rig.step() or sandbox.status() != psutil.STATUS_STOPPED)
+
+
+def test_a_paused_sandbox_ends_with_its_engine(rig, pool, monkeypatch):
+    monkeypatch.setattr(grammar, "COMPILE_CPU_S", 60)
+    rig.post(constrained(0, "spin 0 -1", Tier.SYNC))
+    wait_for(lambda: rig.step() or any(each.usage.cpu_s for each in pool._grammars.values()))
+    (sandbox,) = sandboxes(pool)
+    sandbox.suspend()
+    pool._server._sock.close()  # as the kernel does when the engine dies
+    assert pool._server._process.wait(30) == -signal.SIGKILL
+    wait_for(lambda: gone(sandbox))
 
 
 def test_the_engine_shows_that_it_is_alive_while_it_waits_for_a_grammar(rig, tmp_path):
