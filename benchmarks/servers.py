@@ -95,10 +95,13 @@ def slackwater(*flags: Any, ablation: str | None = None, model: str = MODEL) -> 
 
 
 def slackwater_at(code: Code, name: str, *flags: Any) -> Running:
-    """Slackwater from the working tree or from a commit. `name` names its log."""
+    """Slackwater from the working tree or from a commit, with float32 products, which every commit has.
+
+    `name` names its log.
+    """
     command = [sys.executable, "-P", "-c", code.console_script(), "serve", "--device", "cpu"]
     command += ["--model", MODEL, *flags]
-    return serve(name, command, f"/health/ready?model={MODEL}", code.environment)
+    return serve(name, command, f"/health/ready?model={MODEL}", code.environment | {"SLACKWATER_CPU_DTYPE": "float32"})
 
 
 def attached(upstream: Server) -> Running:
