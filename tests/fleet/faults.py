@@ -15,9 +15,8 @@ import httpx
 import sqlalchemy as sa
 
 from slackwater.core.requests import Tier
-from slackwater.store import Store
+from slackwater.store import Store, tables
 from slackwater.store.accounts.keys import new_webhook_secret
-from slackwater.store.tables import IS_LIVE, workers
 from tests.fleet.forked import ForkedFleet
 from tests.fleet.processes import ADMIN_KEY, AI, Fleet, Member
 from tests.support.services import Post, Postgres, Receiver, Redis, Reply, wait_for
@@ -101,10 +100,7 @@ class Trial:
         """Until another has been given its items, and has had the time to finish them."""
         victim = self.random.choice(self.workers)
         worker_id = wait_for(lambda: self._live_id(victim))
-        # More than one worker can hold, and still running when it freezes.
-        slow = self._submit(["slow " * _SLOW_TOKENS] * (SLOTS * 3 // 2), 0)
-        wait_for(lambda: worker_id in self._holders())
-        victim.process.send_signal(signal.SIGSTOP)
+        slow = wait_for(lambda: self._freeze_during_a_slow_batch(victim, worker_id), 120)
         wait_for(lambda: slow in self.announced and not self._live_id(victim) and worker_id not in self._holders(), 120)
         victim.process.send_signal(signal.SIGCONT)
         wait_for(lambda: not victim.running or self._live_id(victim))
@@ -122,6 +118,16 @@ class Trial:
         self._submit([next(self._prompts)], 0)
         wait_for(lambda: any(post.event["type"].endswith("succeeded") for post in refused))
         self.receiver.respond = self._accept
+
+    def _freeze_during_a_slow_batch(self, victim: Member, worker_id: str) -> str | None:
+        """The batch's id. None, with the worker still running, if it held none of the batch's items when it froze."""
+        slow = self._submit(["slow " * _SLOW_TOKENS] * (SLOTS * 3 // 2), 0)  # more than one worker can hold
+        wait_for(lambda: self._holds(worker_id, slow) or slow in self.announced, 120)
+        victim.process.send_signal(signal.SIGSTOP)
+        if self._holds(worker_id, slow):
+            return slow
+        victim.process.send_signal(signal.SIGCONT)
+        return None
 
     def _restart(self, *members: Member) -> None:
         for member in members:
@@ -183,10 +189,15 @@ class Trial:
     def _holders(self) -> dict[str, int]:
         return self.store.overview.leased()
 
+    def _holds(self, worker_id: str, request_id: str) -> bool:
+        of_batch = (tables.items.c.batch == tables.batches.c.id) & (tables.batches.c.public_id == request_id)
+        with self.store.database.read() as connection:
+            return connection.scalar(sa.select(sa.exists().where(of_batch, tables.items.c.worker == worker_id)))
+
     def _live_id(self, worker: Member) -> str | None:
         with self.store.database.read() as connection:
-            named = workers.c.name.endswith(worker.log.stem)
-            return connection.scalar(sa.select(workers.c.id).where(named, IS_LIVE))
+            named = tables.workers.c.name.endswith(worker.log.stem)
+            return connection.scalar(sa.select(tables.workers.c.id).where(named, tables.IS_LIVE))
 
     def _unannounced(self) -> int:
         """The items of the batches whose end has not been announced."""
