@@ -15,6 +15,8 @@ from slackwater.engine.scheduling.policy import StepKind
 _STEP_SIZES = (1, 2, 3, 4, 6, 8, 12, 24, 48, 96, 192, 512, 2048)
 _ROUNDS, _BUDGET_S = 5, 2.0  # Each entry is the least of several rounds, as many as the time allows.
 _PREFILL_TOKENS = 48  # the size of the chunk that is timed at a long context
+# The first tokens of all sequences go to nearly the same experts, so steps with no context would look too cheap.
+_SHORT_CONTEXT = 16
 _GREEDY = Sampling(temperature=0)
 _random = random.Random(0)
 
@@ -22,25 +24,27 @@ _random = random.Random(0)
 def measure(runner: ModelRunner, slots: int) -> CostModel:
     sizes = [size for size in sorted({*_STEP_SIZES, *runner.cost_jumps()}) if size <= runner.max_step_tokens]
     context, prefill = runner.long_context, min(_PREFILL_TOKENS, sizes[-1])
+    lone_steps = ((context, 1), (context, prefill), (_SHORT_CONTEXT, prefill))
     _time_s(runner, 0, 1, 1)
     rounds: list[list[float]] = []
     began = time.perf_counter()
     while len(rounds) < _ROUNDS and (time.perf_counter() - began) * (len(rounds) + 1) <= _BUDGET_S * max(
         len(rounds), 1
     ):
-        short = [part for size in sizes for part in _time_s(runner, 0, size, min(size, slots))]
-        rounds.append([*short, *(_time_s(runner, context, size, 1)[0] for size in (1, prefill))])
-    *short, long_decode_s, long_prefill_s = map(min, zip(*rounds, strict=True))
+        short = [part for size in sizes for part in _time_s(runner, _SHORT_CONTEXT, size, min(size, slots))]
+        rounds.append([*short, *(_time_s(runner, cached, size, 1)[0] for cached, size in lone_steps)])
+    *short, long_decode_s, long_prefill_s, short_prefill_s = map(min, zip(*rounds, strict=True))
     layers_s, output_s = (list(accumulate(short[part::2], max)) for part in (0, 1))
     output_s = [seconds * max(1, size / slots) for size, seconds in zip(sizes, output_s, strict=True)]
 
-    decode_s = max(0, long_decode_s - layers_s[0]) / context
-    prefill_s = max(0, long_prefill_s - layers_s[sizes.index(prefill)]) / context
+    decode_s = max(0, long_decode_s - layers_s[0]) / (context - _SHORT_CONTEXT)
+    prefill_s = max(0, long_prefill_s - short_prefill_s) / (context - _SHORT_CONTEXT)
     kv_pair_s = max(0, prefill_s - decode_s) / (prefill - 1)
+    kv_read_s = max(0, decode_s - kv_pair_s)
     for index, size in enumerate(sizes):  # The table leaves out attention, which `predict_s` adds.
-        pairs_s = BatchShape().plus(0, size // min(size, slots), False).kv_pairs * min(size, slots) * kv_pair_s
-        layers_s[index] = max(layers_s[index] - pairs_s, layers_s[0])
-    return CostModel(sizes, layers_s, output_s, max(0, decode_s - kv_pair_s), kv_pair_s)
+        shape = dummy_batch(runner.blocks, _SHORT_CONTEXT, size, min(size, slots)).shape
+        layers_s[index] = max(layers_s[index] - shape.kv_reads * kv_read_s - shape.kv_pairs * kv_pair_s, layers_s[0])
+    return CostModel(sizes, layers_s, output_s, kv_read_s, kv_pair_s)
 
 
 def _time_s(runner: ModelRunner, context: int, tokens: int, sequences: int) -> tuple[float, float]:

@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
+from tests.support.models import MIXTURE_OF_EXPERTS as MODEL
 from tests.support.serving import Serve
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTIONS = ["What is the capital of France?", "Count from one to ten in words."]
 CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS]
 

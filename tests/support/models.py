@@ -18,6 +18,7 @@ MODELS = [
     "sentence-transformers/all-MiniLM-L6-v2",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
 ]
+MIXTURE_OF_EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"  # Only slow tests use it.
 FILES = ["*.json", "*.jinja", "merges.txt", "model.safetensors"]
 
 
