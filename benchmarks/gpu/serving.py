@@ -38,7 +38,7 @@ def start_engine(bench: Bench, name: str, config: ModelConfig, weights: Tensors,
     engine_config = EngineConfig(Checkpoint(name, Path(), config, frozenset()), Path(), slots=slots)
     buckets = size.buckets or BUCKETS
     runner = start_runner(engine_config, weights, reference, bench.device, bench.cuda, buckets, size.max_step_tokens)
-    runner.long_context = min(runner.long_context, 8 * size.max_step_tokens)
+    runner.long_context = min(runner.long_context, 16 * size.max_step_tokens)
     return runner
 
 
