@@ -99,8 +99,8 @@ def _emit_step(builder: Any, kind: Microkernel, sums: list[Any], args: Any, step
     _emit_prefetch(builder, here, _I64(_L1_LEAD_BYTES), step_bytes, level=1)
     _emit_prefetch(builder, ahead, builder.mul(step, ahead_step), step_bytes, level=2)
 
-    def load(type_: Any) -> list[Any]:
-        return [emit_load(builder, here, _I64(offset), type_) for offset in (0, step_bytes // 2)]
+    def load(type_: Any, source: Any = here) -> list[Any]:
+        return [emit_load(builder, source, _I64(offset), type_) for offset in (0, step_bytes // 2)]
 
     def add(columns: list[Any], index: Any, dot: str | None = None) -> None:
         for row in range(len(sums) // 2):
@@ -117,12 +117,12 @@ def _emit_step(builder: Any, kind: Microkernel, sums: list[Any], args: Any, step
         case Microkernel.FLOAT16:
             add([builder.fpext(each, FLOATS) for each in load(ir.VectorType(ir.HalfType(), LANES))], step)
         case Microkernel.BFLOAT16:
-            words, even = load(INTS), builder.add(step, step)
-            add([builder.bitcast(builder.shl(each, INTS(16)), FLOATS) for each in words], even)
-            add(
-                [builder.bitcast(builder.and_(each, INTS(-1 << 16)), FLOATS) for each in words],
-                builder.add(even, _I64(1)),
-            )
+            even = builder.add(step, step)
+            add([builder.bitcast(builder.shl(each, INTS(16)), FLOATS) for each in load(INTS)], even)
+            # AVX2 has too few registers to keep the words, so they are read again, by a pointer that LLVM cannot match.
+            again = builder.asm(ir.FunctionType(_BYTES, [_BYTES]), "", "=r,0", [here], side_effect=True)
+            odd = [builder.bitcast(builder.and_(each, INTS(-1 << 16)), FLOATS) for each in load(INTS, again)]
+            add(odd, builder.add(even, _I64(1)))
         case Microkernel.BFLOAT16_DOT:
             add(load(INTS), step, "llvm.x86.avx512bf16.dpbf16ps.512")
         case Microkernel.INT8_DOT:
