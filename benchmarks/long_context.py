@@ -37,7 +37,7 @@ def grow(name: str, lengths: list[int], kv_cache_mb: int) -> dict[int, Any]:
     scheduler = Scheduler(BlockManager(runner.blocks), calibration.measure(runner, 1), 1)
     executor = runner.local_executor()
     tokens = np.random.default_rng(0).integers(0, runner.model.config.vocab_size, max(lengths)).tolist()
-    token_bytes = runner.model.config.block_bytes(runner.kernels.kv_itemsize) // BLOCK_TOKENS
+    token_bytes = runner.model.config.block_bytes(runner.kernels.kv_dtype.itemsize) // BLOCK_TOKENS
     process, results = psutil.Process(), {}
     for length in lengths:
         before = peak = process.memory_info().rss

@@ -27,7 +27,13 @@ HELP = {
     "alias": "NAME=MODEL: another name for a served model, with ?pooling=cls or mean if it embeds. Repeatable.",
     "stream_choices": "A pattern of model names whose ai/run streams carry text in `choices`. Repeatable.",
     "device": "auto, cpu, cuda or cuda:N.",
-    "devices": "GPUs such as 0,1,2,3. Each gets a replica of every model.",
+    "devices": "GPUs such as 0,1,2,3. Each, or each --tensor-parallel of them, gets a replica of every model.",
+    "tensor_parallel": "How many ranks share each decoder's weights: one for each GPU, or processes on a CPU.",
+    "expert_parallel": "Give each rank whole experts, in place of a part of every expert.",
+    "nnodes": "How many hosts the ranks of --tensor-parallel are spread over.",
+    "node_rank": "Which of the --nnodes hosts this is. Host 0 runs the worker, and the others only ranks.",
+    "master_addr": "The address of host 0, at which the other hosts' ranks join it.",
+    "master_port": "The port at which the other hosts' ranks join host 0.",
     "memory_share": "MODEL=SHARE: its part, up to 1, of a device that models share. Repeatable.",
     "gpu_kernels": "graphs (Triton kernels in CUDA graphs), triton (without graphs) or reference (plain torch).",
     "cpu_dtype": "auto rounds activations to bfloat16 or int8 where that is faster on this CPU; float32 never does.",
@@ -76,6 +82,8 @@ _FORMS = {
     "metrics_key": (r"[!-~]+", "ASCII text without spaces"),
 }
 _RANGES = {"port": (0, 65535), "worker_port": (0, 65535), "retention_days": (0, 2**31), "min_free_mb": (0, 2**31)}
+_RANGES |= {"tensor_parallel": (1, 256), "nnodes": (1, 256), "node_rank": (0, 255), "master_port": (1, 65534)}
+_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
 def flag_of(name: str) -> str:
@@ -138,7 +146,11 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _convert(name: str, value: object, source: str) -> object:
     kind = type_of(name)
-    if kind in (int, float):
+    if kind is bool:
+        if (text := str(value).lower()) in _BOOLEANS:
+            return _BOOLEANS[text]
+        wanted = "true or false"
+    elif kind in (int, float):
         least, most = _RANGES.get(name, (1 if kind is int else math.ulp(0), 2**31 - 1))
         try:
             if least <= (number := kind(str(value))) <= most:

@@ -33,7 +33,8 @@ def with_flags(names: Iterable[str]) -> Callable[[Command], Command]:
         shown = ", ".join(default) if is_list(name) else default
         text = HELP.get(name, "") + (f"  [default: {shown}]" if shown else "")
         metavar = "NUMBER" if type_of(name) in (int, float) else "TEXT"
-        flags.append(parameter(name, list[str] | None if is_list(name) else str | None, text, metavar))
+        kind = bool | None if type_of(name) is bool else list[str] | None if is_list(name) else str | None
+        flags.append(parameter(name, kind, text, "" if type_of(name) is bool else metavar))
 
     def decorate(command: Command) -> Command:
         own = [each for each in inspect.signature(command).parameters.values() if each.kind is not each.VAR_KEYWORD]

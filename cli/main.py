@@ -35,7 +35,8 @@ _GATEWAY = """host port admin_key metrics_key stream_choices requests_per_minute
     buffer_mb client_timeout_s max_json_values"""
 _WORKER = """attach attach_key cpu_dtype quantize
     model alias device devices memory_share threads kv_cache_mb context_length slots max_sync_requests
-    worker_host worker_port advertise_host drain_s hang_s lease_s gpu_kernels image_urls webhook_allow"""
+    worker_host worker_port advertise_host drain_s hang_s lease_s gpu_kernels image_urls webhook_allow
+    tensor_parallel expert_parallel nnodes node_rank master_addr master_port"""
 _TASKS = "retention_days webhook_allow webhook_timeout_s"
 
 

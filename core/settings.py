@@ -65,6 +65,13 @@ class Settings:
     """Each is NAME=URL."""
     attach_key: tuple[str, ...] = field(default=(), repr=False)
 
+    tensor_parallel: int = 1
+    expert_parallel: bool = False
+    nnodes: int = 1
+    node_rank: int = 0
+    master_addr: str | None = None
+    master_port: int = 29500
+
     @property
     def served(self) -> list[str]:
         return list(dict.fromkeys([*self.model, *(entry.partition("=")[0] for entry in self.attach)]))

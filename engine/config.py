@@ -3,8 +3,23 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from slackwater.core.settings import Settings
 from slackwater.engine.models.checkpoint import Checkpoint
 from slackwater.engine.models.encoder_checkpoint import EncoderCheckpoint
+
+
+@dataclass(frozen=True, slots=True)
+class ParallelConfig:
+    """One rank's place among those that share a model."""
+
+    ranks: int
+    rank: int
+    expert_parallel: bool
+    rendezvous: Path | tuple[str, int]
+    """Where the ranks find each other: a file if they are on one host, or else rank 0's address and port."""
+    hang_s: float = 60.0
+    """How long another rank may stay silent."""
+    ranks_on_host: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +35,25 @@ class EngineConfig:
     """This model's part of the memory, when several share the device."""
     gpu_kernels: str = "graphs"
     cpu_dtype: str = "auto"
+    parallel: ParallelConfig | None = None
+
+    @classmethod
+    def of(
+        cls, checkpoint: Checkpoint, settings: Settings, memory_share: float, parallel: ParallelConfig | None
+    ) -> "EngineConfig":
+        return cls(
+            checkpoint,
+            settings.data_dir / "devices",
+            settings.device,
+            settings.threads,
+            settings.kv_cache_mb,
+            settings.context_length,
+            settings.slots,
+            memory_share,
+            settings.gpu_kernels,
+            settings.cpu_dtype,
+            parallel,
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,6 +19,8 @@ class EngineReady:
     kv_tokens: int
     engine_index: int
     """Which entry of the `SharedDeviceState` this engine writes."""
+    ranks: tuple[str, ...] = ()
+    """The label of each rank's device, if the model is divided among several. `device` is rank 0's."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ from slackwater.core.models import BLOCK_TOKENS, Device
 from slackwater.engine.config import EncoderEngineConfig, EngineConfig
 from slackwater.engine.execution import calibration
 from slackwater.engine.execution.devices import free_bytes, open_device
+from slackwater.engine.execution.distributed.heartbeat import RankGate
 from slackwater.engine.execution.encoder_runner import EncoderRunner
 from slackwater.engine.execution.grammar import GRAMMAR_MB, GrammarPool
 from slackwater.engine.execution.loading import load_runner
@@ -50,12 +51,13 @@ class SocketLink:
         self._sock.sendall(frame(message))
 
 
-def run(fd: int) -> None:
+def run(fd: int, gate: RankGate | None = None) -> None:
     with socket.socket(fileno=fd) as sock, contextlib.suppress(EOFError, ConnectionError), torch.inference_mode():
         link = SocketLink(sock)
         (config,) = link.receive(None)
         try:
-            engine = _start_decoder(config, link) if isinstance(config, EngineConfig) else _start_encoder(config, link)
+            is_decoder = isinstance(config, EngineConfig)
+            engine = _start_decoder(config, link, gate) if is_decoder else _start_encoder(config, link)
         except StartupError as error:
             link.send(error)
             return
@@ -64,12 +66,12 @@ def run(fd: int) -> None:
             engine.step()
 
 
-def _start_decoder(config: EngineConfig, link: SocketLink) -> EngineCore:
+def _start_decoder(config: EngineConfig, link: SocketLink, gate: RankGate | None) -> EngineCore:
     checkpoint = config.checkpoint
     vocabulary = checkpoint.tokenizer_file, checkpoint.vocab_size, checkpoint.eos_token_ids
     grammars = GrammarPool(ForkServer(GRAMMAR_MB << 20, GrammarWorker, *vocabulary))
     try:
-        runner = load_runner(config)
+        runner = load_runner(config, gate)
         cost_model = calibration.measure(runner, config.slots)
     except (torch.OutOfMemoryError, MemoryError):
         raise StartupError(
@@ -84,10 +86,10 @@ def _start_decoder(config: EngineConfig, link: SocketLink) -> EngineCore:
         scheduler,
         runner.local_executor(),
         link,
-        _announce(link, config.shared_state_dir, runner.device, context_length, kv_tokens),
+        _announce(link, config.shared_state_dir, runner.device, context_length, kv_tokens, runner.ranks.labels),
         lambda request: runner.vision_encoder.preprocess(request) if runner.vision_encoder else [],
         grammars,
-        lambda: free_bytes(runner.device) >= runner.working_bytes,
+        lambda: runner.ranks.free_bytes(runner.device) >= runner.working_bytes,
     )
 
 
@@ -104,9 +106,11 @@ def _start_encoder(config: EncoderEngineConfig, link: SocketLink) -> EngineCore:
     )
 
 
-def _announce(link: SocketLink, folder: Path, device: Device, context_length: int, kv_tokens: int) -> SharedDeviceState:
+def _announce(
+    link: SocketLink, folder: Path, device: Device, context_length: int, kv_tokens: int, ranks: tuple[str, ...] = ()
+) -> SharedDeviceState:
     """Tell the other engines of the device, and then the worker, that this engine is ready."""
     shared_state = SharedDeviceState(folder, device)
     shared_state.register()
-    link.send(EngineReady(device, context_length, kv_tokens, shared_state.engine_index))
+    link.send(EngineReady(device, context_length, kv_tokens, shared_state.engine_index, ranks))
     return shared_state

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from slackwater.core.models import BLOCK_TOKENS
 
 if TYPE_CHECKING:  # Model families import this file, and workers import them without loading torch.
+    import torch
     from torch import Tensor
 
 Ints = NDArray[np.int64]
@@ -128,7 +129,7 @@ class Routing:
 class Kernels(Protocol):
     """Arrays, weights, caches and metadata are opaque: a model only hands them from one operation to the next."""
 
-    kv_itemsize: int
+    kv_dtype: "torch.dtype"
 
     def vector(self, values: "Tensor") -> Any:
         """A small tensor, such as a norm's weight, as an array on the device."""
@@ -159,6 +160,11 @@ class Kernels(Protocol):
 
     def latent_cache(self, blocks: int, heads: LatentHeads) -> Any:
         """One layer's latents and rotary keys."""
+
+    def read_blocks(self, cache: Any, heads: Heads, blocks: list[int]) -> "Tensor":
+        """A copy of some blocks of either kind of cache, as [blocks, KV heads, values], for `write_blocks`."""
+
+    def write_blocks(self, cache: Any, heads: Heads, blocks: list[int], values: "Tensor") -> None: ...
 
     def attention_metadata(self, layout: Layout, cos: Floats, sin: Floats) -> Any:
         """What every layer of one step shares. `cos` and `sin` are [tokens, rotary size / 2]."""

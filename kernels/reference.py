@@ -45,7 +45,7 @@ class TorchKernels:
     def __init__(self, device: str, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
-        self.kv_itemsize = dtype.itemsize
+        self.kv_dtype = dtype
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device, self.dtype, copy=True)
@@ -81,6 +81,13 @@ class TorchKernels:
 
     def latent_cache(self, blocks: int, heads: LatentHeads) -> Tensor:
         return torch.zeros(blocks, BLOCK_TOKENS, heads.size, device=self.device, dtype=self.dtype)
+
+    def read_blocks(self, cache: Tensor, heads: Heads, blocks: list[int]) -> Tensor:
+        return _by_block_and_head(cache, heads)[blocks].flatten(2)
+
+    def write_blocks(self, cache: Tensor, heads: Heads, blocks: list[int], values: Tensor) -> None:
+        view = _by_block_and_head(cache, heads)
+        view[blocks] = values.to(self.device).unflatten(2, view.shape[2:])
 
     def embed(self, matrix: Matrix, token_ids: Ints | Tensor) -> Tensor:
         return matrix.rows(torch.as_tensor(token_ids, device=self.device), self.dtype)
@@ -177,6 +184,11 @@ class ReferenceKernels(TorchKernels):
             scores = (queries[start:stop].float() * heads.softmax_scale) @ keys.T  # [tokens, heads, length]
             out[start:stop] = scores.masked_fill_(future, -torch.inf).softmax(2) @ keys[:, : heads.rank]
         return torch.einsum("thr,hvr->thv", out, matrices[1]).flatten(1)
+
+
+def _by_block_and_head(cache: Tensor, heads: Heads) -> Tensor:
+    """A view that is [blocks, KV heads, ...]."""
+    return cache[:, None] if isinstance(heads, LatentHeads) else cache.permute(1, 3, 0, 2, 4)
 
 
 def _chunks(metadata: AttentionMetadata, tokens: int) -> Iterator[tuple[int, int, Tensor, int]]:

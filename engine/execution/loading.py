@@ -15,7 +15,7 @@ from slackwater.engine.models.weights import load_model
 from slackwater.kernels.reference import ReferenceKernels
 
 
-def load_runner(config: EngineConfig) -> ModelRunner:
+def load_runner(config: EngineConfig, gate: object = None) -> ModelRunner:
     """Each device's kernels are imported only for it: a GPU host need not have Numba, nor a laptop Triton."""
     device = open_device(config.device)
     return _load_on_gpu(config, device) if device.kind == "cuda" else _load_on_cpu(config, device)
@@ -32,7 +32,7 @@ def _load_on_cpu(config: EngineConfig, device: Device) -> ModelRunner:
     weights = WeightLoader(checkpoint.folder, checkpoint.decoder_prefix)
     model = load_model(model_config, weights, kernels)
     vision_encoder = _vision_encoder(checkpoint, "cpu", torch.float32)
-    block_bytes = model_config.block_bytes(kernels.kv_itemsize)
+    block_bytes = model_config.block_bytes(kernels.kv_dtype.itemsize)
     context_bytes = -(-(config.context_length or model_config.context_length) // BLOCK_TOKENS) * block_bytes
     kv_bytes = (config.kv_cache_mb or 0) << 20 or cpu_kv_bytes(free_host_bytes(), context_bytes, config.memory_share)
     runner = ModelRunner(model, kernels, blocks_in(checkpoint.name, kv_bytes, block_bytes, free_host_bytes()), device)

@@ -6,6 +6,8 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from slackwater.core.errors import Failure
 from slackwater.core.models import Device
@@ -13,6 +15,7 @@ from slackwater.engine.execution.executor import Executor
 from slackwater.engine.execution.forward_pass import BoundSegment, ForwardPass, fuse
 from slackwater.engine.execution.grammar import GrammarMatcher
 from slackwater.engine.execution.memory import WORKING_BYTES
+from slackwater.engine.execution.ranks import SingleRank
 from slackwater.engine.execution.request_state import RequestState, TileState
 from slackwater.engine.execution.sampler import sample
 from slackwater.engine.execution.uniproc_executor import UniProcExecutor
@@ -70,6 +73,7 @@ class ModelRunner:
         self.device = device
         self.max_step_tokens = MAX_STEP_TOKENS[device.kind]
         self.kv_caches = [spec.allocate(kernels, blocks) for spec in model.config.kv_cache]
+        self.ranks = SingleRank()
         self.working_bytes = WORKING_BYTES
         """The memory that a step needs besides the weights and the KV cache."""
         self.vision_encoder: VisionEncoder | None = None
@@ -82,6 +86,21 @@ class ModelRunner:
     def cost_jumps(self) -> list[int]:
         """For calibration: the step sizes on both sides of each jump in a step's cost."""
         return []
+
+    @property
+    def block_format(self) -> str:
+        """Two runners of one model can exchange KV blocks if this is equal, whatever their numbers of ranks."""
+        return f"{self.device.kind} {self.kernels.kv_dtype}"
+
+    def read_blocks(self, blocks: list[int]) -> Tensor:
+        """A copy of KV blocks on the host: [blocks, layers, KV heads, the values that a block has for one head]."""
+        layers = zip(self.model.config.kv_cache, self.kv_caches, strict=True)
+        return torch.stack([self.kernels.read_blocks(cache, spec.heads, blocks) for spec, cache in layers], 1).cpu()
+
+    def write_blocks(self, blocks: list[int], values: Tensor) -> None:
+        """`values` are what `read_blocks` gave."""
+        for spec, kv_cache, layer in zip(self.model.config.kv_cache, self.kv_caches, values.unbind(1), strict=True):
+            self.kernels.write_blocks(kv_cache, spec.heads, blocks, layer)
 
     def prepare_step(
         self, output: SchedulerOutput, states: Mapping[int, RequestState]

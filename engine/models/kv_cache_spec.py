@@ -8,6 +8,9 @@ from slackwater.kernels.interface import Heads, Kernels, LatentHeads
 
 class KVCacheSpec(Protocol):
     @property
+    def heads(self) -> Heads: ...
+
+    @property
     def values_per_token(self) -> int: ...
 
     def allocate(self, kernels: Kernels, blocks: int) -> Any:

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.kernels.cpu import attention, experts, latent, norm
+from slackwater.kernels.cpu import blocks as kv_blocks
 from slackwater.kernels.cpu.matrix import NO_INTS, Choice, PackedMatrix
 from slackwater.kernels.cpu.onednn import OneDnnMatrix
 from slackwater.kernels.cpu.panels import PanelFormat, Storage
@@ -57,7 +58,7 @@ class AttentionMetadata:
 
 
 class CpuKernels:
-    kv_itemsize = 4
+    kv_dtype = torch.float32
 
     def __init__(self, threads: int, choose: Callable[[Operands, int], Choice] | None = None) -> None:
         """Without `choose`, every product is in float32."""
@@ -129,6 +130,16 @@ class CpuKernels:
         cache = self._allocate((blocks, -(-heads.size // PANEL), BLOCK_TOKENS, PANEL), np.float32)
         cache[:] = 0
         return cache
+
+    def read_blocks(self, cache: Any, heads: Heads, blocks: list[int]) -> torch.Tensor:
+        if isinstance(heads, LatentHeads):
+            return kv_blocks.read_latent(cache, heads.size, blocks)
+        return kv_blocks.read(cache[0], cache[1], heads.size, blocks)
+
+    def write_blocks(self, cache: Any, heads: Heads, blocks: list[int], values: torch.Tensor) -> None:
+        if isinstance(heads, LatentHeads):
+            return kv_blocks.write_latent(cache, heads.size, blocks, values)
+        kv_blocks.write(cache[0], cache[1], heads.size, blocks, values)
 
     def attention_metadata(self, layout: Layout, cos: Floats, sin: Floats) -> AttentionMetadata:
         return AttentionMetadata(layout, layout.cache_slots(), cos, sin, layout.sequences())

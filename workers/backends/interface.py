@@ -35,6 +35,8 @@ class BackendStatus:
     """An attached server answers, but refuses queued requests."""
     failing_sequences: int = 0
     """Batch sequences that an attached server has failed on, or is expected to. They wait for their next try."""
+    ranks: tuple[str, ...] = ()
+    """The label of each rank's device, if the model is divided among several."""
 
 
 class Backend(Protocol):

@@ -72,7 +72,7 @@ def start_runner(
     cuda.empty_cache()
     free_bytes, total_bytes = cuda.mem_get_info()
     kv_bytes = gpu_kv_bytes(free_bytes, total_bytes, model_config.weight_bytes, config.memory_share, working_bytes)
-    block_bytes = model_config.block_bytes(reference.kv_itemsize)
+    block_bytes = model_config.block_bytes(reference.kv_dtype.itemsize)
     runner = runner_with(blocks_in(name, (config.kv_cache_mb or 0) << 20 or kv_bytes, block_bytes, free_bytes))
     runner.working_bytes = working_bytes // 2
     if isinstance(runner, GpuModelRunner) and config.gpu_kernels == "graphs":

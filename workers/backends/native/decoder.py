@@ -11,7 +11,7 @@ from slackwater.core.errors import Failure, RequestError
 from slackwater.core.requests import GenerateRequest, Request, Tier
 from slackwater.core.results import Delta, TokenLogprob, Usage
 from slackwater.core.settings import Settings
-from slackwater.engine.config import EngineConfig
+from slackwater.engine.config import EngineConfig, ParallelConfig
 from slackwater.engine.frontend.detokenizer import Detokenizer
 from slackwater.engine.frontend.output_parser import OutputParser
 from slackwater.engine.frontend.tokenizer import Prompt, Tokenizer
@@ -42,20 +42,14 @@ class NativeBackend(EngineBackend):
 
     @classmethod
     async def connect(
-        cls, sock: socket.socket, checkpoint: Checkpoint, settings: Settings, memory_share: float = 1.0
+        cls,
+        sock: socket.socket,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        memory_share: float = 1.0,
+        parallel: ParallelConfig | None = None,
     ) -> "NativeBackend":
-        config = EngineConfig(
-            checkpoint,
-            settings.data_dir / "devices",
-            settings.device,
-            settings.threads,
-            settings.kv_cache_mb,
-            settings.context_length,
-            settings.slots,
-            memory_share,
-            settings.gpu_kernels,
-            settings.cpu_dtype,
-        )
+        config = EngineConfig.of(checkpoint, settings, memory_share, parallel)
         engine, ready, tokenizer = await EngineClient.open(sock, config, lambda: Tokenizer(checkpoint))
         return cls(engine, tokenizer, checkpoint, ready, settings)
 

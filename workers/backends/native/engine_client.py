@@ -114,6 +114,7 @@ class EngineBackend:
         self.device = ready.device
         self.slots = settings.slots
         self.kv_tokens = ready.kv_tokens
+        self._ranks = ready.ranks
         self._engine = engine
         self._shared_state = SharedDeviceState(settings.data_dir / "devices", ready.device, ready.engine_index)
         # Queued prompts are tokenized in threads of their own, so that a sync prompt never waits behind them.
@@ -154,6 +155,7 @@ class EngineBackend:
             kv_in_use=stats.blocks_in_use * BLOCK_TOKENS,
             usage=self._usage,
             live_work=self._engine.live_work,
+            ranks=self._ranks,
         )
 
     async def _watch(self, hang_s: float) -> None:
