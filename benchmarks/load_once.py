@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from slackwater import engine
@@ -27,7 +28,8 @@ def resident_bytes() -> int:
     return status_bytes("VmRSS")
 
 
-def measure(model: str, kv_cache_mb: int) -> dict[str, float]:
+def measure(model: str, kv_cache_mb: int, place: list[str]) -> dict[str, float]:
+    """`place` is empty, or has the rank, the number of ranks, "tensor" or "expert", and the file where they meet."""
     import slackwater.kernels.cpu.backend  # noqa: F401  Numba belongs to the baseline, not to the model.
 
     if Path(engine.__file__).with_name("runner.py").exists():  # the layout of 73b6fa9
@@ -40,6 +42,11 @@ def measure(model: str, kv_cache_mb: int) -> dict[str, float]:
         from slackwater.engine.models.checkpoint import fetch
 
     config = EngineConfig(fetch(model), Path(), device="cpu", kv_cache_mb=kv_cache_mb)
+    if place:
+        from slackwater.engine.config import ParallelConfig
+
+        rank, ranks, way, file = place
+        config = replace(config, parallel=ParallelConfig(int(ranks), int(rank), way == "expert", Path(file)))
     baseline = resident_bytes()
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak, VmHWM, to the current size.
     started = time.perf_counter()
@@ -51,4 +58,4 @@ def measure(model: str, kv_cache_mb: int) -> dict[str, float]:
 if __name__ == "__main__":
     if ENGINE_ENV.keys() - os.environ.keys():  # glibc reads the engine's malloc settings only as a process starts.
         os.execve(sys.executable, sys.orig_argv, ENGINE_ENV | dict(os.environ))
-    print(json.dumps(measure(sys.argv[1], int(sys.argv[2]))))
+    print(json.dumps(measure(sys.argv[1], int(sys.argv[2]), sys.argv[3:])))

@@ -47,8 +47,8 @@ def mean_loss(runner: ModelRunner, token_ids: np.ndarray) -> float:
     layout = Layout(positions, np.array([0, len(positions)]), np.arange(WINDOW // BLOCK_TOKENS)[None])
     metadata = runner.kernels.attention_metadata(layout, *runner.model.rope.at(positions))
     batch = ForwardBatch(runner.kernels, runner.kv_caches, token_ids, metadata, positions[:-1])
-    for segment in runner.model.segments(needs_logits=True):
-        segment(batch)
+    for segment in runner.ranks.bind_for_capture(runner.model.segments(needs_logits=True), batch):
+        segment()
     return float(torch.nn.functional.cross_entropy(torch.from_numpy(batch.logits), torch.from_numpy(token_ids[1:])))
 
 

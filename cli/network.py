@@ -21,14 +21,27 @@ def local_url(settings: Settings) -> str:
 
 def address_towards_store(settings: Settings) -> str:
     """The address from which this machine reaches the database, and so most likely the one that gateways can reach."""
-    host = urlsplit(settings.store_url).hostname or "127.0.0.1"
     try:
-        family, kind, _, _, address = socket.getaddrinfo(host, 5432, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(address)  # It only chooses a route: no packet is sent.
-            return str(probe.getsockname()[0])
+        return _address_towards(urlsplit(settings.store_url).hostname or "127.0.0.1")
     except OSError:
         raise StartupError("Cannot tell which address gateways reach this machine on; set --worker-host.") from None
+
+
+def address_for_ranks(settings: Settings) -> str:
+    """The address at which the ranks of a replica's other hosts can reach those of this one."""
+    if settings.node_rank and settings.worker_host and settings.worker_host not in ANY_ADDRESS:
+        return settings.worker_host
+    try:
+        return _address_towards(settings.master_addr or "127.0.0.1")
+    except OSError as error:
+        raise StartupError(f"There is no route to --master-addr {settings.master_addr} ({error.strerror}).") from None
+
+
+def _address_towards(host: str) -> str:
+    family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # It only chooses a route: no packet is sent.
+        return str(probe.getsockname()[0])
 
 
 def bind(settings: Settings) -> socket.socket:

@@ -3,8 +3,9 @@
 import itertools
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 from slackwater.cli.data_dir import try_lock
 from slackwater.cli.roles import Replica
@@ -35,15 +36,16 @@ def instance_name(settings: Settings) -> Iterator[str]:
 
 
 def plan_replicas(settings: Settings, instance_name: str) -> list[Replica]:
-    """Every model on every device, and then each attached server."""
-    pairs = list(itertools.product(devices_of(settings), _memory_shares(settings).items()))
+    """Every model on every group of devices, and then each attached server."""
+    pairs = list(itertools.product(device_groups(settings), _memory_shares(settings).items()))
     attached = attachments(settings)
     if settings.worker_port + (count := len(pairs) + len(attached)) - 1 > 65535:
         raise StartupError(f"--worker-port must leave room for {count} ports in a row.")
     replicas = []
-    for at, (device, (model, share)) in enumerate(pairs):
+    for at, (group, (model, share)) in enumerate(pairs):
+        device, port = group[0], settings.worker_port and settings.worker_port + at
         name = f"{instance_name}/{model}" if device == "auto" else f"{instance_name}/{device}/{model}"
-        replicas.append(Replica(name, model, device, settings.worker_port and settings.worker_port + at, share))
+        replicas.append(Replica(name, model, device, port, share, None, group if settings.tensor_parallel > 1 else ()))
     for at, each in enumerate(attached, len(pairs)):
         name = f"{instance_name}/{each.root.partition('://')[2]}/{each.name}"
         replicas.append(
@@ -52,12 +54,52 @@ def plan_replicas(settings: Settings, instance_name: str) -> list[Replica]:
     return replicas
 
 
-def devices_of(settings: Settings) -> list[str]:
+def device_groups(settings: Settings) -> list[tuple[str, ...]]:
+    """For each replica of a model, the devices of its ranks on this host."""
     if settings.devices and settings.device != "auto":
         raise StartupError("Give --device or --devices, not both.")
-    return list(dict.fromkeys(f"cuda:{int(each.removeprefix('cuda:'))}" for each in settings.devices)) or [
-        settings.device
-    ]
+    size, device = _ranks_on_host(settings), settings.device
+    gpus = list(dict.fromkeys(f"cuda:{int(each.removeprefix('cuda:'))}" for each in settings.devices))
+    if not gpus:
+        if size > 1 and ":" in device:
+            raise StartupError(f"--device {device} is one GPU, but this host has {size} ranks: list them in --devices.")
+        return [(device, *(device if device == "cpu" else f"{device}:{index}" for index in range(1, size)))]
+    if len(gpus) % size or (settings.nnodes > 1 and len(gpus) != size):
+        wanted = size if settings.nnodes > 1 else f"a multiple of {size}"
+        raise StartupError(f"--devices lists {len(gpus)}, but a replica has {size} ranks on this host: list {wanted}.")
+    return [tuple(gpus[first : first + size]) for first in range(0, len(gpus), size)]
+
+
+def with_torchrun_variables(settings: Settings, environment: Mapping[str, str]) -> Settings:
+    """Under `torchrun --nproc-per-node 1 --no-python`, the hosts are those that torchrun was given."""
+    if settings.tensor_parallel == 1 or "TORCHELASTIC_RUN_ID" not in environment:
+        return settings
+    if environment["LOCAL_WORLD_SIZE"] != "1":
+        raise StartupError("Slackwater starts each host's ranks itself: give torchrun --nproc-per-node 1.")
+    return replace(
+        settings,
+        nnodes=int(environment["GROUP_WORLD_SIZE"]),
+        node_rank=int(environment["GROUP_RANK"]),
+        master_addr=environment["MASTER_ADDR"],
+        master_port=int(environment["MASTER_PORT"]) + 1,  # torchrun's own store has the port itself.
+    )
+
+
+def _ranks_on_host(settings: Settings) -> int:
+    ranks, hosts = settings.tensor_parallel, settings.nnodes
+    if ranks == 1 and settings.expert_parallel:
+        raise StartupError("--expert-parallel divides experts among ranks: also set --tensor-parallel above 1.")
+    if ranks > 1 and not settings.model:
+        raise StartupError("--tensor-parallel divides a --model. An attached server has its own flag for that.")
+    if ranks % hosts:
+        raise StartupError(f"--tensor-parallel counts the ranks of all hosts, so it must be a multiple of {hosts}.")
+    if settings.node_rank >= hosts:
+        raise StartupError(f"--node-rank counts from 0, so it must be below --nnodes, which is {hosts}.")
+    if hosts > 1 and not settings.master_addr:
+        raise StartupError("With --nnodes, set --master-addr to an address of host 0 that the other hosts can reach.")
+    if hosts > 1 and len(settings.served) > 1:
+        raise StartupError("With --nnodes, a command runs one model. Start another, with its own --master-port.")
+    return ranks // hosts
 
 
 def _memory_shares(settings: Settings) -> dict[str, float]:

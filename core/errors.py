@@ -59,3 +59,7 @@ class RateLimited(RequestError):
 
 class StartupError(SlackwaterError):
     """A process cannot start as configured, and trying again will not help."""
+
+
+class RankLost(SlackwaterError):
+    """Another rank of this replica has died or frozen."""

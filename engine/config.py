@@ -20,6 +20,8 @@ class ParallelConfig:
     hang_s: float = 60.0
     """How long another rank may stay silent."""
     ranks_on_host: int = 1
+    address: str = "127.0.0.1"
+    """The address of this host at which the other ranks reach this one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,8 @@ class EngineConfig:
     gpu_kernels: str = "graphs"
     cpu_dtype: str = "auto"
     parallel: ParallelConfig | None = None
+    kv_transfer: bool = False
+    """Whether it exports or imports KV blocks, as a prefill or a decode replica."""
 
     @classmethod
     def of(
@@ -53,6 +57,7 @@ class EngineConfig:
             settings.gpu_kernels,
             settings.cpu_dtype,
             parallel,
+            settings.role != "both",
         )
 
 

@@ -16,6 +16,8 @@ if TYPE_CHECKING:  # Model families import this file, and workers import them wi
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
+GROUP_MULTIPLE = 16
+"""The number of inputs that share a scale is a multiple of this."""
 MAX_LATENT_SIZE = 1024
 """The most values that latent attention caches for a token. The CPU's microkernel takes no longer row."""
 
@@ -89,7 +91,7 @@ class Weight(Protocol):
 class WeightFormat:
     dtype: Literal["int4", "int8", "fp8"]
     group: int | None = None
-    """How many adjacent inputs share a scale: a multiple of 16. None gives each output one scale."""
+    """How many adjacent inputs share a scale. None gives each output one scale."""
     zero_points: bool = False
 
 
@@ -102,7 +104,7 @@ class QuantizedWeight:
     scales: Weight  # [outputs, groups], in any float type. The last group may be short.
     zeros: Weight | None = None  # [outputs, groups]: int8
     input_order: "Tensor | None" = None
-    """If the inputs were sorted by group, the input that each column of `values` belongs to."""
+    """If the inputs were sorted by group, the input that each column of `values` belongs to. It may repeat one."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -143,8 +145,11 @@ class Kernels(Protocol):
     def gated_matrix(self, gate: AnyWeight, up: AnyWeight) -> Any:
         """Two [outputs, inputs] weights of one format, for `swiglu`."""
 
-    def router(self, weight: Weight, bias: "Tensor | None", routing: Routing) -> Any:
-        """For `route`. `weight` is [experts, hidden]. `bias` counts in choosing the experts, not in weighting them."""
+    def router(self, weight: Weight, bias: "Tensor | None", routing: Routing, local: range | None = None) -> Any:
+        """For `route`. `weight` is [experts, hidden]. `bias` counts in choosing the experts, not in weighting them.
+
+        With `local`, the expert matrices hold only those experts, and any other that a token chooses adds nothing.
+        """
 
     def expert_matrices(self, weights: Sequence[AnyWeight]) -> Any:
         """One [outputs, inputs] weight for each expert, for `expert_linear`."""
@@ -169,7 +174,8 @@ class Kernels(Protocol):
     def attention_metadata(self, layout: Layout, cos: Floats, sin: Floats) -> Any:
         """What every layer of one step shares. `cos` and `sin` are [tokens, rotary size / 2]."""
 
-    def embed(self, matrix: Any, token_ids: Any) -> Any: ...
+    def embed(self, matrix: Any, token_ids: Any, local: range | None = None) -> Any:
+        """With `local`, the matrix holds only those tokens, and any other is embedded as zeros."""
 
     def add_rms_norm(self, x: Any | None, residual: Any, weight: Any, eps: float) -> Any:
         """Add `x` to `residual` in place, and return the sum normalized."""

@@ -31,11 +31,18 @@ class Router:
     weight: Tensor  # [experts, hidden], float32
     bias: Tensor  # [experts], float32
     routing: Routing
+    local: range | None = None
+
+    def to_local(self, experts: Tensor) -> Tensor:
+        """The experts' numbers among those of this rank, or -1."""
+        if self.local is None:
+            return experts
+        return torch.where((experts >= self.local.start) & (experts < self.local.stop), experts - self.local.start, -1)
 
 
 @dataclass(frozen=True, slots=True)
 class Assignment:
-    experts: Tensor  # [tokens, top k]
+    experts: Tensor  # [tokens, top k]: -1 for an expert that another rank holds
     weights: Tensor  # [tokens, top k], float32
 
 
@@ -60,10 +67,10 @@ class TorchKernels:
     def gated_matrix(self, gate: AnyWeight, up: AnyWeight) -> Matrix:
         return self.matrix([gate, up])
 
-    def router(self, weight: Weight, bias: Tensor | None, routing: Routing) -> Router:
+    def router(self, weight: Weight, bias: Tensor | None, routing: Routing, local: range | None = None) -> Router:
         tensors = weight[:], torch.zeros(weight.shape[0]) if bias is None else bias
         on_device, bias = (each.to(self.device, torch.float32, copy=True) for each in tensors)
-        return Router(on_device, bias, routing)
+        return Router(on_device, bias, routing, local)
 
     def expert_matrices(self, weights: Sequence[AnyWeight]) -> Matrix:
         return replace(self.matrix(weights), experts=len(weights))
@@ -89,8 +96,12 @@ class TorchKernels:
         view = _by_block_and_head(cache, heads)
         view[blocks] = values.to(self.device).unflatten(2, view.shape[2:])
 
-    def embed(self, matrix: Matrix, token_ids: Ints | Tensor) -> Tensor:
-        return matrix.rows(torch.as_tensor(token_ids, device=self.device), self.dtype)
+    def embed(self, matrix: Matrix, token_ids: Ints | Tensor, local: range | None = None) -> Tensor:
+        ids = torch.as_tensor(token_ids, device=self.device)
+        if local is None:
+            return matrix.rows(ids, self.dtype)
+        held = (ids >= local.start) & (ids < local.stop)
+        return matrix.rows((ids - local.start) * held, self.dtype) * held[:, None]
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return matrix.multiply(x)
@@ -126,7 +137,7 @@ class ReferenceKernels(TorchKernels):
         weights = scores.gather(1, experts)
         if how.renormalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        return Assignment(experts, weights * how.scale)
+        return Assignment(router.to_local(experts), weights * how.scale)
 
     def expert_swiglu(self, x: Tensor, gated_matrices: Matrix, assignment: Assignment) -> Tensor:
         """[tokens * top k, intermediate]"""
@@ -206,8 +217,8 @@ def _silu_and_mul(gate_up: Tensor) -> Tensor:
 
 
 def _multiply_by_expert(pairs: Tensor, matrices: Matrix, assignment: Assignment) -> Tensor:
-    experts, out = assignment.experts.flatten(), pairs.new_empty(len(pairs), matrices.outputs)
-    for expert in experts.unique().tolist():
+    experts, out = assignment.experts.flatten(), pairs.new_zeros(len(pairs), matrices.outputs)
+    for expert in experts[experts >= 0].unique().tolist():
         out[experts == expert] = matrices.multiply(pairs[experts == expert], expert)
     return out
 

@@ -146,7 +146,8 @@ class Puller:
             await asyncio.to_thread(queue.complete, finished)
             for lease in finished:
                 del held.finished[lease]
-        for leases, release in ((held.crashed, queue.report_crash), (held.to_give_back, queue.give_back)):
+        report_crash = queue.report_rank_loss if held.crashed and self._backend.status().ranks else queue.report_crash
+        for leases, release in ((held.crashed, report_crash), (held.to_give_back, queue.give_back)):
             if released := set(leases):
                 await asyncio.to_thread(release, released)
                 leases.difference_update(released)

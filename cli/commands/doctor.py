@@ -13,12 +13,13 @@ from typing import Literal, NamedTuple
 import pynvml
 import redis
 
-from slackwater.cli.replicas import devices_of
+from slackwater.cli.replicas import device_groups
 from slackwater.core.attachments import Attachment, attachments
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import FIRST_RUN_MODEL, Settings
 from slackwater.engine.models.checkpoint import read_config
-from slackwater.engine.models.fit import available_bytes, require_memory
+from slackwater.engine.models.fit import require_fit
+from slackwater.engine.models.parallel import Parallelism
 from slackwater.protocol.common.capabilities import capability_names
 from slackwater.store import Store
 from slackwater.store.redis_url import RedisAddress
@@ -100,7 +101,7 @@ def _devices(settings: Settings) -> Iterator[Finding]:
     if not settings.model:
         yield Finding("ok", "Every model is attached, so none is needed here.")
         return
-    for name in devices_of(settings):
+    for name in dict.fromkeys(name for group in device_groups(settings) for name in group):
         done = subprocess.run([sys.executable, "-c", _OPEN_DEVICE, name], capture_output=True, text=True)
         if done.returncode:
             yield Finding("FAIL", done.stderr.strip().rpartition("\n")[2].rpartition("StartupError: ")[2])
@@ -118,8 +119,10 @@ def _model(name: str, settings: Settings) -> Iterator[Finding]:
     yield Finding(
         "ok", f"{config.architecture} is supported: {config.parameters / 1e9:,.1f} billion parameters in {stored}."
     )
-    require_memory(name, config, available := available_bytes("cuda" if settings.devices else settings.device))
-    needed = f"Its weights take {config.weight_bytes / 1e9:,.1f} GB"
+    device, ranks = "cuda" if settings.devices else settings.device, settings.tensor_parallel
+    weight_bytes, available = require_fit(name, config, device, Parallelism.of(settings))
+    needed = f"On each of {ranks} ranks, its weights take" if ranks > 1 else "Its weights take"
+    needed += f" {weight_bytes / 1e9:,.1f} GB"
     if available is None:
         yield Finding("note", f"{needed}. The GPU's memory could not be read.")
     else:

@@ -13,7 +13,7 @@ from urllib.parse import quote, urlsplit
 from slackwater.cli import data_dir, network
 from slackwater.cli.banner import banner
 from slackwater.cli.child import Child
-from slackwater.cli.replicas import instance_name, plan_replicas
+from slackwater.cli.replicas import instance_name, plan_replicas, with_torchrun_variables
 from slackwater.cli.roles import Prepared, Replica
 from slackwater.cli.supervisor import Service, Supervisor
 from slackwater.core.errors import SlackwaterError, StartupError
@@ -28,6 +28,8 @@ _GRACE_S = 10.0
 
 
 def serve(settings: Settings) -> None:
+    if (settings := with_torchrun_variables(settings, os.environ)).node_rank:
+        return _ranks_only(settings)
     with (
         _until_stopped(settings),
         network.bind(settings) as listener,
@@ -59,12 +61,26 @@ def serve(settings: Settings) -> None:
 
 
 def worker(settings: Settings) -> None:
+    if (settings := with_torchrun_variables(settings, os.environ)).node_rank:
+        return _ranks_only(settings)
     data_dir.create(settings)
     with _until_stopped(settings), instance_name(settings) as name:
         replicas = plan_replicas(settings, name)
         prepared = _prepare(settings, whole=False)
         settings = replace(settings, worker_host=settings.worker_host or network.address_towards_store(settings))
         _supervise(settings, _workers(settings, replicas, prepared), [], lambda: True)
+
+
+def _ranks_only(settings: Settings) -> None:
+    """A host other than 0 has no worker, and so needs no database."""
+    data_dir.create(settings)
+    with _until_stopped(settings):
+        (replica,) = plan_replicas(settings, f"host {settings.node_rank}")
+        checkpoint = _prepare(settings, whole=False).checkpoints[replica.model]
+        ranks = Service(
+            f"group of ranks on host {settings.node_rank}", partial(Child, "host", settings, replica, checkpoint)
+        )
+        _supervise(settings, [ranks], [], lambda: True)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ class Prepared:
 
 @dataclass(frozen=True, slots=True)
 class Replica:
-    """One model on one device."""
+    """One model on one device, or on several ranks."""
 
     name: str
     model: str
@@ -26,3 +26,5 @@ class Replica:
     port: int
     memory_share: float
     attachment: Attachment | None = None
+    rank_devices: tuple[str, ...] = ()
+    """The device of each of its ranks on this host, if it has several ranks in all. The first is `device`."""

@@ -11,7 +11,9 @@ from slackwater.core.addresses import AddressGuard
 from slackwater.core.errors import StartupError
 from slackwater.core.models import Capabilities, ModelInfo
 from slackwater.core.settings import Settings
-from slackwater.engine.models.checkpoint import fetch_any
+from slackwater.engine.models.checkpoint import Checkpoint, fetch_any, read_config
+from slackwater.engine.models.encoder_checkpoint import EncoderCheckpoint
+from slackwater.engine.models.parallel import Parallelism
 from slackwater.store import Store
 
 log = logging.getLogger(__name__)
@@ -22,9 +24,12 @@ def run(report: SendToParent, settings: Settings, whole: bool) -> None:
     # Whatever can be refused at once is refused before a long download.
     AddressGuard(settings.webhook_allow)
     aliases, pooling = _aliases(settings)
+    if settings.node_rank:
+        return report(_prepared(None, _fetch(settings)))
     with Store.open(settings) as store:
-        device = "cuda" if settings.devices else settings.device
-        checkpoints = {given: fetch_any(given, device=device, quantize=settings.quantize) for given in settings.model}
+        checkpoints = _fetch(settings)
+        if settings.role != "both" and all(each.info.capabilities.task != "generate" for each in checkpoints.values()):
+            raise StartupError(f"--role {settings.role} needs a model that generates text; an encoder has no KV cache.")
         for checkpoint in checkpoints.values():
             longest = checkpoint.info.context_length
             store.catalogue.register(
@@ -39,10 +44,24 @@ def run(report: SendToParent, settings: Settings, whole: bool) -> None:
             store.catalogue.set_aliases(aliases, of=None if whole else settings.served, pooling=pooling)
         if admin_key := ensure_admin_key(settings) if whole else None:
             store.keys.set_admin(admin_key)
+    report(_prepared(admin_key, checkpoints))
+
+
+def _fetch(settings: Settings) -> dict[str, Checkpoint | EncoderCheckpoint]:
+    device, parallelism = "cuda" if settings.devices else settings.device, Parallelism.of(settings)
+    if parallelism.ranks > 1 and not any(map(read_config, settings.model)):
+        raise StartupError("--tensor-parallel divides decoders, and an encoder runs on one device: leave it out.")
+    return {
+        given: fetch_any(given, device=device, quantize=settings.quantize, parallelism=parallelism)
+        for given in settings.model
+    }
+
+
+def _prepared(admin_key: str | None, checkpoints: dict[str, Checkpoint | EncoderCheckpoint]) -> Prepared:
     if checkpoints:
         log.info("Loading %s. The first start also compiles kernels, which can take a minute.", ", ".join(checkpoints))
     pickled = {name: pickle.dumps(checkpoint) for name, checkpoint in checkpoints.items()}
-    report(Prepared(admin_key, pickled, {name: each.info.capabilities.task for name, each in checkpoints.items()}))
+    return Prepared(admin_key, pickled, {name: each.info.capabilities.task for name, each in checkpoints.items()})
 
 
 def _aliases(settings: Settings) -> tuple[dict[str, str], dict[str, str]]:

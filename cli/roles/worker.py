@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import pickle
 import signal
 import socket
@@ -12,36 +11,34 @@ from dataclasses import replace
 import uvloop
 
 from slackwater.cli.child import Child, SendToParent
+from slackwater.cli.ranks import RankProcesses, engine_environment, rank_configs
 from slackwater.cli.roles import DRAINED, Replica
+from slackwater.core.errors import StartupError
 from slackwater.core.settings import Settings
-from slackwater.engine.environment import ENGINE_ENV
 from slackwater.engine.models.checkpoint import Checkpoint
 from slackwater.engine.models.encoder_checkpoint import EncoderCheckpoint
 from slackwater.store import Store
-from slackwater.workers.backends.interface import Backend
 from slackwater.workers.backends.native.decoder import NativeBackend
 from slackwater.workers.backends.native.encoder import EncoderBackend
 from slackwater.workers.backends.native.engine_client import EngineBackend
-from slackwater.workers.gate.cpu import CpuProbe
-from slackwater.workers.gate.nvml import NvmlProbe
-from slackwater.workers.gate.policy import Probe
-from slackwater.workers.gate.processes import OwnProcesses, service_names
+from slackwater.workers.gate.ranks import Load, ReplicaProbe, probe_of
 from slackwater.workers.main import run_worker
 
 log = logging.getLogger(__name__)
 
 
-def run(report: SendToParent, settings: Settings, replica: Replica, checkpoint: bytes, supervisor_pid: int) -> None:
-    settings = replace(settings, device=replica.device, worker_port=replica.port)
+def run(report: SendToParent, settings: Settings, replica: Replica, pickled: bytes, supervisor_pid: int) -> None:
+    settings, ranks = replace(settings, device=replica.device, worker_port=replica.port), RankProcesses(replica.model)
     ours, theirs = socket.socketpair()
     with theirs:
-        engine = Child(
-            "engine", settings, theirs.fileno(), fds=[theirs.fileno()], environment={**ENGINE_ENV, **os.environ}
-        )
+        fd = theirs.fileno()
+        ranks.children[0] = Child("engine", settings, fd, supervisor_pid, fds=[fd], environment=engine_environment())
     try:
-        uvloop.run(_work(report, settings, replica, pickle.loads(checkpoint), ours, supervisor_pid))
+        uvloop.run(_work(report, settings, replica, pickle.loads(pickled), ours, ranks, supervisor_pid))
+    except StartupError as error:
+        raise ranks.startup_error or error from None
     finally:
-        engine.reap()
+        ranks.reap()
     report(DRAINED)
 
 
@@ -51,8 +48,16 @@ async def _work(
     replica: Replica,
     checkpoint: Checkpoint | EncoderCheckpoint,
     engine: socket.socket,
+    ranks: RankProcesses,
     supervisor_pid: int,
 ) -> None:
+    other_loads: list[Load] = []
+
+    def on_rank_message(rank: int, message: object) -> None:
+        nonlocal other_loads
+        if rank == 0 and isinstance(message, list):
+            other_loads = message
+
     def on_ready() -> None:
         # Without this, a full collection walks every module's objects in the middle of someone's stream.
         gc.freeze()
@@ -68,6 +73,11 @@ async def _work(
     backend: EngineBackend
     if isinstance(checkpoint, EncoderCheckpoint):
         backend = await EncoderBackend.connect(engine, checkpoint, settings)
+    elif replica.rank_devices:
+        configs = rank_configs(settings, replica)
+        ranks.start_followers(settings, replica, checkpoint, configs, supervisor_pid)
+        ranks.watch_in_thread(on_rank_message)
+        backend = await NativeBackend.connect(engine, checkpoint, settings, replica.memory_share, configs[0])
     else:
         backend = await NativeBackend.connect(engine, checkpoint, settings, replica.memory_share)
     try:
@@ -75,13 +85,9 @@ async def _work(
         drain = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain.set)
         with Store(settings.store_url, settings.redis_url) as store:
-            probe = _probe(settings, backend, supervisor_pid)
+            own = probe_of(backend.device, lambda: backend.status().busy_s, settings, supervisor_pid)
+            probe = ReplicaProbe(own, lambda: other_loads)
             await run_worker(settings, replica.name, store, backend, probe, drain, on_ready)
     finally:
+        ranks.expect_exit()
         await backend.close()
-
-
-def _probe(settings: Settings, backend: Backend, supervisor_pid: int) -> Probe:
-    if backend.device.kind == "cuda":
-        return NvmlProbe(backend.device.uuid, lambda: backend.status().busy_s, OwnProcesses(supervisor_pid))
-    return CpuProbe(OwnProcesses(supervisor_pid, service_names(settings)))

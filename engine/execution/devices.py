@@ -8,12 +8,12 @@ from slackwater.engine.models.fit import free_host_bytes
 
 
 def open_device(name: str) -> Device:
-    """If the device is a GPU, this also makes it torch's current device."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    """If the device is a GPU, this also makes it torch's current device. `auto:N` is GPU N, or else the CPU."""
+    if name == "cpu" or (name.startswith("auto") and not torch.cuda.is_available()):
         return Device("cpu")
     index = int(name.partition(":")[2] or 0)
     if index >= torch.cuda.device_count():
-        raise StartupError(f"torch finds no device {name}: check the driver, or start with --device cpu.")
+        raise StartupError(f"torch finds no device cuda:{index}: check the driver, or start with --device cpu.")
     torch.cuda.set_device(index)
     gpu = torch.cuda.get_device_properties(index)
     return Device("cuda", f"GPU-{gpu.uuid}", f"GPU {index}", gpu.name)

@@ -1,11 +1,9 @@
 """A decoder on its device: turns a scheduler's output into a forward pass that ends in sampled tokens."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,51 +11,22 @@ from slackwater.core.errors import Failure
 from slackwater.core.models import Device
 from slackwater.engine.execution.executor import Executor
 from slackwater.engine.execution.forward_pass import BoundSegment, ForwardPass, fuse
-from slackwater.engine.execution.grammar import GrammarMatcher
 from slackwater.engine.execution.memory import WORKING_BYTES
-from slackwater.engine.execution.ranks import SingleRank
+from slackwater.engine.execution.ranks import Ranks
 from slackwater.engine.execution.request_state import RequestState, TileState
 from slackwater.engine.execution.sampler import sample
+from slackwater.engine.execution.step_input import ModelInput, StepInput
 from slackwater.engine.execution.uniproc_executor import UniProcExecutor
-from slackwater.engine.models.interface import ForwardBatch, Model
+from slackwater.engine.models.interface import ForwardBatch, Model, Segment
 from slackwater.engine.outputs import ModelRunnerOutput, Sample
 from slackwater.engine.scheduling.output import PLACEHOLDER, Chunk, SchedulerOutput
-from slackwater.kernels.interface import Floats, Ints, Kernels, Layout
+from slackwater.engine.scheduling.policy import StepKind
+from slackwater.kernels.interface import Floats, Kernels
 
 if TYPE_CHECKING:  # A host that only runs the GPU report need not have Pillow.
     from slackwater.engine.execution.vision_encoder import VisionEncoder
 
 MAX_STEP_TOKENS = {"cpu": 192, "cuda": 2048}
-
-
-@dataclass(slots=True)
-class StepInput:
-    """A step's chunks, with the states of those of their requests that have one."""
-
-    chunks: list[Chunk]
-    states: Mapping[int, RequestState]
-
-    def token_ids(self) -> Ints:
-        return np.array([token_id for chunk in self.chunks for token_id in chunk.token_ids])
-
-    def layout(self) -> tuple[Layout, Ints]:
-        """Where the step's tokens belong, and the indices of those that are sampled."""
-        chunks = self.chunks
-        tables = np.zeros((len(chunks), max(len(chunk.block_table) for chunk in chunks)), np.int64)
-        for table, chunk in zip(tables, chunks, strict=True):
-            table[: len(chunk.block_table)] = chunk.block_table
-        starts = np.cumsum([0, *(len(chunk.token_ids) for chunk in chunks)])
-        offsets = np.array([chunk.start for chunk in chunks]) - starts[:-1]
-        positions = np.arange(starts[-1]) + np.repeat(offsets, np.diff(starts))
-        return Layout(positions, starts, tables), (starts[1:] - 1)[[chunk.sampling is not None for chunk in chunks]]
-
-    def matcher(self, request_id: int) -> GrammarMatcher | None:
-        state = self.states.get(request_id)
-        return state.matcher if state else None
-
-    def logits_kept(self) -> list[Any]:
-        """For a step that only does deferred sampling: each chunk's logits, from the step that computed them."""
-        return [self.states[chunk.request_id].deferred_logits for chunk in self.chunks]
 
 
 class ModelRunner:
@@ -66,14 +35,14 @@ class ModelRunner:
     long_context = 1024
     """For calibration: enough tokens for the cost of attention to stand out from the noise."""
 
-    def __init__(self, model: Model, kernels: Kernels, blocks: int, device: Device) -> None:
+    def __init__(self, model: Model, kernels: Kernels, blocks: int, device: Device, ranks: Ranks | None = None) -> None:
         self.model = model
         self.kernels = kernels
         self.blocks = blocks
         self.device = device
         self.max_step_tokens = MAX_STEP_TOKENS[device.kind]
         self.kv_caches = [spec.allocate(kernels, blocks) for spec in model.config.kv_cache]
-        self.ranks = SingleRank()
+        self.ranks = ranks or Ranks()
         self.working_bytes = WORKING_BYTES
         """The memory that a step needs besides the weights and the KV cache."""
         self.vision_encoder: VisionEncoder | None = None
@@ -94,11 +63,18 @@ class ModelRunner:
 
     def read_blocks(self, blocks: list[int]) -> Tensor:
         """A copy of KV blocks on the host: [blocks, layers, KV heads, the values that a block has for one head]."""
-        layers = zip(self.model.config.kv_cache, self.kv_caches, strict=True)
-        return torch.stack([self.kernels.read_blocks(cache, spec.heads, blocks) for spec, cache in layers], 1).cpu()
+        return self.ranks.gather_blocks(blocks, self.read_own_blocks(blocks))
 
     def write_blocks(self, blocks: list[int], values: Tensor) -> None:
         """`values` are what `read_blocks` gave."""
+        self.write_own_blocks(blocks, self.ranks.scatter_blocks(blocks, values))
+
+    def read_own_blocks(self, blocks: list[int]) -> Tensor:
+        """Like `read_blocks`, with only this rank's heads."""
+        layers = zip(self.model.config.kv_cache, self.kv_caches, strict=True)
+        return torch.stack([self.kernels.read_blocks(cache, spec.heads, blocks) for spec, cache in layers], 1).cpu()
+
+    def write_own_blocks(self, blocks: list[int], values: Tensor) -> None:
         for spec, kv_cache, layer in zip(self.model.config.kv_cache, self.kv_caches, values.unbind(1), strict=True):
             self.kernels.write_blocks(kv_cache, spec.heads, blocks, layer)
 
@@ -106,7 +82,7 @@ class ModelRunner:
         self, output: SchedulerOutput, states: Mapping[int, RequestState]
     ) -> ForwardPass[ModelRunnerOutput]:
         """The model's segments, then one for each sampled token."""
-        step = StepInput(list(output.chunks), states)
+        step = StepInput(list(output.chunks), states, output.kind is not StepKind.SYNC)
         forward = self.forward(step) if output.num_tokens else ForwardPass([], step.logits_kept)
         samples: list[Sample | Failure | None] = []
 
@@ -131,18 +107,26 @@ class ModelRunner:
 
     def forward(self, step: StepInput) -> ForwardPass[Floats]:
         """From the step's token ids to logits [sampled tokens, vocabulary] on the host."""
-        layout, sampled = step.layout()
-        batch = ForwardBatch(self.kernels, self.kv_caches, sampled=sampled)
+        batch = ForwardBatch(self.kernels, self.kv_caches)
+        images = self.image_segments(step, batch)
+        inputs = step.model_input(has_images=bool(images))
+        segments = self.ranks.lead(inputs, batch, self._eager_segments(inputs, batch))
+        return ForwardPass([*images, *segments], cache(lambda: self.kernels.to_host(batch.logits)))
 
-        def load_inputs() -> None:
-            batch.token_ids = step.token_ids()
+    def follow(self, inputs: ModelInput) -> list[BoundSegment]:
+        """For a rank other than 0: its segments of a step, which match those that rank 0 leads."""
+        return self._eager_segments(inputs, ForwardBatch(self.kernels, self.kv_caches))
+
+    def _eager_segments(self, inputs: ModelInput, batch: ForwardBatch) -> list[BoundSegment]:
+        def load_inputs(batch: ForwardBatch) -> None:
+            layout, batch.token_ids, batch.sampled = inputs.layout, inputs.token_ids(), inputs.sampled
             batch.attention_metadata = self.kernels.attention_metadata(layout, *self.model.rope.at(layout.positions))
 
-        segments = [load_inputs, *self.image_segments(step, batch), *self.model_segments(batch, len(sampled) > 0)]
-        return ForwardPass(segments, cache(lambda: self.kernels.to_host(batch.logits)))
+        return self.bind_model(load_inputs, inputs, batch)
 
-    def model_segments(self, batch: ForwardBatch, needs_logits: bool) -> Iterable[BoundSegment]:
-        return (partial(segment, batch) for segment in self.model.segments(needs_logits))
+    def bind_model(self, load_inputs: Segment, inputs: ModelInput, batch: ForwardBatch) -> list[BoundSegment]:
+        segments = [load_inputs, *self.model.segments(needs_logits=len(inputs.sampled) > 0)]
+        return self.ranks.bind(segments, batch, len(inputs.layout.positions), len(inputs.sampled))
 
     def image_segments(self, step: StepInput, batch: ForwardBatch) -> list[BoundSegment]:
         """Give the batch the embeddings of its images.

@@ -10,7 +10,8 @@ from slackwater.core.models import Capabilities, ModelInfo
 from slackwater.engine.models.config import ModelConfig
 from slackwater.engine.models.encoder_checkpoint import ENCODERS, EncoderCheckpoint, read_encoder
 from slackwater.engine.models.errors import unsupported
-from slackwater.engine.models.fit import available_bytes, require_memory
+from slackwater.engine.models.fit import require_fit
+from slackwater.engine.models.parallel import ONE_RANK, Parallelism
 from slackwater.engine.models.registry import parse_config, vision_class
 from slackwater.engine.models.vision.interface import VisionModel
 
@@ -56,20 +57,24 @@ def read_config(name: str, quantize: str | None = None) -> ModelConfig | None:
     return _decoder_config(name, raw, quantize)
 
 
-def fetch_any(name: str, *, device: str = "auto", quantize: str | None = None) -> Checkpoint | EncoderCheckpoint:
-    """`quantize` applies to decoders alone."""
+def fetch_any(
+    name: str, *, device: str = "auto", quantize: str | None = None, parallelism: Parallelism = ONE_RANK
+) -> Checkpoint | EncoderCheckpoint:
+    """`quantize` and `parallelism` apply to decoders alone."""
     if (raw := _raw_config(name)).get("model_type") not in ENCODERS:
-        return fetch(name, device=device, quantize=quantize)
+        return fetch(name, device=device, quantize=quantize, parallelism=parallelism)
     checkpoint = read_encoder(name, _folder(name, _SMALL_FILES), raw)
     _with_weights(name)
     return checkpoint
 
 
-def fetch(name: str, *, device: str = "auto", quantize: str | None = None) -> Checkpoint:
+def fetch(
+    name: str, *, device: str = "auto", quantize: str | None = None, parallelism: Parallelism = ONE_RANK
+) -> Checkpoint:
     """Like `fetch_any`, for a model that must be a decoder."""
     vision = vision_class(raw := _raw_config(name))
     config = _decoder_config(name, raw, quantize)
-    require_memory(name, config, available_bytes(device))
+    require_fit(name, config, device, parallelism)
     if _tokenizer_file(folder := _folder(name, _SMALL_FILES)).name == _TIKTOKEN:
         _require_kimi_tokenizer(name, folder)
     if vision:

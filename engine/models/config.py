@@ -1,11 +1,12 @@
 """What the engine needs to know of any decoder. A family's config extends this with what its own layers need."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.engine.models.kv_cache_spec import KVCacheSpec
 from slackwater.engine.models.quantization.config import Quantization
+from slackwater.engine.models.shard import Shard
 from slackwater.kernels.interface import Heads, Routing
 
 
@@ -38,6 +39,7 @@ class ModelConfig:
     quantization: Quantization | None = None
     vision_parameters: int = 0
     """Those of the vision encoder in front of the decoder, which are never quantized."""
+    shard: Shard = field(default_factory=Shard)
 
     @property
     def parameters(self) -> int:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Protocol
 
 from slackwater.engine.models.config import ModelConfig
 from slackwater.engine.models.layers.rope import Rope
+from slackwater.engine.models.shard import WHOLE, Part, Shard
 from slackwater.kernels.interface import AnyWeight, Kernels, Weight
 
 if TYPE_CHECKING:
@@ -36,6 +38,16 @@ Segment = Callable[[ForwardBatch], None]
 """A part of a forward pass. A step can be preempted, or cut into CUDA graphs, only between two segments."""
 
 
+class Collective(Enum):
+    """Stands between two segments, where each rank has only a part of a result. With one rank it is skipped."""
+
+    ALL_REDUCE_RESIDUAL = auto()
+    ALL_REDUCE_HIDDEN_STATES = auto()
+    ALL_REDUCE_SAMPLED = auto()
+    """Of hidden states that have only the tokens that are sampled."""
+    GATHER_LOGITS = auto()
+
+
 class Tensors(Protocol):
     """A checkpoint's tensors by name."""
 
@@ -47,14 +59,19 @@ class Tensors(Protocol):
 class Weights(Tensors, Protocol):
     """A checkpoint's tensors, and its linear layers by name, in whatever format they have."""
 
+    @property
+    def shard(self) -> Shard: ...
+
     def linears(self, names: Sequence[str]) -> list[AnyWeight]:
         """Layers that are computed as one product, and so must share one format."""
 
     def stacked_experts(self, name: str, parts: int) -> list[list[AnyWeight]]:
-        """A tensor [experts, outputs, inputs], with its outputs cut into equal parts: for each part, every expert."""
+        """A tensor [experts, outputs, inputs], with its outputs cut into equal parts: for each, this rank's experts."""
 
-    def dequantized(self, name: str) -> "Tensor":
-        """The whole of a small layer's weight, in floats."""
+    def part_of(self, weight: AnyWeight, outputs: Part = WHOLE, inputs: Part = WHOLE) -> AnyWeight: ...
+
+    def dequantized(self, name: str, outputs: Part = WHOLE) -> "Tensor":
+        """A small layer's weight, in floats."""
 
 
 class Model(Protocol):
@@ -71,8 +88,8 @@ class Model(Protocol):
     @property
     def rope(self) -> Rope: ...
 
-    def segments(self, needs_logits: bool) -> Sequence[Segment]:
-        """The forward pass. The last segment is the output layer.
+    def segments(self, needs_logits: bool) -> Sequence[Segment | Collective]:
+        """The forward pass. It ends with the output layer and the gathering of its logits.
 
         When no token is sampled, the list may end as soon as every layer has written its KV cache.
         """

@@ -1,6 +1,6 @@
 """What one layer caches for each token. The size of a KV block, and so the number of blocks, follows from this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from slackwater.kernels.interface import Heads, Kernels, LatentHeads
@@ -16,6 +16,8 @@ class KVCacheSpec(Protocol):
     def allocate(self, kernels: Kernels, blocks: int) -> Any:
         """The layer's cache, on the kernels' device."""
 
+    def with_heads(self, heads: Heads) -> "KVCacheSpec": ...
+
 
 @dataclass(frozen=True, slots=True)
 class AttentionSpec:
@@ -30,6 +32,9 @@ class AttentionSpec:
 
     def allocate(self, kernels: Kernels, blocks: int) -> Any:
         return kernels.kv_cache(blocks, self.heads)
+
+    def with_heads(self, heads: Heads) -> "AttentionSpec":
+        return replace(self, heads=heads)
 
 
 @dataclass(frozen=True, slots=True)

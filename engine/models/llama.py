@@ -6,10 +6,10 @@ from typing import Any
 
 from slackwater.engine.models.config import Experts, ModelConfig
 from slackwater.engine.models.errors import unsupported
-from slackwater.engine.models.interface import ForwardBatch, Segment, Weights
+from slackwater.engine.models.interface import Collective, ForwardBatch, Segment, Weights
 from slackwater.engine.models.kv_cache_spec import AttentionSpec
 from slackwater.engine.models.layers.attention import Attention
-from slackwater.engine.models.layers.linear import Embedding, Linear
+from slackwater.engine.models.layers.linear import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from slackwater.engine.models.layers.mlp import MLP, PROJECTIONS, FeedForward, FusedMoE, expert_weights
 from slackwater.engine.models.layers.norm import RMSNorm
 from slackwater.engine.models.layers.rope import Rope, context_length_of, rope_parameters
@@ -30,7 +30,7 @@ class LlamaDecoderLayer:
         self.is_last = index == len(config.kv_cache) - 1
         self.input_layernorm = RMSNorm(kernels, weights, f"{layer}.input_layernorm", eps)
         self.qkv_proj, self.attn = self.load_attention(config, index, weights, kernels)
-        self.o_proj = Linear(kernels, weights, f"{layer}.self_attn.o_proj")
+        self.o_proj = RowParallelLinear(kernels, weights, f"{layer}.self_attn.o_proj", config.shard.part)
         self.post_attention_layernorm = RMSNorm(kernels, weights, f"{layer}.post_attention_layernorm", eps)
         if config.experts and index in config.experts.layers:
             self.mlp = self.load_experts(config.experts, layer, weights, kernels)
@@ -41,17 +41,19 @@ class LlamaDecoderLayer:
         self, config: LlamaConfig, index: int, weights: Weights, kernels: Kernels
     ) -> tuple[Callable[[ForwardBatch, Any], Any], Attention]:
         """The projection to queries, keys and values, and the attention that takes its result."""
-        names = (f"model.layers.{index}.self_attn.{name}_proj" for name in "qkv")
-        return Linear(kernels, weights, *names), Attention(config.kv_cache[index], index)
+        q, k, v = (f"model.layers.{index}.self_attn.{name}_proj" for name in "qkv")
+        heads = {q: config.shard.part, k: config.shard.kv_heads, v: config.shard.kv_heads}
+        return ColumnParallelLinear(kernels, weights, heads), Attention(config.kv_cache[index], index)
 
     def load_experts(self, experts: Experts, layer: str, weights: Weights, kernels: Kernels) -> FeedForward:
         routed = expert_weights(weights, f"{layer}.mlp.experts", experts.count)
         shared = MLP(kernels, weights, f"{layer}.mlp.shared_experts") if experts.shared else None
         return FusedMoE(kernels, weights, f"{layer}.mlp.gate", experts.routing, routed, shared)
 
-    def segments(self) -> list[Segment]:
+    def segments(self) -> list[Segment | Collective]:
         """One for each matrix product. Only the first writes to the KV cache."""
-        return [self.write_kv, self.attend, self.mlp_up, self.mlp_down]
+        all_reduce = Collective.ALL_REDUCE_SAMPLED if self.is_last else Collective.ALL_REDUCE_HIDDEN_STATES
+        return [self.write_kv, self.attend, all_reduce, self.mlp_up, self.mlp_down, all_reduce]
 
     def project_qkv(self, batch: ForwardBatch) -> Any:
         """[tokens, (query heads + 2 * KV heads) * head size], before the rotary embedding."""
@@ -80,15 +82,17 @@ class LlamaForCausalLM:
     def __init__(self, config: LlamaConfig, weights: Weights, kernels: Kernels) -> None:
         self.config = config
         self.rope = Rope(config.rope, config.heads.rotary_size)
-        self.embed_tokens = Embedding(kernels, weights, "model.embed_tokens")
+        self.embed_tokens = VocabParallelEmbedding(kernels, weights, "model.embed_tokens")
         self.layers = [self.layer_class(config, index, weights, kernels) for index in range(len(config.kv_cache))]
         self.norm = RMSNorm(kernels, weights, "model.norm", config.norm_eps)
-        self.lm_head = self.embed_tokens if config.tied_embeddings else Linear(kernels, weights, "lm_head")
+        own = {"lm_head": config.shard.part}
+        self.lm_head = self.embed_tokens if config.tied_embeddings else ColumnParallelLinear(kernels, weights, own)
 
-    def segments(self, needs_logits: bool) -> Sequence[Segment]:
+    def segments(self, needs_logits: bool) -> Sequence[Segment | Collective]:
         *others, last = self.layers
-        ending = [*last.segments(), self.compute_logits] if needs_logits else [last.write_kv]
-        return [self.embed, *(segment for layer in others for segment in layer.segments()), *ending]
+        middle = [segment for layer in others for segment in layer.segments()]
+        ending = [*last.segments(), self.compute_logits, Collective.GATHER_LOGITS] if needs_logits else [last.write_kv]
+        return [self.embed, Collective.ALL_REDUCE_RESIDUAL, *middle, *ending]
 
     def embed(self, batch: ForwardBatch) -> None:
         batch.residual = self.embed_tokens.look_up(batch)

@@ -11,17 +11,19 @@ from slackwater.engine.models.interface import Model, Tensors
 from slackwater.engine.models.quantization.config import Quantization
 from slackwater.engine.models.quantization.formats import LazyWeight, quantize, read_linear
 from slackwater.engine.models.registry import model_class
+from slackwater.engine.models.shard import WHOLE, Part, Shard
+from slackwater.engine.models.slicing import take_inputs, take_outputs
 from slackwater.kernels.interface import AnyWeight, Kernels, QuantizedWeight, Weight
 from slackwater.kernels.matrix import Matrix
 
 
 def load_model(config: ModelConfig, tensors: Tensors, kernels: Kernels) -> Model:
-    return model_class(config.architecture)(config, ModelWeights(tensors, config.quantization), kernels)
+    return model_class(config.architecture)(config, ModelWeights(tensors, config.quantization, config.shard), kernels)
 
 
 class ModelWeights:
-    def __init__(self, tensors: Tensors, quantization: Quantization | None) -> None:
-        self._tensors, self._quantization = tensors, quantization
+    def __init__(self, tensors: Tensors, quantization: Quantization | None, shard: Shard | None = None) -> None:
+        self._tensors, self._quantization, self.shard = tensors, quantization, shard or Shard()
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -51,15 +53,18 @@ class ModelWeights:
         return [
             [
                 self._converted(name, LazyWeight((rows // parts, inputs), partial(read, expert, first)))
-                for expert in range(experts)
+                for expert in self.shard.experts.within(experts)
             ]
             for first in range(0, rows, rows // parts)
         ]
 
-    def dequantized(self, name: str) -> torch.Tensor:
+    def part_of(self, weight: AnyWeight, outputs: Part = WHOLE, inputs: Part = WHOLE) -> AnyWeight:
+        return take_inputs(take_outputs(weight, outputs.within(weight.shape[0])), inputs.within(weight.shape[1]))
+
+    def dequantized(self, name: str, outputs: Part = WHOLE) -> torch.Tensor:
         if self._quantization is None or self._quantization.on_load:
-            return self._tensors[f"{name}.weight"][:]
-        return _dequantize(read_linear(self._tensors, name, self._quantization))
+            return _dequantize(self.part_of(self._tensors[f"{name}.weight"], outputs))
+        return _dequantize(self.part_of(read_linear(self._tensors, name, self._quantization), outputs))
 
     def _converted(self, name: str, weight: Weight) -> AnyWeight:
         if weight[:1].dtype not in (torch.bfloat16, torch.float16, torch.float32):

@@ -37,6 +37,7 @@ class Router:
     matrix: PackedMatrix
     bias: Floats
     routing: Routing
+    local: range | None
 
 
 class Assignment(NamedTuple):
@@ -46,6 +47,13 @@ class Assignment(NamedTuple):
     starts: Ints
     places: Ints
     weights: Floats
+
+    def only(self, local: range) -> "Assignment":
+        """Without the pairs of other experts, whose places become -1."""
+        starts = self.starts[local.start : local.stop + 1]
+        first, stop = starts[0], starts[-1]
+        places = np.where((self.places >= first) & (self.places < stop), self.places - first, -1)
+        return Assignment(self.sources[first:stop], starts - first, places, self.weights)
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,9 +114,9 @@ class CpuKernels:
     def gated_matrix(self, gate: AnyWeight, up: AnyWeight) -> Matrix:
         return Matrix(self._dense([gate, up], gated=True))
 
-    def router(self, weight: Weight, bias: torch.Tensor | None, routing: Routing) -> Router:
+    def router(self, weight: Weight, bias: torch.Tensor | None, routing: Routing, local: range | None = None) -> Router:
         matrix = PackedMatrix([[weight]], Choice(), self._allocate, self.threads)
-        return Router(matrix, self.vector(torch.zeros(weight.shape[0]) if bias is None else bias), routing)
+        return Router(matrix, self.vector(torch.zeros(weight.shape[0]) if bias is None else bias), routing, local)
 
     def expert_matrices(self, weights: Sequence[AnyWeight]) -> PackedMatrix:
         return self._pack([[weight] for weight in weights])
@@ -144,9 +152,14 @@ class CpuKernels:
     def attention_metadata(self, layout: Layout, cos: Floats, sin: Floats) -> AttentionMetadata:
         return AttentionMetadata(layout, layout.cache_slots(), cos, sin, layout.sequences())
 
-    def embed(self, matrix: Matrix, token_ids: Ints) -> Floats:
+    def embed(self, matrix: Matrix, token_ids: Ints, local: range | None = None) -> Floats:
         assert isinstance(matrix.multiply, PackedMatrix), "only `embedding` makes a matrix for this"
-        return matrix.multiply.rows(token_ids)
+        if local is None:
+            return matrix.multiply.rows(token_ids)
+        held = (token_ids >= local.start) & (token_ids < local.stop)
+        embedded = matrix.multiply.rows((token_ids - local.start) * held)
+        embedded[~held] = 0
+        return embedded
 
     def add_rms_norm(self, x: Floats | None, residual: Floats, weight: Floats, eps: float) -> Floats:
         return norm.add_rms_norm(x, residual, weight, eps)
@@ -163,7 +176,8 @@ class CpuKernels:
     def route(self, x: Floats, router: Router) -> Assignment:
         how = router.routing
         rules = how.top_k, how.scoring == "sigmoid", how.renormalize, float(how.scale), how.groups, how.top_groups
-        return Assignment(*experts.route(router.matrix(x), router.bias, *rules))
+        assignment = Assignment(*experts.route(router.matrix(x), router.bias, *rules))
+        return assignment if router.local is None else assignment.only(router.local)
 
     def expert_swiglu(self, x: Floats, gated_matrices: PackedMatrix, assignment: Assignment) -> Floats:
         return gated_matrices(x, assignment.sources, assignment.starts)

@@ -84,7 +84,7 @@ def route(
 
 @njit(cache=True, parallel=True)
 def combine(pairs: Floats, places: Ints, weights: Floats) -> Floats:
-    """[tokens, width]: the weighted sum of each token's pairs."""
+    """[tokens, width]: the weighted sum of each token's pairs. A place of -1 is left out."""
     width = pairs.shape[1]
     out = np.empty((len(places), width), np.float32)
     for token in prange(len(places)):
@@ -92,6 +92,6 @@ def combine(pairs: Floats, places: Ints, weights: Floats) -> Floats:
             out[token, d] = 0
         for slot in range(places.shape[1]):
             place, weight = places[token, slot], weights[token, slot]
-            for d in range(width):
+            for d in range(width if place >= 0 else 0):
                 out[token, d] += weight * pairs[place, d]
     return out

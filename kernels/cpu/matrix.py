@@ -69,9 +69,9 @@ class PackedMatrix:
         self._tickets, self._threads = np.zeros(1, np.int64), threads
 
     def __call__(self, x: Floats, sources: Ints = NO_INTS, starts: Ints = NO_INTS) -> Floats:
-        assert x.shape[1] == self._inputs, "the weight has other inputs than its config says"
         if self._input_order is not None:
             x = x.take(self._input_order, axis=1)
+        assert x.shape[1] == self._inputs, "the weight has other inputs than its config says"
         if x.shape[1] != self._form.depth:
             x = np.pad(x, ((0, 0), (0, self._form.depth - x.shape[1])))
         out = linear.multiply(x, sources, starts, self._panels, self._product, self._tickets, self._threads)

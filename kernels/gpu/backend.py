@@ -87,13 +87,14 @@ class TritonKernels(TorchKernels):
             "TOP_GROUPS": how.top_groups,
         }
         launch(routing.choose_experts, (cdiv(len(x), _ROUTED_TOKENS),), *arguments, TOKENS=_ROUTED_TOKENS, **constants)
-        return self.sort_pairs(chosen, count)
+        local = Assignment(router.to_local(chosen.experts), chosen.weights)
+        return self.sort_pairs(local, len(router.local or router.weight), count)
 
-    def sort_pairs(self, chosen: Assignment, experts: int) -> TiledAssignment:
+    def sort_pairs(self, chosen: Assignment, experts: int, on_all_ranks: int | None = None) -> TiledAssignment:
         ids, pairs = chosen.experts.int(), chosen.experts.numel()
-        height = tile_height(pairs / experts)
+        height, partial = tile_height(pairs / (on_all_ranks or experts)), on_all_ranks not in (None, experts)
         tiles = most_tiles(pairs, experts, height)
-        tiled = TiledAssignment(ids, chosen.weights, ids.new_empty(tiles), ids.new_empty(tiles, height))
+        tiled = TiledAssignment(ids, chosen.weights, ids.new_empty(tiles), ids.new_empty(tiles, height), partial)
         arguments = ids, tiled.tile_experts, tiled.tile_pairs, pairs, tiles
         launch(routing.sort_pairs, (experts,), *arguments, PADDED=max(32, next_power_of_2(experts)), HEIGHT=height)
         return tiled
@@ -178,7 +179,8 @@ def _multiply(x: Tensor, matrix: Matrix, assignment: TiledAssignment | None = No
         pairs_per_row = assignment.experts.shape[1] if gated else 1
     # Before sm_89, Triton refuses even a pointer to FP8.
     values = matrix.values.view(torch.int8) if form and form.dtype == "fp8" else matrix.values
-    out, tile = x.new_empty(rows, outputs), tile_constants(matrix, height)
+    summed_with_gaps = assignment and assignment.partial and not gated
+    out, tile = (x.new_zeros if summed_with_gaps else x.new_empty)(rows, outputs), tile_constants(matrix, height)
     launch(
         products.multiply,
         (min(tiles, _BAND_TILES), cdiv(matrix.outputs, tile["WIDTH"]), cdiv(tiles, _BAND_TILES)),

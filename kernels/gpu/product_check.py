@@ -37,8 +37,8 @@ class ProductCheck(ReferenceKernels):
     def gated_expert_matrices(self, gates: Sequence[AnyWeight], ups: Sequence[AnyWeight]) -> Matrix:
         return self._keep("expert_swiglu", self._reference.gated_expert_matrices(gates, ups))
 
-    def router(self, weight: Weight, bias: Tensor | None, routing: Routing) -> Router:
-        self._router = self._reference.router(weight, bias, routing)
+    def router(self, weight: Weight, bias: Tensor | None, routing: Routing, local: range | None = None) -> Router:
+        self._router = self._reference.router(weight, bias, routing, local)
         return self._router
 
     def disagreements(self, kernels: TritonKernels, max_step_tokens: int) -> list[str]:
@@ -58,7 +58,7 @@ class ProductCheck(ReferenceKernels):
             ours, theirs = (_by_expert(each.route(x, router), router) for each in (kernels, self._reference))
             yield "route", ours, theirs
         for operation, matrix in self._matrices.values():
-            top_k = router.routing.top_k if router and operation.startswith("expert") else None
+            top_k = min(router.routing.top_k, matrix.experts) if router and operation.startswith("expert") else None
             taller = [height * matrix.experts // (top_k or 1) + 1 for height in HEIGHTS[:-1]]
             for tokens in (_FEW_TOKENS, *(count for count in taller if count <= max_step_tokens)):
                 x = self._random(tokens * (top_k or 1) if operation == "expert_linear" else tokens, matrix.inputs)

@@ -57,8 +57,8 @@ def sort_pairs(experts, tile_experts, tile_pairs, pairs, tiles, PADDED: tl.const
     own, expert, offset = tl.program_id(0), tl.arange(0, PADDED), tl.arange(0, _PAIRS)
     counts = tl.zeros((PADDED,), tl.int32)
     for start in range(0, pairs, _PAIRS):
-        inside = start + offset < pairs
-        counts += tl.histogram(tl.load(experts + start + offset, inside, 0), PADDED, inside)
+        chosen = tl.load(experts + start + offset, start + offset < pairs, -1)
+        counts += tl.histogram(tl.maximum(chosen, 0), PADDED, chosen >= 0)
     needed = (counts + HEIGHT - 1) // HEIGHT
     for unused in range(tl.sum(needed) + own, tiles, tl.num_programs(0)):
         tl.store(tile_experts + unused, -1)

@@ -22,6 +22,8 @@ class TiledAssignment(Assignment):
 
     tile_experts: Tensor  # [tiles]: -1 for a tile that is not used
     tile_pairs: Tensor  # [tiles, height]: -1 for padding
+    partial: bool = False
+    """Some pairs may belong to other ranks' experts, and so lie in no tile."""
 
 
 def tile_height(rows: float) -> int:

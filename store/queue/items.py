@@ -11,7 +11,7 @@ from slackwater.store.queue.claims import can_claim, lease_items
 from slackwater.store.queue.completion import finish_batches
 from slackwater.store.queue.doorbell import Doorbell
 from slackwater.store.queue.leases import end_leases
-from slackwater.store.queue.losses import DEAD_LEASES, count_losses, release_lost, start_alone
+from slackwater.store.queue.losses import DEAD_LEASES, count_losses, release_after_rank_loss, release_lost, start_alone
 from slackwater.store.queue.release import ALONE_AFTER_CRASHES, release
 from slackwater.store.queue.versions import leave_for_newer_workers
 from slackwater.store.types import ClaimedItem, Lease, Outcome, Worker
@@ -89,6 +89,13 @@ class Queue:
     def report_crash(self, leases: Collection[Lease]) -> None:
         """The engine died while these items ran. Each is retried, then retried alone, then failed."""
         self._release(leases, crashed=True)
+
+    def report_rank_loss(self, leases: Collection[Lease]) -> None:
+        """A replica of several ranks stopped while these items ran. No attempt is spent."""
+        with self._database.write() as connection:
+            waiting = release_after_rank_loss(connection, leases)
+        for model in waiting:
+            self._doorbell.ring(model)
 
     def start_alone(self, lease: Lease) -> bool:
         """Call this before running an item alone. False if the lease is lost, or the item has been failed instead."""

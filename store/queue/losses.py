@@ -34,8 +34,24 @@ DELETE_OBSOLETE = lost_leases.delete().where(
 
 def release_lost(connection: sa.Connection, leases: Collection[Lease]) -> tuple[int, set[str]]:
     """Give back those of `leases` whose workers are still silent. Returns how many, and the models that have work."""
+    return _record_and_release(connection, leases, DEAD_LEASES)
+
+
+def release_after_rank_loss(connection: sa.Connection, leases: Collection[Lease]) -> set[str]:
+    """A replica lost one of its ranks, which is far more often a host's fault than an item's.
+
+    So it counts as a worker's loss does. It is recorded under another name, since the worker itself is still alive.
+    """
+    ranks = (items.c.worker + "/ranks").label("worker")
+    leased = sa.select(items.c.batch, items.c.position, items.c.token, items.c.alone_token, ranks).where(IS_LEASED)
+    return _record_and_release(connection, leases, leased)[1]
+
+
+def _record_and_release(
+    connection: sa.Connection, leases: Collection[Lease], candidates: sa.Executable
+) -> tuple[int, set[str]]:
     lock_batches(connection, {lease.batch for lease in leases})
-    dead = {Lease(*row[:3]): row for row in connection.execute(DEAD_LEASES)}
+    dead = {Lease(row.batch, row.position, row.token): row for row in connection.execute(candidates)}
     lost = {lease: dead[lease] for lease in leases if lease in dead}
     if records := [
         {"batch": row.batch, "position": row.position, "worker": row.worker, "alone": row.alone_token == row.token}

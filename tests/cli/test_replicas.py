@@ -24,6 +24,19 @@ def test_every_gpu_gets_a_replica_of_every_model_with_its_share_and_a_port():
 
 
 @pytest.mark.parametrize(
+    ("flags", "groups"),
+    [
+        ({"devices": ["4,5,6,7"]}, [("cuda:4", "cuda:5"), ("cuda:6", "cuda:7")]),
+        ({"device": "cpu"}, [("cpu", "cpu")]),
+        ({}, [("auto", "auto:1")]),
+        ({"device": "cuda:3", "nnodes": "2", "master_addr": "127.0.0.1"}, [("cuda:3",)]),
+    ],
+)
+def test_a_replica_of_two_ranks_takes_a_device_for_each_that_is_on_this_host(flags, groups):
+    assert [each.rank_devices for each in plan(model=["a"], tensor_parallel="2", **flags)] == groups
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         ({"devices": ["0"], "device": "cpu"}, "not both"),
@@ -32,6 +45,14 @@ def test_every_gpu_gets_a_replica_of_every_model_with_its_share_and_a_port():
         ({"memory_share": ["a=0.5", "b=0.5", "c=0.1"]}, "leave every model a part"),
         ({"memory_share": ["a=0"]}, "above 0"),
         ({"worker_port": "65534"}, "3 ports"),
+        ({"tensor_parallel": "2", "devices": ["0,1,2"]}, "list a multiple of 2"),
+        ({"tensor_parallel": "2", "device": "cuda:1"}, "list them in --devices"),
+        ({"expert_parallel": True}, "also set --tensor-parallel"),
+        ({"tensor_parallel": "2", "model": [], "attach": ["m=http://127.0.0.1:1"]}, "attached server"),
+        ({"tensor_parallel": "3", "nnodes": "2"}, "multiple of 2"),
+        ({"tensor_parallel": "2", "node_rank": "1"}, "below --nnodes"),
+        ({"tensor_parallel": "2", "nnodes": "2"}, "set --master-addr"),
+        ({"tensor_parallel": "2", "nnodes": "2", "master_addr": "127.0.0.1"}, "one model"),
     ],
 )
 def test_a_plan_that_cannot_work_is_refused(flags, message):

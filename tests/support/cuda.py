@@ -7,6 +7,7 @@ or -1.
 
 import time
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -16,13 +17,16 @@ from slackwater.kernels.gpu import backend, check, latent_launch
 
 
 class Graph(TorchDispatchMode):
-    def capture_begin(self, pool):
+    capturing = None
+
+    def capture_begin(self, pool, error_mode="global"):
         self.calls, self._launch, backend.launch = [], backend.launch, self._record_launch
+        Graph.capturing = self
         self.__enter__()
 
     def capture_end(self):
         self.__exit__(None, None, None)
-        backend.launch = self._launch
+        backend.launch, Graph.capturing = self._launch, None
 
     def _record_launch(self, *arguments, **constants):
         self.calls.append(lambda: self._launch(*arguments, **constants))
@@ -40,6 +44,19 @@ class Graph(TorchDispatchMode):
         with _disable_current_modes():
             for call in self.calls:
                 call()
+
+
+class CapturableGroup:
+    """Gloo in the place of NCCL. A collective inside a capture sends nothing until the graph is replayed."""
+
+    def __init__(self, gloo):
+        self.all_reduce, self.gather = (partial(self._launch, each) for each in (gloo.all_reduce, gloo.gather))
+
+    def _launch(self, collective, x):
+        if Graph.capturing:
+            Graph.capturing.calls.append(partial(collective, x))
+        else:
+            collective(x)
 
 
 class Event:

@@ -9,7 +9,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import httpx
@@ -43,11 +44,14 @@ def gone(process: psutil.Process) -> bool:
 class Serve:
     """Keeps its port and its data across restarts."""
 
-    def __init__(self, folder: Path, *flags: str, program: Path = SLACKWATER, **variables: object) -> None:
+    def __init__(
+        self, folder: Path, *flags: str, program: Path = SLACKWATER, under: Sequence[str] = (), **variables: object
+    ) -> None:
+        """`under` is a command that runs the program."""
         self.data_dir, self.port = folder / "data", free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._folder, self._environment = folder, environment(**variables)
-        self._command = [program, "serve", "--port", str(self.port), "--data-dir", self.data_dir, *flags]
+        self._command = [*under, program, "serve", "--port", str(self.port), "--data-dir", self.data_dir, *flags]
         # One thread leaves a core to the test itself; threads that wait for each other crawl on a busy machine.
         self._command += ["--kv-cache-mb", "256", "--threads", "1", "--hang-s", "10"]
         self._client = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
@@ -78,6 +82,9 @@ class Serve:
         headers = {"authorization": f"Bearer {self.key}", "connection": "close"}
         return self._client.request(method, path, headers=headers, **options)
 
+    def stream(self, path: str, body: dict) -> AbstractContextManager[httpx.Response]:
+        return self._client.stream("POST", path, headers={"authorization": f"Bearer {self.key}"}, json=body)
+
     def steer(self, **controls: object) -> None:
         for model in self.request("GET", "/admin/models").json():
             self.request("PATCH", f"/admin/models/{model['name']}/controls", json=controls).raise_for_status()
@@ -103,6 +110,15 @@ class Serve:
                 if "slackwater.cli.child" in (command := child.cmdline()):
                     found[command[-1]] = child
         return found
+
+    def ranks(self) -> list[psutil.Process]:
+        """The engine, if it runs here, and then the other ranks."""
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                if child.cmdline()[-2:] in (["slackwater.cli.child", "engine"], ["slackwater.cli.child", "rank"]):
+                    found.append(child)
+        return sorted(found, key=lambda child: child.pid)
 
     def kill_everything(self) -> None:
         children = self.children().values()

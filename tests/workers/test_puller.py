@@ -198,6 +198,23 @@ def test_an_item_that_kills_the_engine_is_retried_then_run_alone_then_failed(rig
         assert rig.answers(batch) == ["a b c d e f", Kind.ENGINE_DIED, "c d e f g h"]
 
 
+def on_two_ranks(backend):
+    status = backend.status
+    backend.status = lambda: replace(status(), ranks=("GPU 0", "GPU 1"))
+    return backend
+
+
+def test_a_lost_rank_spends_no_attempt_and_an_item_that_always_kills_one_still_ends(rig):
+    batch = rig.submit(["a b c d e f", "b !die", "c d e f g h"])
+    for _ in range(5):
+        with rig.worker(on_two_ranks(ScriptedBackend())) as outcome:
+            assert isinstance(outcome.exception(timeout=60), EngineDied)
+        with rig.store.database.read() as connection:
+            assert connection.scalar(sa.select(sa.func.max(tables.items.c.crashes))) == 0
+    with rig.worker(on_two_ranks(ScriptedBackend())):
+        assert rig.answers(batch) == ["a b c d e f", Kind.ENGINE_DIED, "c d e f g h"]
+
+
 def test_live_requests_that_kill_the_engine_fail_no_item(rig):
     batch = rig.submit(["a !block", "b !block"])
     for _ in range(5):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from slackwater.engine.execution.forward_pass import BoundSegment, ForwardPass, fuse
+from slackwater.engine.execution.ranks import Ranks
 from slackwater.engine.models.interface import ForwardBatch, Model
 from slackwater.kernels.gpu.backend import TritonKernels
 from slackwater.kernels.gpu.staging import DeviceInputs, StagedInputs
@@ -25,26 +26,34 @@ _MAX_TABLE_ENTRIES = 1 << 20
 
 class Graphs:
     def __init__(
-        self, model: Model, kernels: TritonKernels, kv_caches: list[Any], buckets: Sequence[int], cuda: Any
+        self,
+        model: Model,
+        kernels: TritonKernels,
+        kv_caches: list[Any],
+        buckets: Sequence[int],
+        cuda: Any,
+        ranks: Ranks,
     ) -> None:
         self._model, self._kernels, self._kv_caches, self._cuda = model, kernels, kv_caches, cuda
-        self.buckets = buckets
+        self.buckets, self._ranks = buckets, ranks
         self._graphs: dict[int, list[Any]] = {}
         self._logits: dict[int, Tensor] = {}
         self._owner: StagedInputs | None = None  # the step whose inputs and activations the graphs' buffers hold
 
         none = np.zeros(0, np.int64)
         empty = Layout(none, np.zeros(1, np.int64), np.zeros((0, 0), np.int64))
-        blanks = {bucket: kernels.stage(empty, *model.rope.at(none), none, bucket) for bucket in buckets}
-        size = len(blanks[buckets[-1]].buffer) + _MAX_TABLE_ENTRIES
-        self._inputs = torch.zeros(size, dtype=torch.int32, device=kernels.device)
+        with ranks.all_or_none():
+            blanks = {bucket: kernels.stage(empty, *model.rope.at(none), none, bucket) for bucket in buckets}
+            size = len(blanks[buckets[-1]].buffer) + _MAX_TABLE_ENTRIES
+            self._inputs = torch.zeros(size, dtype=torch.int32, device=kernels.device)
         gc.collect()  # Freeing device memory in the middle of a capture would break it.
         cuda.synchronize()
         pool = cuda.graph_pool_handle()
         with cuda.stream(cuda.Stream()):
             for bucket in reversed(buckets):  # The smaller ones then fit in the memory that the largest took.
                 self._load(blanks[bucket])
-                self._capture(bucket, blanks[bucket].views(self._inputs), pool)
+                with ranks.all_or_none():
+                    self._capture(bucket, blanks[bucket].views(self._inputs), pool)
         cuda.synchronize()
 
     def bucket_for(self, layout: Layout) -> int | None:
@@ -66,18 +75,18 @@ class Graphs:
         def new_batch() -> ForwardBatch:
             return ForwardBatch(self._kernels, self._kv_caches, inputs.token_ids, inputs, inputs.sampled)
 
-        segments, batch = self._model.segments(needs_logits=True), new_batch()
-        for segment in segments:  # Neither Triton nor cuBLAS can set itself up inside a capture, so run it once first.
-            segment(batch)
+        # Triton, cuBLAS and NCCL cannot set themselves up inside a capture, so the step is run once first.
+        of_model = self._model.segments(needs_logits=True)
+        fuse(*self._ranks.bind(of_model, new_batch(), bucket, bucket))()
         self._cuda.synchronize()
 
-        batch, self._graphs[bucket], each = new_batch(), [], self._segments_per_graph(len(segments))
+        segments = self._ranks.bind_for_capture(of_model, batch := new_batch())
+        self._graphs[bucket], each = [], self._segments_per_graph(len(segments))
         for first in range(0, len(segments), each):
             graph = self._cuda.CUDAGraph()
-            graph.capture_begin(pool)
+            graph.capture_begin(pool, "thread_local")  # NCCL's watchdog thread makes CUDA calls of its own.
             try:
-                for segment in segments[first : first + each]:
-                    segment(batch)
+                fuse(*segments[first : first + each])()
             finally:
                 graph.capture_end()
             self._graphs[bucket].append(graph)

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import random
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,7 +17,9 @@ from slackwater.engine.execution.forward_pass import ForwardPass, fuse
 from slackwater.engine.execution.gpu.graphs import BUCKETS, Graphs
 from slackwater.engine.execution.gpu.model_runner import GpuModelRunner
 from slackwater.engine.execution.memory import blocks_in, gpu_kv_bytes
-from slackwater.engine.execution.model_runner import MAX_STEP_TOKENS, ModelRunner, StepInput
+from slackwater.engine.execution.model_runner import MAX_STEP_TOKENS, ModelRunner
+from slackwater.engine.execution.ranks import Ranks
+from slackwater.engine.execution.step_input import StepInput
 from slackwater.engine.models.config import ModelConfig
 from slackwater.engine.models.interface import Tensors
 from slackwater.engine.models.kv_cache_spec import AttentionSpec
@@ -47,12 +50,16 @@ def start_runner(
     buckets: Sequence[int] = BUCKETS,
     max_step_tokens: int = MAX_STEP_TOKENS["cuda"],
     vision_encoder: "VisionEncoder | None" = None,
+    ranks: Ranks | None = None,
 ) -> ModelRunner:
-    name, model_config = config.checkpoint.name, config.checkpoint.config
+    """With several ranks, each calls this. They get the same kernels, the same graphs and as many blocks."""
+    ranks = ranks or Ranks()
+    name, model_config = config.checkpoint.name, ranks.own_part(config.checkpoint.config)
     triton = TritonKernels(reference.device, reference.dtype, model_config.heads)
     # The Triton kernels read weights in the reference's layout, so one model serves both.
     model = load_model(model_config, weights, products := ProductCheck(reference))
     fast = config.gpu_kernels != "reference" and _passes_check(
+        ranks,
         f"The Triton kernels for {name}",
         "plain torch, many times slower",
         lambda: _kernel_faults(triton, model_config) + products.disagreements(triton, max_step_tokens),
@@ -60,9 +67,9 @@ def start_runner(
 
     def runner_with(blocks: int) -> ModelRunner:
         runner = (
-            GpuModelRunner(model, triton, blocks, device, cuda)
+            GpuModelRunner(model, triton, blocks, device, cuda, ranks)
             if fast
-            else ModelRunner(model, reference, blocks, device)
+            else ModelRunner(model, reference, blocks, device, ranks)
         )
         runner.max_step_tokens, runner.vision_encoder = max_step_tokens, vision_encoder
         return runner
@@ -73,28 +80,30 @@ def start_runner(
     free_bytes, total_bytes = cuda.mem_get_info()
     kv_bytes = gpu_kv_bytes(free_bytes, total_bytes, model_config.weight_bytes, config.memory_share, working_bytes)
     block_bytes = model_config.block_bytes(reference.kv_dtype.itemsize)
-    runner = runner_with(blocks_in(name, (config.kv_cache_mb or 0) << 20 or kv_bytes, block_bytes, free_bytes))
+    blocks = blocks_in(name, (config.kv_cache_mb or 0) << 20 or kv_bytes, block_bytes, free_bytes)
+    runner = runner_with(ranks.smallest(blocks))
     runner.working_bytes = working_bytes // 2
     if isinstance(runner, GpuModelRunner) and config.gpu_kernels == "graphs":
 
         def capture() -> list[str]:
-            runner.graphs = Graphs(model, triton, runner.kv_caches, buckets, cuda)
+            runner.graphs = Graphs(model, triton, runner.kv_caches, buckets, cuda, ranks)
             return _graph_faults(runner, reference, buckets)
 
-        if not _passes_check(f"The CUDA graphs for {name}", "no graphs, slower for small steps", capture):
+        if not _passes_check(ranks, f"The CUDA graphs for {name}", "no graphs, slower for small steps", capture):
             runner.graphs = None
     return runner
 
 
-def _passes_check(subject: str, instead: str, faults: Callable[[], list[str]]) -> bool:
+def _passes_check(ranks: Ranks, subject: str, instead: str, faults: Callable[[], list[str]]) -> bool:
+    """Whether it passes on every rank."""
     try:
-        if not (found := faults()):
-            return True
-        problem = f"DISAGREE with the reference on this GPU ({', '.join(found)})"
+        found = faults()
+        problem = f"DISAGREE with the reference on this GPU ({', '.join(found)})" if found else None
     except Exception as error:  # The compiler, the assembler and the driver each have errors of their own.
         problem = f"CANNOT RUN on this GPU ({type(error).__name__}: {str(error)[-300:]})"
-    log.error("%s %s. It runs with %s. Please report this, with your GPU and driver.", subject, problem, instead)
-    return False
+    if problem:
+        log.error("%s %s. It runs with %s. Please report this, with your GPU and driver.", subject, problem, instead)
+    return bool(ranks.smallest(problem is None))
 
 
 def _kernel_faults(kernels: TritonKernels, config: ModelConfig) -> list[str]:
@@ -109,7 +118,7 @@ def _graph_faults(runner: GpuModelRunner, reference: ReferenceKernels, buckets: 
     The reference runs experts one by one, which would take minutes, so their graphs are compared with the same
     kernels outside a graph.
     """
-    plain, faults = copy.copy(runner), []
+    plain, faults, same_on_all_ranks = copy.copy(runner), [], random.Random(0)
     plain.graphs = None
     if not (has_experts := runner.model.config.experts is not None):
         plain.kernels = reference
@@ -118,7 +127,9 @@ def _graph_faults(runner: GpuModelRunner, reference: ReferenceKernels, buckets: 
             break
         chunks = dummy_batch(runner.blocks, 0, below + 1, min(below + 1, 2)).chunks
         for chunk in chunks:
-            chunk.token_ids[:] = torch.randint(runner.model.config.vocab_size, (len(chunk.token_ids),)).tolist()
+            chunk.token_ids[:] = same_on_all_ranks.choices(
+                range(runner.model.config.vocab_size), k=len(chunk.token_ids)
+            )
         step = StepInput(chunks, {})
         ours = _run(runner.forward_on_device(step))[: len(chunks)].cpu()
         expected = _run(plain.forward_on_device(step)).cpu() if has_experts else torch.tensor(_run(plain.forward(step)))

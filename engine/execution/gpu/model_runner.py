@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,16 +12,19 @@ from torch import Tensor
 from slackwater.core.errors import Failure
 from slackwater.core.models import Device
 from slackwater.engine.execution.executor import Executor
-from slackwater.engine.execution.forward_pass import ForwardPass, fuse
+from slackwater.engine.execution.forward_pass import BoundSegment, ForwardPass, fuse
 from slackwater.engine.execution.gpu.executor import CudaExecutor
 from slackwater.engine.execution.gpu.graphs import Graphs
 from slackwater.engine.execution.gpu.sampler import start_sampling
 from slackwater.engine.execution.grammar import GrammarMatcher
-from slackwater.engine.execution.model_runner import ModelRunner, StepInput
+from slackwater.engine.execution.model_runner import ModelRunner
+from slackwater.engine.execution.ranks import Ranks
 from slackwater.engine.execution.request_state import RequestState
+from slackwater.engine.execution.step_input import ModelInput, StepInput
 from slackwater.engine.models.interface import ForwardBatch, Model
 from slackwater.engine.outputs import ModelRunnerOutput, Sample
 from slackwater.engine.scheduling.output import SchedulerOutput
+from slackwater.engine.scheduling.policy import StepKind
 from slackwater.kernels.gpu.backend import TritonKernels
 
 _MASK_POLL_S = 50e-6
@@ -28,9 +33,11 @@ _MASK_POLL_S = 50e-6
 class GpuModelRunner(ModelRunner):
     long_context = 16384
 
-    def __init__(self, model: Model, kernels: TritonKernels, blocks: int, device: Device, cuda: Any) -> None:
+    def __init__(
+        self, model: Model, kernels: TritonKernels, blocks: int, device: Device, cuda: Any, ranks: Ranks | None = None
+    ) -> None:
         """`cuda` is `torch.cuda`, for its events."""
-        super().__init__(model, kernels, blocks, device)
+        super().__init__(model, kernels, blocks, device, ranks)
         self.graphs: Graphs | None = None
         self._triton, self._cuda = kernels, cuda
 
@@ -44,7 +51,7 @@ class GpuModelRunner(ModelRunner):
         self, output: SchedulerOutput, states: Mapping[int, RequestState]
     ) -> ForwardPass[ModelRunnerOutput]:
         """The last segment also launches the sampler, so no other step can overwrite the logits first."""
-        step = StepInput(list(output.chunks), states)
+        step = StepInput(list(output.chunks), states, output.kind is not StepKind.SYNC)
         stacked = ForwardPass([lambda: None], lambda: torch.stack(step.logits_kept()))
         forward = self.forward_on_device(step) if output.num_tokens else stacked
         read_samples: Callable[[], list[Sample]] = list
@@ -83,25 +90,30 @@ class GpuModelRunner(ModelRunner):
             time.sleep(_MASK_POLL_S)
 
     def forward_on_device(self, step: StepInput) -> ForwardPass[Tensor]:
-        """Stages all of the inputs now but the token ids, which the first segment adds. Logits may have extra rows."""
-        layout, sampled = step.layout()
+        """Logits may have extra rows."""
         batch = ForwardBatch(self.kernels, self.kv_caches)
         images = self.image_segments(step, batch)
-        bucket = self.graphs.bucket_for(layout) if self.graphs and not images else None
-        staged = self._triton.stage(layout, *self.model.rope.at(layout.positions), sampled, bucket)
+        inputs = step.model_input(has_images=bool(images))
+        forward = self._launches(inputs, batch)
+        first, *rest = *images, *self.ranks.lead(inputs, batch, forward.segments)
+        return replace(forward, segments=[fuse(partial(self.fill_placeholders, step), first), *rest])
 
-        def stage_token_ids() -> None:
-            self.fill_placeholders(step)
-            staged.set_token_ids(step.token_ids())
+    def follow(self, inputs: ModelInput) -> list[BoundSegment]:
+        return self._launches(inputs, ForwardBatch(self.kernels, self.kv_caches)).segments
 
-        def upload() -> None:
-            batch.attention_metadata = inputs = self._triton.upload(staged)
-            batch.token_ids, batch.sampled = inputs.token_ids, inputs.sampled
+    def _launches(self, inputs: ModelInput, batch: ForwardBatch) -> ForwardPass[Tensor]:
+        """Stages all of the inputs now but the token ids, which the first segment adds."""
+        layout = inputs.layout
+        bucket = self.graphs.bucket_for(layout) if self.graphs and not inputs.has_images else None
+        staged = self._triton.stage(layout, *self.model.rope.at(layout.positions), inputs.sampled, bucket)
+
+        def upload(batch: ForwardBatch) -> None:
+            batch.attention_metadata = on_device = self._triton.upload(staged)
+            batch.token_ids, batch.sampled = on_device.token_ids, on_device.sampled
 
         if self.graphs and bucket:
             forward = self.graphs.forward(staged, bucket)
         else:
-            segments = [upload, *images, *self.model_segments(batch, len(sampled) > 0)]
-            forward = ForwardPass(segments, lambda: batch.logits)
-        forward.segments[0] = fuse(stage_token_ids, forward.segments[0])
+            forward = ForwardPass(self.bind_model(upload, inputs, batch), lambda: batch.logits)
+        forward.segments[0] = fuse(lambda: staged.set_token_ids(inputs.token_ids()), forward.segments[0])
         return forward

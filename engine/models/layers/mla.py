@@ -5,7 +5,7 @@ from typing import Any
 from slackwater.engine.models.interface import ForwardBatch, Weights
 from slackwater.engine.models.kv_cache_spec import MLAAttentionSpec
 from slackwater.engine.models.layers.attention import Attention
-from slackwater.engine.models.layers.linear import Linear
+from slackwater.engine.models.layers.linear import ColumnParallelLinear, Linear, ReplicatedLinear
 from slackwater.kernels.interface import Kernels
 
 _NORM_EPS = 1e-6  # Both latent norms have this in transformers, whatever the config's `rms_norm_eps` is.
@@ -20,10 +20,11 @@ class MLAProjections:
     def __init__(self, kernels: Kernels, weights: Weights, name: str) -> None:
         self._q_a_proj: Linear | None = None
         if (norm := f"{name}.q_a_layernorm.weight") in weights:
-            self._q_a_proj = Linear(kernels, weights, f"{name}.q_a_proj")
+            self._q_a_proj = ReplicatedLinear(kernels, weights, f"{name}.q_a_proj")
             self._q_a_norm = kernels.vector(weights[norm][:])
-        self._q_proj = Linear(kernels, weights, f"{name}.q_b_proj" if self._q_a_proj else f"{name}.q_proj")
-        self._kv_a_proj = Linear(kernels, weights, f"{name}.kv_a_proj_with_mqa")
+        q_proj = f"{name}.q_b_proj" if self._q_a_proj else f"{name}.q_proj"
+        self._q_proj = ColumnParallelLinear(kernels, weights, {q_proj: weights.shard.part})
+        self._kv_a_proj = ReplicatedLinear(kernels, weights, f"{name}.kv_a_proj_with_mqa")
 
     def __call__(self, batch: ForwardBatch, x: Any) -> tuple[Any, Any]:
         kv = self._kv_a_proj(batch, x)  # [tokens, rank + rotary]
@@ -39,7 +40,8 @@ class MLAAttention(Attention):
         super().__init__(spec, layer_index)
         self._latent = spec.heads
         self._kv_a_norm = kernels.vector(weights[f"{name}.kv_a_layernorm.weight"][:])
-        self._kv_b_proj = kernels.latent_matrices(weights.dequantized(f"{name}.kv_b_proj"), spec.heads)
+        kv_b_proj = weights.dequantized(f"{name}.kv_b_proj", outputs=weights.shard.part)
+        self._kv_b_proj = kernels.latent_matrices(kv_b_proj, spec.heads)
 
     def rotate_and_cache(self, batch: ForwardBatch, qkv: Any) -> None:
         cache = batch.kv_caches[self._layer]

@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 from slackwater.core.errors import StartupError
 from slackwater.engine.models.errors import unsupported
+from slackwater.kernels.interface import GROUP_MULTIPLE
 
 ON_LOAD = "--quantize"
 
 _FORMATS = "choose a checkpoint in 16 bits, FP8, int8, compressed-tensors int4, AWQ or GPTQ"
-_GROUP_MULTIPLE = 16
 _NEVER_QUANTIZED = ("embed_tokens", "lm_head")
 
 
@@ -83,7 +83,7 @@ def parse_quantization(name: str, raw: dict[str, Any] | None, quantize: str | No
             found = _awq_or_gptq(name, method, raw, ignore)
         case _:
             raise unsupported(name, f"is quantized with {method}", _FORMATS)
-    if (found.group or 0) % _GROUP_MULTIPLE:
+    if (found.group or 0) % GROUP_MULTIPLE:
         raise unsupported(name, f"has a scale for every {found.group} inputs", "choose groups of 32, 64 or 128")
     return found
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from slackwater.core.errors import StartupError
 from slackwater.engine.models.interface import Tensors
 from slackwater.engine.models.quantization.config import Quantization
-from slackwater.kernels.interface import AnyWeight, QuantizedWeight, Weight, WeightFormat
+from slackwater.kernels.interface import GROUP_MULTIPLE, AnyWeight, QuantizedWeight, Weight, WeightFormat
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # which nibble of a word holds each of its eight outputs
 _FP8_MAX = 448.0
@@ -77,7 +77,7 @@ def _weight(
     group = (
         quantization.group if quantization.group and -(-inputs // quantization.group) == groups else inputs // groups
     )
-    if scales.shape[0] != outputs or (groups > 1 and (group % 16 or -(-inputs // group) != groups)):
+    if scales.shape[0] != outputs or (groups > 1 and (group % GROUP_MULTIPLE or -(-inputs // group) != groups)):
         raise StartupError(f"The scales of {name} do not match its weights: download the model again.")
     form = WeightFormat(dtype, group if groups > 1 else None, zeros is not None)
     if group_of_input is None or group_of_input.is_meta or bool((group_of_input.diff() >= 0).all()):

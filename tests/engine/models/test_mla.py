@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from slackwater.core.errors import StartupError
 from slackwater.core.models import BLOCK_TOKENS
+from slackwater.engine.execution.ranks import Ranks
 from slackwater.engine.models.checkpoint import fetch
 from slackwater.engine.models.interface import ForwardBatch
 from slackwater.engine.models.loader import WeightLoader
@@ -54,8 +55,8 @@ def assert_same_logits(folder, theirs, first_position=0):
     metadata = kernels.attention_metadata(layout, *model.rope.at(first_position + places))
     caches = [spec.allocate(kernels, 1) for spec in model.config.kv_cache]
     batch = ForwardBatch(kernels, caches, TOKENS, metadata, places)
-    for segment in model.segments(needs_logits=True):
-        segment(batch)
+    for segment in Ranks().bind_for_capture(model.segments(needs_logits=True), batch):
+        segment()
     with torch.inference_mode():
         expected = theirs(torch.tensor(TOKENS)[None], position_ids=torch.tensor(first_position + places)[None])
     np.testing.assert_allclose(batch.logits, expected.logits[0], atol=1e-3)

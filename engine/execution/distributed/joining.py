@@ -1,0 +1,43 @@
+"""Joins this process to the other ranks of its replica."""
+
+import hashlib
+import socket
+from pathlib import Path
+
+import torch
+
+from slackwater.core.models import Device
+from slackwater.engine.config import EngineConfig, ParallelConfig
+from slackwater.engine.execution.distributed.group import GlooGroup, NcclGroup, rendezvous
+from slackwater.engine.execution.distributed.heartbeat import RankGate, start_heartbeat
+from slackwater.engine.execution.distributed.ranks import ParallelRanks
+from slackwater.engine.execution.model_runner import MAX_STEP_TOKENS
+from slackwater.engine.shared_state import SharedDeviceState
+
+_COMMANDS_VERSION = 1  # Raise it when what ranks send each other changes, or how a step is cut into segments.
+
+
+def join(
+    config: EngineConfig, parallel: ParallelConfig, device: Device, dtype: torch.dtype, monitor: RankGate | None
+) -> ParallelRanks:
+    """`dtype` is that of the activations. Without a `monitor` there is no heartbeat."""
+    host_name = "" if isinstance(parallel.rendezvous, Path) else f" of {socket.gethostname()}"
+    store, labels = rendezvous(parallel, _identity(config, parallel, device, dtype), device.label + host_name)
+    beats, commands, host = (GlooGroup(store, name, parallel) for name in ("beats", "commands", "host"))
+    if monitor:
+        shared_state = SharedDeviceState(config.shared_state_dir, device)
+        start_heartbeat(beats, monitor, device, lambda: shared_state.busy_s, parallel.hang_s)
+    activations = NcclGroup(store, parallel) if device.kind == "cuda" else host
+    model = config.checkpoint.config
+    spare = torch.empty(MAX_STEP_TOKENS[device.kind], model.hidden_size, dtype=dtype, device=device.kind)
+    ranks = ParallelRanks(model, parallel, commands, host, activations, spare)
+    ranks.labels = labels
+    return ranks
+
+
+def _identity(config: EngineConfig, parallel: ParallelConfig, device: Device, dtype: torch.dtype) -> str:
+    """All that must be equal on every rank. The model's name need not be, since it may be a folder."""
+    digest = hashlib.sha256(repr((_COMMANDS_VERSION, config.checkpoint.config)).encode()).hexdigest()[:8]
+    experts = " with --expert-parallel" * parallel.expert_parallel
+    gpu_flags = f", --gpu-kernels {config.gpu_kernels}, --slots {config.slots}" * (device.kind == "cuda")
+    return f"the model {digest} on {parallel.ranks} {device.kind} ranks{experts}, in {dtype}{gpu_flags}"

@@ -1,0 +1,55 @@
+"""A step as a model runner sees it, and the part of it that the model's layers need."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slackwater.engine.execution.grammar import GrammarMatcher
+from slackwater.engine.execution.request_state import RequestState
+from slackwater.engine.scheduling.output import Chunk
+from slackwater.kernels.interface import Ints, Layout
+
+
+class ModelInput(NamedTuple):
+    """All that a rank needs to run its part of a step."""
+
+    layout: Layout
+    sampled: Ints
+    """The indices of the tokens that need logits."""
+    token_ids: Callable[[], Ints]
+    """They are known only once the step before has ended."""
+    has_images: bool
+    preemptible: bool
+
+
+@dataclass(slots=True)
+class StepInput:
+    """A step's chunks, with the states of those of their requests that have one."""
+
+    chunks: list[Chunk]
+    states: Mapping[int, RequestState]
+    preemptible: bool = False
+
+    def token_ids(self) -> Ints:
+        return np.array([token_id for chunk in self.chunks for token_id in chunk.token_ids])
+
+    def model_input(self, has_images: bool) -> ModelInput:
+        chunks = self.chunks
+        tables = np.zeros((len(chunks), max(len(chunk.block_table) for chunk in chunks)), np.int64)
+        for table, chunk in zip(tables, chunks, strict=True):
+            table[: len(chunk.block_table)] = chunk.block_table
+        starts = np.cumsum([0, *(len(chunk.token_ids) for chunk in chunks)])
+        offsets = np.array([chunk.start for chunk in chunks]) - starts[:-1]
+        positions = np.arange(starts[-1]) + np.repeat(offsets, np.diff(starts))
+        sampled = (starts[1:] - 1)[[chunk.sampling is not None for chunk in chunks]]
+        return ModelInput(Layout(positions, starts, tables), sampled, self.token_ids, has_images, self.preemptible)
+
+    def matcher(self, request_id: int) -> GrammarMatcher | None:
+        state = self.states.get(request_id)
+        return state.matcher if state else None
+
+    def logits_kept(self) -> list[Any]:
+        """For a step that only does deferred sampling: each chunk's logits, from the step that computed them."""
+        return [self.states[chunk.request_id].deferred_logits for chunk in self.chunks]
