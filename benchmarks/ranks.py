@@ -33,6 +33,7 @@ LAYOUTS = {
     "one rank, two cores": ["--threads", 2],
 }
 COLUMNS = {"bulk": "bulk, output tokens/s", "per_token_ms": "one stream, ms a token", "peak_mb": "a rank's peak, MB"}
+SMALL_CACHE = ["--kv-cache-mb", 1024]  # All of the servers are up at once.
 KV_CACHE_MB = 8
 
 
@@ -52,7 +53,7 @@ async def speeds(layouts: dict[str, list[object]], rounds: int) -> dict[str, dic
     async with AsyncExitStack() as stack:
         runners = {}
         for name, flags in layouts.items():
-            server = await stack.enter_async_context(slackwater(*flags))
+            server = await stack.enter_async_context(slackwater(*flags, *SMALL_CACHE))
             runners[name] = await workloads.over_http(server.target)
             await workloads.warm_up(runners[name])
         for _ in range(rounds):
@@ -78,7 +79,7 @@ async def main(rounds: int, trace: Path | None, requests: int) -> None:
         table.add_row(name, *(f"{median(figures[key]):,.1f} ({ratios[key]:.2f})" for key in COLUMNS))
     print(table)
     if requests:
-        async with slackwater(*TWO) as server:
+        async with slackwater(*TWO, *SMALL_CACHE) as server:
             await measure(server.target, BenchOptions(trace, requests), OUT / "ranks-tax")
 
 
