@@ -3,15 +3,17 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from slackwater.core.activity import TransferOutcome, Transfers
 from slackwater.core.requests import Tier
 from slackwater.core.results import Usage
 from slackwater.store import Store, StoreUnavailable
 from slackwater.store.reporting.overview import Backlog
-from slackwater.store.types import DeliveryState
+from slackwater.store.types import DeliveryState, Worker
 
 _SECONDS = (0.002, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 
@@ -81,6 +83,7 @@ class _StoreCollector:
             ("leased_items", "Items that the worker holds.", (figures.leased.get(worker.id, 0) for worker in live)),
         ):
             yield _gauge(name, text, ["model", "worker"], zip(replicas, values, strict=True))
+        yield from _layout_metrics(live)
 
         used = {(model, tier.value): Usage() for model in backlogs for tier in Tier} | figures.usage
         for name, text in (
@@ -88,10 +91,7 @@ class _StoreCollector:
             ("cached_tokens", "Prompt tokens that were read from the prefix cache."),
             ("completion_tokens", "Generated tokens."),
         ):
-            family = CounterMetricFamily(f"slackwater_{name}", text, labels=["model", "tier"])
-            for labels, usage in used.items():
-                family.add_metric(labels, getattr(usage, name))
-            yield family
+            yield _counter(name, text, ["model", "tier"], ((key, getattr(usage, name)) for key, usage in used.items()))
 
         states = [([state.value], figures.deliveries.get(state, 0)) for state in DeliveryState]
         yield _gauge("deliveries", "Webhook deliveries of the batches that are kept.", ["state"], states)
@@ -101,6 +101,44 @@ class _StoreCollector:
             ("store_free_bytes", "Room for the SQLite database.", figures.free_bytes),
         ):
             yield _gauge(name, text, [], [] if value is None else [((), value)])
+
+
+def _layout_metrics(live: Sequence[Worker]) -> Iterator[Metric]:
+    """A worker's transfers are counted from its start, and Prometheus takes a restart as a reset of the counter."""
+    labels = ["model", "worker"]
+    roles = (((each.model, each.name, each.role), 1) for each in live)
+    yield _gauge("worker_role", "1 for the worker's role: both, prefill or decode.", [*labels, "role"], roles)
+    ranks = (((each.model, each.name), len(each.snapshot.ranks) or 1) for each in live if each.snapshot)
+    yield _gauge("ranks", "How many ranks share the replica's model.", labels, ranks)
+
+    decoders = {
+        (each.model, each.name): (each.snapshot and each.snapshot.transfers) or Transfers()
+        for each in live
+        if each.role == "decode"
+    }
+    outcomes = (
+        ((*key, outcome), transfers.outcomes.get(outcome, 0))
+        for key, transfers in decoders.items()
+        for outcome in get_args(TransferOutcome)
+    )
+    yield _counter("kv_transfers", "Transfers from prefill replicas, by outcome.", [*labels, "outcome"], outcomes)
+    sizes = (
+        ((*key, transport), size)
+        for key, transfers in decoders.items()
+        for transport, size in (("http", transfers.bytes - transfers.nixl_bytes), ("nixl", transfers.nixl_bytes))
+    )
+    yield _counter("kv_transfer_bytes", "Bytes of KV blocks that have arrived.", [*labels, "transport"], sizes)
+    for name, text in (("tokens", "Tokens whose KV has arrived."), ("seconds", "Time spent waiting for transfers.")):
+        yield _counter(
+            f"kv_transfer_{name}", text, labels, ((key, getattr(each, name)) for key, each in decoders.items())
+        )
+
+
+def _counter(name: str, text: str, labels: Sequence[str], samples: Iterable[Sample]) -> Metric:
+    family = CounterMetricFamily(f"slackwater_{name}", text, labels=labels)
+    for values, value in samples:
+        family.add_metric(values, value)
+    return family
 
 
 def _gauge(name: str, text: str, labels: Sequence[str], samples: Iterable[Sample]) -> Metric:

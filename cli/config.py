@@ -3,6 +3,7 @@
 import difflib
 import math
 import re
+import sys
 import tomllib
 from collections.abc import Mapping
 from dataclasses import fields
@@ -34,6 +35,9 @@ HELP = {
     "node_rank": "Which of the --nnodes hosts this is. Host 0 runs the worker, and the others only ranks.",
     "master_addr": "The address of host 0, at which the other hosts' ranks join it.",
     "master_port": "The port at which the other hosts' ranks join host 0.",
+    "role": "prefill computes long prompts for the workers whose role is decode; both does its own.",
+    "prefill_min_tokens": "How many uncached tokens a prompt needs for a decode replica to use a prefill replica.",
+    "prefill_timeout_s": "How long a decode replica waits for a prompt's next blocks before it computes them itself.",
     "memory_share": "MODEL=SHARE: its part, up to 1, of a device that models share. Repeatable.",
     "gpu_kernels": "graphs (Triton kernels in CUDA graphs), triton (without graphs) or reference (plain torch).",
     "cpu_dtype": "auto rounds activations to bfloat16 or int8 where that is faster on this CPU; float32 never does.",
@@ -72,6 +76,7 @@ _FORMS = {
     "devices": (r"(cuda:)?[0-9]+", "GPU numbers such as 0,1,2,3"),
     "memory_share": (r".+=([0-9]*\.)?[0-9]+", "MODEL=SHARE, with a share such as 0.6"),
     "gpu_kernels": (r"graphs|triton|reference", "graphs, triton or reference"),
+    "role": (r"both|prefill|decode", "both, prefill or decode"),
     "cpu_dtype": (r"auto|float32", "auto or float32"),
     "quantize": (r"int8|fp8", "int8 or fp8"),
     "image_urls": (r"data|remote", "data or remote"),
@@ -126,7 +131,16 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> S
         values.setdefault("model", ())
     elif values.get("model") == ():
         raise StartupError(f"{given['model'][1]} must name at least one model.")
+    if values.get("role", "both") != "both":
+        _check_role(f"{given['role'][1]} {values['role']}", attached=bool(values.get("attach")))
     return Settings(**values)
+
+
+def _check_role(source: str, *, attached: bool) -> None:
+    if attached:
+        raise StartupError(f"{source} needs Slackwater's own engine; give --attach to another worker.")
+    if sys.platform != "linux":
+        raise StartupError(f"{source} needs Linux.")
 
 
 def _read_file(path: Path) -> dict[str, Any]:

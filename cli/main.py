@@ -15,7 +15,7 @@ from slackwater.cli.commands import admin, batches
 from slackwater.cli.commands.status import status
 from slackwater.cli.config import load_settings
 from slackwater.cli.flags import STORE, with_flags
-from slackwater.core.errors import SlackwaterError
+from slackwater.core.errors import SlackwaterError, StartupError
 from slackwater.core.settings import Settings
 
 app = typer.Typer(
@@ -36,7 +36,8 @@ _GATEWAY = """host port admin_key metrics_key stream_choices requests_per_minute
 _WORKER = """attach attach_key cpu_dtype quantize
     model alias device devices memory_share threads kv_cache_mb context_length slots max_sync_requests
     worker_host worker_port advertise_host drain_s hang_s lease_s gpu_kernels image_urls webhook_allow
-    tensor_parallel expert_parallel nnodes node_rank master_addr master_port"""
+    tensor_parallel expert_parallel nnodes node_rank master_addr master_port
+    role prefill_min_tokens prefill_timeout_s"""
 _TASKS = "retention_days webhook_allow webhook_timeout_s"
 
 
@@ -49,7 +50,11 @@ def serve(**flags: Any) -> None:
     """
     from slackwater.cli.commands.serve import serve
 
-    serve(load_settings(flags, os.environ))
+    if (settings := load_settings(flags, os.environ)).role != "both":
+        raise StartupError(
+            f"--role {settings.role} is for `slackwater worker`, since each role needs a command of its own."
+        )
+    serve(settings)
 
 
 @app.command()

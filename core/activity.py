@@ -1,7 +1,23 @@
 """What a worker tells the dashboard. None always means that the figure is not measured."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+TransferOutcome = Literal["ok", "late", "failed", "refused", "incompatible", "no_room", "abandoned"]
+
+
+@dataclass(frozen=True, slots=True)
+class Transfers:
+    """The KV blocks that a decode replica has fetched from prefill replicas since it started."""
+
+    outcomes: dict[str, int] = field(default_factory=dict)
+    """How many transfers ended in each `TransferOutcome`."""
+    tokens: int = 0
+    bytes: int = 0
+    nixl_bytes: int = 0
+    """The part of `bytes` that NIXL carried."""
+    seconds: float = 0.0
+    """How long requests waited for transfers, which includes the prefill replica's computation."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +42,10 @@ class Snapshot:
     stuck: bool = False
     sm_activity: float | None = None
     unreachable: bool = False
+    ranks: tuple[str, ...] = ()
+    """The label of each rank's device, if the model is divided among several."""
+    expert_parallel: bool = False
+    transfers: Transfers | None = None
 
 
 class Activity(NamedTuple):

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from slackwater.core import versions
-from slackwater.core.activity import Snapshot
+from slackwater.core.activity import Snapshot, Transfers
 from slackwater.core.errors import Failure, Kind
 from slackwater.core.models import Capabilities, Controls, Prices
 from slackwater.core.requests import EncodeRequest, GenerateRequest, Image, Request, Sampling, Tool, Tools
@@ -439,6 +439,28 @@ class PricesRecord:
 
 
 @dataclass(slots=True)
+class TransfersRecord:
+    outcomes: dict[str, int] = field(default_factory=dict)
+    tokens: int = 0
+    bytes: int = 0
+    nixl_bytes: int = 0
+    seconds: float = 0.0
+
+    @classmethod
+    def of(cls, value: Transfers) -> Self:
+        return cls(value.outcomes, value.tokens, value.bytes, value.nixl_bytes, value.seconds)
+
+    def load(self) -> Transfers:
+        return Transfers(
+            outcomes=self.outcomes,
+            tokens=self.tokens,
+            bytes=self.bytes,
+            nixl_bytes=self.nixl_bytes,
+            seconds=self.seconds,
+        )
+
+
+@dataclass(slots=True)
 class SnapshotRecord:
     device_label: str
     device_product: str | None = None
@@ -454,6 +476,9 @@ class SnapshotRecord:
     stuck: bool = False
     sm_activity: float | None = None
     unreachable: bool = False
+    ranks: tuple[str, ...] = versions.since(2, ())
+    expert_parallel: bool = versions.since(2, False)
+    transfers: TransfersRecord | None = versions.since(2, None)
 
     @classmethod
     def of(cls, value: Snapshot) -> Self:
@@ -472,6 +497,9 @@ class SnapshotRecord:
             value.stuck,
             value.sm_activity,
             value.unreachable,
+            value.ranks,
+            value.expert_parallel,
+            TransfersRecord.of(value.transfers) if value.transfers else None,
         )
 
     def load(self) -> Snapshot:
@@ -490,4 +518,7 @@ class SnapshotRecord:
             stuck=self.stuck,
             sm_activity=self.sm_activity,
             unreachable=self.unreachable,
+            ranks=self.ranks,
+            expert_parallel=self.expert_parallel,
+            transfers=self.transfers.load() if self.transfers else None,
         )

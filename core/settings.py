@@ -72,6 +72,10 @@ class Settings:
     master_addr: str | None = None
     master_port: int = 29500
 
+    role: str = "both"
+    prefill_min_tokens: int = 256
+    prefill_timeout_s: float = 10.0
+
     @property
     def served(self) -> list[str]:
         return list(dict.fromkeys([*self.model, *(entry.partition("=")[0] for entry in self.attach)]))

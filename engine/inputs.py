@@ -50,6 +50,8 @@ class GenerationRequest:
     tiles: tuple[ImageTile, ...] = ()
     alone: bool = False
     """It shares no step with another request, because it is suspected of having killed an engine."""
+    for_export: bool = False
+    """Only its prompt's KV blocks are wanted, by a decode replica. The engine reports its progress after each step."""
 
 
 class TokenizedText(NamedTuple):

@@ -14,7 +14,8 @@ from slackwater.engine.execution.executor import Execution, Executor
 from slackwater.engine.execution.grammar import GrammarPool
 from slackwater.engine.execution.request_state import RequestState, TileState
 from slackwater.engine.inputs import Abort, GenerationRequest
-from slackwater.engine.messages import Command, LiveWork
+from slackwater.engine.kv_connector import KVConnector
+from slackwater.engine.messages import Command, LiveWork, TransferCommand
 from slackwater.engine.outputs import Ending, EngineOutput, EngineStats, ModelRunnerOutput, TokenOutput
 from slackwater.engine.preparation import Preparation, Prepare
 from slackwater.engine.scheduling.interface import ScheduledStep, SchedulerInterface
@@ -62,6 +63,7 @@ class EngineCore:
         prepare: Prepare = lambda _: [],
         grammars: GrammarPool | None = None,
         memory_is_free: Callable[[], bool] = lambda: False,
+        kv_connector: KVConnector | None = None,
     ) -> None:
         """`memory_is_free` says whether the device has the memory that was set aside for steps."""
         self._scheduler = scheduler
@@ -71,6 +73,8 @@ class EngineCore:
         self._preparation = Preparation(prepare)
         self._grammars = grammars
         self._memory_is_free = memory_is_free
+        self._kv_connector = kv_connector
+        self._last_step_s = 0.0
         self._ooms: Counter[int] = Counter()  # by request id: how often it alone did not fit in free memory
         self._live_work = False
         self._inbox: list[Command] = []  # Commands wait here during a step, since they could invalidate it.
@@ -92,6 +96,8 @@ class EngineCore:
         self._shared_state.publish_sync(has_sync := scheduler.has_sync)
         if has_sync and self._next and self._next.output.kind is StepKind.QUEUED:
             self._next = None  # A sync request's grammar mask has arrived since it was scheduled.
+        if self._kv_connector and self._kv_connector.has_copies and self._copy_blocks(self._kv_connector):
+            return
 
         started, had_queued = time.monotonic(), scheduler.has_queued
         step, self._next = self._next or self._schedule(), None
@@ -121,6 +127,8 @@ class EngineCore:
         self._next = None
         if getattr(command, "tier", Tier.BATCH) is not Tier.BATCH:
             self._report_live_work(True)
+        if self._kv_connector and isinstance(command, TransferCommand):
+            return self._kv_connector.apply(command)
         match command:
             case Controls():
                 self._scheduler.policy.controls = command
@@ -133,6 +141,16 @@ class EngineCore:
                 self._admit(command, [])
             case _:
                 self._scheduler.add_request(command)
+
+    def _copy_blocks(self, connector: KVConnector) -> bool:
+        """Returns True if the next step should wait for more copies."""
+        self._next = None  # An import may take the blocks of a queued sequence that is in it.
+        self._report_live_work(True)
+        started = time.monotonic()
+        more = connector.copy(self._last_step_s)
+        self._shared_state.add_busy(seconds := time.monotonic() - started)
+        self._sync_s += seconds
+        return more
 
     def _abort(self, request_id: int) -> None:
         self._scheduler.abort_request(request_id)
@@ -160,7 +178,11 @@ class EngineCore:
     def _wait_for_work(self) -> None:
         """No command announces a mask, a preprocessed image or another engine that goes idle, so those are polled."""
         timeout_s = None
-        if self._grammars and self._grammars.pending:
+        if self._kv_connector and self._kv_connector.holds_blocks:
+            self._shared_state.mark_alive()  # Queued work may be waiting for those blocks.
+        if self._kv_connector and self._kv_connector.has_copies:
+            timeout_s = 0.0
+        elif self._grammars and self._grammars.pending:
             timeout_s = _PREPARATION_POLL_S
             self._shared_state.mark_alive()
         elif self._preparation.pending:
@@ -224,6 +246,7 @@ class EngineCore:
         step.published_s = device_s
 
     def _record_time(self, output: ScheduledStep, seconds: float, had_queued: bool) -> None:
+        self._last_step_s = seconds if output.kind is StepKind.SYNC else 0.0
         queued_s = seconds * self._scheduler.queued_share(output)
         self._scheduler.policy.record(output.kind, seconds, queued_s, had_queued=had_queued)
         self._sync_s, self._queued_s = self._sync_s + seconds - queued_s, self._queued_s + queued_s
@@ -239,6 +262,8 @@ class EngineCore:
         if ended or deferred or any(token.finish_reason == "stop" for token in tokens):
             self._next = None  # It was scheduled before this was known, and may hold a request that has no next token.
         self._send(tokens, ended=tuple(ended))
+        if self._kv_connector:
+            self._kv_connector.report_progress()
 
     def _handle_oom(self, output: ScheduledStep) -> None:
         """Later steps are smaller. If nothing smaller exists, a sync request is refused.

@@ -19,12 +19,14 @@ from slackwater.engine.execution.encoder_runner import EncoderRunner
 from slackwater.engine.execution.grammar import GRAMMAR_MB, GrammarPool
 from slackwater.engine.execution.loading import load_runner
 from slackwater.engine.execution.memory import WORKING_BYTES
+from slackwater.engine.execution.staging_buffer import StagingBuffer
 from slackwater.engine.execution.uniproc_executor import UniProcExecutor
 from slackwater.engine.framing import FrameDecoder, frame
 from slackwater.engine.frontend.grammar_worker import GrammarWorker
 from slackwater.engine.frontend.sandbox import ForkServer
+from slackwater.engine.kv_connector import KVConnector
 from slackwater.engine.loop import EngineCore
-from slackwater.engine.messages import EngineReady
+from slackwater.engine.messages import EngineReady, StagingLayout
 from slackwater.engine.scheduling.block_manager import BlockManager
 from slackwater.engine.scheduling.encoder_scheduler import EncoderScheduler
 from slackwater.engine.scheduling.scheduler import Scheduler
@@ -73,6 +75,7 @@ def _start_decoder(config: EngineConfig, link: SocketLink, gate: RankGate | None
     try:
         runner = load_runner(config, gate)
         cost_model = calibration.measure(runner, config.slots)
+        staging = StagingBuffer(runner) if config.kv_transfer else None
     except (torch.OutOfMemoryError, MemoryError):
         raise StartupError(
             f"The model {checkpoint.name} does not fit in memory: lower --kv-cache-mb or choose a smaller model."
@@ -82,14 +85,16 @@ def _start_decoder(config: EngineConfig, link: SocketLink, gate: RankGate | None
     scheduler = Scheduler(BlockManager(runner.blocks), cost_model, config.slots, grammars.has_mask)
     grammars.sync_accounts = lambda: {sequence.account for sequence in scheduler.sync}
     grammars.model_on_cpu = runner.device.kind == "cpu"
+    ranks, layout = runner.ranks.labels, staging.layout if staging else None
     return EngineCore(
         scheduler,
         runner.local_executor(),
         link,
-        _announce(link, config.shared_state_dir, runner.device, context_length, kv_tokens, runner.ranks.labels),
+        _announce(link, config.shared_state_dir, runner.device, context_length, kv_tokens, ranks, layout),
         lambda request: runner.vision_encoder.preprocess(request) if runner.vision_encoder else [],
         grammars,
         lambda: runner.ranks.free_bytes(runner.device) >= runner.working_bytes,
+        KVConnector(scheduler, staging, link.send) if staging else None,
     )
 
 
@@ -107,10 +112,16 @@ def _start_encoder(config: EncoderEngineConfig, link: SocketLink) -> EngineCore:
 
 
 def _announce(
-    link: SocketLink, folder: Path, device: Device, context_length: int, kv_tokens: int, ranks: tuple[str, ...] = ()
+    link: SocketLink,
+    folder: Path,
+    device: Device,
+    context_length: int,
+    kv_tokens: int,
+    ranks: tuple[str, ...] = (),
+    staging: StagingLayout | None = None,
 ) -> SharedDeviceState:
     """Tell the other engines of the device, and then the worker, that this engine is ready."""
     shared_state = SharedDeviceState(folder, device)
     shared_state.register()
-    link.send(EngineReady(device, context_length, kv_tokens, shared_state.engine_index, ranks))
+    link.send(EngineReady(device, context_length, kv_tokens, shared_state.engine_index, ranks, staging))
     return shared_state

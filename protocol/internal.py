@@ -52,6 +52,8 @@ class Call(msgspec.Struct, Generic[R], frozen=True):
     model: str | None = None
     """A worker rejects a call for another model, which was meant for an earlier worker at the same address."""
     request_id: str | None = None
+    prefill_url: str | None = None
+    """The prefill replica that a decode replica may ask to compute the prompt. Older workers ignore it."""
 
     @property
     def path(self) -> str:
@@ -66,6 +68,7 @@ class _CallRecord(msgspec.Struct):
     stream: bool = True
     model: str | None = None
     request_id: str | None = None
+    prefill_url: str | msgspec.UnsetType = msgspec.UNSET
 
 
 class _Frame(msgspec.Struct, array_like=True, gc=False):
@@ -81,10 +84,8 @@ _decode_frame = msgspec.msgpack.Decoder(_Frame).decode
 
 
 def encode_call(call: Call[Request]) -> bytes:
-    request = request_record(call.request)
-    return _encode(
-        _CallRecord(request, call.tier, call.account, call.reject_if_busy, call.stream, call.model, call.request_id)
-    )
+    options = call.reject_if_busy, call.stream, call.model, call.request_id, call.prefill_url or msgspec.UNSET
+    return _encode(_CallRecord(request_record(call.request), call.tier, call.account, *options))
 
 
 def decode_call(body: bytes, path: str = GENERATE_PATH) -> Call[Request]:
@@ -106,6 +107,7 @@ def decode_call(body: bytes, path: str = GENERATE_PATH) -> Call[Request]:
         stream=sent.stream,
         model=sent.model,
         request_id=sent.request_id,
+        prefill_url=sent.prefill_url or None,
     )
 
 

@@ -16,7 +16,7 @@ from slackwater.core.records import REQUEST_VERSION as REQUEST_VERSION
 from slackwater.core.records import request_version as request_version
 from slackwater.core.requests import EncodeRequest, Request
 from slackwater.core.results import Generation, PoolingOutput, RequestOutput, invalid_result, invalid_value
-from slackwater.core.versions import unknown_field
+from slackwater.core.versions import unknown_field, without_unused_fields
 from slackwater.store.salvage import repair
 from slackwater.store.types import Outcome
 
@@ -162,7 +162,7 @@ def decode_prices(stored: bytes | None) -> Prices | None:
 
 
 def encode_snapshot(snapshot: Snapshot) -> bytes:
-    return msgspec.json.encode(records.SnapshotRecord.of(snapshot))
+    return msgspec.json.encode(without_unused_fields(records.SnapshotRecord.of(snapshot)))
 
 
 def decode_snapshot(stored: bytes | None) -> Snapshot | None:

@@ -126,6 +126,7 @@ workers = sa.Table(
     _required("draining", sa.Boolean, server_default=sa.false()),
     _required("gate_closed", sa.Boolean, server_default=sa.false()),
     sa.Column("snapshot", sa.LargeBinary),
+    _required("role", sa.Text, server_default="both"),
 )
 
 IS_LIVE = workers.c.expires_at > Now()

@@ -64,6 +64,8 @@ class Worker:
     live: bool = True
     """False once its lease has run out. It may only have lost the database, and still answer sync requests."""
     snapshot: Snapshot | None = field(default=None, compare=False)
+    role: str = "both"
+    """`prefill` or `decode` under disaggregated prefill."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,10 +39,10 @@ class Workers:
         self._queue = queue
 
     def register(
-        self, name: str, model: ModelInfo, url: str, device: Device, lease_s: float, slots: int = 64
+        self, name: str, model: ModelInfo, url: str, device: Device, lease_s: float, slots: int = 64, role: str = "both"
     ) -> Worker:
         """Announce a worker and its model. A predecessor under the same name loses its leases at once."""
-        worker = Worker(uuid.uuid4().hex, name, model.name, url, device, lease_s, slots)
+        worker = Worker(uuid.uuid4().hex, name, model.name, url, device, lease_s, slots, role=role)
         with self._database.write() as connection:
             register_model(connection, model)
             _save(connection, worker, take_over=True)
@@ -130,6 +130,7 @@ class Workers:
                     gate_closed=row.gate_closed,
                     live=row.left_s > 0,
                     snapshot=decode_snapshot(row.snapshot),
+                    role=row.role,
                 )
                 for row in rows
             ]
@@ -154,6 +155,7 @@ def _save(connection: sa.Connection, worker: Worker, *, take_over: bool) -> bool
         "lease_s": worker.lease_s,
         "expires_at": Now() + worker.lease_s,
         "slots": worker.slots,
+        "role": worker.role,
         "gate_closed": worker.gate_closed,
     }
     if take_over or worker.draining:  # A renewal must not undo an operator's `drain`.

@@ -53,7 +53,7 @@ async def run_worker(
     app: WorkerApp = WorkerApp(backend, token, settings.max_sync_requests, beside_queue)
     async with listening(app, host, settings.worker_port) as port:
         url = http_url(settings.advertise_host or host, port)
-        details = (name, model, url, backend.device, settings.lease_s, backend.slots)
+        details = (name, model, url, backend.device, settings.lease_s, backend.slots, backend.status().role)
         worker = await asyncio.to_thread(store.workers.register, *details)
         requested = await asyncio.to_thread(store.catalogue.controls, model.name)
         gate = Gate(time.monotonic, model.name)
@@ -65,7 +65,9 @@ async def run_worker(
                 asyncio.create_task(puller.run()),
                 asyncio.create_task(controls.follow_gate(async_probe, puller.ring)),
             )
-            reporting = asyncio.create_task(report(store, worker, backend, gate, async_probe, puller, app))
+            reporting = asyncio.create_task(
+                report(store, worker, backend, gate, async_probe, puller, app, settings.expert_parallel)
+            )
             death = asyncio.create_task(backend.died())
             drained = asyncio.create_task(_drained(drain, puller, app, settings.drain_s))
             helpers = (gating, reporting, death, drained)

@@ -20,7 +20,14 @@ REPORT_S = 2.0
 
 
 async def report(
-    store: Store, worker: Worker, backend: Backend, gate: Gate, probe: AsyncProbe, puller: Puller, app: WorkerApp
+    store: Store,
+    worker: Worker,
+    backend: Backend,
+    gate: Gate,
+    probe: AsyncProbe,
+    puller: Puller,
+    app: WorkerApp,
+    expert_parallel: bool,
 ) -> NoReturn:
     """A report that fails while the store is down is dropped, and shows as a gap in the dashboard."""
     device = worker.device.uuid or socket.gethostname()
@@ -61,6 +68,9 @@ async def report(
             stuck=status.stuck,
             unreachable=status.unreachable,
             sm_activity=gate.reading.sm_activity if gate.reading else None,
+            ranks=status.ranks,
+            expert_parallel=expert_parallel and bool(status.ranks),
+            transfers=status.transfers,
         )
         timings = list(app.timings)
         app.timings.clear()

@@ -1,4 +1,4 @@
-"""The worker's internal HTTP server, which answers the gateway. Raw ASGI, because every sync token passes here."""
+"""The worker's internal HTTP server, for gateways and decode replicas. Raw ASGI, since every sync token passes here."""
 
 import asyncio
 import hmac
@@ -6,7 +6,7 @@ import logging
 import socket
 import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, MutableMapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, MutableMapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from typing import Any
 
@@ -17,10 +17,12 @@ from slackwater.core.activity import Timing
 from slackwater.core.errors import Failure, Kind, RequestError, StartupError
 from slackwater.core.logs import request_id, request_log
 from slackwater.core.requests import Request, Tier
-from slackwater.protocol import internal
+from slackwater.core.results import Delta
+from slackwater.protocol import internal, kv_transfer
 from slackwater.protocol.common.errors import OR_QUEUE_IT
 from slackwater.protocol.internal import Call, decode_call, encode_frame
-from slackwater.workers.backends.interface import Backend
+from slackwater.protocol.kv_transfer import BlocksCall, NixlLease
+from slackwater.workers.backends.interface import Backend, BlockSource, Disaggregated, PrefillReplica
 from slackwater.workers.shares import Shares
 
 log = logging.getLogger(__name__)
@@ -39,6 +41,7 @@ _CONTENT_TYPE = (b"content-type", internal.CONTENT_TYPE.encode())
 _KEEP_ALIVE_S = 3600
 """Longer than the gateway keeps a connection, so that we never close one that it is about to use."""
 _SHUTDOWN_S = 1
+_WRITE_BYTES = 1 << 18
 _MAX_TIMINGS = 10_000
 
 
@@ -54,6 +57,8 @@ class WorkerApp:
         """The latest sync requests' latencies. `reporter.report` empties it."""
         self._beside_queue = beside_queue
         self._backend = backend
+        self._disaggregated = backend if isinstance(backend, Disaggregated) else None
+        self._token = token
         self._authorization = f"Bearer {token}".encode()
         # Each tier has room of its own, so flex calls that wait for hours never turn a sync request away.
         self._places = {tier: Shares(max_requests) for tier in Tier}
@@ -69,18 +74,26 @@ class WorkerApp:
             await self._idle.wait()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        if not hmac.compare_digest(dict(scope["headers"]).get(b"authorization", b""), self._authorization):
-            return await _refuse(send, 401)
+        headers, path = dict(scope["headers"]), scope["path"]
+        if not hmac.compare_digest(headers.get(b"authorization", b""), self._authorization):
+            return await _send_status(send, 401)
+        exporter = None
+        if path in kv_transfer.PATHS and scope["method"] == "POST":
+            exporter = self._disaggregated.exporter if self._disaggregated else None
+            if not exporter or headers.get(kv_transfer.FORMAT_HEADER.encode()) != exporter.format.encode():
+                return await _send_status(send, kv_transfer.INCOMPATIBLE)
+            if path != kv_transfer.PREFILL_PATH:  # These go on during a drain, so that transfers in hand can finish.
+                return await _export(exporter, path, await _read_body(receive), send)
         if self._draining or self._backend.status().unreachable:
-            return await _refuse(send, internal.DRAINING)
-        if scope["method"] != "POST" or scope["path"] not in (internal.GENERATE_PATH, internal.ENCODE_PATH):
-            return await _refuse(send, 404)
+            return await _send_status(send, internal.DRAINING)
+        if scope["method"] != "POST" or not (exporter or path in (internal.GENERATE_PATH, internal.ENCODE_PATH)):
+            return await _send_status(send, 404)
         try:
-            call = decode_call(await _read_body(receive), scope["path"])
+            call = decode_call(await _read_body(receive), internal.GENERATE_PATH if exporter else path)
         except msgspec.DecodeError:
-            return await _refuse(send, 400)
+            return await _send_status(send, 400)
         if call.model not in (None, self._backend.model.name):
-            return await _refuse(send, 421)
+            return await _send_status(send, 421)
 
         request_id.set(call.request_id)
         load = (internal.LOAD_HEADER.encode(), b"%d" % self.requests[call.tier])
@@ -88,7 +101,8 @@ class WorkerApp:
         if not self._has_room(call):
             return await send({"type": "http.response.body", "body": encode_frame(_NO_CAPACITY)})
         with self._holding(call):
-            answer, stalled = asyncio.create_task(self._answer(call, send)), asyncio.create_task(_keep_alive(send))
+            answering = _prefill(exporter, call, send) if exporter else self._answer(call, send)
+            answer, stalled = asyncio.create_task(answering), asyncio.create_task(_keep_alive(send))
             # With the body read, the only message left says that the caller has gone.
             tasks: list[asyncio.Future[Any]] = [answer, stalled, asyncio.ensure_future(receive())]
             try:
@@ -123,13 +137,19 @@ class WorkerApp:
             self._slots[call.tier].give_back(call.account, slots)
             self._idle.set()
 
+    def _generate(self, call: Call[Request]) -> AsyncGenerator[Delta, None]:
+        if call.prefill_url and self._disaggregated:
+            prefill = PrefillReplica(call.prefill_url, self._token)
+            return self._disaggregated.generate(call.request, call.tier, call.account, prefill=prefill)
+        return self._backend.generate(call.request, call.tier, call.account)
+
     async def _answer(self, call: Call[Request], send: Send) -> bytes:
         """Send the deltas of a stream as they come, and return the frames that end the response."""
         held: list[bytes] = []
         began, outcome = time.monotonic(), "abandoned"
         first_at, beside_queue = None, self._beside_queue()
         try:
-            async with aclosing(self._backend.generate(call.request, call.tier, call.account)) as deltas:
+            async with aclosing(self._generate(call)) as deltas:
                 async for delta in deltas:
                     first_at = first_at or time.monotonic()
                     if delta.usage and call.tier is Tier.SYNC and beside_queue is not None:
@@ -151,6 +171,45 @@ class WorkerApp:
             fields = {"model": self._backend.model.name, "ms": round(1000 * (time.monotonic() - began), 1)}
             request_log.info("generation", extra={"fields": {**fields, "outcome": outcome}})
         return b"".join(held)
+
+
+async def _prefill(exporter: BlockSource, call: Call[Request], send: Send) -> bytes:
+    """Send a decode replica the progress of its prompt, and return the frames that end the response."""
+    try:
+        async with aclosing(exporter.prefill(call.request, call.account)) as deltas:
+            async for delta in deltas:
+                await send({"type": "http.response.body", "body": encode_frame(delta), "more_body": True})
+    except RequestError as error:
+        return encode_frame(error.failure)
+    return b""
+
+
+async def _export(exporter: BlockSource, path: str, body: bytes, send: Send) -> None:
+    if path == kv_transfer.RELEASE_PATH:
+        return await _send_status(send, 200 if exporter.release(body) else kv_transfer.GONE)
+    try:
+        call = msgspec.msgpack.decode(body, type=BlocksCall)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return await _send_status(send, 400)
+    async with exporter.export(call) as blocks:
+        if isinstance(blocks, NixlLease):
+            await _send_bytes(send, internal.CONTENT_TYPE, memoryview(msgspec.msgpack.encode(blocks)))
+        elif blocks:
+            await _send_bytes(send, kv_transfer.BYTES_TYPE, blocks)
+        else:
+            await _send_status(send, kv_transfer.GONE)
+
+
+async def _send_bytes(send: Send, content_type: str, data: memoryview) -> None:
+    """In parts, so that streams go on meanwhile. A reader that stalls has its connection closed."""
+    headers = [(b"content-type", content_type.encode()), (b"content-length", b"%d" % len(data))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    with suppress(TimeoutError):
+        async with asyncio.timeout(MAX_STALL_S):
+            for at in range(0, len(data), _WRITE_BYTES):
+                part = bytes(data[at : at + _WRITE_BYTES])
+                await send({"type": "http.response.body", "body": part, "more_body": at + len(part) < len(data)})
+                await asyncio.sleep(0)
 
 
 async def _keep_alive(send: Send) -> None:
@@ -177,7 +236,7 @@ async def _read_body(receive: Receive) -> bytes:
             return b"".join(parts)
 
 
-async def _refuse(send: Send, status: int) -> None:
+async def _send_status(send: Send, status: int) -> None:
     await send({"type": "http.response.start", "status": status, "headers": [(b"content-length", b"0")]})
     await send({"type": "http.response.body"})
 

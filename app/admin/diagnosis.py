@@ -66,6 +66,7 @@ def find_alerts(
             yield Alert(True, f"The worker {worker.name} has {'stalled' if worker.live else 'gone silent'}.", "workers")
         elif worker.snapshot and worker.snapshot.unreachable:
             yield Alert(True, f"The server that {worker.name} is attached to does not answer.", "workers")
+    yield from _role_alerts([worker for worker in workers if worker.live and not worker.draining])
     for model, items in backlogs.items():
         if not any(worker.model == model and worker.live and not worker.draining for worker in workers):
             yield Alert(True, f"No worker serves {model}, which has {_count_of(items, 'item')} queued.", "workers")
@@ -84,6 +85,15 @@ def find_alerts(
         yield Alert(False, f"{_count_of(given_up, 'recent webhook')} could not be delivered at all.", "webhooks")
     for key in store.accounts.spent_keys():
         yield Alert(False, f"The key {key.name or key.id} of {key.account} has spent its token budget.", "keys")
+
+
+def _role_alerts(serving: Sequence[Worker]) -> Iterator[Alert]:
+    for model in sorted({worker.model for worker in serving}):
+        roles = {worker.role for worker in serving if worker.model == model}
+        if "decode" in roles and "prefill" not in roles:
+            yield Alert(False, f"{model} has no prefill replica, so long prompts slow its streams.", "workers")
+        elif "prefill" in roles and "decode" not in roles:
+            yield Alert(False, f"{model} has a prefill replica, but no decode replica to use it.", "workers")
 
 
 def _count_of(number: int, noun: str) -> str:

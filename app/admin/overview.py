@@ -33,6 +33,8 @@ class ReplicaState(Struct):
     tone: Tone
     sentence: str
     snapshot: Snapshot | None
+    role: str
+    """`both`, `prefill` or `decode`."""
 
 
 class QueueState(Struct):
@@ -96,10 +98,8 @@ def get_overview(request: Request) -> Response:
     for each in workers:
         held = leased.get(each.id, 0)
         status = describe_replica(each, controls[each.model], backlogs.get(each.model, 0), held)
-        flags = each.live, each.draining, each.gate_closed
-        replicas.append(
-            ReplicaState(each.id, each.name, each.model, each.url, each.slots, held, *flags, *status, each.snapshot)
-        )
+        details = each.live, each.draining, each.gate_closed, *status, each.snapshot, each.role
+        replicas.append(ReplicaState(each.id, each.name, each.model, each.url, each.slots, held, *details))
     newest = store.inspection.search(_SHOWN_BATCHES, status="open") + store.inspection.search(_SHOWN_BATCHES)
     key_file = settings.data_dir / "admin.key"
     state = Overview(

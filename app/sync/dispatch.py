@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from functools import partial
 
 import aiohttp
+import msgspec
 
 from slackwater.app.directory import Directory
+from slackwater.app.sync.rate_limits import estimate_prompt_tokens
 from slackwater.app.sync.replicas import ReplicaTracker
 from slackwater.app.sync.routing import RoutingKey, choose_replica
 from slackwater.app.sync.turns import PromptTurns
 from slackwater.core.errors import Failure, Kind, RequestError
-from slackwater.core.requests import Request, Tier
+from slackwater.core.requests import GenerateRequest, Request, Tier
 from slackwater.core.results import Delta
 from slackwater.protocol import internal
 from slackwater.protocol.common.errors import OR_QUEUE_IT
@@ -28,6 +30,8 @@ READ_TIMEOUT_S = 5 * internal.KEEP_ALIVE_S
 _IDLE_CONNECTION_S = 600.0
 _CONNECT_S = 3.0
 _PROBE = aiohttp.ClientTimeout(total=2.0)
+_LONG_PROMPT_TOKENS = 256
+"""A prompt that seems shorter is not counted as load on its prefill replica, which it is unlikely to reach."""
 _MAX_WORKER_DEATHS = 2
 """How many workers may die serving one request. The request may be the cause, and must not kill every replica."""
 
@@ -75,7 +79,6 @@ class Dispatcher:
 
     async def _answer(self, model: str, call: Call[Request], routing_key: RoutingKey) -> Deltas:
         """Fail over to the next worker if one is gone, full or dies, as long as no token has been passed on."""
-        body = encode_call(call)
         tried: set[str] = set()
         last_error: RequestError | None = None
         deaths, begun = 0, False
@@ -83,11 +86,18 @@ class Dispatcher:
             worker := await self._next(model, call.tier, tried, routing_key, refresh=last_error is None)
         ):
             tried.add(worker.id)
+            prefill = self._prefill_replica(worker, call, routing_key)
+            body = encode_call(msgspec.structs.replace(call, prefill_url=prefill.url) if prefill else call)
             try:
-                async with aclosing(self._call(worker, call.tier, call.path, body)) as answer:
-                    async for deltas in answer:
-                        begun = True
-                        yield deltas
+                with ExitStack() as prefill_load:
+                    if prefill and estimate_prompt_tokens([call.request]) >= _LONG_PROMPT_TOKENS:
+                        prefill_load.enter_context(self._replicas.calling(prefill, call.tier))
+                    async with aclosing(self._call(worker, call.tier, call.path, body)) as answer:
+                        async for deltas in answer:
+                            if not begun:
+                                prefill_load.close()
+                            begun = True
+                            yield deltas
                 return
             except _NotAccepted:
                 continue
@@ -107,6 +117,19 @@ class Dispatcher:
             workers = self._replicas.candidates(model, tried)
         if tier is Tier.FLEX:  # Behind a closed gate, a flex request would wait until the other program ends.
             workers = [worker for worker in workers if not worker.gate_closed] or workers
+        else:  # A prefill replica answers a live request itself only when no other replica can.
+            workers = [worker for worker in workers if worker.role != "prefill"] or workers
+        return self._choose(workers, tier, routing_key)
+
+    def _prefill_replica(self, decoder: Worker, call: Call[Request], routing_key: RoutingKey) -> Worker | None:
+        """Only the decoder knows a prompt's tokens and which of them it has cached, so it decides whether to ask."""
+        request = call.request
+        if decoder.role != "decode" or call.tier is not Tier.SYNC or not isinstance(request, GenerateRequest):
+            return None
+        workers = [each for each in self._replicas.candidates(decoder.model) if each.role == "prefill" and each.live]
+        return None if request.images else self._choose(workers, call.tier, routing_key)
+
+    def _choose(self, workers: Sequence[Worker], tier: Tier, routing_key: RoutingKey) -> Worker | None:
         loads = {worker.id: self._replicas.load(worker, tier) for worker in workers}
         return choose_replica(workers, loads, routing_key) if workers else None
 

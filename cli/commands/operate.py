@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from slackwater.cli.commands.status import describe_layout, describe_outcomes
+from slackwater.core.activity import Snapshot
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import Settings
 from slackwater.store import Store
@@ -26,7 +28,15 @@ def list_workers(settings: Settings) -> None:
     with _existing(settings) as store:
         workers = store.workers.known()
     width = max((len(worker.name) for worker in workers), default=0)
-    print("\n".join(f"{each.name:{width}}  {_state(each):11}  {each.url}" for each in workers) or "No worker is up.")
+    lines = (f"{each.name:{width}}  {_state(each):11}  {each.url}  {_layout(each)}".rstrip() for each in workers)
+    print("\n".join(lines) or "No worker is up.")
+
+
+def _layout(worker: Worker) -> str:
+    snapshot = worker.snapshot or Snapshot("")
+    layout = describe_layout(worker.role, snapshot.ranks, snapshot.expert_parallel)
+    outcomes = snapshot.transfers and snapshot.transfers.outcomes
+    return f"{layout}; {describe_outcomes(outcomes)}" if outcomes else layout
 
 
 def _state(worker: Worker) -> str:

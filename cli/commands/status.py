@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from typer import Option
@@ -52,8 +53,34 @@ def _work(overview: Any) -> str:
     queues = [
         f"{each['model']}: {each['backlog']:,} queued" + ", paused" * each["paused"] for each in overview["queues"]
     ]
-    replicas = [f"{each['name']}: {each['sentence']}" for each in overview["replicas"]]
+    replicas = [line for each in overview["replicas"] for line in _replica(each)]
     return "\n".join(queues + (replicas or ["No worker is up."]))
+
+
+def _replica(replica: Any) -> list[str]:
+    """A gateway of an older release reports no role, ranks or transfers."""
+    snapshot = replica["snapshot"] or {}
+    layout = describe_layout(
+        replica.get("role", "both"), snapshot.get("ranks", ()), snapshot.get("expert_parallel", False)
+    )
+    lines = [f"{replica['name']}{f' ({layout})' if layout else ''}: {replica['sentence']}"]
+    if (transfers := snapshot.get("transfers")) and (total := sum(transfers["outcomes"].values())):
+        moved = f"{transfers['tokens']:,} tokens in {transfers['bytes'] / 2**20:,.0f} MB"
+        mean_ms = 1000 * transfers["seconds"] / total
+        lines.append(f"  {describe_outcomes(transfers['outcomes'])}; {moved}; {mean_ms:,.0f} ms each")
+    return lines
+
+
+def describe_layout(role: str, ranks: Sequence[str], expert_parallel: bool) -> str:
+    """Empty for a replica that has one rank and no role of its own."""
+    parts = [role] if role != "both" else []
+    if ranks:
+        parts.append(f"{len(ranks)} {'expert' if expert_parallel else 'tensor'}-parallel ranks")
+    return ", ".join(parts)
+
+
+def describe_outcomes(outcomes: Mapping[str, int]) -> str:
+    return "KV transfers: " + ", ".join(f"{number:,} {name.replace('_', ' ')}" for name, number in outcomes.items())
 
 
 def _batches(batches: list[Any]) -> str:

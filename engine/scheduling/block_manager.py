@@ -1,7 +1,9 @@
 """Which KV block holds what, and the prefix cache. The tensors themselves belong to the model runner."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.engine.scheduling.sequence import Sequence
@@ -63,6 +65,10 @@ class BlockManager:
             self._free(sequence.block_table[position:])  # These were allocated for a step that was then dropped.
             sequence.block_table[position:] = [index]
             sequence.computed += BLOCK_TOKENS
+
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks that have these hashes, up to the first that the prefix cache lacks."""
+        return [self._by_hash[name] for name in takewhile(self._by_hash.__contains__, hashes)]
 
     def blocks_needed(self, sequence: Sequence, count: int) -> int:
         """How many more blocks the sequence needs before it can compute `count` tokens."""

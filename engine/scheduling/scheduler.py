@@ -14,6 +14,7 @@ from slackwater.engine.outputs import Ending, ModelRunnerOutput, TokenOutput
 from slackwater.engine.scheduling.block_manager import BlockManager
 from slackwater.engine.scheduling.cost_model import BatchShape, CostModel
 from slackwater.engine.scheduling.fair_share import FairShare, blocks_by_account, holds_more
+from slackwater.engine.scheduling.imports import Imports
 from slackwater.engine.scheduling.output import PLACEHOLDER, Chunk, SchedulerOutput
 from slackwater.engine.scheduling.policy import Policy, StepKind
 from slackwater.engine.scheduling.sequence import Sequence
@@ -54,6 +55,7 @@ class Scheduler:
         self.cost_model = cost_model
         self.slots = slots
         self.policy = Policy()
+        self.imports = Imports(block_manager, self._preempt_queued)
         self.computed_tokens: Counter[Tier] = Counter()
         self.sequences: dict[int, Sequence] = {}
         self.sync: list[Sequence] = []
@@ -359,7 +361,7 @@ class Scheduler:
         return sequence is self._reserved or self._shares[sequence.tier].has_slot(sequence, running, self.slots)
 
     def _make_room(self, batch: _Batch, sequence: Sequence, count: int) -> bool:
-        """Free blocks for `count` tokens: first from queued work, then protected prefixes, last other sync work."""
+        """Free blocks for `count` tokens: from queued work, protected prefixes, imports, and last other sync work."""
         needed = self.block_manager.blocks_needed(sequence, count)
         while needed > self.block_manager.num_unprotected:
             victims, reserved = self._victims(batch, sequence, needed), self._reserved
@@ -369,10 +371,20 @@ class Scheduler:
             alone = not self.sync and self.running <= {sequence}  # It could never finish without protected blocks.
             if (sequence.sync or sequence is reserved or alone) and needed <= self.block_manager.num_free:
                 return True
-            if not victims:
+            if self.imports and (sequence.sync or sequence is reserved):
+                self.imports.end_newest()
+            elif victims:
+                self._preempt(victims[-1])
+            else:
                 return False
-            self._preempt(victims[-1])
         return True
+
+    def _preempt_queued(self) -> bool:
+        reserved = self._reserved
+        victim = next((each for each in reversed(self.queued) if each in self.running and each is not reserved), None)
+        if victim:
+            self._preempt(victim)
+        return victim is not None
 
     def _victims(self, batch: _Batch, sequence: Sequence, needed: int) -> list[Sequence]:
         """The running sequences that `sequence` outranks and this step does not use, the lowest priority last.

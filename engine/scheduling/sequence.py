@@ -14,6 +14,7 @@ class Sequence:
         self.id = request.id
         self.account = request.cache_salt
         self.alone = request.alone
+        self.for_export = request.for_export
         self.tier = request.tier
         self.sync = request.tier is Tier.SYNC
         self.tokens = list(request.prompt_token_ids)

@@ -3,6 +3,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from slackwater.core.models import Device, ModelInfo
 from slackwater.store import StoreUnavailable
 from slackwater.workers.gate import policy
 from slackwater.workers.gate.policy import Reading
@@ -65,8 +66,12 @@ def test_the_metrics_key_opens_nothing_else_and_an_ordinary_key_sees_no_metrics(
     assert site.http.get("/metrics").status_code == 403
 
 
-def test_every_metric_that_an_alert_or_the_manual_names_exists(site):
+def test_every_metric_that_an_alert_or_the_manual_names_exists(site, quick_reports):
     site.worker()
+    site.store.workers.register(
+        "decoder", ModelInfo("other", 64), "http://127.0.0.1:1", Device("cpu"), 60, role="decode"
+    )
+    wait_for(lambda: any(worker.snapshot for worker in site.store.workers.live()))
     site.run({"prompt": "a b", "stream": True})
     root, served = Path(__file__).parents[2], {name for name, *_ in scrape(site)}
     for file in ("deploy/alerts.yml", "docs/monitoring.md"):

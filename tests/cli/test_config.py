@@ -31,6 +31,12 @@ def test_a_variable_lists_with_commas_and_is_unset_when_empty():
         ({"device": "tpu"}, {}, "--device must be auto, cpu, cuda or cuda:N"),
         ({"devices": ["0,tpu"]}, {}, "--devices must be GPU numbers"),
         ({"memory_share": ["m=half"]}, {}, "--memory-share must be MODEL=SHARE"),
+        ({"role": "encode"}, {}, "--role must be both, prefill or decode"),
+        (
+            {"attach": ["m=http://127.0.0.1:1"]},
+            {"SLACKWATER_ROLE": "decode"},
+            "SLACKWATER_ROLE decode needs Slackwater's",
+        ),
         ({"alias": ["lonely"]}, {}, "--alias must be NAME=MODEL"),
         ({}, {"SLACKWATER_MODEL": ","}, "SLACKWATER_MODEL must name at least one model."),
         ({"config": "/nowhere.toml"}, {}, "Cannot read the settings file /nowhere.toml"),

@@ -48,6 +48,7 @@ def test_keys_and_workers_of_the_first_schema_are_there_after_the_upgrade(databa
     with Store.open(Settings(database_url=database_url)) as store:
         key, (worker,) = store.keys.authenticate("sw"), store.workers.live()
     assert (key.account, key.requests_per_minute, worker.name, worker.draining) == ("a", None, "w", False)
+    assert worker.role == "both"
 
 
 def test_results_that_failed_before_the_third_schema_are_marked_as_failed(database_url):

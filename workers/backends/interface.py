@@ -1,12 +1,15 @@
 """What a worker needs from whatever runs its model."""
 
 from collections.abc import AsyncGenerator
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
+from slackwater.core.activity import Transfers
 from slackwater.core.models import Controls, Device, ModelInfo
 from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Delta, Usage
+from slackwater.protocol.kv_transfer import BlocksCall, NixlLease
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +40,8 @@ class BackendStatus:
     """Batch sequences that an attached server has failed on, or is expected to. They wait for their next try."""
     ranks: tuple[str, ...] = ()
     """The label of each rank's device, if the model is divided among several."""
+    role: str = "both"
+    transfers: Transfers | None = None
 
 
 class Backend(Protocol):
@@ -63,3 +68,33 @@ class Backend(Protocol):
 
     async def died(self) -> None:
         """Return once the engine is gone for good."""
+
+
+@dataclass(frozen=True, slots=True)
+class PrefillReplica:
+    url: str
+    token: str = field(repr=False)
+
+
+class BlockSource(Protocol):
+    """What a prefill replica offers to decode replicas, for the three calls of `protocol.kv_transfer`."""
+
+    format: str
+
+    def prefill(self, request: Request, account: str) -> AsyncGenerator[Delta, None]: ...
+
+    def export(self, call: BlocksCall) -> AbstractAsyncContextManager[memoryview | NixlLease]: ...
+
+    def release(self, lease_id: bytes) -> bool: ...
+
+
+@runtime_checkable
+class Disaggregated(Protocol):
+    """A backend that can be a prefill or a decode replica."""
+
+    exporter: BlockSource | None
+
+    def generate(
+        self, request: Request, tier: Tier, account: str, *, prefill: PrefillReplica | None = None
+    ) -> AsyncGenerator[Delta, None]:
+        """A decode replica may have `prefill` compute the prompt. Any other ignores it."""

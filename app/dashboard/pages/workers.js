@@ -1,12 +1,12 @@
 import { admin, get } from "../api.js";
 import { h } from "../dom.js";
-import { compact, count, gigabytes, percent, shortModel, unknown } from "../format.js";
+import { compact, count, gigabytes, milliseconds, percent, shortModel, unknown } from "../format.js";
 import { bar, card, dangerous, empty, heading, stat } from "../parts.js";
 
 export const noWorkers = () => empty("No worker is up", "Start one with slackwater serve or slackwater worker.");
 
-export const replicaLine = ({ name, model, tone, sentence }) =>
-  h("div.replica", h(`i.dot.${tone}`), h("div", h("b", sentence), h("small", shortModel(model), ` on ${name.replace(`/${model}`, "")}`)));
+export const replicaLine = ({ name, model, tone, sentence, role }) =>
+  h("div.replica", h(`i.dot.${tone}`), h("div", h("b", sentence), h("small", shortModel(model), ` on ${name.replace(`/${model}`, "")}`, role !== "both" && `, for ${role}`)));
 
 export const workers = (view) => [
   heading("Workers", "One for each model on each device."),
@@ -27,14 +27,31 @@ function worker(replica) {
     h(
       "dl.stats.small",
       stat("Device", now.device_label?.replace(/^the /, "") ?? unknown(), now.device_product ?? replica.url),
+      now.ranks?.length > 0 && stat("Ranks", count(now.ranks.length), `${now.expert_parallel ? "expert" : "tensor"} parallel, on ${rankDevices(now.ranks)}`),
+      replica.role === "prefill" && stat("Role", "Prefill", "computes long prompts"),
+      replica.role === "decode" && stat("Role", "Decode", "imports long prompts"),
       gauge("Memory", now.memory_used, now.memory_total, gigabytes),
       now.sm_activity != null && stat("SM activity", percent(now.sm_activity), "of multiprocessors"),
       gauge("KV cache in use", now.kv_in_use, now.kv_tokens, compact, " tokens"),
       stat("Cache hit rate", percent(now.cache_hit_rate), "of prompt tokens"),
       stat("Gate", gate, ["others' load ", percent(now.others)]),
       stat("Live requests", count(now.sync_requests), `${count(replica.leased_items)} queued items held`),
+      now.transfers && transfers(now.transfers),
     ),
   );
+}
+
+const rankDevices = (labels) => [...new Set(labels)].join(", ");
+
+function transfers({ outcomes, tokens, bytes, nixl_bytes, seconds }) {
+  const ended = Object.entries(outcomes);
+  const total = ended.reduce((sum, [, number]) => sum + number, 0);
+  const byOutcome = ended.map(([outcome, number]) => `${count(number)} ${outcome.replace("_", " ")}`).join(", ");
+  return [
+    stat("KV transfers", count(total), byOutcome),
+    total > 0 && stat("Imported tokens", compact(tokens), `${gigabytes(bytes)}, ${percent(bytes && nixl_bytes / bytes)} by NIXL`),
+    total > 0 && stat("Transfer time", milliseconds((1000 * seconds) / total), "on average, with the prefill"),
+  ];
 }
 
 function gauge(label, used, total, format, unit = "") {

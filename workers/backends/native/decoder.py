@@ -16,13 +16,18 @@ from slackwater.engine.frontend.detokenizer import Detokenizer
 from slackwater.engine.frontend.output_parser import OutputParser
 from slackwater.engine.frontend.tokenizer import Prompt, Tokenizer
 from slackwater.engine.inputs import GenerationRequest, ImageInput
-from slackwater.engine.messages import EngineReady
+from slackwater.engine.messages import EngineReady, StagingLayout
 from slackwater.engine.models.checkpoint import Checkpoint
 from slackwater.engine.outputs import Sample, TokenOutput
 from slackwater.protocol.common.images import size_of
 from slackwater.workers.backends.images import ImageFetcher
+from slackwater.workers.backends.interface import BackendStatus, BlockSource, PrefillReplica
 from slackwater.workers.backends.native.engine_client import WRONG_TASK, EngineBackend, EngineClient
 from slackwater.workers.backends.native.image_files import ImageFiles, clean_folder
+from slackwater.workers.kv_transfer.exporter import Exporter
+from slackwater.workers.kv_transfer.importer import Imported, Importer
+from slackwater.workers.kv_transfer.nixl_agent import NixlAgent
+from slackwater.workers.kv_transfer.staging import Staging, model_digest
 
 
 class _Choice(NamedTuple):
@@ -39,6 +44,9 @@ class NativeBackend(EngineBackend):
         self._images = ImageFetcher(settings)
         device_name = ready.device.uuid or ready.device.kind
         self._image_dir = clean_folder(settings.data_dir / "devices", device_name, ready.engine_index)
+        self._role = settings.role
+        self._importer: Importer | None = None
+        self.exporter: BlockSource | None = None
 
     @classmethod
     async def connect(
@@ -51,14 +59,39 @@ class NativeBackend(EngineBackend):
     ) -> "NativeBackend":
         config = EngineConfig.of(checkpoint, settings, memory_share, parallel)
         engine, ready, tokenizer = await EngineClient.open(sock, config, lambda: Tokenizer(checkpoint))
-        return cls(engine, tokenizer, checkpoint, ready, settings)
+        backend = cls(engine, tokenizer, checkpoint, ready, settings)
+        if ready.staging:
+            await backend._start_transfers(ready.staging, checkpoint, settings)
+        return backend
+
+    async def _start_transfers(self, layout: StagingLayout, checkpoint: Checkpoint, settings: Settings) -> None:
+        staging = Staging(layout, await asyncio.to_thread(model_digest, checkpoint, settings.quantize))
+        shared = self._engine, self._ids, staging, await asyncio.to_thread(NixlAgent.open, staging.memory)
+        if settings.role == "decode":
+            self._importer = Importer(*shared, settings)
+        else:
+            self.exporter = Exporter(*shared, checkpoint.vocab_size, self.model.context_length)
+
+    def status(self) -> BackendStatus:
+        status = super().status()
+        if self._role == "both":
+            return status
+        return replace(status, role=self._role, transfers=self._importer.transfers if self._importer else None)
+
+    async def close(self) -> None:
+        await super().close()
+        if self._importer:
+            await self._importer.close()
 
     async def generate(
-        self, request: Request, tier: Tier, account: str, *, alone: bool = False
+        self, request: Request, tier: Tier, account: str, *, alone: bool = False, prefill: PrefillReplica | None = None
     ) -> AsyncGenerator[Delta, None]:
         if not isinstance(request, GenerateRequest):
             raise RequestError.of(WRONG_TASK)
         prompt, images = await self._prompt(request, tier, account)
+        imported = Imported()
+        if prefill and self._importer and tier is Tier.SYNC and not images:
+            imported = await self._importer.import_prompt(prefill, prompt.token_ids, account)
         choices = self._engine_requests(request, prompt, tier, account)
         for each in choices:
             each.images, each.alone = images.files if images else (), alone
@@ -88,7 +121,8 @@ class NativeBackend(EngineBackend):
                 if delta.finish_reason:
                     self._engine.abort(request_id)
                     del unfinished[request_id]
-                    usage = None if unfinished else Usage(len(prompt.token_ids), cached_tokens, completion_tokens)
+                    hits = imported.cached_tokens(cached_tokens)
+                    usage = None if unfinished else Usage(len(prompt.token_ids), hits, completion_tokens)
                     self._usage += usage or Usage()
                     yield replace(delta, usage=usage, structured=structured)
                 elif delta.text or delta.logprobs or delta.reasoning or delta.calls:

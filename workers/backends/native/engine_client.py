@@ -14,7 +14,7 @@ from slackwater.core.results import Delta, Usage
 from slackwater.core.settings import Settings
 from slackwater.engine.framing import FrameDecoder, frame
 from slackwater.engine.inputs import Abort, GenerationRequest, PoolingRequest
-from slackwater.engine.messages import EngineReady, LiveWork
+from slackwater.engine.messages import EngineReady, LiveWork, PrefillProgress, TransferCommand, TransferReply
 from slackwater.engine.outputs import EngineOutput, EngineStats
 from slackwater.engine.shared_state import SharedDeviceState
 from slackwater.protocol.common.errors import OR_QUEUE_IT
@@ -48,6 +48,7 @@ class EngineClient(asyncio.Protocol):
         self.stats = EngineStats()
         self.live_work = False
         self._decoder = FrameDecoder()
+        self._replies: dict[int, asyncio.Future[TransferReply]] = {}
 
     @classmethod
     async def open(
@@ -71,21 +72,39 @@ class EngineClient(asyncio.Protocol):
         self.send(*requests)
         return reader
 
+    def ask(self, reply_id: int, command: TransferCommand) -> asyncio.Future[TransferReply]:
+        """If the engine dies, the reply has no blocks."""
+        self._replies[reply_id] = reply = asyncio.get_running_loop().create_future()
+        self.send(command)
+        if self.lost.is_set():
+            self._resolve(TransferReply(reply_id, None))
+        return reply
+
     def data_received(self, data: bytes) -> None:
         for message in self._decoder.feed(data):
-            if isinstance(message, LiveWork):
+            if isinstance(message, EngineOutput):
+                self._route(message)
+            elif isinstance(message, LiveWork):
                 self.live_work = message.running
-                continue
-            if not isinstance(message, EngineOutput):
+            elif isinstance(message, PrefillProgress):
+                self._deliver(message.request_id, message, last=False)
+            elif isinstance(message, TransferReply):
+                self._resolve(message)
+            else:
                 self.ready.set_result(message)
-                continue
-            self.stats = message.stats
-            for token in message.tokens:
-                self._deliver(token.request_id, token, last=token.finish_reason is not None)
-            for request_id in message.refused:
-                self._deliver(request_id, _NO_MEMORY, last=True)
-            for request_id, ending in message.ended:
-                self._deliver(request_id, ending, last=True)
+
+    def _route(self, output: EngineOutput) -> None:
+        self.stats = output.stats
+        for token in output.tokens:
+            self._deliver(token.request_id, token, last=token.finish_reason is not None)
+        for request_id in output.refused:
+            self._deliver(request_id, _NO_MEMORY, last=True)
+        for request_id, ending in output.ended:
+            self._deliver(request_id, ending, last=True)
+
+    def _resolve(self, reply: TransferReply) -> None:
+        if not (waiting := self._replies.pop(reply.id)).cancelled():
+            waiting.set_result(reply)
 
     def _deliver(self, request_id: int, output: object, *, last: bool) -> None:
         if request_id in self.readers:
@@ -98,6 +117,8 @@ class EngineClient(asyncio.Protocol):
             self.ready.set_result(StartupError("The engine stopped while loading the model: check free memory."))
         for request_id in list(self.readers):
             self._deliver(request_id, _DIED, last=True)
+        for reply_id in list(self._replies):
+            self._resolve(TransferReply(reply_id, None))
 
     def abort(self, request_id: int) -> None:
         if self.readers.pop(request_id, None):
