@@ -35,6 +35,29 @@ x-worker: &worker
     timeout: 20s
     start_period: 30m # a first start downloads the model
 
+x-gpus: &gpus
+  resources:
+    reservations:
+      devices:
+        - driver: nvidia
+          count: all
+          capabilities: [gpu]
+
+x-gpu-worker: &gpu-worker
+  <<: *worker
+  deploy: *gpus
+
+x-ranks: &ranks
+  SLACKWATER_TENSOR_PARALLEL: ${SLACKWATER_TENSOR_PARALLEL:-2}
+
+x-hosts: &hosts
+  <<: *ranks
+  SLACKWATER_EXPERT_PARALLEL: ${SLACKWATER_EXPERT_PARALLEL:-}
+  SLACKWATER_DEVICES: ${SLACKWATER_DEVICES:-0}
+  SLACKWATER_NNODES: ${SLACKWATER_NNODES:-2}
+  SLACKWATER_MASTER_ADDR: ${SLACKWATER_MASTER_ADDR:-}
+  SLACKWATER_MASTER_PORT: ${SLACKWATER_MASTER_PORT:-}
+
 services:
   postgres:
     image: postgres:17
@@ -45,6 +68,7 @@ services:
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?}
     volumes:
       - postgres:/var/lib/postgresql/data
+      - postgres-socket:/var/run/postgresql
     healthcheck:
       test: [CMD, pg_isready, --host, 127.0.0.1, --username, slackwater]
       interval: 5s
@@ -105,19 +129,82 @@ services:
       replicas: ${CPU_WORKERS:-1}
 
   worker-gpu:
-    <<: *worker
+    <<: *gpu-worker
     profiles: [gpu]
     environment:
       <<: *worker-environment
       SLACKWATER_DEVICES: ${SLACKWATER_DEVICES:-0}
-    deploy:
-      resources:
-        reservations:
-          devices:
-            - driver: nvidia
-              count: all
-              capabilities: [gpu]
+
+  # Ranks use the host's shared memory (`ipc: host`), because NCCL needs more than a container's 64 MB.
+  worker-tensor-parallel:
+    <<: *gpu-worker
+    profiles: [tensor-parallel]
+    ipc: host
+    environment:
+      <<: [*worker-environment, *ranks]
+      SLACKWATER_DEVICES: ${SLACKWATER_DEVICES:-0,1}
+
+  worker-expert-parallel:
+    <<: *gpu-worker
+    profiles: [expert-parallel]
+    ipc: host
+    environment:
+      <<: [*worker-environment, *ranks]
+      SLACKWATER_DEVICES: ${SLACKWATER_DEVICES:-0,1}
+      SLACKWATER_EXPERT_PARALLEL: "true"
+
+  # Ranks on different hosts connect on ports of their own choosing, so they use the host's network. There, service
+  # names do not resolve, so this worker reaches PostgreSQL by its Unix socket, and polls in place of using Redis.
+  worker-multi-host:
+    <<: *gpu-worker
+    profiles: [multi-host]
+    ipc: host
+    network_mode: host
+    environment:
+      <<: [*hosts, *worker-environment]
+      SLACKWATER_DATABASE_URL: postgresql://slackwater@/slackwater?host=/var/run/postgresql
+      SLACKWATER_REDIS_URL: ""
+      SLACKWATER_WORKER_HOST: ${SLACKWATER_MASTER_ADDR:-}
+    volumes:
+      - workers:/data
+      - postgres-socket:/var/run/postgresql
+
+  # On each other host, start this service alone, by name. It has no worker, so no database and no health check.
+  ranks:
+    build: .
+    init: true
+    restart: unless-stopped
+    profiles: [ranks]
+    command: [worker]
+    ipc: host
+    network_mode: host
+    deploy: *gpus
+    environment:
+      <<: *hosts
+      SLACKWATER_NODE_RANK: ${SLACKWATER_NODE_RANK:-1}
+      SLACKWATER_MODEL: ${SLACKWATER_MODEL:-}
+      SLACKWATER_LOG_FORMAT: json
+      HF_TOKEN: ${HF_TOKEN:-}
+    volumes:
+      - workers:/data
+
+  worker-prefill:
+    <<: *gpu-worker
+    profiles: [disaggregated]
+    environment:
+      <<: *worker-environment
+      SLACKWATER_ROLE: prefill
+      SLACKWATER_DEVICES: ${PREFILL_DEVICES:-0}
+
+  worker-decode:
+    <<: *gpu-worker
+    profiles: [disaggregated]
+    environment:
+      <<: *worker-environment
+      SLACKWATER_ROLE: decode
+      SLACKWATER_DEVICES: ${DECODE_DEVICES:-1}
 
 volumes:
   postgres:
+  postgres-socket:
   workers:

@@ -10,6 +10,9 @@ import psycopg
 import pytest
 import redis
 
+from slackwater.cli.config import load_settings
+from slackwater.cli.replicas import plan_replicas
+from slackwater.store import Store
 from tests.fleet.processes import ADMIN_KEY, AI, Fleet
 from tests.support.services import Postgres, free_port, program, wait_for
 from tests.support.serving import MODEL, SLACKWATER, START_S, environment
@@ -38,6 +41,50 @@ def test_the_gpu_profile_adds_a_worker_that_reserves_the_gpus():
     assert with_gpu.keys() - plain.keys() == {"worker-gpu"}
     assert with_gpu["worker-gpu"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     assert [name for name, service in with_gpu.items() if "healthcheck" not in service] == ["migrate"]
+
+
+def test_each_layouts_profile_gives_settings_that_a_worker_accepts():
+    given = {"SLACKWATER_MASTER_ADDR": "127.0.0.1", **SECRETS}
+    services = json.loads(compose_config("--profile", "*", **given).stdout)["services"]
+    layouts = {}
+    for name, service in services.items():
+        if "profiles" in service:
+            settings = load_settings({}, service["environment"])
+            (replica,) = plan_replicas(settings, "host")
+            devices = replica.rank_devices or (replica.device,)
+            hosts = f"{settings.node_rank} of {settings.nnodes}"
+            layouts[name] = *service["profiles"], devices, settings.expert_parallel, hosts, settings.role
+            assert service["deploy"] == services["worker-gpu"]["deploy"]
+            assert (service.get("ipc") == "host") == (settings.tensor_parallel > 1)
+            assert (service.get("network_mode") == "host") == (settings.nnodes > 1)
+            has_worker = [bool(settings.database_url), "healthcheck" in service, "depends_on" in service]
+            assert has_worker == [not settings.node_rank] * 3
+    assert layouts == {
+        "worker-gpu": ("gpu", ("cuda:0",), False, "0 of 1", "both"),
+        "worker-tensor-parallel": ("tensor-parallel", ("cuda:0", "cuda:1"), False, "0 of 1", "both"),
+        "worker-expert-parallel": ("expert-parallel", ("cuda:0", "cuda:1"), True, "0 of 1", "both"),
+        "worker-multi-host": ("multi-host", ("cuda:0",), False, "0 of 2", "both"),
+        "ranks": ("ranks", ("cuda:0",), False, "1 of 2", "both"),
+        "worker-prefill": ("disaggregated", ("cuda:0",), False, "0 of 1", "prefill"),
+        "worker-decode": ("disaggregated", ("cuda:1",), False, "0 of 1", "decode"),
+    }
+    assert [name for name, service in services.items() if "ports" in service] == ["gateway"]
+
+
+@pytest.mark.slow
+def test_the_multi_host_workers_database_url_opens_a_unix_socket():
+    services = json.loads(compose_config("--profile", "multi-host", **SECRETS).stdout)["services"]
+    worker = services["worker-multi-host"]
+    (shared,) = (volume for volume in worker["volumes"] if volume in services["postgres"]["volumes"])
+
+    class WithSocket(Postgres):
+        def command(self):
+            return [*super().command(), "-k", self.folder]
+
+    with WithSocket() as postgres:
+        url = worker["environment"]["SLACKWATER_DATABASE_URL"].replace("slackwater", "postgres")
+        with Store(url.replace(shared["target"], f"{postgres.folder}&port={postgres.port}")) as store:
+            assert store.schema().found is None
 
 
 @pytest.mark.slow
