@@ -3,6 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 PACKAGES := app cli client core engine kernels migrations protocol store workers
 LINT := .tools/lint
 CLIENTS := .tools/clients
+NIXL := .tools/nixl
 MARKS := not slow
 INSTALL := "$(BIN)/python" .ci/install.py --quiet
 # More than a small machine has cores, because many tests wait on a server or a timer.
@@ -20,7 +21,7 @@ serve: .venv/.serve
 test: .venv/.dev
 	@$(MAKE) --no-print-directory --jobs 5 lint pytest
 
-test-all:
+test-all: $(NIXL)/.installed
 	@$(MAKE) --no-print-directory test MARKS=
 	@$(MAKE) --no-print-directory test-clients
 
@@ -55,6 +56,11 @@ $(CLIENTS)/.installed: tests/clients/package.json tests/clients/requirements.txt
 	$(INSTALL) --python $(CLIENTS)/venv --requirement tests/clients/requirements.txt
 	$(INSTALL) --python $(CLIENTS)/autobatcher autobatcher
 	@touch $@
+
+# NIXL stays out of .venv, so that every other test runs without it. Its own dependencies would replace torch.
+$(NIXL)/.installed: | .venv/bin/uv
+	if [ "$$(uname)" = Linux ]; then $(INSTALL) --python .venv --no-deps --target $(NIXL) nixl-cu12==1.5.2; fi
+	@mkdir -p $(NIXL) && touch $@
 
 # mypy and import-linter cannot follow an editable install, so they read a folder of links laid out as the wheel is.
 lint: .venv/.dev
