@@ -14,7 +14,7 @@ from slackwater.core.models import BLOCK_TOKENS, Device
 from slackwater.engine.config import EncoderEngineConfig, EngineConfig
 from slackwater.engine.execution import calibration
 from slackwater.engine.execution.devices import free_bytes, open_device
-from slackwater.engine.execution.distributed.heartbeat import RankGate
+from slackwater.engine.execution.distributed.heartbeat import RankMonitor
 from slackwater.engine.execution.encoder_runner import EncoderRunner
 from slackwater.engine.execution.grammar import GRAMMAR_MB, GrammarPool
 from slackwater.engine.execution.loading import load_runner
@@ -53,13 +53,13 @@ class SocketLink:
         self._sock.sendall(frame(message))
 
 
-def run(fd: int, gate: RankGate | None = None) -> None:
+def run(fd: int, monitor: RankMonitor | None = None) -> None:
     with socket.socket(fileno=fd) as sock, contextlib.suppress(EOFError, ConnectionError), torch.inference_mode():
         link = SocketLink(sock)
         (config,) = link.receive(None)
         try:
             is_decoder = isinstance(config, EngineConfig)
-            engine = _start_decoder(config, link, gate) if is_decoder else _start_encoder(config, link)
+            engine = _start_decoder(config, link, monitor) if is_decoder else _start_encoder(config, link)
         except StartupError as error:
             link.send(error)
             return
@@ -68,12 +68,12 @@ def run(fd: int, gate: RankGate | None = None) -> None:
             engine.step()
 
 
-def _start_decoder(config: EngineConfig, link: SocketLink, gate: RankGate | None) -> EngineCore:
+def _start_decoder(config: EngineConfig, link: SocketLink, monitor: RankMonitor | None) -> EngineCore:
     checkpoint = config.checkpoint
     vocabulary = checkpoint.tokenizer_file, checkpoint.vocab_size, checkpoint.eos_token_ids
     grammars = GrammarPool(ForkServer(GRAMMAR_MB << 20, GrammarWorker, *vocabulary))
     try:
-        runner = load_runner(config, gate)
+        runner = load_runner(config, monitor)
         cost_model = calibration.measure(runner, config.slots)
         staging = StagingBuffer(runner) if config.kv_transfer else None
     except (torch.OutOfMemoryError, MemoryError):

@@ -5,7 +5,7 @@ import torch
 from slackwater.core.models import BLOCK_TOKENS, Device
 from slackwater.engine.config import EngineConfig
 from slackwater.engine.execution.devices import open_device
-from slackwater.engine.execution.distributed.heartbeat import RankGate
+from slackwater.engine.execution.distributed.heartbeat import RankMonitor
 from slackwater.engine.execution.distributed.joining import join
 from slackwater.engine.execution.distributed.ranks import ParallelRanks
 from slackwater.engine.execution.memory import blocks_in, cpu_kv_bytes
@@ -19,7 +19,7 @@ from slackwater.engine.models.weights import load_model
 from slackwater.kernels.reference import ReferenceKernels
 
 
-def load_runner(config: EngineConfig, monitor: RankGate | None = None) -> ModelRunner:
+def load_runner(config: EngineConfig, monitor: RankMonitor | None = None) -> ModelRunner:
     """Each device's kernels are imported only for it: a GPU host need not have Numba, nor a laptop Triton."""
     device = open_device(config.device)
     dtype = _gpu_dtype(config.checkpoint) if device.kind == "cuda" else torch.float32

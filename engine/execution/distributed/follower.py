@@ -10,14 +10,14 @@ import torch
 from slackwater.core.errors import RankLost, StartupError
 from slackwater.engine.config import EngineConfig
 from slackwater.engine.execution.distributed.commands import CommandReceiver, Operation, step_from_arrays
-from slackwater.engine.execution.distributed.heartbeat import RankGate
+from slackwater.engine.execution.distributed.heartbeat import RankMonitor
 from slackwater.engine.execution.distributed.ranks import ParallelRanks
 from slackwater.engine.execution.forward_pass import BoundSegment, fuse
 from slackwater.engine.execution.loading import load_runner
 from slackwater.engine.execution.model_runner import ModelRunner
 
 
-def run(config: EngineConfig, monitor: RankGate, on_loaded: Callable[[], None]) -> None:
+def run(config: EngineConfig, monitor: RankMonitor, on_loaded: Callable[[], None]) -> None:
     try:
         with torch.inference_mode():
             runner = load_runner(config, monitor)

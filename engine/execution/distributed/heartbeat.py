@@ -18,7 +18,7 @@ Load = list[float]
 """`LOAD_VALUES` numbers that describe the load on one device. Only the worker's gate knows their meaning."""
 
 
-class RankGate(Protocol):
+class RankMonitor(Protocol):
     """The part of a rank's process that deals with its parent. The heartbeat's thread makes all of the calls."""
 
     def measure_load(self, device: Device, busy_s: float) -> Load:
@@ -32,7 +32,7 @@ class RankGate(Protocol):
 
 
 def start_heartbeat(
-    group: GlooGroup, monitor: RankGate, device: Device, busy_s: Callable[[], float], hang_s: float
+    group: GlooGroup, monitor: RankMonitor, device: Device, busy_s: Callable[[], float], hang_s: float
 ) -> None:
     def lead() -> None:
         while True:

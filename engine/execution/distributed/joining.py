@@ -9,7 +9,7 @@ import torch
 from slackwater.core.models import Device
 from slackwater.engine.config import EngineConfig, ParallelConfig
 from slackwater.engine.execution.distributed.group import GlooGroup, NcclGroup, rendezvous
-from slackwater.engine.execution.distributed.heartbeat import RankGate, start_heartbeat
+from slackwater.engine.execution.distributed.heartbeat import RankMonitor, start_heartbeat
 from slackwater.engine.execution.distributed.ranks import ParallelRanks
 from slackwater.engine.execution.model_runner import MAX_STEP_TOKENS
 from slackwater.engine.shared_state import SharedDeviceState
@@ -18,7 +18,7 @@ _COMMANDS_VERSION = 1  # Raise it when what ranks send each other changes, or ho
 
 
 def join(
-    config: EngineConfig, parallel: ParallelConfig, device: Device, dtype: torch.dtype, monitor: RankGate | None
+    config: EngineConfig, parallel: ParallelConfig, device: Device, dtype: torch.dtype, monitor: RankMonitor | None
 ) -> ParallelRanks:
     """`dtype` is that of the activations. Without a `monitor` there is no heartbeat."""
     host_name = "" if isinstance(parallel.rendezvous, Path) else f" of {socket.gethostname()}"
