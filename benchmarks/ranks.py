@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import AsyncExitStack
+from itertools import product
 from operator import truediv
 from pathlib import Path
 from statistics import median
@@ -33,7 +33,7 @@ LAYOUTS = {
     "one rank, two cores": ["--threads", 2],
 }
 COLUMNS = {"bulk": "bulk, output tokens/s", "per_token_ms": "one stream, ms a token", "peak_mb": "a rank's peak, MB"}
-SMALL_CACHE = ["--kv-cache-mb", 1024]  # All of the servers are up at once.
+SMALL_CACHE = ["--kv-cache-mb", 1024]  # The default would take seconds longer to start.
 KV_CACHE_MB = 8
 
 
@@ -48,21 +48,16 @@ def peak_mb(flags: list[object]) -> float:
 
 
 async def speeds(layouts: dict[str, list[object]], rounds: int) -> dict[str, dict[str, list[float]]]:
-    """The servers stay up and take turns, so that a machine whose speed drifts treats them alike."""
+    """One server is up at a time: with a rank on every core, even an idle server's timers would stall them all."""
     runs: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in layouts}
-    async with AsyncExitStack() as stack:
-        runners = {}
-        for name, flags in layouts.items():
-            server = await stack.enter_async_context(slackwater(*flags, *SMALL_CACHE))
-            runners[name] = await workloads.over_http(server.target)
-            await workloads.warm_up(runners[name])
-        for _ in range(rounds):
-            for name, runner in runners.items():
-                await asyncio.sleep(workloads.REST_S)
-                runs[name]["per_token_ms"].append(1000 * (await runner.one_stream(workloads.single()))[1])
-                started = time.monotonic()
-                runs[name]["bulk"].append(await runner.whole_batch(workloads.bulk()) / (time.monotonic() - started))
-                print(name, {key: round(values[-1], 1) for key, values in runs[name].items()}, flush=True)
+    for _, (name, flags) in product(range(rounds), layouts.items()):
+        async with slackwater(*flags, *SMALL_CACHE) as server:
+            runner = await workloads.over_http(server.target)
+            await runner.whole_batch([(workloads.single()[0][0], 2)])
+            runs[name]["per_token_ms"].append(1000 * (await runner.one_stream(workloads.single()))[1])
+            started = time.monotonic()
+            runs[name]["bulk"].append(await runner.whole_batch(workloads.bulk()) / (time.monotonic() - started))
+            print(name, {key: round(values[-1], 1) for key, values in runs[name].items()}, flush=True)
     return runs
 
 

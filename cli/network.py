@@ -4,6 +4,7 @@ import errno
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from slackwater.core.addresses import http_url
@@ -32,9 +33,14 @@ def address_for_ranks(settings: Settings) -> str:
     if settings.node_rank and settings.worker_host and settings.worker_host not in ANY_ADDRESS:
         return settings.worker_host
     try:
-        return _address_towards(settings.master_addr or "127.0.0.1")
+        master = str(socket.getaddrinfo(settings.master_addr, None)[0][4][0])
+        own = _address_towards(master) if settings.node_rank else master
     except OSError as error:
         raise StartupError(f"There is no route to --master-addr {settings.master_addr} ({error.strerror}).") from None
+    if ip_address(master).is_loopback and settings.master_addr not in (master, "localhost"):
+        fix = "give --master-addr as an IP address"
+        raise StartupError(f"Here {settings.master_addr} means {master}, which no other host can reach: {fix}.")
+    return own
 
 
 def _address_towards(host: str) -> str:

@@ -49,6 +49,7 @@ class RankProcesses:
         self.children: dict[int, Child] = {}
         self.startup_error: StartupError | None = None
         """Why a rank could not load, if one has said."""
+        self.engine_lost_a_rank = False
         self._model = model
         self._stopping = False
         self._watcher: threading.Thread | None = None
@@ -77,6 +78,7 @@ class RankProcesses:
             if isinstance(message, SlackwaterError):
                 self.startup_error = StartupError(f"Rank {rank} cannot start. {message}")
             if message is None or isinstance(message, SlackwaterError | ConnectionError):
+                self.engine_lost_a_rank = rank == 0 and isinstance(message, ConnectionError)
                 cause = f"Rank {rank} has exited." if message is None else str(message)
                 break
             loaded |= message == LOADED

@@ -85,7 +85,8 @@ class KVConnector:
         """After a step: tell the worker how far each prompt has got that is computed for a decode replica."""
         for sequence in self._scheduler.sync:
             if sequence.for_export and sequence.computed >= BLOCK_TOKENS:
-                self._send(PrefillProgress(sequence.id, sequence.computed, sequence.cached_tokens))
+                cached_tokens = sequence.cached_tokens + sequence.uncounted_cache_hits
+                self._send(PrefillProgress(sequence.id, sequence.computed, cached_tokens))
 
     def _import(self, command: ImportBlocks) -> Iterator[None]:
         imports, piece = self._scheduler.imports, self._copier.piece_blocks

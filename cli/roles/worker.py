@@ -6,6 +6,7 @@ import logging
 import pickle
 import signal
 import socket
+import sys
 from dataclasses import replace
 
 import uvloop
@@ -36,6 +37,9 @@ def run(report: SendToParent, settings: Settings, replica: Replica, pickled: byt
     try:
         uvloop.run(_work(report, settings, replica, pickle.loads(pickled), ours, ranks, supervisor_pid))
     except StartupError as error:
+        ranks.reap()
+        if ranks.engine_lost_a_rank:  # Another host restarted during the load, so this is worth another try.
+            sys.exit(1)
         raise ranks.startup_error or error from None
     finally:
         ranks.reap()

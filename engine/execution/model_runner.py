@@ -63,11 +63,11 @@ class ModelRunner:
 
     def read_blocks(self, blocks: list[int]) -> Tensor:
         """A copy of KV blocks on the host: [blocks, layers, KV heads, the values that a block has for one head]."""
-        return self.ranks.gather_blocks(blocks, self.read_own_blocks(blocks))
+        return self.ranks.gather_blocks(blocks, self.read_own_blocks)
 
     def write_blocks(self, blocks: list[int], values: Tensor) -> None:
         """`values` are what `read_blocks` gave."""
-        self.write_own_blocks(blocks, self.ranks.scatter_blocks(blocks, values))
+        self.ranks.scatter_blocks(blocks, values, self.write_own_blocks)
 
     def read_own_blocks(self, blocks: list[int]) -> Tensor:
         """Like `read_blocks`, with only this rank's heads."""

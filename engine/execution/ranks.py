@@ -1,6 +1,6 @@
 """What a model runner needs from the ranks that share its model. `distributed/` has the version for several."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -29,7 +29,7 @@ class Ranks:
         return value
 
     def all_or_none(self) -> AbstractContextManager[None]:
-        """A block that every rank runs. If it raises an error on one, it raises one on all."""
+        """A block that every rank runs. If it raises an error on one, it raises `MemoryError` on the others."""
         return nullcontext()
 
     def bind(
@@ -46,13 +46,13 @@ class Ranks:
         """The same segments, each of which also makes the other ranks run theirs."""
         return segments
 
-    def gather_blocks(self, blocks: list[int], own: Tensor) -> Tensor:
-        """KV blocks with every rank's heads, from `own`, which has this one's."""
-        return own
+    def gather_blocks(self, blocks: list[int], read_own: Callable[[list[int]], Tensor]) -> Tensor:
+        """KV blocks with every rank's heads."""
+        return read_own(blocks)
 
-    def scatter_blocks(self, blocks: list[int], values: Tensor) -> Tensor:
-        """Give the other ranks their heads of the KV blocks, and return this one's."""
-        return values
+    def scatter_blocks(self, blocks: list[int], values: Tensor, write_own: Callable[[list[int], Tensor], None]) -> None:
+        """Have each rank write its heads of the KV blocks."""
+        write_own(blocks, values)
 
     def free_bytes(self, device: Device) -> int:
         """On the device that has the least."""

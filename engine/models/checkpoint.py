@@ -1,5 +1,6 @@
 """Finds a model by folder or hub name. What cannot run is refused before its weights are downloaded."""
 
+import hashlib
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from slackwater.engine.models.registry import parse_config, vision_class
 from slackwater.engine.models.vision.interface import VisionModel
 
 WEIGHT_FILES = "model*.safetensors"  # Mistral's repositories hold a second copy, as consolidated.safetensors
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
 _TIKTOKEN = "tiktoken.model"
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", _TIKTOKEN]
 _KIMI_END_OF_TURN = "<|im_end|>"  # Its config.json names only the token that ends a document.
@@ -47,6 +49,17 @@ class Checkpoint:
     @property
     def decoder_prefix(self) -> str:
         return self.vision.decoder_prefix if self.vision else ""
+
+    def digest(self) -> str:
+        """Tells two revisions of a model apart. It samples each weight file, as reading them all could take minutes."""
+        digest = hashlib.sha256((self.folder / "config.json").read_bytes() + repr(self.config.quantization).encode())
+        for path in sorted(self.folder.glob(WEIGHT_FILES)):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for sample in range(_SAMPLES):
+                    file.seek(size * sample // _SAMPLES)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()
 
 
 def read_config(name: str, quantize: str | None = None) -> ModelConfig | None:

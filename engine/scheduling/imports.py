@@ -5,6 +5,7 @@ from collections.abc import Callable
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.engine.inputs import GenerationRequest
 from slackwater.engine.scheduling.block_manager import BlockManager
+from slackwater.engine.scheduling.fair_share import blocks_by_account
 from slackwater.engine.scheduling.sequence import Sequence
 
 
@@ -53,5 +54,11 @@ class Imports:
         if sequence := self._sequences.pop(import_id, None):
             self._block_manager.free(sequence)
 
-    def end_newest(self) -> None:
-        self.end(next(reversed(self._sequences)))
+    @property
+    def blocks_held(self) -> int:
+        return blocks_by_account(self._sequences.values()).total()
+
+    def end_one(self) -> None:
+        """The largest import of the account whose imports hold the most."""
+        held = blocks_by_account(sequences := self._sequences.values())
+        self.end(max(sequences, key=lambda each: (held[each.account], len(each.block_table))).id)

@@ -146,8 +146,7 @@ class Scheduler:
         sampled = []
         for chunk in output.chunks:
             sequence, count = self.sequences[chunk.request_id], len(chunk.token_ids)
-            # Whatever `computed` has over `max_computed` came from the prefix cache, and has not been counted before.
-            sequence.cached_tokens += max(0, min(sequence.computed, sequence.prompt_length) - sequence.max_computed)
+            sequence.cached_tokens += sequence.uncounted_cache_hits
             self.block_manager.mark_computed(sequence, count)
             sequence.max_computed = max(sequence.max_computed, sequence.computed)
             sequence.last_step = output.step_id
@@ -371,8 +370,9 @@ class Scheduler:
             alone = not self.sync and self.running <= {sequence}  # It could never finish without protected blocks.
             if (sequence.sync or sequence is reserved or alone) and needed <= self.block_manager.num_free:
                 return True
-            if self.imports and (sequence.sync or sequence is reserved):
-                self.imports.end_newest()
+            imported = self.imports.blocks_held if sequence.sync or sequence is reserved else 0
+            if imported and needed <= self.block_manager.num_free + imported + blocks_by_account(victims).total():
+                self.imports.end_one()
             elif victims:
                 self._preempt(victims[-1])
             else:

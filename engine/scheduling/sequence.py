@@ -52,6 +52,11 @@ class Sequence:
         return len(self.tokens) - (self.tokens[-1] == PLACEHOLDER)
 
     @property
+    def uncounted_cache_hits(self) -> int:
+        """Whatever `computed` has over `max_computed` came from the prefix cache, and is not in `cached_tokens` yet."""
+        return max(0, min(self.computed, self.prompt_length) - self.max_computed)
+
+    @property
     def is_full(self) -> bool:
         return len(self.tokens) >= self.max_length
 

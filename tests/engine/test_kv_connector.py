@@ -166,6 +166,17 @@ def test_a_live_request_takes_the_blocks_of_an_import_and_never_the_reverse():
     )
 
 
+def test_a_live_request_that_would_not_fit_anyway_ends_no_import():
+    prompt = prompt_of(3)
+    prefill, decode = computed_by(Replica(), prompt), Replica(blocks=8)
+    decode.post(live(1, prompt_of(4, seed=1), 20, b"bob"))
+    stage(prefill, decode, begin(decode, prompt).hashes)
+    assert decode.ask(100, ImportBlocks(100, 2, 0)).blocks == 2
+    decode.post(live(2, prompt_of(5, seed=2), 2, b"bob"))
+    decode.step(5)
+    assert len(decode.scheduler.imports) == 1 and not decode.tokens[2]
+
+
 def test_a_copy_that_runs_out_of_memory_caches_nothing():
     def fail(*_, **__):
         raise MemoryError

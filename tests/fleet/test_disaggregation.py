@@ -15,7 +15,6 @@ from slackwater.core.requests import GenerateRequest, Tier
 from slackwater.engine.models.checkpoint import fetch
 from slackwater.protocol import kv_transfer
 from slackwater.protocol.internal import Call, FrameReader, encode_call
-from slackwater.workers.kv_transfer.staging import model_digest
 from tests.fleet.disaggregated import (
     BLOCK_BYTES,
     GREEDY,
@@ -60,7 +59,7 @@ def test_a_long_prompt_is_imported_once_and_answered_as_without_a_prefill_replic
 
 
 def test_transfer_calls_need_the_token_the_format_and_a_valid_body(pair):
-    layout = f"{model_digest(fetch(MODEL), None)} cpu torch.float32 [30, 3, 4096]"
+    layout = f"{fetch(MODEL).digest()} cpu torch.float32 [30, 3, 4096]"
     token = {"authorization": f"Bearer {pair.store.keys.internal_token()}"}
     form = {kv_transfer.FORMAT_HEADER: hashlib.sha256(layout.encode()).hexdigest()}
 

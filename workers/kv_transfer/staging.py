@@ -9,13 +9,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from slackwater.engine.messages import STAGING_SLOTS, StagingLayout
-from slackwater.engine.models.checkpoint import WEIGHT_FILES, Checkpoint
 from slackwater.workers.shares import OVERCOMMIT, FairSemaphore
 
 T = TypeVar("T")
 
 SLOTS_PER_ACCOUNT = STAGING_SLOTS // OVERCOMMIT
-_SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 @dataclass(slots=True)
@@ -64,15 +62,3 @@ class Staging:
                 slot.user.add_done_callback(release)
             else:
                 release()
-
-
-def model_digest(checkpoint: Checkpoint, quantize: str | None) -> str:
-    """Tells two revisions of a model apart. It samples each weight file, since reading them all could take minutes."""
-    digest = hashlib.sha256((checkpoint.folder / "config.json").read_bytes() + str(quantize).encode())
-    for path in sorted(checkpoint.folder.glob(WEIGHT_FILES)):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for sample in range(_SAMPLES):
-                file.seek(size * sample // _SAMPLES)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()

@@ -1,7 +1,8 @@
 """The loop of a rank other than 0."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -20,16 +21,12 @@ from slackwater.engine.execution.model_runner import ModelRunner
 def run(config: EngineConfig, monitor: RankMonitor, on_loaded: Callable[[], None]) -> None:
     try:
         with torch.inference_mode():
-            runner = load_runner(config, monitor)
+            runner = _load(config, monitor)
             on_loaded()
             gc.freeze()
             follow(runner)
     except RankLost as error:
         monitor.on_rank_lost(error)
-    except (torch.OutOfMemoryError, MemoryError):
-        raise StartupError(
-            f"Its part of {config.checkpoint.name} does not fit in memory: lower --kv-cache-mb."
-        ) from None
 
 
 def follow(runner: ModelRunner) -> NoReturn:
@@ -37,25 +34,33 @@ def follow(runner: ModelRunner) -> NoReturn:
     ranks = runner.ranks
     assert isinstance(ranks, ParallelRanks), "a single rank has nobody to follow"
     commands, one_block = CommandReceiver(ranks.commands), runner.read_own_blocks([0])
-    preemptible: Iterator[BoundSegment] = iter(())
+    preemptible: deque[BoundSegment] = deque()
     while True:
         operation, arrays = commands.receive()
-        match operation:
-            case Operation.RUN_STEP:
-                _run(fuse(*runner.follow(step_from_arrays(arrays))))
-            case Operation.START_STEP:
-                _run(next(preemptible := iter(runner.follow(step_from_arrays(arrays)))))
-            case Operation.NEXT_SEGMENT:
-                _run(next(preemptible))
-            case Operation.READ_BLOCKS if ranks.rank % runner.model.config.shard.kv_replicas == 0:
-                ranks.host.send(runner.read_own_blocks(arrays[0].tolist()), 0)
-            case Operation.WRITE_BLOCKS:
-                values = torch.empty(len(arrays[0]), *one_block.shape[1:], dtype=one_block.dtype)
-                runner.write_own_blocks(arrays[0].tolist(), ranks.host.receive(values, 0))
-            case Operation.FREE_BYTES:
-                ranks.free_bytes(runner.device)
+        with suppress(MemoryError, torch.OutOfMemoryError):  # Rank 0 gets the error too, and decides what comes next.
+            match operation:
+                case Operation.RUN_STEP:
+                    fuse(*runner.follow(step_from_arrays(arrays)))()
+                case Operation.START_STEP:
+                    preemptible = deque(runner.follow(step_from_arrays(arrays)))
+                    preemptible.popleft()()
+                case Operation.NEXT_SEGMENT:
+                    preemptible.popleft()()
+                case Operation.READ_BLOCKS:
+                    with ranks.all_or_none():
+                        values = runner.read_own_blocks(arrays[0].tolist())
+                    if ranks.rank % runner.model.config.shard.kv_replicas == 0:
+                        ranks.host.send(values, 0)
+                case Operation.WRITE_BLOCKS:
+                    values = ranks.host.receive(one_block.new_empty(len(arrays[0]), *one_block.shape[1:]), 0)
+                    with ranks.all_or_none():
+                        runner.write_own_blocks(arrays[0].tolist(), values)
+                case Operation.FREE_BYTES:
+                    ranks.free_bytes(runner.device)
 
 
-def _run(segment: BoundSegment) -> None:
-    with suppress(MemoryError):  # Rank 0 gets it too, and tries a smaller step.
-        segment()
+def _load(config: EngineConfig, monitor: RankMonitor) -> ModelRunner:
+    try:
+        return load_runner(config, monitor)
+    except (torch.OutOfMemoryError, MemoryError):
+        raise StartupError("Its part of the model does not fit in memory: lower --kv-cache-mb.") from None

@@ -7,6 +7,7 @@ tensors and plain text are sent, so nothing that arrives is unpickled.
 import logging
 import os
 import socket
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ dist: Any = torch.distributed  # Its stores and Gloo's options have no public ty
 _NO_TIMEOUT = timedelta(days=3650)
 """A rank may wait long for a step, or for another to load. The heartbeat finds one that has stopped."""
 _CONNECT = timedelta(seconds=60)
+_POLL_S = 0.02
 _EXCHANGE_BYTES = 512 << 10  # Up to this, sending a tensor to every rank is quicker than Gloo's ring.
 
 
@@ -99,7 +101,8 @@ class NcclGroup:
         dist.all_reduce(x)
 
     def gather(self, parts: Tensor) -> None:
-        dist.all_gather_into_tensor(parts.flatten(0, 1), parts[self._rank])
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before 2.13
+        all_gather(parts.flatten(0, 1), parts[self._rank])
 
 
 def rendezvous(config: ParallelConfig, identity: str, label: str) -> tuple[Any, tuple[str, ...]]:
@@ -109,27 +112,31 @@ def rendezvous(config: ParallelConfig, identity: str, label: str) -> tuple[Any, 
     """
     with _as_rank_lost():
         store = _open_store(config)
+        store.set_timeout(_CONNECT)
         store.set(f"identity/{config.rank}", identity)
         store.set(f"label/{config.rank}", label)
+        _await_all(store, "label", config.ranks)
         labels = tuple(store.get(f"label/{rank}").decode() for rank in range(config.ranks))
         identities = [store.get(f"identity/{rank}").decode() for rank in range(config.ranks)]
         store.set(f"read/{config.rank}", "")
         if config.rank == 0:  # The store ends with rank 0.
-            store.wait([f"read/{rank}" for rank in range(config.ranks)])
-        store.set_timeout(_CONNECT)
+            _await_all(store, "read", config.ranks)
     for rank, theirs in enumerate(identities):
         if theirs != identities[0]:
-            raise StartupError(
-                f"Rank {rank} has {theirs}, but rank 0 has {identities[0]}: give every host the same release and flags."
-            )
+            fix = "give every host the same model, release and flags"
+            raise StartupError(f"Rank {rank} has {theirs}, but rank 0 has {identities[0]}: {fix}.")
     return store, labels
+
+
+def _await_all(store: Any, key: str, ranks: int) -> None:
+    """It polls, because a rank that only listened would never learn that rank 0's host has restarted."""
+    while not store.check([f"{key}/{rank}" for rank in range(ranks)]):
+        time.sleep(_POLL_S)
 
 
 def _open_store(config: ParallelConfig) -> Any:
     if isinstance(config.rendezvous, Path):
-        store = dist.FileStore(str(config.rendezvous), config.ranks)
-        store.set_timeout(_NO_TIMEOUT)
-        return store
+        return dist.FileStore(str(config.rendezvous), config.ranks)
     host, port = config.rendezvous
     if config.rank:
         return dist.TCPStore(host, port, timeout=_NO_TIMEOUT)

@@ -1,6 +1,5 @@
 """Joins this process to the other ranks of its replica."""
 
-import hashlib
 import socket
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from slackwater.engine.execution.distributed.ranks import ParallelRanks
 from slackwater.engine.execution.model_runner import MAX_STEP_TOKENS
 from slackwater.engine.shared_state import SharedDeviceState
 
-_COMMANDS_VERSION = 1  # Raise it when what ranks send each other changes, or how a step is cut into segments.
+_PROTOCOL = 1  # Raise it when what ranks send each other changes, or how a step is cut into segments.
 
 
 def join(
@@ -37,7 +36,7 @@ def join(
 
 def _identity(config: EngineConfig, parallel: ParallelConfig, device: Device, dtype: torch.dtype) -> str:
     """All that must be equal on every rank. The model's name need not be, since it may be a folder."""
-    digest = hashlib.sha256(repr((_COMMANDS_VERSION, config.checkpoint.config)).encode()).hexdigest()[:8]
     experts = " with --expert-parallel" * parallel.expert_parallel
     gpu_flags = f", --gpu-kernels {config.gpu_kernels}, --slots {config.slots}" * (device.kind == "cuda")
-    return f"the model {digest} on {parallel.ranks} {device.kind} ranks{experts}, in {dtype}{gpu_flags}"
+    ranks = f"{parallel.ranks} {device.kind} ranks{experts} (protocol {_PROTOCOL})"
+    return f"the weights {config.checkpoint.digest()[:8]} on {ranks}, in {dtype}{gpu_flags}"

@@ -1,6 +1,6 @@
 """Several ranks. While they load, each runs the same code. After that, the others do only what rank 0 tells them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -55,7 +55,7 @@ class ParallelRanks(Ranks):
         finally:
             everywhere = self.smallest(succeeded)
         if not everywhere:
-            raise RuntimeError("It failed on another rank, whose log has the cause.")
+            raise MemoryError("It failed on another rank, whose log has the cause.")
 
     def bind(
         self, segments: Sequence[Segment | Collective], batch: ForwardBatch, tokens: int, sampled: int
@@ -81,18 +81,21 @@ class ParallelRanks(Ranks):
         go_on = partial(send_command, self.commands, Operation.NEXT_SEGMENT)
         return [fuse(start, first), *(fuse(go_on, each) if inputs.preemptible else each for each in rest)]
 
-    def gather_blocks(self, blocks: list[int], own: Tensor) -> Tensor:
+    def gather_blocks(self, blocks: list[int], read_own: Callable[[list[int]], Tensor]) -> Tensor:
         send_command(self.commands, Operation.READ_BLOCKS, blocks)
+        with self.all_or_none():
+            own = read_own(blocks)
         replicas = self._own.shard.kv_replicas
         holders = range(replicas, self.host.size, replicas)
         return torch.cat([own, *(self.host.receive(torch.empty_like(own), rank) for rank in holders)], 2)
 
-    def scatter_blocks(self, blocks: list[int], values: Tensor) -> Tensor:
+    def scatter_blocks(self, blocks: list[int], values: Tensor, write_own: Callable[[list[int], Tensor], None]) -> None:
         send_command(self.commands, Operation.WRITE_BLOCKS, blocks)
         parts = torch.split(values, self._own.heads.kv, 2)
         for rank in self.host.others:
             self.host.send(parts[rank // self._own.shard.kv_replicas].contiguous(), rank)
-        return parts[0]
+        with self.all_or_none():
+            write_own(blocks, parts[0])
 
     def free_bytes(self, device: Device) -> int:
         if self.leading:

@@ -131,10 +131,14 @@ def _graph_faults(runner: GpuModelRunner, reference: ReferenceKernels, buckets: 
                 range(runner.model.config.vocab_size), k=len(chunk.token_ids)
             )
         step = StepInput(chunks, {})
-        ours = _run(runner.forward_on_device(step))[: len(chunks)].cpu()
-        expected = _run(plain.forward_on_device(step)).cpu() if has_experts else torch.tensor(_run(plain.forward(step)))
-        if check.error(ours, expected) > (_EXPERT_GRAPH_TOLERANCE if has_experts else _GRAPH_TOLERANCE):
-            faults.append(f"{bucket} tokens")
+        with runner.ranks.all_or_none():  # A rank that failed alone would leave the others waiting inside a graph.
+            in_graphs, outside = runner.forward_on_device(step), plain.forward_on_device(step) if has_experts else None
+        with runner.ranks.all_or_none():
+            ours = _run(in_graphs)[: len(chunks)].cpu()
+        with runner.ranks.all_or_none():
+            expected = _run(outside).cpu() if outside else torch.tensor(_run(plain.forward(step)))
+            if check.error(ours, expected) > (_EXPERT_GRAPH_TOLERANCE if has_experts else _GRAPH_TOLERANCE):
+                faults.append(f"{bucket} tokens")
     return faults
 
 

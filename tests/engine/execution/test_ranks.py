@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import PIL.Image
@@ -206,7 +207,7 @@ def test_ranks_that_were_given_different_weights_refuse_each_other(tiny, tmp_pat
     def load(rank):
         place = ParallelConfig(2, rank, False, tmp_path / "ranks")
         checkpoint = tiny("granite-moe", "int8" if rank else None)
-        with pytest.raises(StartupError, match=r"Rank 1 has the model .* same release and flags"):
+        with pytest.raises(StartupError, match=r"Rank 1 has the weights .* same model, release and flags"):
             load_runner(EngineConfig(checkpoint, tmp_path, "cpu", parallel=place))
 
     tiny("granite-moe")
@@ -235,3 +236,15 @@ def test_the_heartbeat_brings_rank_0_each_devices_load_and_names_the_rank_that_s
         frozen.set()
         wait_for(lambda: lost.keys() >= {0, 1, 3})
     assert lost[0] == "Rank 2 has stopped answering."
+
+
+@pytest.mark.parametrize("operation", ["read_blocks", "write_blocks"])
+def test_a_rank_with_no_memory_for_a_copy_of_blocks_fails_only_that_copy(tiny, monkeypatch, operation):
+    with on_ranks(tiny("llama-linear-bias"), 2) as (first, second):
+        blocks = torch.rand_like(first.read_blocks([0]))
+        with monkeypatch.context() as patch, pytest.raises(MemoryError):
+            patch.setattr(second.kernels, operation, Mock(side_effect=torch.OutOfMemoryError))
+            first.write_blocks([0], blocks)
+            first.read_blocks([0])
+        first.write_blocks([0], blocks)
+        assert torch.equal(first.read_blocks([0]), blocks)

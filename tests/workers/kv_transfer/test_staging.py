@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from slackwater.engine.messages import STAGING_SLOTS, StagingLayout
+from slackwater.engine.models.checkpoint import Checkpoint
 from slackwater.workers.kv_transfer.importer import Imported
-from slackwater.workers.kv_transfer.staging import SLOTS_PER_ACCOUNT, Staging, model_digest
+from slackwater.workers.kv_transfer.staging import SLOTS_PER_ACCOUNT, Staging
 
 
 @pytest.fixture
@@ -54,7 +55,7 @@ def test_the_digest_follows_the_weights_and_not_their_folder(tmp_path):
         (folder := tmp_path / name).mkdir()
         (folder / "config.json").write_text("{}")
         (folder / "model.safetensors").write_bytes(bytes(1 << 19) + weights * (1 << 19))
-        return model_digest(SimpleNamespace(folder=folder), quantize)
+        return Checkpoint("m", folder, SimpleNamespace(quantization=quantize), frozenset()).digest()
 
     assert digest("a", b"1") == digest("b", b"1")
     assert len({digest("c", b"1"), digest("d", b"2"), digest("e", b"1", "int8")}) == 3

@@ -27,7 +27,7 @@ from slackwater.workers.backends.native.image_files import ImageFiles, clean_fol
 from slackwater.workers.kv_transfer.exporter import Exporter
 from slackwater.workers.kv_transfer.importer import Imported, Importer
 from slackwater.workers.kv_transfer.nixl_agent import NixlAgent
-from slackwater.workers.kv_transfer.staging import Staging, model_digest
+from slackwater.workers.kv_transfer.staging import Staging
 
 
 class _Choice(NamedTuple):
@@ -65,7 +65,7 @@ class NativeBackend(EngineBackend):
         return backend
 
     async def _start_transfers(self, layout: StagingLayout, checkpoint: Checkpoint, settings: Settings) -> None:
-        staging = Staging(layout, await asyncio.to_thread(model_digest, checkpoint, settings.quantize))
+        staging = Staging(layout, await asyncio.to_thread(checkpoint.digest))
         shared = self._engine, self._ids, staging, await asyncio.to_thread(NixlAgent.open, staging.memory)
         if settings.role == "decode":
             self._importer = Importer(*shared, settings)
