@@ -7,7 +7,7 @@ import uvloop
 
 from slackwater.core.requests import EncodeRequest, Request, Tier
 from slackwater.core.results import Delta, PoolingOutput, Usage
-from slackwater.core.settings import Settings
+from slackwater.core.settings import DEFAULT_SLOTS, Settings
 from tests.support.scripted import ScriptedBackend, prompt_of, work_as_a_process
 
 WIDTH = 384
@@ -16,7 +16,9 @@ WIDTH = 384
 class NoWork(ScriptedBackend):
     def __init__(self, settings: Settings) -> None:
         super().__init__(
-            name := settings.model[0], slots=settings.slots, task="embed" if name == "encoder" else "generate"
+            name := settings.model[0],
+            slots=settings.slots or DEFAULT_SLOTS,
+            task="embed" if name == "encoder" else "generate",
         )
         self._dice = np.random.default_rng(0)
 

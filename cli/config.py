@@ -45,7 +45,10 @@ HELP = {
     "threads": "CPU threads for each engine.",
     "kv_cache_mb": "The size of each model's KV cache.",
     "context_length": "A limit below the model's own, in tokens.",
-    "slots": "Sequences of each tier that one engine runs at once.",
+    "kv_cache_dtype": "auto, or fp8, which halves a GPU's KV cache for each token.",
+    "slots": "Sequences of each tier that one engine runs at once. A GPU chooses its own; otherwise 64.",
+    "max_step_tokens": "The most tokens in one step. A GPU chooses its own; a CPU takes 192.",
+    "max_graph_tokens": "The largest step that runs in CUDA graphs. By default, the largest step of decodes.",
     "max_sync_requests": "Sync requests, running or waiting, past which a model answers 429.",
     "requests_per_minute": "A limit on the sync requests of each key that has none of its own.",
     "tokens_per_minute": "A limit on the sync tokens, prompt and answer, of each key that has none of its own.",
@@ -78,6 +81,7 @@ _FORMS = {
     "gpu_kernels": (r"graphs|triton|reference", "graphs, triton or reference"),
     "role": (r"both|prefill|decode", "both, prefill or decode"),
     "cpu_dtype": (r"auto|float32", "auto or float32"),
+    "kv_cache_dtype": (r"auto|fp8", "auto or fp8"),
     "quantize": (r"int8|fp8", "int8 or fp8"),
     "image_urls": (r"data|remote", "data or remote"),
     "attach": (r"[^=]+=.+", "NAME=URL"),
@@ -88,6 +92,7 @@ _FORMS = {
 }
 _RANGES = {"port": (0, 65535), "worker_port": (0, 65535), "retention_days": (0, 2**31), "min_free_mb": (0, 2**31)}
 _RANGES |= {"tensor_parallel": (1, 256), "nnodes": (1, 256), "node_rank": (0, 255), "master_port": (1, 65534)}
+_RANGES |= {"max_step_tokens": (2, 65536), "max_graph_tokens": (1, 2048)}
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 

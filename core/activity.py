@@ -20,6 +20,13 @@ class Transfers:
     """How long requests waited for transfers, which includes the prefill replica's computation."""
 
 
+class TargetEstimate(NamedTuple):
+    """What the queue would get beside the latest live traffic, if each live token took `token_ms`."""
+
+    token_ms: float
+    queued_tokens_per_s: float
+
+
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     """The current state of one replica."""

@@ -55,6 +55,8 @@ class Controls:
     """The gate closes when other processes use more than this share of the device; 1 never closes it."""
     gate_open: float = 0.15
     """The gate opens again when other processes use less than this share."""
+    token_target_ms: float | None = None
+    """Queued tokens may fill a step that has sync work up to this time, if that is more than `slack` allows."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 FIRST_RUN_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_SLOTS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +32,10 @@ class Settings:
     threads: int | None = None
     kv_cache_mb: int | None = None
     context_length: int | None = None
-    slots: int = 64
+    slots: int | None = None
+    """None leaves it to a GPU's engine, and otherwise means `DEFAULT_SLOTS`."""
+    max_step_tokens: int | None = None
+    max_graph_tokens: int | None = None
     max_sync_requests: int = 128
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
@@ -59,6 +63,7 @@ class Settings:
 
     gpu_kernels: str = "graphs"
     cpu_dtype: str = "auto"
+    kv_cache_dtype: str = "auto"
     quantize: str | None = None
     image_urls: str = "data"
     attach: tuple[str, ...] = ()

@@ -32,7 +32,7 @@ class EngineConfig:
     threads: int | None = None
     kv_cache_mb: int | None = None
     context_length: int | None = None
-    slots: int = 64
+    slots: int | None = None
     memory_share: float = 1.0
     """This model's part of the memory, when several share the device."""
     gpu_kernels: str = "graphs"
@@ -40,6 +40,9 @@ class EngineConfig:
     parallel: ParallelConfig | None = None
     kv_transfer: bool = False
     """Whether it exports or imports KV blocks, as a prefill or a decode replica."""
+    kv_cache_dtype: str = "auto"
+    max_step_tokens: int | None = None
+    max_graph_tokens: int | None = None
 
     @classmethod
     def of(
@@ -58,6 +61,9 @@ class EngineConfig:
             settings.cpu_dtype,
             parallel,
             settings.role != "both",
+            kv_cache_dtype=settings.kv_cache_dtype,
+            max_step_tokens=settings.max_step_tokens,
+            max_graph_tokens=settings.max_graph_tokens,
         )
 
 

@@ -87,6 +87,8 @@ class EngineReady:
     ranks: tuple[str, ...] = ()
     """The label of each rank's device, if the model is divided among several. `device` is rank 0's."""
     staging: StagingLayout | None = None
+    slots: int | None = None
+    """A decoder's. An encoder has no limit of its own."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from slackwater.core.activity import TargetEstimate
 from slackwater.core.errors import Failure
 from slackwater.core.results import FinishReason
 
@@ -46,6 +47,8 @@ class EngineStats(NamedTuple):
     sync_s: float = 0.0
     queued_s: float = 0.0
     blocks_in_use: int = 0
+    target_estimates: tuple[TargetEstimate, ...] = ()
+    """Current too. The first is for `slack` alone, and the rest ascend. Empty until a live token has been decoded."""
 
 
 class EngineOutput(NamedTuple):

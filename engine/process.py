@@ -74,7 +74,7 @@ def _start_decoder(config: EngineConfig, link: SocketLink, monitor: RankMonitor 
     grammars = GrammarPool(ForkServer(GRAMMAR_MB << 20, GrammarWorker, *vocabulary))
     try:
         runner = load_runner(config, monitor)
-        cost_model = calibration.measure(runner, config.slots)
+        cost_model = calibration.measure(runner, config.slots or 64)
         staging = StagingBuffer(runner) if config.kv_transfer else None
     except (torch.OutOfMemoryError, MemoryError):
         raise StartupError(
@@ -82,7 +82,7 @@ def _start_decoder(config: EngineConfig, link: SocketLink, monitor: RankMonitor 
         ) from None
     trained, kv_tokens = checkpoint.config.context_length, runner.blocks * BLOCK_TOKENS
     context_length = min(trained, config.context_length or trained, kv_tokens)
-    scheduler = Scheduler(BlockManager(runner.blocks), cost_model, config.slots, grammars.has_mask)
+    scheduler = Scheduler(BlockManager(runner.blocks), cost_model, config.slots or 64, grammars.has_mask)
     grammars.sync_accounts = lambda: {sequence.account for sequence in scheduler.sync}
     grammars.model_on_cpu = runner.device.kind == "cpu"
     ranks, layout = runner.ranks.labels, staging.layout if staging else None

@@ -10,7 +10,7 @@ import uvloop
 
 from slackwater.cli.child import SendToParent
 from slackwater.cli.roles import DRAINED, Replica
-from slackwater.core.settings import Settings
+from slackwater.core.settings import DEFAULT_SLOTS, Settings
 from slackwater.store import Store
 from slackwater.workers.backends.attached.backend import AttachedBackend
 from slackwater.workers.backends.attached.host import HostProbe
@@ -41,5 +41,5 @@ async def _work(report: SendToParent, settings: Settings, replica: Replica, supe
         backend.device, drain = probe.device, asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain.set)
         with Store(settings.store_url, settings.redis_url) as store:
-            shared = SharedSlots(backend, backend.info.slots or settings.slots)
+            shared = SharedSlots(backend, backend.info.slots or settings.slots or DEFAULT_SLOTS)
             await run_worker(settings, replica.name, store, shared, probe, drain, on_ready)

@@ -244,7 +244,9 @@ async def work_as_a_process(make_backend: Callable[[Settings], Backend]) -> None
 
 def main() -> None:
     token_s = float(os.environ.get("SCRIPTED_TOKEN_S", 0))
-    asyncio.run(work_as_a_process(lambda given: ScriptedBackend(given.model[0], slots=given.slots, token_s=token_s)))
+    asyncio.run(
+        work_as_a_process(lambda given: ScriptedBackend(given.model[0], slots=given.slots or 64, token_s=token_s))
+    )
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ def start_runner(
         return runner
 
     # Twice the peak, because the graphs keep their activations apart from those of other steps.
-    working_bytes = 2 * _peak_bytes(runner_with(_PROFILE_BLOCKS), config.slots, cuda)
+    working_bytes = 2 * _peak_bytes(runner_with(_PROFILE_BLOCKS), config.slots or 64, cuda)
     cuda.empty_cache()
     free_bytes, total_bytes = cuda.mem_get_info()
     kv_bytes = gpu_kv_bytes(free_bytes, total_bytes, model_config.weight_bytes, config.memory_share, working_bytes)

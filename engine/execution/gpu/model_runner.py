@@ -70,7 +70,7 @@ class GpuModelRunner(ModelRunner):
                 else:
                     unsampled[row] = matcher.mask
                     states[matcher.request_id].deferred_logits = logits[row].clone()
-            read_samples = start_sampling(logits, [each for _, each in sampled], masks)
+            read_samples = start_sampling(logits, [each for _, each in sampled], masks).read
 
         def result() -> ModelRunnerOutput:
             return self.finish(step, [unsampled.get(row, sample) for row, sample in enumerate(read_samples())])

@@ -1,20 +1,44 @@
 """The sampler on the device: what `execution.sampler` does, for all of a step's sequences at once, with no wait."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from slackwater.core.requests import Sampling
 from slackwater.engine.execution.sampler import GREEDY_BELOW, Bitmask, logit_offsets, repeated_token_ids, uniform
 from slackwater.engine.outputs import Sample
 from slackwater.engine.scheduling.output import SamplingMetadata
 
 
-def start_sampling(
-    logits: Tensor, sequences: list[SamplingMetadata], bitmasks: dict[int, Bitmask]
-) -> Callable[[], list[Sample]]:
+class Sampled(NamedTuple):
+    token_ids: Tensor
+    """[rows], on the device."""
+    read: Callable[[], list[Sample]]
+    """Call it once the device has done the work."""
+
+
+class DeviceSampler:
+    def __init__(self, vocab_size: int, device: str, max_rows: int) -> None:
+        self._max_rows = max_rows
+
+    def start(
+        self,
+        logits: Tensor,
+        last_token_ids: Tensor,
+        sequences: list[tuple[int, SamplingMetadata] | None],
+        bitmasks: dict[int, Bitmask],
+    ) -> Sampled:
+        rows = [each[1] if each else SamplingMetadata(Sampling(temperature=0), 0, 0, [], []) for each in sequences]
+        for row, one in enumerate(rows):
+            if one.output_token_ids:
+                rows[row] = one._replace(output_token_ids=[*one.output_token_ids[:-1], int(last_token_ids[row])])
+        return start_sampling(logits, rows, bitmasks)
+
+
+def start_sampling(logits: Tensor, sequences: list[SamplingMetadata], bitmasks: dict[int, Bitmask]) -> Sampled:
     """Launches the work, and returns what to call once the device has done it. `bitmasks` is by row of `logits`."""
     scores = _adjusted(logits, sequences, bitmasks)
     token_ids = scores.argmax(1)
@@ -38,7 +62,7 @@ def start_sampling(
             samples[row] = Sample(chosen[row], logprob, tuple(zip(ids[:count], values[:count], strict=True)))
         return samples
 
-    return read
+    return Sampled(token_ids, read)
 
 
 def _upload(values: Any, beside: Tensor) -> Tensor:

@@ -163,7 +163,7 @@ def test_sampling_on_the_device_chooses_what_the_host_would():
     logits = torch.randn(len(sequences), 50, generator=torch.Generator().manual_seed(0)) * 2
     logits[1, 4], logits[8, 6] = torch.inf, torch.nan
     bitmasks = {row: bytes([0b01010101] * 7) for row in range(0, len(sequences), 5)}
-    samples = start_sampling(logits.to(DEVICE), sequences, bitmasks)()
+    samples = start_sampling(logits.to(DEVICE), sequences, bitmasks).read()
     for row, (ours, one) in enumerate(zip(samples, sequences, strict=True)):
         expected = sample(logits[row].numpy(), one, bitmasks.get(row))
         assert (ours.token_id, ours.logprob) == (expected.token_id, pytest.approx(expected.logprob, abs=1e-4))

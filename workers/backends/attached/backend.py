@@ -14,7 +14,7 @@ from slackwater.core.errors import Kind, RequestError
 from slackwater.core.models import Controls, Device, ModelInfo
 from slackwater.core.requests import EncodeRequest, GenerateRequest, Request, Tier
 from slackwater.core.results import Delta, Usage
-from slackwater.core.settings import Settings
+from slackwater.core.settings import DEFAULT_SLOTS, Settings
 from slackwater.protocol.common.errors import OR_QUEUE_IT
 from slackwater.protocol.common.images import data_url, is_data_url
 from slackwater.workers.backends.attached.admission import AdmissionController
@@ -53,8 +53,10 @@ class AttachedBackend:
         self.model = ModelInfo(attachment.name, info.context_length or settings.context_length or 0, info.capabilities)
         self.device = Device("remote", attachment.root, attachment.root)
         self._upstream, self._attachment, self._hang_s = upstream, attachment, settings.hang_s
-        self._admission = AdmissionController(info.slots or settings.slots, time.monotonic, info.gauge_lag_s)
-        self.slots = min(self._admission.max_queued, settings.slots)
+        self._admission = AdmissionController(
+            info.slots or settings.slots or DEFAULT_SLOTS, time.monotonic, info.gauge_lag_s
+        )
+        self.slots = min(self._admission.max_queued, settings.slots or DEFAULT_SLOTS)
         self._retries = Retries(self._admission, lambda: passes_trial(upstream, info, queued=True), settings.hang_s)
         self._prefill = (
             ChunkedPrefill(upstream, info, lambda: self._admission.expects_live)

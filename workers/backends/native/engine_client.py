@@ -11,7 +11,7 @@ from slackwater.core.errors import Failure, Kind, RequestError, StartupError
 from slackwater.core.models import BLOCK_TOKENS, Controls, ModelInfo
 from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Delta, Usage
-from slackwater.core.settings import Settings
+from slackwater.core.settings import DEFAULT_SLOTS, Settings
 from slackwater.engine.framing import FrameDecoder, frame
 from slackwater.engine.inputs import Abort, GenerationRequest, PoolingRequest
 from slackwater.engine.messages import EngineReady, LiveWork, PrefillProgress, TransferCommand, TransferReply
@@ -133,7 +133,7 @@ class EngineBackend:
     def __init__(self, engine: EngineClient, model: ModelInfo, ready: EngineReady, settings: Settings) -> None:
         self.model = model
         self.device = ready.device
-        self.slots = settings.slots
+        self.slots = ready.slots or settings.slots or DEFAULT_SLOTS
         self.kv_tokens = ready.kv_tokens
         self._ranks = ready.ranks
         self._engine = engine
