@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from slackwater.core.activity import TargetEstimate
 from slackwater.core.errors import Failure, Kind
 from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
@@ -16,7 +17,7 @@ from slackwater.engine.execution.request_state import RequestState, TileState
 from slackwater.engine.inputs import Abort, GenerationRequest
 from slackwater.engine.kv_connector import KVConnector
 from slackwater.engine.messages import Command, LiveWork, TransferCommand
-from slackwater.engine.outputs import Ending, EngineOutput, EngineStats, ModelRunnerOutput, TokenOutput
+from slackwater.engine.outputs import Ending, EngineOutput, EngineStats, TokenOutput
 from slackwater.engine.preparation import Preparation, Prepare
 from slackwater.engine.scheduling.interface import ScheduledStep, SchedulerInterface
 from slackwater.engine.scheduling.policy import StepKind, preempts_queued_work
@@ -28,6 +29,7 @@ _OTHER_ENGINES_POLL_S = 0.005
 _PREPARATION_POLL_S = 0.001
 _MEMORY_POLL_S = 0.5
 _OOM_ATTEMPTS = 3
+_ESTIMATE_EVERY_S = 1.0
 
 _NEVER_FITS = Failure(
     Kind.TOO_LARGE, "This request ran out of device memory each time, although others fit; make it smaller."
@@ -49,8 +51,11 @@ class _Step:
     execution: Execution[Any]
     published_s: float = 0.0
     """How much of the execution's device time the shared state has been told of."""
-    timing_is_valid: bool = True
-    """False if this step or the one before it was preempted: a GPU then counts the time of one toward the other."""
+    was_preempted: bool = False
+    """Then its time says little of its cost, since a step in CUDA graphs may start again."""
+    live: bool = False
+    """Whether it has anything of a sync or flex request."""
+    had_queued: bool = False
 
 
 class EngineCore:
@@ -80,11 +85,18 @@ class EngineCore:
         self._inbox: list[Command] = []  # Commands wait here during a step, since they could invalidate it.
         self._suspended: _Step | None = None  # the step that was preempted last, which the scheduler may resume
         self._next: _Step | None = None  # the step that was scheduled while the device ran the one before
-        self._last_was_preempted = False
+        self._in_flight: _Step | None = None  # the step that has been launched whole, and has not been finished
+        self._recorded_at = time.monotonic()
+        self._estimates: tuple[TargetEstimate, ...] = ()
+        self._estimated_at = 0.0
         self._sync_s = self._queued_s = 0.0
 
     def step(self) -> None:
-        """Run one step until it ends or is preempted. With nothing to run, wait for a command."""
+        """Run or launch one step, unless it is preempted. With nothing to run, wait for a command.
+
+        An executor that answers late gets the start of each step before the last one's result is read. So the device
+        always has work, and the host's part of a step takes none of its time.
+        """
         scheduler = self._scheduler
         commands, self._inbox = self._inbox + self._link.receive(0), []
         for command in commands:
@@ -99,29 +111,34 @@ class EngineCore:
         if self._kv_connector and self._kv_connector.has_copies and self._copy_blocks(self._kv_connector):
             return
 
-        started, had_queued = time.monotonic(), scheduler.has_queued
+        had_queued = scheduler.has_queued
         step, self._next = self._next or self._schedule(), None
+        if self._in_flight and (step is None or step is self._suspended or not step.output.may_overlap):
+            return self._finish_in_flight()  # Its result may change what is to run, so that is scheduled again.
         if step is None:
             if any(isinstance(command, Abort) for command in commands):
                 self._send([])
             self._wait_for_work()
-            scheduler.policy.record(None, time.monotonic() - started, 0.0, had_queued=had_queued)
+            scheduler.policy.record(None, self._unrecorded_s(), 0.0, had_queued=had_queued)
             return
 
-        self._report_live_work(self._preparation.has_live or not scheduler.only_batch_items(step.output))
+        step.live, step.had_queued = not scheduler.only_batch_items(step.output), had_queued
+        self._report_live_work(
+            step.live or self._preparation.has_live or bool(self._in_flight and self._in_flight.live)
+        )
         try:
             launched = self._launch(step)
         except MemoryError:
-            return self._handle_oom(step.output)
-        result = self._await_result(step) if launched else None
-        self._record_time(step.output, time.monotonic() - started, had_queued)
-        step.timing_is_valid &= launched and not self._last_was_preempted
-        self._last_was_preempted = not launched
+            self._finish_in_flight()
+            self._handle_oom(step.output)
+            self._unrecorded_s()
+            return
         if launched:
-            self._finish(step, result)
+            self._after_launch(step)
         else:
+            self._record_time(step)
             scheduler.suspend(step.output)
-            self._suspended = step
+            self._suspended, step.was_preempted = step, True
 
     def _apply(self, command: Command) -> None:
         self._next = None
@@ -149,7 +166,7 @@ class EngineCore:
         started = time.monotonic()
         more = connector.copy(self._last_step_s)
         self._shared_state.add_busy(seconds := time.monotonic() - started)
-        self._sync_s += seconds
+        self._sync_s, self._recorded_at = self._sync_s + seconds, self._recorded_at + seconds
         return more
 
     def _abort(self, request_id: int) -> None:
@@ -205,12 +222,14 @@ class EngineCore:
         output, has_sync = step.output, self._scheduler.has_sync
         while True:
             try:
-                if not step.execution.run_segment():
-                    return True
+                more = step.execution.run_segment()
             finally:
                 self._publish_device_time(step)
                 if has_sync:  # Other engines ignore a publication that is old, and a segment can take long.
                     self._shared_state.publish_sync(True)
+            self._finish_in_flight()
+            if not more:
+                return True
             if output.one_segment or (output.kind is StepKind.QUEUED and self._must_preempt(has_sync)):
                 return False
 
@@ -225,42 +244,47 @@ class EngineCore:
             or (self._scheduler.has_sync and not had_sync)
         )
 
-    def _await_result(self, step: _Step) -> Any:
-        """While an executor that answers late is still at work, schedule the next step.
-
-        That step is not launched yet, so a sync request that arrives meanwhile waits for the current one alone. After
-        a step under `min_share`, nothing is scheduled early: its duration decides whether the queue is still owed time.
-        """
+    def _after_launch(self, step: _Step) -> None:
+        """The next step is scheduled now and launched as late as possible, so that a new request can still join it."""
         self._scheduler.advance(step.output)
-        if not (step.execution.done() or self._inbox or step.output.kind is StepKind.MIN_SHARE):
-            # A suspended step needs no preparing, so the choice to resume it waits until this step's time is recorded.
-            following = self._schedule()
-            self._next = None if following is self._suspended else following
-        result = step.execution.result()
-        self._publish_device_time(step)
-        return result
+        self._in_flight = step
+        if step is self._suspended:
+            self._suspended = None
+        if step.execution.done() or not step.output.may_overlap:
+            return self._finish_in_flight()
+        if not self._inbox:
+            self._next = self._schedule()
+        step.execution.wait_until_nearly_done()
 
     def _publish_device_time(self, step: _Step) -> None:
         device_s = step.execution.device_s
         self._shared_state.add_busy(device_s - step.published_s)
         step.published_s = device_s
 
-    def _record_time(self, output: ScheduledStep, seconds: float, had_queued: bool) -> None:
+    def _unrecorded_s(self) -> float:
+        """The time since this was last called."""
+        before, self._recorded_at = self._recorded_at, time.monotonic()
+        return max(self._recorded_at - before, 0.0)
+
+    def _record_time(self, step: _Step) -> None:
+        output, seconds = step.output, self._unrecorded_s()
         self._last_step_s = seconds if output.kind is StepKind.SYNC else 0.0
         queued_s = seconds * self._scheduler.queued_share(output)
-        self._scheduler.policy.record(output.kind, seconds, queued_s, had_queued=had_queued)
+        self._scheduler.policy.record(output.kind, seconds, queued_s, had_queued=step.had_queued)
         self._sync_s, self._queued_s = self._sync_s + seconds - queued_s, self._queued_s + queued_s
 
-    def _finish(self, step: _Step, result: Any) -> None:
-        if step is self._suspended:
-            self._suspended = None
-        device_s = step.execution.device_s if step.timing_is_valid else None
+    def _finish_in_flight(self) -> None:
+        step, self._in_flight = self._in_flight, None
+        if step is None:
+            return
+        result = step.execution.result()
+        for each in filter(None, (step, self._suspended)):  # A suspended step's last launches have ended by now too.
+            self._publish_device_time(each)
+        self._record_time(step)
+        device_s = None if step.was_preempted else step.execution.device_s
         tokens, ended = self._scheduler.update_from_output(step.output, result, device_s)
         for request_id in [each for each, _ in ended] + [token.request_id for token in tokens if token.finish_reason]:
             self._abort(request_id)
-        deferred = isinstance(result, ModelRunnerOutput) and None in result.samples
-        if ended or deferred or any(token.finish_reason == "stop" for token in tokens):
-            self._next = None  # It was scheduled before this was known, and may hold a request that has no next token.
         self._send(tokens, ended=tuple(ended))
         if self._kv_connector:
             self._kv_connector.report_progress()
@@ -287,5 +311,8 @@ class EngineCore:
 
     def _send(self, tokens: list[TokenOutput], refused: tuple[int, ...] = (), ended: tuple[Ending, ...] = ()) -> None:
         computed, blocks = self._scheduler.computed_tokens, self._scheduler.blocks_in_use
-        stats = EngineStats(computed[Tier.BATCH], computed[Tier.FLEX], self._sync_s, self._queued_s, blocks)
+        if self._recorded_at - self._estimated_at >= _ESTIMATE_EVERY_S or not self._estimates:
+            self._estimates, self._estimated_at = self._scheduler.target_estimates(), self._recorded_at
+        totals = computed[Tier.BATCH], computed[Tier.FLEX], self._sync_s, self._queued_s
+        stats = EngineStats(*totals, blocks, self._estimates)
         self._link.send(EngineOutput(tokens, stats, refused, ended))

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import select
 import socket
 from pathlib import Path
@@ -17,6 +18,7 @@ from slackwater.engine.execution.devices import free_bytes, open_device
 from slackwater.engine.execution.distributed.heartbeat import RankMonitor
 from slackwater.engine.execution.encoder_runner import EncoderRunner
 from slackwater.engine.execution.grammar import GRAMMAR_MB, GrammarPool
+from slackwater.engine.execution.limits import smallest_efficient
 from slackwater.engine.execution.loading import load_runner
 from slackwater.engine.execution.memory import WORKING_BYTES
 from slackwater.engine.execution.staging_buffer import StagingBuffer
@@ -31,6 +33,8 @@ from slackwater.engine.scheduling.block_manager import BlockManager
 from slackwater.engine.scheduling.encoder_scheduler import EncoderScheduler
 from slackwater.engine.scheduling.scheduler import Scheduler
 from slackwater.engine.shared_state import SharedDeviceState
+
+log = logging.getLogger(__name__)
 
 
 class SocketLink:
@@ -74,7 +78,7 @@ def _start_decoder(config: EngineConfig, link: SocketLink, monitor: RankMonitor 
     grammars = GrammarPool(ForkServer(GRAMMAR_MB << 20, GrammarWorker, *vocabulary))
     try:
         runner = load_runner(config, monitor)
-        cost_model = calibration.measure(runner, config.slots or 64)
+        cost_model = calibration.measure(runner, runner.limits.slots)
         staging = StagingBuffer(runner) if config.kv_transfer else None
     except (torch.OutOfMemoryError, MemoryError):
         raise StartupError(
@@ -82,7 +86,12 @@ def _start_decoder(config: EngineConfig, link: SocketLink, monitor: RankMonitor 
         ) from None
     trained, kv_tokens = checkpoint.config.context_length, runner.blocks * BLOCK_TOKENS
     context_length = min(trained, config.context_length or trained, kv_tokens)
-    scheduler = Scheduler(BlockManager(runner.blocks), cost_model, config.slots or 64, grammars.has_mask)
+    limits = smallest_efficient(config, runner.limits, cost_model) if runner.device.kind == "cuda" else runner.limits
+    if runner.device.kind == "cuda":
+        message = "%s runs with %d slots, %d tokens a step, and CUDA graphs for up to %d."
+        log.info(message, checkpoint.name, limits.slots, limits.step_tokens, cost_model.graph_tokens)
+    blocks = BlockManager(runner.blocks)
+    scheduler = Scheduler(blocks, cost_model.up_to(limits.step_tokens), limits.slots, grammars.has_mask)
     grammars.sync_accounts = lambda: {sequence.account for sequence in scheduler.sync}
     grammars.model_on_cpu = runner.device.kind == "cpu"
     ranks, layout = runner.ranks.labels, staging.layout if staging else None
@@ -90,7 +99,7 @@ def _start_decoder(config: EngineConfig, link: SocketLink, monitor: RankMonitor 
         scheduler,
         runner.local_executor(),
         link,
-        _announce(link, config.shared_state_dir, runner.device, context_length, kv_tokens, ranks, layout),
+        _announce(link, config.shared_state_dir, runner.device, context_length, kv_tokens, ranks, layout, limits.slots),
         lambda request: runner.vision_encoder.preprocess(request) if runner.vision_encoder else [],
         grammars,
         lambda: runner.ranks.free_bytes(runner.device) >= runner.working_bytes,
@@ -119,9 +128,10 @@ def _announce(
     kv_tokens: int,
     ranks: tuple[str, ...] = (),
     staging: StagingLayout | None = None,
+    slots: int | None = None,
 ) -> SharedDeviceState:
     """Tell the other engines of the device, and then the worker, that this engine is ready."""
     shared_state = SharedDeviceState(folder, device)
     shared_state.register()
-    link.send(EngineReady(device, context_length, kv_tokens, shared_state.engine_index, ranks, staging))
+    link.send(EngineReady(device, context_length, kv_tokens, shared_state.engine_index, ranks, staging, slots))
     return shared_state

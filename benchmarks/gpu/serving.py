@@ -14,7 +14,6 @@ from benchmarks.gpu.bench import Bench, Figure, Workload
 from slackwater.core.requests import Sampling, Tier
 from slackwater.engine.config import EngineConfig
 from slackwater.engine.execution import calibration
-from slackwater.engine.execution.gpu.graphs import BUCKETS
 from slackwater.engine.execution.gpu.loading import start_runner
 from slackwater.engine.execution.model_runner import ModelRunner
 from slackwater.engine.inputs import GenerationRequest
@@ -35,9 +34,10 @@ _GREEDY = Sampling(temperature=0)
 
 def start_engine(bench: Bench, name: str, config: ModelConfig, weights: Tensors, slots: int) -> ModelRunner:
     size, reference = bench.size, ReferenceKernels(bench.where, bench.dtype)
-    engine_config = EngineConfig(Checkpoint(name, Path(), config, frozenset()), Path(), slots=slots)
-    buckets = size.buckets or BUCKETS
-    runner = start_runner(engine_config, weights, reference, bench.device, bench.cuda, buckets, size.max_step_tokens)
+    engine_config = EngineConfig(
+        Checkpoint(name, Path(), config, frozenset()), Path(), slots=slots, max_step_tokens=size.max_step_tokens
+    )
+    runner = start_runner(engine_config, weights, reference, bench.device, bench.cuda, size.buckets)
     runner.long_context = min(runner.long_context, 16 * size.max_step_tokens)
     return runner
 

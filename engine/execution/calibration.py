@@ -12,7 +12,7 @@ from slackwater.engine.scheduling.cost_model import BatchShape, CostModel
 from slackwater.engine.scheduling.output import Chunk, SamplingMetadata, SchedulerOutput
 from slackwater.engine.scheduling.policy import StepKind
 
-_STEP_SIZES = (1, 2, 3, 4, 6, 8, 12, 24, 48, 96, 192, 512, 2048)
+_STEP_SIZES = (1, 2, 3, 4, 6, 8, 12, 24, 48, 96, 192, 512, 1024, 2048, 4096)
 _ROUNDS, _BUDGET_S = 5, 2.0  # Each entry is the least of several rounds, as many as the time allows.
 _PREFILL_TOKENS = 48  # the size of the chunk that is timed at a long context
 # The first tokens of all sequences go to nearly the same experts, so steps with no context would look too cheap.
@@ -22,7 +22,9 @@ _random = random.Random(0)
 
 
 def measure(runner: ModelRunner, slots: int) -> CostModel:
-    sizes = [size for size in sorted({*_STEP_SIZES, *runner.cost_jumps()}) if size <= runner.max_step_tokens]
+    graphs, largest = runner.graph_sizes(), runner.limits.step_tokens
+    jumps = (size + over for size in graphs for over in (0, 1))
+    sizes = [size for size in sorted({*_STEP_SIZES, *jumps, largest}) if size <= largest]
     context, prefill = runner.long_context, min(_PREFILL_TOKENS, sizes[-1])
     lone_steps = ((context, 1), (context, prefill), (_SHORT_CONTEXT, prefill))
     _time_s(runner, 0, 1, 1)
@@ -44,20 +46,16 @@ def measure(runner: ModelRunner, slots: int) -> CostModel:
     for index, size in enumerate(sizes):  # The table leaves out attention, which `predict_s` adds.
         shape = dummy_batch(runner.blocks, _SHORT_CONTEXT, size, min(size, slots)).shape
         layers_s[index] = max(layers_s[index] - shape.kv_reads * kv_read_s - shape.kv_pairs * kv_pair_s, layers_s[0])
-    return CostModel(sizes, layers_s, output_s, kv_read_s, kv_pair_s)
+    return CostModel(sizes, layers_s, output_s, kv_read_s, kv_pair_s, graph_tokens=max(graphs, default=0))
 
 
 def _time_s(runner: ModelRunner, context: int, tokens: int, sequences: int) -> tuple[float, float]:
-    """Seconds in the layers, and in the output layer and sampling.
-
-    On the host, a step ends with a segment for the output layer and one for each sample. A GPU launches a sync step in
-    one go, and its graphs run the output layer for every token, so there all of the time counts as the layers'.
-    """
+    """Seconds in the layers, and in the output layer and sampling."""
     output = dummy_batch(runner.blocks, context, tokens, sequences)
     for chunk in output.chunks:  # Equal tokens would share their experts, and a step costs more the more it touches.
         chunk.token_ids[:] = _random.choices(range(runner.model.config.vocab_size), k=len(chunk.token_ids))
     execution = runner.local_executor().submit(output)
-    before_last_segments: deque[float] = deque(maxlen=sequences + 1)
+    before_last_segments: deque[float] = deque(maxlen=runner.output_segments(sequences))
     while execution.run_segment():
         before_last_segments.append(execution.device_s)
     execution.result()

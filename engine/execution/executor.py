@@ -21,11 +21,16 @@ class Execution(Protocol[Result]):
     def run_segment(self) -> bool:
         """Run or launch the next part of the step. Returns False if that was the last.
 
+        The first part may be launched before the result of the step before has been read, and no later part may.
+
         Raises `MemoryError` if the device has no room, which leaves the KV of all computed tokens as it was.
         """
 
     def done(self) -> bool:
         """After the last segment: whether `result` would return without waiting."""
+
+    def wait_until_nearly_done(self) -> None:
+        """After the last segment: wait until the device has just enough left to do to cover the next launch."""
 
     def result(self) -> Result:
         """After the last segment: wait for the device, and return what the step produced."""

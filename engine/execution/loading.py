@@ -8,6 +8,7 @@ from slackwater.engine.execution.devices import open_device
 from slackwater.engine.execution.distributed.heartbeat import RankMonitor
 from slackwater.engine.execution.distributed.joining import join
 from slackwater.engine.execution.distributed.ranks import ParallelRanks
+from slackwater.engine.execution.limits import cpu_limits
 from slackwater.engine.execution.memory import blocks_in, cpu_kv_bytes
 from slackwater.engine.execution.model_runner import ModelRunner
 from slackwater.engine.execution.ranks import Ranks
@@ -47,7 +48,7 @@ def _load_on_cpu(config: EngineConfig, device: Device, ranks: Ranks) -> ModelRun
     kv_bytes = (config.kv_cache_mb or 0) << 20 or cpu_kv_bytes(free_bytes, context_bytes, config.memory_share)
     blocks = ranks.smallest(blocks_in(checkpoint.name, kv_bytes, block_bytes, free_bytes))
     runner = ModelRunner(model, kernels, blocks, device, ranks)
-    runner.vision_encoder = vision_encoder
+    runner.limits, runner.vision_encoder = cpu_limits(config), vision_encoder
     return runner
 
 

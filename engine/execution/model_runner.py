@@ -1,6 +1,6 @@
 """A decoder on its device: turns a scheduler's output into a forward pass that ends in sampled tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
@@ -11,22 +11,21 @@ from slackwater.core.errors import Failure
 from slackwater.core.models import Device
 from slackwater.engine.execution.executor import Executor
 from slackwater.engine.execution.forward_pass import BoundSegment, ForwardPass, fuse
+from slackwater.engine.execution.limits import CPU_LIMITS
 from slackwater.engine.execution.memory import WORKING_BYTES
 from slackwater.engine.execution.ranks import Ranks
 from slackwater.engine.execution.request_state import RequestState, TileState
 from slackwater.engine.execution.sampler import sample
-from slackwater.engine.execution.step_input import ModelInput, StepInput
+from slackwater.engine.execution.step_input import BlockTables, ModelInput, StepInput
 from slackwater.engine.execution.uniproc_executor import UniProcExecutor
 from slackwater.engine.models.interface import ForwardBatch, Model, Segment
 from slackwater.engine.outputs import ModelRunnerOutput, Sample
-from slackwater.engine.scheduling.output import PLACEHOLDER, Chunk, SchedulerOutput
+from slackwater.engine.scheduling.output import Chunk, SchedulerOutput
 from slackwater.engine.scheduling.policy import StepKind
 from slackwater.kernels.interface import Floats, Kernels
 
 if TYPE_CHECKING:  # A host that only runs the GPU report need not have Pillow.
     from slackwater.engine.execution.vision_encoder import VisionEncoder
-
-MAX_STEP_TOKENS = {"cpu": 192, "cuda": 2048}
 
 
 class ModelRunner:
@@ -40,21 +39,26 @@ class ModelRunner:
         self.kernels = kernels
         self.blocks = blocks
         self.device = device
-        self.max_step_tokens = MAX_STEP_TOKENS[device.kind]
+        self.limits = CPU_LIMITS
+        """The most that it has memory for. A GPU's cost table may then choose less."""
         self.kv_caches = [spec.allocate(kernels, blocks) for spec in model.config.kv_cache]
         self.ranks = ranks or Ranks()
         self.working_bytes = WORKING_BYTES
         """The memory that a step needs besides the weights and the KV cache."""
         self.vision_encoder: VisionEncoder | None = None
-        self._last_sampled: dict[int, int] = {}  # by request id, from the step that ended last
+        self._block_tables = BlockTables()
 
     def local_executor(self) -> Executor[SchedulerOutput, ModelRunnerOutput]:
         """An executor that runs this runner's steps in this process."""
         return UniProcExecutor(self)
 
-    def cost_jumps(self) -> list[int]:
-        """For calibration: the step sizes on both sides of each jump in a step's cost."""
-        return []
+    def graph_sizes(self) -> Sequence[int]:
+        """For calibration: the sizes that steps are padded to, ascending."""
+        return ()
+
+    def output_segments(self, sampled: int) -> int:
+        """For calibration: how many of a step's last segments can be timed as its output layer and sampling."""
+        return sampled + 1
 
     @property
     def block_format(self) -> str:
@@ -100,7 +104,7 @@ class ModelRunner:
             samples.append(sample(logits, chunk.sampling, mask) if isinstance(mask, bytes) else mask)
 
         sampling = [partial(sample_chunk, index) for index, chunk in enumerate(step.chunks) if chunk.sampling]
-        segments: list[BoundSegment] = [partial(self.fill_placeholders, step), *forward.segments, *sampling]
+        segments: list[BoundSegment] = [*forward.segments, *sampling]
         if not output.num_tokens:  # Such a step is never suspended, so it is one segment.
             segments = [fuse(*sampling)]
         return ForwardPass(segments, lambda: self.finish(step, samples))
@@ -109,7 +113,7 @@ class ModelRunner:
         """From the step's token ids to logits [sampled tokens, vocabulary] on the host."""
         batch = ForwardBatch(self.kernels, self.kv_caches)
         images = self.image_segments(step, batch)
-        inputs = step.model_input(has_images=bool(images))
+        inputs = step.model_input(self._block_tables, has_images=bool(images))
         segments = self.ranks.lead(inputs, batch, self._eager_segments(inputs, batch))
         return ForwardPass([*images, *segments], cache(lambda: self.kernels.to_host(batch.logits)))
 
@@ -152,19 +156,12 @@ class ModelRunner:
             offset += len(chunk.token_ids)
         return segments
 
-    def fill_placeholders(self, step: StepInput) -> None:
-        """Replace each `PLACEHOLDER` with the token that the step before sampled. That step must have ended."""
-        for index, chunk in enumerate(step.chunks):
-            if chunk.token_ids[-1] == PLACEHOLDER:
-                step.chunks[index] = chunk.with_last_token(self._last_sampled[chunk.request_id])
-
     def finish(self, step: StepInput, samples: list[Sample | Failure | None]) -> ModelRunnerOutput:
         """The next masks start here, so that they are computed during the next forward pass."""
-        sampled = zip((chunk.request_id for chunk in step.chunks if chunk.sampling), samples, strict=True)
-        self._last_sampled = {request_id: each.token_id for request_id, each in sampled if isinstance(each, Sample)}
-        for request_id in self._last_sampled.keys() & step.states.keys():
-            state = step.states[request_id]
-            state.deferred_logits = None
-            if state.matcher:
-                state.matcher.advance(self._last_sampled[request_id])
+        sampled = (chunk.request_id for chunk in step.chunks if chunk.sampling)
+        for request_id, each in zip(sampled, samples, strict=True) if step.states else ():
+            if isinstance(each, Sample) and (state := step.states.get(request_id)):
+                state.deferred_logits = None
+                if state.matcher:
+                    state.matcher.advance(each.token_id)
         return ModelRunnerOutput(samples)

@@ -21,4 +21,4 @@ class RequestState:
     matcher: GrammarMatcher | None = None
     tiles: list[TileState] = field(default_factory=list)
     deferred_logits: Any = None
-    """Of the next token, while its sampling waits for a grammar mask."""
+    """Of the next token, while its sampling waits for a grammar mask. A GPU keeps the last token beside them."""

@@ -22,7 +22,9 @@ class StagingBuffer:
         self._runner = runner
         block = runner.read_blocks([0])[0]
         self.piece_blocks = max(_PIECE_BYTES[runner.device.kind] // block.nbytes, 1)
-        slot_blocks = max(min(_SLOT_STEPS * runner.max_step_tokens // BLOCK_TOKENS, _MAX_SLOT_BYTES // block.nbytes), 1)
+        slot_blocks = max(
+            min(_SLOT_STEPS * runner.limits.step_tokens // BLOCK_TOKENS, _MAX_SLOT_BYTES // block.nbytes), 1
+        )
         fd = os.memfd_create("kv-staging")
         os.ftruncate(fd, STAGING_SLOTS * slot_blocks * block.nbytes)
         self._blocks = torch.frombuffer(mmap.mmap(fd, 0), dtype=block.dtype).view(-1, *block.shape)

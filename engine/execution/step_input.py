@@ -19,9 +19,25 @@ class ModelInput(NamedTuple):
     sampled: Ints
     """The indices of the tokens that need logits."""
     token_ids: Callable[[], Ints]
-    """They are known only once the step before has ended."""
+    """Call it as late as possible, since it may wait for the tokens that the step before samples."""
     has_images: bool
     preemptible: bool
+
+
+class BlockTables:
+    """Converts a step's block tables to one array. It reuses those that are unchanged since the step before."""
+
+    def __init__(self) -> None:
+        self._converted: dict[int, tuple[list[int], Ints]] = {}  # by request id
+
+    def of(self, chunks: list[Chunk]) -> Ints:
+        before, self._converted = self._converted, {}
+        tables = np.zeros((len(chunks), max(len(chunk.block_table) for chunk in chunks)), np.int64)
+        for row, chunk in enumerate(chunks):
+            if (entry := before.get(chunk.request_id)) is None or entry[0] is not chunk.block_table:
+                entry = chunk.block_table, np.array(chunk.block_table, np.int64)
+            self._converted[chunk.request_id], tables[row, : len(entry[0])] = entry, entry[1]
+        return tables
 
 
 @dataclass(slots=True)
@@ -35,11 +51,8 @@ class StepInput:
     def token_ids(self) -> Ints:
         return np.array([token_id for chunk in self.chunks for token_id in chunk.token_ids])
 
-    def model_input(self, has_images: bool) -> ModelInput:
-        chunks = self.chunks
-        tables = np.zeros((len(chunks), max(len(chunk.block_table) for chunk in chunks)), np.int64)
-        for table, chunk in zip(tables, chunks, strict=True):
-            table[: len(chunk.block_table)] = chunk.block_table
+    def model_input(self, block_tables: BlockTables, has_images: bool) -> ModelInput:
+        chunks, tables = self.chunks, block_tables.of(self.chunks)
         starts = np.cumsum([0, *(len(chunk.token_ids) for chunk in chunks)])
         offsets = np.array([chunk.start for chunk in chunks]) - starts[:-1]
         positions = np.arange(starts[-1]) + np.repeat(offsets, np.diff(starts))

@@ -53,5 +53,8 @@ class _BlockingExecution(Generic[Result]):
     def done(self) -> bool:
         return True
 
+    def wait_until_nearly_done(self) -> None:
+        pass
+
     def result(self) -> Result:
         return self._forward.result()

@@ -57,14 +57,16 @@ class BlockManager:
 
     def match_prefix(self, sequence: Sequence) -> None:
         """Give a sequence each of its next blocks that the prefix cache holds, and count their tokens as computed."""
+        position, matched = sequence.computed // BLOCK_TOKENS, []
         while (wanted := sequence.next_cacheable_hash()) and (index := self._by_hash.get(wanted)) is not None:
             self.blocks[index].ref_count += 1
             self._cached.pop(index, None)
             self._protected.pop(index, None)
-            position = sequence.computed // BLOCK_TOKENS
-            self._free(sequence.block_table[position:])  # These were allocated for a step that was then dropped.
-            sequence.block_table[position:] = [index]
+            matched.append(index)
             sequence.computed += BLOCK_TOKENS
+        if matched:
+            self._free(sequence.block_table[position:])  # These were allocated for a step that was then dropped.
+            sequence.block_table = sequence.block_table[:position] + matched
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks that have these hashes, up to the first that the prefix cache lacks."""
@@ -76,12 +78,15 @@ class BlockManager:
 
     def allocate(self, sequence: Sequence, count: int) -> None:
         """Give the sequence room for `count` more tokens. The caller has made sure that enough blocks are free."""
+        allocated = []
         for _ in range(self.blocks_needed(sequence, count)):
             index = self._empty.pop() if self._empty else (self._cached or self._protected).popitem(last=False)[0]
             if evicted := self.blocks[index].hash:
                 del self._by_hash[evicted]
             self.blocks[index] = Block(ref_count=1)
-            sequence.block_table.append(index)
+            allocated.append(index)
+        if allocated:
+            sequence.block_table = sequence.block_table + allocated
 
     def mark_computed(self, sequence: Sequence, count: int) -> None:
         """Record that `count` more tokens are computed, and put the blocks that they filled in the prefix cache."""

@@ -1,7 +1,7 @@
 """Predicts a step's time from measurements: cost is not linear in tokens, and differs by device and model."""
 
-from bisect import bisect_left
-from dataclasses import dataclass
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -26,6 +26,10 @@ class BatchShape(NamedTuple):
         pairs = self.kv_pairs + count * (computed + count // 2)
         return BatchShape(self.tokens + count, self.sampled + sampled, self.kv_reads + computed, pairs)
 
+    def plus_decodes(self, count: int, context: int) -> "BatchShape":
+        """This step with a token of `count` more sequences, which have computed `context` tokens in all."""
+        return BatchShape(self.tokens + count, self.sampled + count, self.kv_reads + context, self.kv_pairs + context)
+
 
 @dataclass(slots=True)
 class CostModel:
@@ -39,6 +43,13 @@ class CostModel:
     kv_pair_s: float
     slowdown: float = 1.0
     """How much slower the whole device now is than the table, from heat or another program."""
+    graph_tokens: int = 0
+    """Steps of up to this many tokens run in CUDA graphs, so their cost rises in jumps."""
+
+    def up_to(self, tokens: int) -> "CostModel":
+        """Without the sizes above `tokens`."""
+        kept = slice(bisect_right(self.tokens, tokens))
+        return replace(self, tokens=self.tokens[kept], layers_s=self.layers_s[kept], output_s=self.output_s[kept])
 
     def predict_s(self, shape: BatchShape) -> float:
         seconds = shape.kv_reads * self.kv_read_s + shape.kv_pairs * self.kv_pair_s

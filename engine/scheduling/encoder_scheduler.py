@@ -30,6 +30,10 @@ class EncoderSchedulerOutput(NamedTuple):
         """A text cannot be cut into chunks, so a step under `min_share` is suspended after every segment."""
         return self.kind is StepKind.MIN_SHARE
 
+    @property
+    def may_overlap(self) -> bool:
+        return False
+
 
 class EncoderScheduler:
     """Implements `SchedulerInterface`. A step has texts of one tier."""
@@ -115,6 +119,10 @@ class EncoderScheduler:
 
     def only_batch_items(self, output: EncoderSchedulerOutput) -> bool:
         return output.tier is Tier.BATCH
+
+    def target_estimates(self) -> tuple[()]:
+        """An encoder has no tokens to time."""
+        return ()
 
     def queued_share(self, output: EncoderSchedulerOutput) -> float:
         return 0.0 if output.kind is StepKind.SYNC else 1.0

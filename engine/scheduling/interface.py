@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Protocol, TypeVar
 
+from slackwater.core.activity import TargetEstimate
 from slackwater.core.requests import Tier
 from slackwater.engine.outputs import Ending, TokenOutput
 from slackwater.engine.scheduling.policy import Policy, StepKind
@@ -25,6 +26,10 @@ class ScheduledStep(Protocol):
     def one_segment(self) -> bool:
         """Whether the step is to be suspended after each segment, so that the scheduler chooses again."""
 
+    @property
+    def may_overlap(self) -> bool:
+        """Whether the device may hold this step together with the one before it or the one after it."""
+
 
 Request = TypeVar("Request", contravariant=True)
 Output = TypeVar("Output", bound=ScheduledStep)
@@ -34,7 +39,8 @@ Result = TypeVar("Result", contravariant=True)
 class SchedulerInterface(Protocol[Request, Output, Result]):
     """A step that is scheduled is then suspended, dropped, or advanced and updated from its result.
 
-    Requests are added and aborted only between steps. A step that has not begun to run may simply be dropped.
+    Requests are added and aborted only between launches. A step that has not begun to run may simply be dropped.
+    While a step is being launched, the one before it may be updated from its result, which can end its requests.
     """
 
     policy: Policy
@@ -79,3 +85,5 @@ class SchedulerInterface(Protocol[Request, Output, Result]):
 
     def queued_share(self, output: Output) -> float:
         """The part of the step's time that is spent on queued work."""
+
+    def target_estimates(self) -> tuple[TargetEstimate, ...]: ...

@@ -7,7 +7,7 @@ from slackwater.engine.scheduling.cost_model import BatchShape
 from slackwater.engine.scheduling.policy import StepKind
 
 PLACEHOLDER = -1
-"""Stands for the token that the step before is still sampling. The model runner puts the real one in its place."""
+"""Stands for the token that the step before is still sampling. A GPU puts the real one in its place."""
 
 
 class SamplingMetadata(NamedTuple):
@@ -39,13 +39,6 @@ class Chunk(NamedTuple):
     def stop(self) -> int:
         return self.start + len(self.token_ids)
 
-    def with_last_token(self, token_id: int) -> "Chunk":
-        """This chunk, with `token_id` in the place of its `PLACEHOLDER`."""
-        sampling = self.sampling
-        if sampling and sampling.output_token_ids:
-            sampling = sampling._replace(output_token_ids=[*sampling.output_token_ids[:-1], token_id])
-        return Chunk(self.request_id, self.start, [*self.token_ids[:-1], token_id], self.block_table, sampling)
-
 
 class SchedulerOutput(NamedTuple):
     step_id: int
@@ -54,6 +47,7 @@ class SchedulerOutput(NamedTuple):
     shape: BatchShape
     sync_shape: BatchShape
     """The shape of the sync chunks alone, without the piggybacked tokens."""
+    may_overlap: bool = True
 
     @property
     def num_tokens(self) -> int:

@@ -5,8 +5,11 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate
 
+from slackwater.core.activity import TargetEstimate
 from slackwater.core.errors import Failure
+from slackwater.core.models import BLOCK_TOKENS
 from slackwater.core.requests import Tier
 from slackwater.core.results import FinishReason
 from slackwater.engine.inputs import GenerationRequest
@@ -18,6 +21,7 @@ from slackwater.engine.scheduling.imports import Imports
 from slackwater.engine.scheduling.output import PLACEHOLDER, Chunk, SchedulerOutput
 from slackwater.engine.scheduling.policy import Policy, StepKind
 from slackwater.engine.scheduling.sequence import Sequence
+from slackwater.engine.scheduling.target_estimator import TargetEstimator
 from slackwater.engine.scheduling.token_budget import TokenBudget
 
 _ALONE_EVERY = 16  # One sync step in this many has no piggybacked tokens, so the cost model knows its time alone.
@@ -76,6 +80,9 @@ class Scheduler:
         self._shares = {tier: FairShare() for tier in Tier}
         self._has_mask = has_mask
         self._deferred: dict[Sequence, Chunk] = {}  # those that wait for a grammar mask, with what is to be sampled
+        self._sampled: set[int] = set()  # the requests that get a token from the step that was advanced last
+        self._unused_slack_s = 0.0  # since a step was suspended
+        self._estimator = TargetEstimator()
 
     @property
     def has_sync(self) -> bool:
@@ -125,7 +132,9 @@ class Scheduler:
         return self._output(kind, batch, BatchShape())
 
     def suspend(self, output: SchedulerOutput) -> None:
-        counts = {self.sequences[chunk.request_id]: len(chunk.token_ids) for chunk in output.chunks}
+        if len(chunks := self._still_valid(output)) < len(output.chunks):
+            return  # Resumed, it could write to blocks that another sequence has been given.
+        counts = {sequence: len(chunk.token_ids) for sequence, chunk in chunks}
         writing = {name for sequence, count in counts.items() for name in sequence.hashes_written_by(count)}
         self.suspended, self._suspended_batch = output, _Batch(counts, output.shape, writing)
 
@@ -133,47 +142,47 @@ class Scheduler:
         if output is self.suspended:
             self._drop_suspended()
         if not output.num_tokens:
-            for chunk in output.chunks:
-                del self._deferred[self.sequences[chunk.request_id]]
+            self._sampled = {chunk.request_id for chunk in output.chunks}
+            for request_id in self._sampled:
+                del self._deferred[self.sequences[request_id]]
             return
-        first = self.sequences[output.chunks[0].request_id]
-        self._budgets[first.sync].step_fitted()
-        self._loner_ran_last[first.sync] = self._runs_alone(first)
-        if (own_budget := self._suspects.get(first)) and not output.chunks[0].sampling:
-            own_budget.step_fitted()
-        else:
-            self._suspects.pop(first, None)
-        sampled = []
-        for chunk in output.chunks:
-            sequence, count = self.sequences[chunk.request_id], len(chunk.token_ids)
-            sequence.cached_tokens += sequence.uncounted_cache_hits
+        chunks, self._sampled = self._still_valid(output), set()
+        if chunks:
+            self._record_launch(output, *chunks[0])
+        for sequence, chunk in chunks:
+            count = len(chunk.token_ids)
+            if sequence.max_computed < sequence.prompt_length:
+                sequence.cached_tokens += sequence.uncounted_cache_hits
+                if sequence.sync:  # A request must not pay for slack that was saved before its first token.
+                    self.policy.slack.forget_saved()
+            if sequence.tiles:
+                sequence.encoded_tiles.update(sequence.tiles_in(chunk.start, chunk.stop))
             self.block_manager.mark_computed(sequence, count)
             sequence.max_computed = max(sequence.max_computed, sequence.computed)
             sequence.last_step = output.step_id
             self.computed_tokens[sequence.tier] += count
             self._shares[sequence.tier].charge(sequence, count)
-            if sequence.tiles:
-                sequence.encoded_tiles.update(sequence.tiles_in(chunk.start, chunk.stop))
+        for sequence, chunk in chunks:
             if chunk.sampling:
-                sampled.append(sequence)
-        for sequence in sampled:
-            sequence.tokens.append(PLACEHOLDER)
-            if sequence.is_full:
-                self._dequeue(sequence)
+                self._sampled.add(sequence.id)
+                sequence.tokens.append(PLACEHOLDER)
+                if sequence.is_full:
+                    self._dequeue(sequence)
 
     def update_from_output(
         self, output: SchedulerOutput, result: ModelRunnerOutput, device_s: float | None
     ) -> tuple[list[TokenOutput], list[Ending]]:
         sequences = self.sequences
         # The cost model knows nothing of the vision encoder, which a prefill with images may have run.
-        prefills = (sequences[chunk.request_id] for chunk in output.chunks if len(chunk.token_ids) > 1)
-        if device_s is not None and output.num_tokens and not any(sequence.tiles for sequence in prefills):
+        prefills = (sequences.get(chunk.request_id) for chunk in output.chunks if len(chunk.token_ids) > 1)
+        if device_s is not None and output.num_tokens and all(each and not each.tiles for each in prefills):
             self.cost_model.observe(output.shape, device_s)
 
         tokens: list[TokenOutput] = []
         ended: list[Ending] = []
         for chunk, sample in zip((each for each in output.chunks if each.sampling), result.samples, strict=True):
-            sequence = sequences[chunk.request_id]
+            if (sequence := sequences.get(chunk.request_id)) is None or chunk.request_id not in self._sampled:
+                continue
             if sample is None:
                 self._deferred[sequence] = Chunk(sequence.id, chunk.stop, [], [], chunk.sampling)
             elif isinstance(sample, Failure):
@@ -198,7 +207,8 @@ class Scheduler:
             self._piggyback_from = self._sync_steps + _ALONE_AFTER_OOM
             return None
         budget = self._budgets[output.kind is StepKind.SYNC]
-        sequences = [self.sequences[chunk.request_id] for chunk in output.chunks]
+        if not (sequences := [each for chunk in output.chunks if (each := self.sequences.get(chunk.request_id))]):
+            return None
         if output.num_tokens > 1 and sequences[0] in self._suspects:
             self._suspects[sequences[0]] = own_budget = TokenBudget(budget.tokens)
             own_budget.halve(output.num_tokens)
@@ -221,6 +231,30 @@ class Scheduler:
         if output.shape == output.sync_shape:
             return 0.0
         return max(0, 1 - self.cost_model.predict_s(output.sync_shape) / self.cost_model.predict_s(output.shape))
+
+    def target_estimates(self) -> tuple[TargetEstimate, ...]:
+        return self._estimator.estimates(self.cost_model, self.policy.controls.slack)
+
+    def _still_valid(self, output: SchedulerOutput) -> list[tuple[Sequence, Chunk]]:
+        """Without the sequences that the step before has since ended, or left without a next token."""
+        sequences, deferred = self.sequences, self._deferred
+        return [
+            (each, chunk)
+            for chunk in output.chunks
+            if (each := sequences.get(chunk.request_id)) and each not in deferred
+        ]
+
+    def _record_launch(self, output: SchedulerOutput, first: Sequence, first_chunk: Chunk) -> None:
+        self._estimator.record(output)
+        if output.sync_shape.tokens:
+            predict_s = self.cost_model.predict_s
+            self.policy.slack.save(self.policy.controls, predict_s(output.sync_shape), predict_s(output.shape))
+        self._budgets[first.sync].step_fitted()
+        self._loner_ran_last[first.sync] = self._runs_alone(first)
+        if (own_budget := self._suspects.get(first)) and not first_chunk.sampling:
+            own_budget.step_fitted()
+        else:
+            self._suspects.pop(first, None)
 
     def _has_work(self, *, sync: bool) -> bool:
         sequences = self.sync if sync else self.queued
@@ -250,7 +284,10 @@ class Scheduler:
             return None
         self._step_id += 1
         chunks = [sequence.next_chunk(count) for sequence, count in batch.counts.items()]
-        return SchedulerOutput(self._step_id, kind, chunks, batch.shape, sync_shape)
+        # A step under `min_share` decides by its time whether another is owed. One that may kill the engine must be
+        # the only one that the device holds.
+        may_overlap = kind is not StepKind.MIN_SHARE and not self._runs_alone(next(iter(batch.counts)))
+        return SchedulerOutput(self._step_id, kind, chunks, batch.shape, sync_shape, may_overlap)
 
     @property
     def _reserved(self) -> Sequence | None:
@@ -270,16 +307,31 @@ class Scheduler:
             self._fill(batch, [other for other in self.queued if other is not reserved], limit_s)
 
     def _piggyback(self, batch: _Batch) -> None:
-        """Add queued tokens to a sync step, for as long as they lengthen it by no more than `slack`."""
+        """Add queued tokens to a sync step, for as long as `slack` or `token_target_ms` allows.
+
+        Slack is saved only on a device with graphs, where one step's may not pay for the jump to the next size.
+        """
         self._sync_steps += 1
-        slack = self.policy.controls.slack
-        if slack and self._sync_steps % _ALONE_EVERY and self._sync_steps >= self._piggyback_from:
-            idle = [sequence for sequence in self.queued if sequence not in self._suspended_batch.counts]
-            self._fill(batch, idle, self.cost_model.predict_s(batch.shape) * (1 + slack))
+        if not self.queued or not self._sync_steps % _ALONE_EVERY or self._sync_steps < self._piggyback_from:
+            return
+        costs, alone_s = self.cost_model, self.cost_model.predict_s(batch.shape)
+        saves = costs.graph_tokens > 0 and all(each.max_computed >= each.prompt_length for each in batch.counts)
+        if (limit_s := self.policy.slack.limit_s(self.policy.controls, alone_s, may_use_saved=saves)) <= alone_s:
+            return
+        # A suspended step keeps its sequences out of sync steps, for good if live streams never stop. So it is dropped
+        # once that has cost more than its progress is likely to be worth. In graphs it would start again anyway.
+        if self.suspended and (
+            self.suspended.num_tokens <= costs.graph_tokens
+            or self._unused_slack_s > costs.predict_s(self.suspended.shape) / 2
+        ):
+            self._drop_suspended()
+        self._fill(batch, [each for each in self.queued if each not in self._suspended_batch.counts], limit_s)
+        if self.suspended:
+            self._unused_slack_s += limit_s - costs.predict_s(batch.shape)
 
     def _fill_step(self, batch: _Batch, sequences: list[Sequence]) -> None:
         """Fill an empty step. Sequences that must run alone take turns with the rest."""
-        loners = [each for each in sequences if self._runs_alone(each) and each not in self._deferred]
+        loners = [each for each in sequences if (each.alone or each in self._suspects) and each not in self._deferred]
         if loners and self._loner_ran_last[loners[0].sync]:
             self._fill(batch, sequences, math.inf)
         for sequence in loners:
@@ -293,14 +345,15 @@ class Scheduler:
 
         Prefills go in the order of their tiers, then of the least served account, then of their age.
         """
-        ready = [each for each in sequences if not (self._runs_alone(each) or each in self._deferred)]
-        decodes = [sequence for sequence in ready if sequence.pending == 1 and sequence in self.running]
-        prefills = [sequence for sequence in ready if sequence.pending > 1 or sequence not in self.running]
+        decodes: list[Sequence] = []
+        prefills: list[Sequence] = []
+        running, left_out = self.running, self._deferred.keys() | self._suspects.keys()
+        for each in sequences:
+            if not (each.alone or each in left_out):
+                (decodes if len(each.tokens) - each.computed == 1 and each in running else prefills).append(each)
         if sequences is self.sync:
             decodes = self._shares[Tier.SYNC].decodes_for_step(decodes, self.cost_model)
-        for sequence in decodes:
-            if sequence in self.running and not self._add(batch, sequence, limit_s) and limit_s < math.inf:
-                break
+        self._add_decodes(batch, decodes, limit_s)
         if any(share.contended for share in self._shares.values()):
             prefills.sort(key=lambda each: (each.tier is Tier.BATCH, self._shares[each.tier].served(each)))
         # No sequence overtakes one of its account that waits for room, or that one might wait for ever. Nor does one
@@ -318,6 +371,28 @@ class Scheduler:
             if not self._add(batch, sequence, limit_s):
                 waiting.add(sequence.account)
                 admitting &= any(other.account == sequence.account for other in self.running)
+
+    def _add_decodes(self, batch: _Batch, decodes: list[Sequence], limit_s: float) -> None:
+        """What `_add` would do for each, but only a sequence that needs a new block costs more than a few operations."""
+        if not decodes:
+            return
+        shape = batch.shape
+        decodes = decodes[: max(self._budgets[decodes[0].sync].tokens - shape.tokens, 0)]
+        if limit_s < math.inf:
+            contexts, predict_s = [0, *accumulate(each.computed for each in decodes)], self.cost_model.predict_s
+            counts = range(1, len(contexts))
+            decodes = decodes[
+                : bisect_right(counts, limit_s, key=lambda n: predict_s(shape.plus_decodes(n, contexts[n])))
+            ]
+        added = context = 0
+        for sequence in decodes:
+            if sequence.computed == len(sequence.block_table) * BLOCK_TOKENS:
+                if sequence not in self.running or not self._make_room(batch, sequence, 1):
+                    continue
+                self.block_manager.allocate(sequence, 1)
+            batch.counts[sequence] = 1
+            added, context = added + 1, context + sequence.computed
+        batch.shape = shape.plus_decodes(added, context)
 
     def _add(self, batch: _Batch, sequence: Sequence, limit_s: float, at_least: int = 0) -> bool:
         """Add as many of a sequence's tokens as time and KV blocks allow. Returns False if either is lacking."""
@@ -414,4 +489,4 @@ class Scheduler:
         self.block_manager.free(sequence)
 
     def _drop_suspended(self) -> None:
-        self.suspended, self._suspended_batch = None, _Batch()
+        self.suspended, self._suspended_batch, self._unused_slack_s = None, _Batch(), 0.0

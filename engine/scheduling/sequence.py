@@ -33,13 +33,14 @@ class Sequence:
         self.cached_tokens = 0
         """How many tokens of the prompt came from the prefix cache."""
         self.block_table: list[int] = []
+        """It is replaced and never changed, so steps can share it, and a runner can tell that it is still the same."""
         self.last_step = 0
         """The id of the latest step that it was in."""
 
         self._hashes: list[bytes] = []
         self._sampling, self._seed = (sampling := request.sampling), request.seed
-        self._needs_prompt = sampling.repetition_penalty != 1
-        self._needs_output = bool(self._needs_prompt or sampling.presence_penalty or sampling.frequency_penalty)
+        self._penalized_prompt = request.prompt_token_ids if sampling.repetition_penalty != 1 else []
+        self._needs_output = bool(self._penalized_prompt or sampling.presence_penalty or sampling.frequency_penalty)
 
     @property
     def pending(self) -> int:
@@ -61,13 +62,12 @@ class Sequence:
         return len(self.tokens) >= self.max_length
 
     def next_chunk(self, count: int) -> Chunk:
-        """The next `count` tokens to compute, copied so that the chunk stays as it is when the sequence moves on."""
+        """The next `count` tokens to compute. The chunk stays as it is when the sequence moves on."""
         tokens, stop, sampling = self.tokens, self.computed + count, None
         if stop == len(tokens):
-            prompt = tokens[: self.prompt_length] if self._needs_prompt else []
             output = tokens[self.prompt_length :] if self._needs_output else []
-            sampling = SamplingMetadata(self._sampling, self._seed, stop, prompt, output)
-        return Chunk(self.id, self.computed, tokens[self.computed : stop], self.block_table.copy(), sampling)
+            sampling = SamplingMetadata(self._sampling, self._seed, stop, self._penalized_prompt, output)
+        return Chunk(self.id, self.computed, tokens[self.computed : stop], self.block_table, sampling)
 
     def tiles_in(self, start: int, stop: int) -> list[ImageTile]:
         return [tile for tile in self.tiles if tile.start < stop and start < tile.stop]

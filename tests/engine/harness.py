@@ -68,27 +68,30 @@ class EchoRunner:
         return UniProcExecutor(self)
 
     def prepare_step(self, output, states):
-        chunks, contexts = list(output.chunks), defaultdict(set)
+        """As on a GPU, a placeholder takes whatever the step before chose, even if that token turns out to be void."""
+        chunks, contexts, samples = list(output.chunks), defaultdict(set), []
 
         def run_layer(layer):
             if layer == 0:
                 self.steps.append([(chunk.request_id, len(chunk.token_ids)) for chunk in chunks])
                 for index, chunk in enumerate(chunks):
                     if chunk.token_ids[-1] == PLACEHOLDER:
-                        chunks[index] = chunk.with_last_token(self._last_sampled[chunk.request_id])
+                        known = self._last_sampled[chunk.request_id]
+                        chunks[index] = chunk._replace(token_ids=[*chunk.token_ids[:-1], known])
             self.layers_run += 1
             for chunk in chunks:
                 places = [(layer, chunk.block_table[at // BLOCK_TOKENS], at % BLOCK_TOKENS) for at in range(chunk.stop)]
                 self.cells.update(zip(places[chunk.start :], chunk.token_ids, strict=True))
                 contexts[chunk.request_id].add(tuple(self.cells[place] for place in places))
+            if layer == self.LAYERS - 1:
+                assert all(len(seen) == 1 for seen in contexts.values()), "the layers read different tokens"
+                sampled = [chunk for chunk in chunks if chunk.sampling]
+                self._last_sampled = {each.request_id: next_token(*contexts[each.request_id]) for each in sampled}
+                samples.extend(map(Sample, self._last_sampled.values()))
 
-        def result():
-            assert all(len(seen) == 1 for seen in contexts.values()), "the layers read different tokens"
-            sampled = [chunk.request_id for chunk in chunks if chunk.sampling]
-            self._last_sampled = {id: next_token(*contexts[id]) for id in sampled}
-            return ModelRunnerOutput([Sample(token_id) for token_id in self._last_sampled.values()])
-
-        return ForwardPass([partial(run_layer, layer) for layer in range(self.LAYERS)], result)
+        return ForwardPass(
+            [partial(run_layer, layer) for layer in range(self.LAYERS)], lambda: ModelRunnerOutput(samples)
+        )
 
 
 class LateExecutor(UniProcExecutor):
@@ -111,15 +114,18 @@ class LateExecution:
         self._forward, self._launched, self._segments = forward, launched, deque(forward.segments)
 
     def run_segment(self):
-        self._launched.append(self._segments.popleft())
+        self._launched.append((self, self._segments.popleft()))
         return bool(self._segments)
 
     def done(self):
-        return not self._launched
+        return False
+
+    def wait_until_nearly_done(self):
+        pass
 
     def result(self):
-        while self._launched:
-            self._launched.popleft()()
+        while any(execution is self for execution, _ in self._launched):
+            self._launched.popleft()[1]()
         return self._forward.result()
 
 
@@ -171,6 +177,6 @@ class Rig:
         for _ in range(limit):
             self.step()
             unfinished = getattr(self.scheduler, "sequences", self.scheduler.has_sync or self.scheduler.has_queued)
-            if not (self._outbox or self.engine._inbox or unfinished):
+            if not (self._outbox or self.engine._inbox or self.engine._in_flight or unfinished):
                 return
         raise AssertionError("some request never finished")

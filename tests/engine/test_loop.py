@@ -5,6 +5,7 @@ import weakref
 import pytest
 
 from slackwater.core.errors import Failure, Kind
+from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
 from slackwater.engine.execution.forward_pass import ForwardPass, fuse
 from slackwater.engine.inputs import Abort
@@ -32,8 +33,8 @@ def test_a_suspended_step_is_not_chosen_early_since_the_queue_may_be_owed_its_sh
     rig = Rig(late=True)
     rig.post(request(0, range(5), 2))
     rig.post(request(1, range(3), 1, Tier.SYNC), after_polls=1)
-    rig.step(2)
-    assert rig.scheduler.suspended is not None and rig.engine._next is None
+    rig.step(3)
+    assert rig.scheduler.suspended is not None and rig.engine._next is None and 1 in rig.finished
     rig.drain()
     assert rig.tokens[0] == expected_answer(range(5), 2)
 
@@ -81,3 +82,40 @@ def test_the_executor_forgets_a_request_however_it_ends(late, end):
 
 def no_memory(step):
     raise MemoryError
+
+
+def test_a_late_executor_gets_each_step_before_the_last_ones_result_is_read():
+    rig = Rig(late=True)
+    rig.post(request(0, range(5), 6))
+    rig.step()
+    launched_at_each_output = []
+    send, rig.send = rig.send, lambda output: (launched_at_each_output.append(len(rig.executor.launched)), send(output))
+    rig.drain()
+    assert launched_at_each_output == [1] * 5 + [0] and rig.tokens[0] == expected_answer(range(5), 6)
+
+
+def test_an_item_that_may_kill_the_engine_shares_the_device_with_no_other_step():
+    rig, suspect, mixed = Rig(late=True), request(0, range(5), 6), []
+    suspect.alone = True
+
+    def record(_):
+        kinds = {execution for execution, _ in rig.executor.launched}
+        mixed.append(len(kinds) > 1)
+
+    rig.shared_state.add_busy = record
+    rig.post(suspect, request(1, range(7), 6))
+    rig.drain()
+    assert mixed and not any(mixed) and rig.tokens[0] == expected_answer(range(5), 6)
+
+
+def test_a_step_is_not_resumed_if_the_one_before_ended_one_of_its_requests():
+    """It would write that request's last token to a block that has since been freed."""
+    rig, stopping = Rig(late=True, blocks=2), request(0, range(5), 9)
+    stopping.stop_token_ids = frozenset(expected_answer(range(5), 1))
+    rig.post(Controls(slack=0), stopping, request(1, range(9), 3))
+    rig.step()
+    rig.post(request(2, range(3, 30), 3, Tier.SYNC), after_polls=1)
+    rig.step()
+    assert 0 in rig.finished and rig.scheduler.suspended is None
+    rig.drain()
+    assert (rig.tokens[1], rig.tokens[2]) == (expected_answer(range(9), 3), expected_answer(range(3, 30), 3))

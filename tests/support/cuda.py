@@ -60,7 +60,7 @@ class CapturableGroup:
 
 
 class Event:
-    def __init__(self, enable_timing=False):
+    def __init__(self, enable_timing=False, blocking=False):
         self.at, self.awaited = None, False
 
     def record(self):

@@ -12,6 +12,8 @@ from slackwater.engine.models.config import ModelConfig
 from slackwater.engine.models.interface import Collective, ForwardBatch, Segment
 from slackwater.engine.models.shard import Part
 
+_LONG_STEP_TOKENS = 48  # In a shorter step, telling the other ranks of each further segment costs more than it saves.
+
 
 class DeviceGroup(Protocol):
     def all_reduce(self, x: Tensor) -> None: ...
@@ -20,7 +22,7 @@ class DeviceGroup(Protocol):
 
 
 class Collectives:
-    """Each segment that it makes runs up to and including one collective."""
+    """Each segment that it makes ends with a collective. Only a long step is also cut between two of them."""
 
     def __init__(self, group: DeviceGroup, config: ModelConfig, spare: Tensor, on_any_rank: Callable[[bool], bool]):
         """`spare` is [the most tokens in a step, hidden]. `on_any_rank` is a collective on the host."""
@@ -55,10 +57,10 @@ class Collectives:
 
         def run(local: list[Segment], collective: Collective | None) -> None:
             compute(local, collective)
-            if errors:
+            if errors and collective:
                 rows = sampled if collective is Collective.ALL_REDUCE_SAMPLED else tokens
                 self._group.all_reduce(self._spare[:rows].zero_())
-            else:
+            elif not errors:
                 self._communicate(collective, batch)
 
         def run_last(local: list[Segment], collective: Collective | None) -> None:
@@ -67,7 +69,7 @@ class Collectives:
                 raise errors[0] if errors else MemoryError()
             self._communicate(collective, batch)
 
-        *others, last = _cut(segments)
+        *others, last = _cut(segments, every_segment=tokens >= _LONG_STEP_TOKENS)
         return [*(partial(run, *each) for each in others), partial(run_last, *last)]
 
     def _compute(self, local: list[Segment], collective: Collective | None, batch: ForwardBatch) -> None:
@@ -90,7 +92,9 @@ class Collectives:
             self._group.all_reduce(torch.as_tensor(partial_sums))
 
 
-def _cut(segments: Sequence[Segment | Collective]) -> list[tuple[list[Segment], Collective | None]]:
+def _cut(
+    segments: Sequence[Segment | Collective], *, every_segment: bool = False
+) -> list[tuple[list[Segment], Collective | None]]:
     """Each collective with the segments before it, and then any that follow the last."""
     runs: list[tuple[list[Segment], Collective | None]] = []
     local: list[Segment] = []
@@ -98,6 +102,9 @@ def _cut(segments: Sequence[Segment | Collective]) -> list[tuple[list[Segment], 
         if isinstance(segment, Collective):
             runs.append((local, segment))
             local = []
+        elif local and every_segment:
+            runs.append((local, None))
+            local = [segment]
         else:
             local.append(segment)
     return [*runs, (local, None)] if local else runs

@@ -10,10 +10,10 @@ from slackwater.engine.config import EngineConfig, ParallelConfig
 from slackwater.engine.execution.distributed.group import GlooGroup, NcclGroup, rendezvous
 from slackwater.engine.execution.distributed.heartbeat import RankMonitor, start_heartbeat
 from slackwater.engine.execution.distributed.ranks import ParallelRanks
-from slackwater.engine.execution.model_runner import MAX_STEP_TOKENS
+from slackwater.engine.execution.limits import CPU_LIMITS, MAX_GPU_STEP_TOKENS
 from slackwater.engine.shared_state import SharedDeviceState
 
-_PROTOCOL = 1  # Raise it when what ranks send each other changes, or how a step is cut into segments.
+_PROTOCOL = 2  # Raise it when what ranks send each other changes, or how a step is cut into segments.
 
 
 def join(
@@ -28,7 +28,8 @@ def join(
         start_heartbeat(beats, monitor, device, lambda: shared_state.busy_s, parallel.hang_s)
     activations = NcclGroup(store, parallel) if device.kind == "cuda" else host
     model = config.checkpoint.config
-    spare = torch.empty(MAX_STEP_TOKENS[device.kind], model.hidden_size, dtype=dtype, device=device.kind)
+    most_tokens = config.max_step_tokens or (MAX_GPU_STEP_TOKENS if device.kind == "cuda" else CPU_LIMITS.step_tokens)
+    spare = torch.empty(most_tokens, model.hidden_size, dtype=dtype, device=device.kind)
     ranks = ParallelRanks(model, parallel, commands, host, activations, spare)
     ranks.labels = labels
     return ranks
@@ -37,6 +38,7 @@ def join(
 def _identity(config: EngineConfig, parallel: ParallelConfig, device: Device, dtype: torch.dtype) -> str:
     """All that must be equal on every rank. The model's name need not be, since it may be a folder."""
     experts = " with --expert-parallel" * parallel.expert_parallel
-    gpu_flags = f", --gpu-kernels {config.gpu_kernels}, --slots {config.slots}" * (device.kind == "cuda")
+    flags = f", --max-step-tokens {config.max_step_tokens or 'unset'}"
+    flags += f", --gpu-kernels {config.gpu_kernels}" * (device.kind == "cuda")
     ranks = f"{parallel.ranks} {device.kind} ranks{experts} (protocol {_PROTOCOL})"
-    return f"the weights {config.checkpoint.digest()[:8]} on {ranks}, in {dtype}{gpu_flags}"
+    return f"the weights {config.checkpoint.digest()[:8]} on {ranks}, in {dtype}{flags}"

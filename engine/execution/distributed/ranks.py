@@ -71,7 +71,7 @@ class ParallelRanks(Ranks):
             return segments
 
         def start() -> None:
-            token_ids = inputs.token_ids()
+            token_ids = inputs.token_ids().copy()
             for first, embeddings in batch.image_embeddings:  # Rank 0 alone adds these to the sum.
                 token_ids[first : first + len(embeddings)] = _NO_TOKEN
             operation = Operation.START_STEP if inputs.preemptible else Operation.RUN_STEP

@@ -1,14 +1,13 @@
 """The executor for a GPU: it launches segments without waiting for them, and times them by CUDA events."""
 
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, Generic
 
 import torch
 
 from slackwater.engine.execution.executor import Execution, Result
-from slackwater.engine.execution.forward_pass import ForwardPass
+from slackwater.engine.execution.forward_pass import BoundSegment, ForwardPass, fuse
 from slackwater.engine.execution.uniproc_executor import Runner, UniProcExecutor
 from slackwater.engine.scheduling.output import SchedulerOutput
 from slackwater.engine.scheduling.policy import StepKind
@@ -25,7 +24,7 @@ class CudaExecutor(UniProcExecutor[SchedulerOutput, Result]):
 
     def submit(self, output: SchedulerOutput) -> Execution[Result]:
         forward = self._runner.prepare_step(output, self._states)
-        return _CudaExecution(forward, self._stream, at_once=output.kind is StepKind.SYNC)
+        return _CudaExecution(forward, self._stream, sync=output.kind is StepKind.SYNC)
 
 
 class _TimedStream:
@@ -33,52 +32,70 @@ class _TimedStream:
 
     def __init__(self, cuda: Any) -> None:
         self._cuda = cuda
-        self._in_flight: deque[tuple[Any, Any]] = deque()
+        self._in_flight: deque[tuple[Any, Any, _CudaExecution[Any]]] = deque()
 
-    @contextmanager
-    def timed(self) -> Iterator[None]:
-        start, end = self._cuda.Event(enable_timing=True), self._cuda.Event(enable_timing=True)
+    def launch(self, segments: list[BoundSegment], execution: "_CudaExecution[Any]") -> None:
+        # Waiting for a blocking event puts the thread to sleep. For any other, it would spin.
+        start, end = self._cuda.Event(enable_timing=True), self._cuda.Event(enable_timing=True, blocking=True)
         start.record()
-        yield
+        try:
+            fuse(*segments)()
+        except torch.OutOfMemoryError as error:
+            raise MemoryError from error
         end.record()
-        self._in_flight.append((start, end))
+        self._in_flight.append((start, end, execution))
 
-    def wait(self, leaving: int = 0) -> float:
-        """Wait until at most `leaving` launches are in flight. Returns the seconds that those before them took."""
-        seconds = 0.0
+    def wait(self, leaving: int) -> None:
+        """Wait until at most `leaving` launches are in flight, and give each step the time that its own took."""
         while len(self._in_flight) > leaving:
-            start, end = self._in_flight.popleft()
+            start, end, execution = self._in_flight.popleft()
             end.synchronize()
-            seconds += start.elapsed_time(end) / 1000
-        return seconds
+            execution.device_s += start.elapsed_time(end) / 1000
+
+    def wait_for(self, execution: "_CudaExecution[Any]") -> None:
+        while any(each is execution for *_, each in self._in_flight):
+            self.wait(leaving=len(self._in_flight) - 1)
 
 
 class _CudaExecution(Generic[Result]):
-    def __init__(self, forward: ForwardPass[Result], stream: _TimedStream, *, at_once: bool) -> None:
-        """`at_once` launches all of the segments in the first call, for a step that is never preempted."""
+    """The first call launches a few segments, which keep the device busy while the loop ends the step before.
+
+    After that a queued step goes a segment at a time, and a sync step, which is never preempted, in one call.
+    """
+
+    def __init__(self, forward: ForwardPass[Result], stream: _TimedStream, *, sync: bool) -> None:
         self.device_s = 0.0
-        self._forward, self._stream, self._at_once = forward, stream, at_once
+        self._forward, self._stream, self._sync = forward, stream, sync
         self._next = 0
 
     def run_segment(self) -> bool:
         segments = self._forward.segments
         start = 0 if self._forward.overwritten() else self._next
-        self._next = len(segments) if self._at_once else start + 1
-        try:
-            with self._stream.timed():
-                for segment in segments[start : self._next]:
-                    segment()
-        except torch.OutOfMemoryError as error:
-            raise MemoryError from error
+        if start == 0:  # The last segment samples, which needs the grammar masks that follow from the step before.
+            self._next = max(min(MAX_IN_FLIGHT, len(segments) - 1), 1)
+        else:
+            self._next = len(segments) if self._sync else start + 1
+        cuts = (
+            range(start, self._next + 1)
+            if not self._sync
+            else {start, max(self._next - MAX_IN_FLIGHT, start), self._next}
+        )
+        for first, stop in pairwise(sorted(cuts)):
+            self._stream.launch(segments[first:stop], self)
         if self._next == len(segments):
             return False
         # Waiting here lets the loop look for a sync request just before the next launch, not long before it.
-        self.device_s += self._stream.wait(leaving=MAX_IN_FLIGHT - 1)
+        self._stream.wait(leaving=MAX_IN_FLIGHT - 1)
         return True
 
     def done(self) -> bool:
         return False
 
+    def wait_until_nearly_done(self) -> None:
+        """A sync step's last launch has its last few segments. A queued step never has more than those in flight."""
+        if self._sync:
+            self._stream.wait(leaving=1)
+
     def result(self) -> Result:
-        self.device_s += self._stream.wait()
+        self._stream.wait_for(self)
         return self._forward.result()

@@ -1,6 +1,7 @@
 """CUDA graphs of the model, one set for each bucket of step sizes.
 
 A step is captured as several graphs, each of some of the model's segments, so that it can be preempted between them.
+The output layer stays outside, where it runs only on the tokens that are sampled.
 """
 
 import gc
@@ -14,14 +15,19 @@ from torch import Tensor
 
 from slackwater.engine.execution.forward_pass import BoundSegment, ForwardPass, fuse
 from slackwater.engine.execution.ranks import Ranks
-from slackwater.engine.models.interface import ForwardBatch, Model
+from slackwater.engine.models.interface import Collective, ForwardBatch, Model
 from slackwater.kernels.gpu.backend import TritonKernels
 from slackwater.kernels.gpu.staging import DeviceInputs, StagedInputs
 from slackwater.kernels.interface import Layout
 
-BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _GRAPH_BYTES = 400 << 20  # of weights in one graph: reading them takes several times as long as launching the graph
 _MAX_TABLE_ENTRIES = 1 << 20
+
+
+def buckets_up_to(tokens: int) -> list[int]:
+    """Past 128 tokens, padding is no longer nearly free, so the sizes stay close together."""
+    sizes = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 512, 32), *range(512, tokens, 64))
+    return [*(size for size in sizes if size < tokens), tokens]
 
 
 class Graphs:
@@ -37,7 +43,10 @@ class Graphs:
         self._model, self._kernels, self._kv_caches, self._cuda = model, kernels, kv_caches, cuda
         self.buckets, self._ranks = buckets, ranks
         self._graphs: dict[int, list[Any]] = {}
-        self._logits: dict[int, Tensor] = {}
+        self._captured: dict[int, ForwardBatch] = {}  # Each has the buffers of its graphs' inputs and outputs.
+        segments = model.segments(needs_logits=True)
+        output_layer = max(index for index, each in enumerate(segments) if not isinstance(each, Collective))
+        self._layers, self._output_layer = segments[:output_layer], segments[output_layer:]
         self._owner: StagedInputs | None = None  # the step whose inputs and activations the graphs' buffers hold
 
         none = np.zeros(0, np.int64)
@@ -61,11 +70,15 @@ class Graphs:
         fits = tokens <= self.buckets[-1] and layout.block_tables.size <= _MAX_TABLE_ENTRIES
         return self.buckets[bisect_left(self.buckets, tokens)] if fits else None
 
-    def forward(self, staged: StagedInputs, bucket: int) -> ForwardPass[Tensor]:
-        """A segment for each graph. The logits are [bucket, vocabulary], and valid until the next replay."""
-        replays: list[BoundSegment] = [graph.replay for graph in self._graphs[bucket]]
-        replays[0] = fuse(lambda: self._load(staged), replays[0])
-        return ForwardPass(replays, lambda: self._logits[bucket], overwritten=lambda: self._owner is not staged)
+    def forward(self, staged: StagedInputs, bucket: int, batch: ForwardBatch, sampled: int) -> ForwardPass[Tensor]:
+        """A segment that loads the inputs, one for each graph, and one for the output layer if any token is sampled."""
+        captured = self._captured[bucket]
+        batch.token_ids, batch.sampled = captured.token_ids, captured.sampled
+        batch.hidden_states, batch.residual = captured.hidden_states[:sampled], captured.residual[:sampled]
+        segments: list[BoundSegment] = [lambda: self._load(staged), *(graph.replay for graph in self._graphs[bucket])]
+        if sampled:
+            segments.append(fuse(*self._ranks.bind(self._output_layer, batch, sampled, sampled)))
+        return ForwardPass(segments, lambda: batch.logits, overwritten=lambda: self._owner is not staged)
 
     def _load(self, staged: StagedInputs) -> None:
         self._inputs[: len(staged.buffer)].copy_(staged.buffer, non_blocking=True)
@@ -76,11 +89,10 @@ class Graphs:
             return ForwardBatch(self._kernels, self._kv_caches, inputs.token_ids, inputs, inputs.sampled)
 
         # Triton, cuBLAS and NCCL cannot set themselves up inside a capture, so the step is run once first.
-        of_model = self._model.segments(needs_logits=True)
-        fuse(*self._ranks.bind(of_model, new_batch(), bucket, bucket))()
+        fuse(*self._ranks.bind(self._layers, new_batch(), bucket, bucket))()
         self._cuda.synchronize()
 
-        segments = self._ranks.bind_for_capture(of_model, batch := new_batch())
+        segments = self._ranks.bind_for_capture(self._layers, batch := new_batch())
         self._graphs[bucket], each = [], self._segments_per_graph(len(segments))
         for first in range(0, len(segments), each):
             graph = self._cuda.CUDAGraph()
@@ -90,7 +102,7 @@ class Graphs:
             finally:
                 graph.capture_end()
             self._graphs[bucket].append(graph)
-        self._logits[bucket] = batch.logits
+        self._captured[bucket] = batch
 
     def _segments_per_graph(self, segments: int) -> int:
         """As many as there are in the fewest whole layers that hold `_GRAPH_BYTES` of weights."""

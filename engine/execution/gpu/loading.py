@@ -14,10 +14,11 @@ from slackwater.engine.config import EngineConfig
 from slackwater.engine.execution.calibration import dummy_batch
 from slackwater.engine.execution.executor import run_to_end
 from slackwater.engine.execution.forward_pass import ForwardPass, fuse
-from slackwater.engine.execution.gpu.graphs import BUCKETS, Graphs
+from slackwater.engine.execution.gpu.graphs import Graphs, buckets_up_to
 from slackwater.engine.execution.gpu.model_runner import GpuModelRunner
+from slackwater.engine.execution.limits import Limits, gpu_limits
 from slackwater.engine.execution.memory import blocks_in, gpu_kv_bytes
-from slackwater.engine.execution.model_runner import MAX_STEP_TOKENS, ModelRunner
+from slackwater.engine.execution.model_runner import ModelRunner
 from slackwater.engine.execution.ranks import Ranks
 from slackwater.engine.execution.step_input import StepInput
 from slackwater.engine.models.config import ModelConfig
@@ -47,8 +48,7 @@ def start_runner(
     reference: ReferenceKernels,
     device: Device,
     cuda: Any,
-    buckets: Sequence[int] = BUCKETS,
-    max_step_tokens: int = MAX_STEP_TOKENS["cuda"],
+    buckets: Sequence[int] | None = None,
     vision_encoder: "VisionEncoder | None" = None,
     ranks: Ranks | None = None,
 ) -> ModelRunner:
@@ -58,11 +58,14 @@ def start_runner(
     triton = TritonKernels(reference.device, reference.dtype, model_config.heads)
     # The Triton kernels read weights in the reference's layout, so one model serves both.
     model = load_model(model_config, weights, products := ProductCheck(reference))
+    block_bytes = model_config.block_bytes(reference.kv_dtype.itemsize)
+    spare_bytes = gpu_kv_bytes(*cuda.mem_get_info(), model_config.weight_bytes, config.memory_share)
+    limits = Limits(*map(ranks.smallest, gpu_limits(config, spare_bytes, block_bytes // BLOCK_TOKENS)))
     fast = config.gpu_kernels != "reference" and _passes_check(
         ranks,
         f"The Triton kernels for {name}",
         "plain torch, many times slower",
-        lambda: _kernel_faults(triton, model_config) + products.disagreements(triton, max_step_tokens),
+        lambda: _kernel_faults(triton, model_config) + products.disagreements(triton, limits.step_tokens),
     )
 
     def runner_with(blocks: int) -> ModelRunner:
@@ -71,23 +74,23 @@ def start_runner(
             if fast
             else ModelRunner(model, reference, blocks, device, ranks)
         )
-        runner.max_step_tokens, runner.vision_encoder = max_step_tokens, vision_encoder
+        runner.limits, runner.vision_encoder = limits, vision_encoder
         return runner
 
     # Twice the peak, because the graphs keep their activations apart from those of other steps.
-    working_bytes = 2 * _peak_bytes(runner_with(_PROFILE_BLOCKS), config.slots or 64, cuda)
+    working_bytes = 2 * _peak_bytes(runner_with(_PROFILE_BLOCKS), cuda)
     cuda.empty_cache()
     free_bytes, total_bytes = cuda.mem_get_info()
     kv_bytes = gpu_kv_bytes(free_bytes, total_bytes, model_config.weight_bytes, config.memory_share, working_bytes)
-    block_bytes = model_config.block_bytes(reference.kv_dtype.itemsize)
     blocks = blocks_in(name, (config.kv_cache_mb or 0) << 20 or kv_bytes, block_bytes, free_bytes)
     runner = runner_with(ranks.smallest(blocks))
     runner.working_bytes = working_bytes // 2
     if isinstance(runner, GpuModelRunner) and config.gpu_kernels == "graphs":
 
         def capture() -> list[str]:
-            runner.graphs = Graphs(model, triton, runner.kv_caches, buckets, cuda, ranks)
-            return _graph_faults(runner, reference, buckets)
+            sizes = buckets or buckets_up_to(limits.graph_tokens)
+            runner.graphs = Graphs(model, triton, runner.kv_caches, sizes, cuda, ranks)
+            return _graph_faults(runner, reference, sizes)
 
         if not _passes_check(ranks, f"The CUDA graphs for {name}", "no graphs, slower for small steps", capture):
             runner.graphs = None
@@ -134,7 +137,7 @@ def _graph_faults(runner: GpuModelRunner, reference: ReferenceKernels, buckets: 
         with runner.ranks.all_or_none():  # A rank that failed alone would leave the others waiting inside a graph.
             in_graphs, outside = runner.forward_on_device(step), plain.forward_on_device(step) if has_experts else None
         with runner.ranks.all_or_none():
-            ours = _run(in_graphs)[: len(chunks)].cpu()
+            ours = _run(in_graphs).cpu()
         with runner.ranks.all_or_none():
             expected = _run(outside).cpu() if outside else torch.tensor(_run(plain.forward(step)))
             if check.error(ours, expected) > (_EXPERT_GRAPH_TOLERANCE if has_experts else _GRAPH_TOLERANCE):
@@ -147,13 +150,13 @@ def _run(forward: ForwardPass[T]) -> T:
     return forward.result()
 
 
-def _peak_bytes(runner: ModelRunner, slots: int, cuda: Any) -> int:
+def _peak_bytes(runner: ModelRunner, cuda: Any) -> int:
     """The memory that the largest step takes, with every slot of every tier sampled in the costliest way.
 
     A vision encoder runs a tile at a time, before a step's layers, so the larger of the two peaks counts.
     """
-    costliest, tokens = Sampling(top_p=0.5, repetition_penalty=1.1, logprobs=1), runner.max_step_tokens
-    output = dummy_batch(runner.blocks, 0, tokens, min(tokens, 3 * slots), costliest)
+    costliest, tokens = Sampling(top_p=0.5, repetition_penalty=1.1, logprobs=1), runner.limits.step_tokens
+    output = dummy_batch(runner.blocks, 0, tokens, min(tokens, 3 * runner.limits.slots), costliest)
     cuda.reset_peak_memory_stats()
     before = cuda.memory_allocated()
     run_to_end(runner.local_executor().submit(output))

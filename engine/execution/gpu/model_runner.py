@@ -1,11 +1,12 @@
 """The model runner for a GPU: its segments only launch work, and it samples on the device."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from slackwater.engine.execution.executor import Executor
 from slackwater.engine.execution.forward_pass import BoundSegment, ForwardPass, fuse
 from slackwater.engine.execution.gpu.executor import CudaExecutor
 from slackwater.engine.execution.gpu.graphs import Graphs
-from slackwater.engine.execution.gpu.sampler import start_sampling
+from slackwater.engine.execution.gpu.sampler import DeviceSampler
 from slackwater.engine.execution.grammar import GrammarMatcher
 from slackwater.engine.execution.model_runner import ModelRunner
 from slackwater.engine.execution.ranks import Ranks
@@ -23,11 +24,20 @@ from slackwater.engine.execution.request_state import RequestState
 from slackwater.engine.execution.step_input import ModelInput, StepInput
 from slackwater.engine.models.interface import ForwardBatch, Model
 from slackwater.engine.outputs import ModelRunnerOutput, Sample
-from slackwater.engine.scheduling.output import SchedulerOutput
+from slackwater.engine.scheduling.output import PLACEHOLDER, SamplingMetadata, SchedulerOutput
 from slackwater.engine.scheduling.policy import StepKind
 from slackwater.kernels.gpu.backend import TritonKernels
+from slackwater.kernels.interface import Ints
 
 _MASK_POLL_S = 50e-6
+
+
+class _LastSampled(NamedTuple):
+    """The tokens that a step chose, which may still be only on the device."""
+
+    token_ids: Tensor
+    rows: dict[int, int]
+    """By request id."""
 
 
 class GpuModelRunner(ModelRunner):
@@ -40,41 +50,66 @@ class GpuModelRunner(ModelRunner):
         super().__init__(model, kernels, blocks, device, ranks)
         self.graphs: Graphs | None = None
         self._triton, self._cuda = kernels, cuda
+        self._last_sampled = _LastSampled(torch.empty(0), {})
+
+    @cached_property
+    def sampler(self) -> DeviceSampler:
+        """Each of the three tiers may run up to twice its slots."""
+        return DeviceSampler(self.model.config.vocab_size, self._triton.device, 6 * self.limits.slots)
 
     def local_executor(self) -> Executor[SchedulerOutput, ModelRunnerOutput]:
         return CudaExecutor(self, self._cuda)
 
-    def cost_jumps(self) -> list[int]:
-        return [bucket + over for bucket in self.graphs.buckets for over in (0, 1)] if self.graphs else []
+    def graph_sizes(self) -> Sequence[int]:
+        return self.graphs.buckets if self.graphs else ()
+
+    def output_segments(self, sampled: int) -> int:
+        """A sync step is launched without waiting, so all of its time counts as the layers'."""
+        return 0
 
     def prepare_step(
         self, output: SchedulerOutput, states: Mapping[int, RequestState]
     ) -> ForwardPass[ModelRunnerOutput]:
-        """The last segment also launches the sampler, so no other step can overwrite the logits first."""
-        step = StepInput(list(output.chunks), states, output.kind is not StepKind.SYNC)
-        stacked = ForwardPass([lambda: None], lambda: torch.stack(step.logits_kept()))
-        forward = self.forward_on_device(step) if output.num_tokens else stacked
+        """The last segment also launches the sampler, so no other step can overwrite its inputs first."""
+        step = StepInput(output.chunks, states, output.kind is not StepKind.SYNC)
+        batch = ForwardBatch(self.kernels, self.kv_caches)
+        forward = self.forward_on_device(step, batch) if output.num_tokens else None
+        sequences = [(chunk.request_id, chunk.sampling) for chunk in step.chunks if chunk.sampling]
+        rows = {request_id: row for row, (request_id, _) in enumerate(sequences)}
         read_samples: Callable[[], list[Sample]] = list
         unsampled: dict[int, Failure | None] = {}  # by row: a grammar that has failed, or a mask that is late
 
         def launch_sampler() -> None:
             nonlocal read_samples
-            if not (sampled := [(chunk.request_id, chunk.sampling) for chunk in step.chunks if chunk.sampling]):
+            if not sequences:
                 return
-            logits, masks = forward.result()[: len(sampled)], {}
-            matchers = {row: matcher for row, each in enumerate(sampled) if (matcher := step.matcher(each[0]))}
+            if forward:
+                logits, last_token_ids = forward.result(), batch.token_ids[batch.sampled[: len(sequences)]]
+            else:
+                logits, last_token_ids = (torch.stack(each) for each in zip(*step.logits_kept(), strict=True))
+            valid: list[tuple[int, SamplingMetadata] | None] = list(sequences)
+            matchers, masks = {}, {}
+            for request_id in rows.keys() & states.keys():
+                if forward and states[request_id].deferred_logits is not None:
+                    # This step was launched before it was known that the last one could choose no token for it.
+                    valid[rows[request_id]] = unsampled[rows[request_id]] = None
+                elif matcher := states[request_id].matcher:
+                    matchers[rows[request_id]] = matcher
             self._await_masks(list(matchers.values()))
             for row, matcher in matchers.items():
                 if isinstance(matcher.mask, bytes):
                     masks[row] = matcher.mask
                 else:
                     unsampled[row] = matcher.mask
-                    states[matcher.request_id].deferred_logits = logits[row].clone()
-            read_samples = start_sampling(logits, [each for _, each in sampled], masks).read
+                    states[matcher.request_id].deferred_logits = logits[row].clone(), last_token_ids[row]
+            token_ids, read_samples = self.sampler.start(logits, last_token_ids, valid, masks)
+            self._last_sampled = _LastSampled(token_ids, rows)
 
         def result() -> ModelRunnerOutput:
             return self.finish(step, [unsampled.get(row, sample) for row, sample in enumerate(read_samples())])
 
+        if forward is None:
+            return ForwardPass([launch_sampler], result)
         segments = [*forward.segments[:-1], fuse(forward.segments[-1], launch_sampler)]
         return ForwardPass(segments, result, forward.overwritten)
 
@@ -89,20 +124,40 @@ class GpuModelRunner(ModelRunner):
                 return
             time.sleep(_MASK_POLL_S)
 
-    def forward_on_device(self, step: StepInput) -> ForwardPass[Tensor]:
-        """Logits may have extra rows."""
-        batch = ForwardBatch(self.kernels, self.kv_caches)
+    def forward_on_device(self, step: StepInput, batch: ForwardBatch | None = None) -> ForwardPass[Tensor]:
+        """Each `PLACEHOLDER` gets its token from the step before without the host's knowing it.
+
+        With several ranks the host does wait for those tokens, because it has to send them to the others.
+        """
+        batch = batch or ForwardBatch(self.kernels, self.kv_caches)
         images = self.image_segments(step, batch)
-        inputs = step.model_input(has_images=bool(images))
+        inputs, token_ids = step.model_input(self._block_tables, has_images=bool(images)), step.token_ids()
+        sampled, rows = self._last_sampled
+        places = np.flatnonzero(token_ids == PLACEHOLDER)
+        sources = [rows[chunk.request_id] for chunk in step.chunks if chunk.token_ids[-1] == PLACEHOLDER]
+        on_device = bool(sources) and self.model.config.shard.ranks == 1
+
+        @cache
+        def staged_token_ids() -> Ints:
+            if sources:
+                token_ids[places] = ~np.array(sources) if on_device else sampled.cpu().numpy()[sources]
+            return token_ids
+
+        def fill_placeholders() -> None:
+            ids = batch.token_ids
+            ids.copy_(torch.where(ids < 0, sampled[(~ids).clamp_(min=0)], ids))
+
+        inputs = inputs._replace(token_ids=staged_token_ids)
         forward = self._launches(inputs, batch)
-        first, *rest = *images, *self.ranks.lead(inputs, batch, forward.segments)
-        return replace(forward, segments=[fuse(partial(self.fill_placeholders, step), first), *rest])
+        if on_device:
+            forward.segments[0] = fuse(forward.segments[0], fill_placeholders)
+        return replace(forward, segments=[*images, *self.ranks.lead(inputs, batch, forward.segments)])
 
     def follow(self, inputs: ModelInput) -> list[BoundSegment]:
         return self._launches(inputs, ForwardBatch(self.kernels, self.kv_caches)).segments
 
     def _launches(self, inputs: ModelInput, batch: ForwardBatch) -> ForwardPass[Tensor]:
-        """Stages all of the inputs now but the token ids, which the first segment adds."""
+        """Stages all of the inputs now but the token ids. With one rank, the first segment only uploads them."""
         layout = inputs.layout
         bucket = self.graphs.bucket_for(layout) if self.graphs and not inputs.has_images else None
         staged = self._triton.stage(layout, *self.model.rope.at(layout.positions), inputs.sampled, bucket)
@@ -112,7 +167,7 @@ class GpuModelRunner(ModelRunner):
             batch.token_ids, batch.sampled = on_device.token_ids, on_device.sampled
 
         if self.graphs and bucket:
-            forward = self.graphs.forward(staged, bucket)
+            forward = self.graphs.forward(staged, bucket, batch, len(inputs.sampled))
         else:
             forward = ForwardPass(self.bind_model(upload, inputs, batch), lambda: batch.logits)
         forward.segments[0] = fuse(lambda: staged.set_token_ids(inputs.token_ids()), forward.segments[0])

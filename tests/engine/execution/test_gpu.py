@@ -21,6 +21,7 @@ from slackwater.engine.execution.gpu.sampler import start_sampling
 from slackwater.engine.execution.sampler import sample
 from slackwater.engine.models.checkpoint import fetch
 from slackwater.engine.models.loader import WeightLoader
+from slackwater.engine.scheduling.output import PLACEHOLDER
 from slackwater.engine.scheduling.policy import StepKind
 from slackwater.kernels.gpu import backend
 from slackwater.kernels.gpu.backend import TritonKernels
@@ -45,9 +46,9 @@ def start(tmp_path, monkeypatch):
             options["num_key_value_heads"] = options["num_attention_heads"]
         checkpoint = fetch(save_tiny(tmp_path, family, torch.float16, options), device="cuda", quantize=quantize)
         reference = ReferenceKernels(DEVICE, torch.float16 if ON_GPU else torch.float32)
-        config = replace(EngineConfig(checkpoint, Path(), kv_cache_mb=1), **settings)
+        config = replace(EngineConfig(checkpoint, Path(), kv_cache_mb=1, max_step_tokens=2), **settings)
         weights = WeightLoader(checkpoint.folder)
-        return start_runner(config, weights, reference, Device("cuda"), cuda, buckets, 2, vision_encoder)
+        return start_runner(config, weights, reference, Device("cuda"), cuda, buckets, vision_encoder)
 
     return start
 
@@ -96,6 +97,28 @@ def test_a_quantized_mixture_of_experts_generates_in_padded_graphs_what_the_refe
         rig.drain()
         samples.append([each.logprob for each in rig.samples[0]])
     assert len(samples[0]) == 2 and samples[0] == pytest.approx(samples[1], abs=5e-2 if ON_GPU else 1e-3)
+
+
+def test_sampled_tokens_feed_the_next_step_on_the_device_through_penalties_and_a_stop(start):
+    def generate(runner, stop_token_ids=frozenset()):
+        rig = Rig(runner, blocks=runner.blocks, largest=48)
+        requests = [request(0, [5, 9], 4, frequency_penalty=2, repetition_penalty=1.5), request(1, [7], 4, Tier.SYNC)]
+        requests[1].stop_token_ids = stop_token_ids
+        rig.post(Controls(slack=1), *requests)
+        rig.drain()
+        return rig.tokens
+
+    expected, runner = generate(start(gpu_kernels="reference")), start(buckets=[2])
+    prepare, with_placeholders = runner.prepare_step, []
+
+    def recording(output, states):
+        with_placeholders.append(sum(chunk.token_ids[-1] == PLACEHOLDER for chunk in output.chunks))
+        return prepare(output, states)
+
+    runner.prepare_step = recording
+    stop = expected[1][1]
+    assert generate(runner, frozenset([stop])) == {0: expected[0], 1: expected[1][: expected[1].index(stop) + 1]}
+    assert with_placeholders[1] == 2
 
 
 def test_a_kernel_that_disagrees_or_cannot_run_falls_back_to_the_reference(start, monkeypatch, caplog):

@@ -40,13 +40,13 @@ def load(folder, rank, patch=setattr):
     patch(graphs, "_GRAPH_BYTES", 1)
     if not ON_GPU:
         spare_the_interpreter(patch)
-    config = EngineConfig(fetch(str(folder), device="cuda"), folder, kv_cache_mb=1)
+    config = EngineConfig(fetch(str(folder), device="cuda"), folder, kv_cache_mb=1, max_step_tokens=2)
     reference = ReferenceKernels(DEVICE, torch.float16 if ON_GPU else torch.float32)
     device = open_device(f"auto:{rank}")
     ranks = join(config, ParallelConfig(2, rank, True, folder / "ranks"), device, reference.dtype, None)
     if not ON_GPU:
         ranks._collectives._group = CapturableGroup(ranks.host)
-    runner = start_runner(config, WeightLoader(folder), reference, Device("cuda"), CUDA, [4], 2, ranks=ranks)
+    runner = start_runner(config, WeightLoader(folder), reference, Device("cuda"), CUDA, [4], ranks=ranks)
     ranks.leading = rank == 0
     return runner
 

@@ -153,7 +153,7 @@ def test_every_rank_stops_a_queued_step_at_the_same_segment_and_goes_on_from_it(
 def test_when_one_rank_runs_out_of_memory_all_try_a_smaller_step(tiny, monkeypatch, caplog, rank, operation, tier):
     def answer(runner):
         rig = Rig(runner, blocks=BLOCKS)
-        rig.post(request(0, PROMPTS[0][:40], 4, tier))
+        rig.post(request(0, PROMPTS[0][:60], 4, tier))
         rig.drain()
         return rig.tokens[0]
 
@@ -167,7 +167,7 @@ def test_when_one_rank_runs_out_of_memory_all_try_a_smaller_step(tiny, monkeypat
 
         monkeypatch.setattr(runners[rank].kernels, operation, short_of_memory)
         assert answer(runners[0]) == expected and len(expected) == 4
-    assert "had no memory for a step of 40 tokens" in caplog.text
+    assert "had no memory for a step of 60 tokens" in caplog.text
 
 
 @pytest.mark.parametrize("model", ["llama-linear-bias", "deepseek-v3"])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from slackwater.core.models import BLOCK_TOKENS, Controls
 from slackwater.core.requests import Tier
-from slackwater.engine.execution.forward_pass import ForwardPass
+from slackwater.engine.execution.forward_pass import ForwardPass, fuse
 from slackwater.engine.inputs import Abort
 from slackwater.engine.outputs import ModelRunnerOutput, Sample
 from slackwater.engine.scheduling.block_manager import SESSION_S, BlockManager
@@ -259,23 +259,23 @@ class LateMasks(EchoRunner):
         return self.turn >= self._deferred[id][0]
 
     def prepare_step(self, output, states):
-        forward = super().prepare_step(output, states)
+        samples = []
 
-        def result():
-            if not output.num_tokens:
-                self._last_sampled = {each.request_id: self._deferred.pop(each.request_id)[1] for each in output.chunks}
-                return ModelRunnerOutput([Sample(token_id) for token_id in self._last_sampled.values()])
-            samples = forward.result().samples
+        def sample_deferred():
+            self._last_sampled = {each.request_id: self._deferred.pop(each.request_id)[1] for each in output.chunks}
+            samples.extend(map(Sample, self._last_sampled.values()))
+
+        def defer_some():
+            samples.extend(forward.result().samples)
             for row, chunk in enumerate(chunk for chunk in output.chunks if chunk.sampling):
-                if chunk.request_id % 2 and chunk.stop % 5 == 0:
-                    self._deferred[chunk.request_id] = (
-                        self.turn + chunk.stop % 4,
-                        self._last_sampled.pop(chunk.request_id),
-                    )
-                    samples[row] = None
-            return ModelRunnerOutput(samples)
+                id = chunk.request_id
+                if id in self._deferred or (id % 2 and chunk.stop % 5 == 0):
+                    self._deferred.setdefault(id, (self.turn + chunk.stop % 4, self._last_sampled[id]))
+                    samples[row], self._last_sampled[id] = None, 999
 
-        return ForwardPass(forward.segments if output.num_tokens else [lambda: None], result)
+        forward = super().prepare_step(output, states)
+        segments = [*forward.segments[:-1], fuse(forward.segments[-1], defer_some)]
+        return ForwardPass(segments if output.num_tokens else [sample_deferred], lambda: ModelRunnerOutput(samples))
 
 
 requests = st.tuples(
@@ -325,8 +325,11 @@ def test_any_traffic_finishes_correctly_with_sync_first_and_no_block_lost(late, 
             aborted.add(event.request_id)
         elif not isinstance(event, Controls):
             tier, salt, parts, new_tokens = event
-            sent[id] = [token for part in parts for token in prompt(*part)], new_tokens
-            event = replace(request(id, *sent[id], tier, salt), alone=tier is Tier.BATCH and new_tokens % 7 == 0)
+            tokens = [token for part in parts for token in prompt(*part)]
+            answer, stops = expected_answer(tokens, new_tokens), frozenset(range(id % 3 * 4))
+            sent[id] = tokens, next((at + 1 for at, token in enumerate(answer) if token in stops), new_tokens)
+            event = request(id, tokens, new_tokens, tier, salt)
+            event.alone, event.stop_token_ids = tier is Tier.BATCH and new_tokens % 7 == 0, stops
         rig.post(event, after_polls=after_polls)
         rig.step(steps)
     rig.post(Controls(), after_polls=5)
