@@ -70,9 +70,9 @@ lint: .venv/.dev
 	cd $(LINT) && nice "$(BIN)/mypy" --config-file ../../pyproject.toml --explicit-package-bases $(PACKAGES:%=-p slackwater.%)
 	cd $(LINT) && "$(BIN)/lint-imports" ../../pyproject.toml --no-cache --no-logo
 
-# Pins what is installed now. A local suffix (+cpu) would tie the pin to one build, and torch pins its own triton.
+# Pins what is installed now. A local suffix (+cpu) would tie the pin to one build. Keep triton at torch's own pin.
 lock: .venv/.dev
-	"$(BIN)/pip" freeze --exclude-editable | sed -e 's/+.*//' -e '/^triton=/d' > constraints.txt
+	"$(BIN)/pip" freeze --exclude-editable | sed -e 's/+.*//' > constraints.txt
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv
