@@ -53,6 +53,8 @@ class Snapshot:
     """The label of each rank's device, if the model is divided among several."""
     expert_parallel: bool = False
     transfers: Transfers | None = None
+    target_estimates: tuple[TargetEstimate, ...] = ()
+    """The first is for `slack` alone, and the rest ascend. Empty until the replica has timed live tokens."""
 
 
 class Activity(NamedTuple):

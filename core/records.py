@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from slackwater.core import versions
-from slackwater.core.activity import Snapshot, Transfers
+from slackwater.core.activity import Snapshot, TargetEstimate, Transfers
 from slackwater.core.errors import Failure, Kind
 from slackwater.core.models import Capabilities, Controls, Prices
 from slackwater.core.requests import EncodeRequest, GenerateRequest, Image, Request, Sampling, Tool, Tools
@@ -396,6 +396,7 @@ class ControlsRecord:
     max_queued: int | None = _CONTROLS.max_queued
     gate_close: float = _CONTROLS.gate_close
     gate_open: float = _CONTROLS.gate_open
+    token_target_ms: float | None = versions.since(2, None)
 
     @classmethod
     def of(cls, value: Controls) -> Self:
@@ -407,6 +408,7 @@ class ControlsRecord:
             value.max_queued,
             value.gate_close,
             value.gate_open,
+            value.token_target_ms,
         )
 
     def load(self) -> Controls:
@@ -418,6 +420,7 @@ class ControlsRecord:
             max_queued=self.max_queued,
             gate_close=self.gate_close,
             gate_open=self.gate_open,
+            token_target_ms=self.token_target_ms,
         )
 
 
@@ -479,6 +482,7 @@ class SnapshotRecord:
     ranks: tuple[str, ...] = versions.since(2, ())
     expert_parallel: bool = versions.since(2, False)
     transfers: TransfersRecord | None = versions.since(2, None)
+    target_estimates: tuple[tuple[float, float], ...] = versions.since(2, ())
 
     @classmethod
     def of(cls, value: Snapshot) -> Self:
@@ -500,6 +504,7 @@ class SnapshotRecord:
             value.ranks,
             value.expert_parallel,
             TransfersRecord.of(value.transfers) if value.transfers else None,
+            tuple((each.token_ms, each.queued_tokens_per_s) for each in value.target_estimates),
         )
 
     def load(self) -> Snapshot:
@@ -521,4 +526,5 @@ class SnapshotRecord:
             ranks=self.ranks,
             expert_parallel=self.expert_parallel,
             transfers=self.transfers.load() if self.transfers else None,
+            target_estimates=tuple(TargetEstimate(*pair) for pair in self.target_estimates),
         )

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from slackwater.core.models import Controls
+from slackwater.core.models import Capabilities, Controls
 from slackwater.protocol.common.body import Body, optional, required, validated_fields
 from slackwater.protocol.common.field_errors import field_error
 from slackwater.protocol.common.limits import MAX_INT32
@@ -22,6 +22,9 @@ class ControlsPatch(Body, extra="forbid"):
 
     paused: bool = optional("true or false; true stops this model's queued work")
     slack: float = optional("a number from 0 to 100; the share that queued tokens may add to a step", ge=0, le=100)
+    token_target_ms: float | None = optional(
+        "a number of milliseconds above 0 and at most 60,000, or null for no target", gt=0, le=60_000
+    )
     min_share: float = optional("a number from 0 to 1; the share of the device for a starved queue", ge=0, le=1)
     max_wait_s: float = optional("a number of seconds above 0 and at most 604,800", gt=0, le=604_800)
     max_queued: int | None = optional("a whole number from 1 to 2,147,483,647, or null for no cap", ge=1, le=MAX_INT32)
@@ -29,11 +32,13 @@ class ControlsPatch(Body, extra="forbid"):
     gate_open: float = optional("a number above 0 and at most 1; the load under which it resumes", gt=0, le=1)
 
 
-def patched_controls(controls: Controls, value: Any) -> Controls:
+def patched_controls(controls: Controls, value: Any, capabilities: Capabilities) -> Controls:
     patched = replace(controls, **validated_fields(ControlsPatch, value))
     if patched.gate_open > patched.gate_close:
         problem = f"({patched.gate_open}) must not be above `gate_close` ({patched.gate_close}); change them together"
         raise field_error(("gate_open",), problem)
+    if value.get("token_target_ms") is not None and capabilities.task != "generate":
+        raise field_error(("token_target_ms",), "has no effect on an encoder, which generates no tokens; leave it out")
     return patched
 
 

@@ -146,7 +146,7 @@ def decode_capabilities(stored: bytes | None) -> Capabilities:
 
 
 def encode_controls(controls: Controls) -> bytes:
-    return msgspec.json.encode(records.ControlsRecord.of(controls))
+    return msgspec.json.encode(without_unused_fields(records.ControlsRecord.of(controls)))
 
 
 def decode_controls(stored: bytes) -> Controls:

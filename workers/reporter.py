@@ -71,6 +71,7 @@ async def report(
             ranks=status.ranks,
             expert_parallel=expert_parallel and bool(status.ranks),
             transfers=status.transfers,
+            target_estimates=status.target_estimates,
         )
         timings = list(app.timings)
         app.timings.clear()

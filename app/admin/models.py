@@ -30,9 +30,11 @@ async def get_controls(model: str, request: Request) -> Response:
 @router.patch("/{model:path}/controls", openapi_extra=admin_spec(Controls, ControlsPatch))
 async def change_controls(model: str, request: Request) -> Response:
     """The model's workers apply the change at their next heartbeat, within half a second."""
-    name, patch = (await Caller.of(request).model(model)).name, await read_json(request, dict)
-    change = store_of(request).catalogue.change_controls
-    controls = await asyncio.to_thread(change, name, lambda current: patched_controls(current, patch))
+    found, patch = await Caller.of(request).model(model), await read_json(request, dict)
+    name, change = found.name, store_of(request).catalogue.change_controls
+    controls = await asyncio.to_thread(
+        change, name, lambda current: patched_controls(current, patch, found.capabilities)
+    )
     return await audited_response(request, f"Set the controls of {name}: {json.dumps(patch)}", controls)
 
 

@@ -83,6 +83,8 @@ class History(Struct):
     points: list[DeviceTime]
     """A step in which no worker reported is left out."""
     whole: DeviceTime | None
+    reported_s: float | None
+    """The time that the device's reports cover. `queued_s`, `queued_tokens` and `items` are totals over that time."""
     queued_s: float | None
     queued_tokens: int | None
     items: int | None
@@ -132,6 +134,7 @@ def get_history(request: Request, minutes: Annotated[int, Query(ge=15, le=1440)]
         steps=_POINTS,
         points=[_shares(at, activity) for at, activity in steps.items()],
         whole=_shares(start, whole) if whole else None,
+        reported_s=whole.seconds if whole else None,
         queued_s=whole.queued_s if whole else None,
         queued_tokens=round(whole.queued_tokens) if whole else None,
         items=round(whole.items) if whole else None,

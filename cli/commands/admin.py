@@ -32,6 +32,10 @@ def controls(
     model: Annotated[str, typer.Argument(help="A model's name or alias.")],
     paused: Annotated[bool | None, typer.Option("--pause/--resume", help="Hold or release queued work.")] = None,
     slack: Annotated[float | None, typer.Option(help="The share by which queued tokens may slow a sync step.")] = None,
+    token_target_ms: Annotated[
+        float | None, typer.Option(help="The time per live token that queued work may fill, if more than slack allows.")
+    ] = None,
+    no_token_target: Annotated[bool, typer.Option("--no-token-target", help="Remove that target.")] = False,
     min_share: Annotated[float | None, typer.Option(help="The share of the device that a starved queue gets.")] = None,
     max_wait_s: Annotated[float | None, typer.Option(help="How long the queue may get less than that.")] = None,
     max_queued: Annotated[int | None, typer.Option(help="A cap on queued items that run at once.")] = None,
@@ -43,9 +47,12 @@ def controls(
     """Show or change how much of its device a model's queue may take, on a running server."""
     if no_max_queued and max_queued is not None:
         raise SlackwaterError("Give --max-queued or --no-max-queued, not both.")
+    if no_token_target and token_target_ms is not None:
+        raise SlackwaterError("Give --token-target-ms or --no-token-target, not both.")
     given = {
         "paused": paused,
         "slack": slack,
+        "token_target_ms": token_target_ms,
         "min_share": min_share,
         "max_wait_s": max_wait_s,
         "max_queued": max_queued,
@@ -55,6 +62,8 @@ def controls(
     changes: dict[str, object] = {name: value for name, value in given.items() if value is not None}
     if no_max_queued:
         changes["max_queued"] = None
+    if no_token_target:
+        changes["token_target_ms"] = None
     path = f"models/{quote(model, safe='')}/controls"
     print(json.dumps(_call(flags, "PATCH" if changes else "GET", path, changes or None), indent=2))
 

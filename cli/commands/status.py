@@ -35,6 +35,8 @@ def status(
         "When will my batch finish?": _batches(overview["batches"]),
         f"What did idle time yield in {minutes} minutes?": _queued_work(history),
     }
+    if estimates := _target_estimates(overview["replicas"]):
+        answers["What would a token target buy? These are estimates."] = estimates
     print("\n\n".join(question + f"\n{answer}".replace("\n", "\n  ") for question, answer in answers.items()))
 
 
@@ -69,6 +71,17 @@ def _replica(replica: Any) -> list[str]:
         mean_ms = 1000 * transfers["seconds"] / total
         lines.append(f"  {describe_outcomes(transfers['outcomes'])}; {moved}; {mean_ms:,.0f} ms each")
     return lines
+
+
+def _target_estimates(replicas: list[Any]) -> str:
+    """Empty if no replica has any. A gateway of an older release reports none."""
+    rows = [
+        (replica["name"], f"{token_ms:,.1f} ms" + " (slack alone)" * (index == 0), round(tokens_per_s))
+        for replica in replicas
+        if replica["live"] and replica["snapshot"]
+        for index, (token_ms, tokens_per_s) in enumerate(replica["snapshot"].get("target_estimates", ()))
+    ]
+    return table(["replica", "time per live token", "queued tokens/s"], rows) if rows else ""
 
 
 def describe_layout(role: str, ranks: Sequence[str], expert_parallel: bool) -> str:

@@ -57,6 +57,8 @@ def filled(kind, numbers, default=None):
     origin, arguments = get_origin(kind), get_args(kind)
     if is_dataclass(kind):
         return kind(**{field.name: filled(field.type, numbers, field.default) for field in fields(kind)})
+    if hasattr(kind, "_fields"):
+        return kind(*(filled(each, numbers) for each in kind.__annotations__.values()))
     if origin in (Union, UnionType):
         return filled(arguments[0], numbers, default)
     if origin is Literal or isinstance(kind, EnumType):

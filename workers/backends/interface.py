@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
-from slackwater.core.activity import Transfers
+from slackwater.core.activity import TargetEstimate, Transfers
 from slackwater.core.models import Controls, Device, ModelInfo
 from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Delta, Usage
@@ -42,6 +42,7 @@ class BackendStatus:
     """The label of each rank's device, if the model is divided among several."""
     role: str = "both"
     transfers: Transfers | None = None
+    target_estimates: tuple[TargetEstimate, ...] = ()
 
 
 class Backend(Protocol):

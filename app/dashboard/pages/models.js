@@ -2,13 +2,14 @@
 
 import { admin, get, modelPath } from "../api.js";
 import { h } from "../dom.js";
-import { count } from "../format.js";
-import { action, badge, card, field, form, heading, numberInput, numberOf, toast } from "../parts.js";
+import { count, milliseconds } from "../format.js";
+import { action, badge, card, field, form, heading, numberInput, numberOf, table, toast } from "../parts.js";
 import { noWorkers } from "./workers.js";
 
 // [name, label, hint, what the form multiplies it by]
 const CONTROLS = [
   ["slack", "Slack, %", "How much queued tokens may lengthen a step that has live work.", 100],
+  ["token_target_ms", "Token target, ms", "Queued work may fill each live token's time up to this, if that is more than slack allows. Empty sets none.", 1],
   ["max_queued", "Cap on queued items", "How many may run at once on a replica. Empty leaves it to the slots.", 1],
   ["min_share", "Least share, %", "What a starved queue gets of the device. 0 makes priority strict.", 100],
   ["max_wait_s", "Longest wait, s", "How long the queue may get less than that.", 1],
@@ -36,7 +37,10 @@ export async function models(view) {
   ];
 }
 
-function ofModel(view, { name, aliases, context_length: context, controls, prices }) {
+function ofModel(view, { name, aliases, context_length: context, controls, prices, abilities }) {
+  const generates = abilities.task === "generate";
+  const shown = CONTROLS.filter(([control]) => generates || control !== "token_target_ms");
+  const estimates = generates && view.live(async () => targetEstimates(name, (await get("overview")).replicas), 5);
   const pausing = view.live(async () => {
     const { paused } = await get(modelPath(name, "controls"));
     return h("div.actions", paused && badge("paused", "held"), pauseButton(name, paused));
@@ -44,7 +48,7 @@ function ofModel(view, { name, aliases, context_length: context, controls, price
 
   async function saveControls(data) {
     // Only what was edited, so that a change made elsewhere since the page loaded stays.
-    const edited = Object.entries(read(CONTROLS, data)).filter(([control, value]) => value !== controls[control]);
+    const edited = Object.entries(read(shown, data)).filter(([control, value]) => value !== controls[control]);
     await admin("PATCH", modelPath(name, "controls"), Object.fromEntries(edited));
     Object.assign(controls, Object.fromEntries(edited));
     toast("The controls are in force.");
@@ -63,10 +67,27 @@ function ofModel(view, { name, aliases, context_length: context, controls, price
     h("header", h("div", h("h2", name), h("small", about)), pausing),
     h(
       "div.halves",
-      form(saveControls, [h("h3", "Scheduler"), inputs(CONTROLS, controls)], h("button", "Save controls")),
+      form(saveControls, [h("h3", "Scheduler"), h("div.controls", inputs(shown, controls), estimates)], h("button", "Save controls")),
       form(savePrices, [h("h3", "Prices"), inputs(PRICES, prices ?? { queued_discount: 0.5 })], h("button", "Save prices")),
     ),
   );
+}
+
+/** A replica's first estimate is for slack alone. */
+function targetEstimates(model, replicas) {
+  const reporting = replicas.filter((each) => each.model === model && each.live && each.snapshot?.target_estimates.length);
+  const rows = reporting.flatMap(({ name, snapshot }) =>
+    snapshot.target_estimates.map(([ms, rate], index) => ({ name, ms, rate, bySlack: index === 0 })),
+  );
+  const columns = [
+    reporting.length > 1 && ["Replica", ({ name }) => name.replace(`/${model}`, "")],
+    ["Time per live token", ({ ms, bySlack }) => [milliseconds(ms), bySlack && " (slack alone)"]],
+    ["Queued tokens a second", ({ rate }) => count(rate)],
+  ];
+  const about = rows.length
+    ? "Estimates, from measured step times and the latest live traffic."
+    : "There is no estimate until a replica has timed live tokens.";
+  return h("div.estimates", h("h3", "What a token target would buy"), h("small", about), table(columns.filter(Boolean), rows, null));
 }
 
 const scaled = (value, by) => (value === null || value === undefined ? null : Number((value * by).toPrecision(12)));

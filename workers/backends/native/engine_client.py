@@ -177,6 +177,7 @@ class EngineBackend:
             usage=self._usage,
             live_work=self._engine.live_work,
             ranks=self._ranks,
+            target_estimates=stats.target_estimates,
         )
 
     async def _watch(self, hang_s: float) -> None:
