@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from slackwater.core.activity import TargetEstimate
 from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
 from slackwater.workers.backends.attached.direct import DirectTraffic
@@ -22,6 +23,8 @@ _LIVE_PREFILL_S, _QUIET_PREFILL_S = 0.1, 3.0
 """How long queued prefills may take, with and without live traffic expected. A new live request waits for them."""
 _KV_FULL = 0.9
 _MAX_CREDIT_S = 0.5
+_MAX_TOKENS_AHEAD, _MAX_BEHIND_S = 8, 10.0
+"""How far ahead of `token_target_ms` live tokens may count as being, in tokens, and how far behind it."""
 _BACK_OFF_S = 1.0
 
 
@@ -48,6 +51,8 @@ class AdmissionController:
         """How many queued requests may be in prefill at once. It grows by one and shrinks by half."""
         self._credit_s = 0.0
         """Time that queued prefills may take from live requests. It is earned at the rate of `slack`."""
+        self._ahead_s = 0.0
+        """How much sooner tokens have come than `token_target_ms` asks. Queued prefills may take that time too."""
         self._protected: TrackedRequest | None = None
         self._isolation = Isolation()
         self._failing_accounts: set[str] = set()
@@ -56,7 +61,10 @@ class AdmissionController:
         self._scheduled_at = clock()
         self._live_at = self._prefill_at = self._back_off_until = self._protect_at = -math.inf
         self._live = self._queued = self._decoding = 0
-        self._prefilling = False
+        self._live_at_arrival = 0
+        """How many live requests there were when the last one arrived."""
+        self._prefilling = self._prefilling_queued = False
+        self._queued_prefill_at = -math.inf
 
     @property
     def has_queued(self) -> bool:
@@ -74,6 +82,14 @@ class AdmissionController:
     @property
     def back_off_s(self) -> float:
         return max(self._back_off_until - self._clock(), 0)
+
+    @property
+    def _target_s(self) -> float:
+        return (self.controls.token_target_ms or 0) / 1000
+
+    def target_estimates(self) -> tuple[TargetEstimate, ...]:
+        live = self._live_at_arrival
+        return self._step_times.target_estimates(live, self._room(live), self.controls.slack)
 
     def add(self, request: TrackedRequest) -> None:
         request.progress_at, request.running = self._clock(), request.tier is Tier.SYNC
@@ -102,8 +118,23 @@ class AdmissionController:
                 self.last_answered_sent_at = max(self.last_answered_sent_at, request.started_at)
                 self._on_prefill_done(now - request.started_at)
             self.schedule()
-        elif tokens > 0 and not self._prefilling and before >= self._prefill_at:
-            self._step_times.record(max(self._decoding + self._direct.requests, 1), now - before, tokens)
+        elif tokens > 0:
+            self._record_tokens(before, now - before, tokens)
+
+    def _record_tokens(self, since: float, seconds: float, tokens: int) -> None:
+        """All streams share the server's steps, so a queued one also times the tokens of direct traffic."""
+        requests = max(self._decoding + self._direct.requests, 1)
+        if not self._prefilling and since >= self._prefill_at:
+            self._step_times.record(requests, seconds, tokens)
+        if self._live:
+            if not self._prefilling_queued and since >= self._queued_prefill_at:
+                self._step_times.record_live(requests, seconds, tokens)
+            if (ahead_s := self._target_s * tokens - seconds) > 0 or self._queued:
+                self._add_ahead(ahead_s / max(self._decoding, 1))
+
+    def _add_ahead(self, seconds: float) -> None:
+        if target_s := self._target_s:
+            self._ahead_s = min(max(self._ahead_s + seconds, -_MAX_BEHIND_S), _MAX_TOKENS_AHEAD * target_s)
 
     def on_refused(self, request: TrackedRequest, *, kv_cache_full: bool = False) -> None:
         """The server takes no more for now, so back off for a moment."""
@@ -203,6 +234,8 @@ class AdmissionController:
             if not self.expects_live:
                 self._max_prefills = 1.0
             self._live_at = now
+        if live > self._live:
+            self._live_at_arrival = live
         self.failing_sequences = sum(each.tier is Tier.BATCH and self._is_failing(each) for each in queued)
         if self.controls.paused or not self.reachable:
             for request in queued:
@@ -221,6 +254,9 @@ class AdmissionController:
             request.beside_live |= live > 0
         self._decoding = sum(request.token_at is not None for request in running)
         self._prefilling = self._decoding < len(running)
+        if self._prefilling_queued:
+            self._queued_prefill_at = now
+        self._prefilling_queued = any(request.queued and request.token_at is None for request in running)
         self._direct.note_ours(now, len(running) + self._probes, self._decoding)
 
     def _is_failing(self, request: TrackedRequest) -> bool:
@@ -243,11 +279,16 @@ class AdmissionController:
         """How many queued requests may run. While live traffic is expected, a slot stays free and steps stay short."""
         if not self.expects_live:
             return self.max_queued
-        room = max(self._slots - live - (self._slots > 2), 0)
+        room, times = self._room(live), self._step_times
+        # Between two live requests, those that the next one would leave running go on.
+        by_target = times.max_within_target(max(live, 1), self._target_s) if self._target_s else 0
         if live:
-            return 0 if self._kv_full else min(room, self._step_times.max_piggybacked(live, self.controls.slack))
+            return 0 if self._kv_full else min(room, max(times.max_piggybacked(live, self.controls.slack), by_target))
         # At least two, so that one request decodes during the steps of another's prefill.
-        return min(room, max(self._step_times.max_with_short_steps(), 2))
+        return min(room, max(times.max_with_short_steps(), by_target, 2))
+
+    def _room(self, live: int) -> int:
+        return max(self._slots - live - (self._slots > 2), 0)
 
     def _preempt(self, queued: list[TrackedRequest], limit: int, *, arrived: bool) -> None:
         """Stop the newest requests over `limit` and, if a live one has `arrived`, all that are still in prefill."""
@@ -275,7 +316,9 @@ class AdmissionController:
             running.remove(displaced)
             places[displaced.account] -= 1
         most = int(self._max_prefills)
-        if live:
+        if live and self._target_s and self._ahead_s > 0:
+            most *= all(request.queued or request.token_at is not None for request in self.running)
+        elif live:
             most = int(self._credit_s > 0 and all(request.token_at is not None for request in self.running))
         elif self._kv_full and running:
             most = 0
@@ -320,7 +363,8 @@ class AdmissionController:
         self._max_prefills = (
             min(self._max_prefills + 1, self.max_queued) if took_s <= allowed_s else max(self._max_prefills / 2, 1)
         )
-        if self._live:
+        # A prefill that only the target allowed is not charged: that debt would stop the queue once the target is gone.
+        if self._live and (self._credit_s > 0 or not self._target_s):
             self._credit_s -= took_s
 
     def _start(self, request: TrackedRequest, now: float) -> None:
@@ -341,3 +385,6 @@ class AdmissionController:
             self.sync_s += passed_s * self._live / requests
             self.queued_s += passed_s * self._queued / requests
         self._credit_s = min(self._credit_s + passed_s * self.controls.slack, _MAX_CREDIT_S)
+        if self._target_s and not (self._live and (self._queued or self._decoding)):  # No live token is being timed.
+            step_s = self._step_times.predict_s(self._live) if self._live else 0.0
+            self._add_ahead(passed_s * max(1 - step_s / self._target_s, 0))

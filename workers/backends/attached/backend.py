@@ -128,6 +128,7 @@ class AttachedBackend:
             unreachable=not admission.reachable,
             refusing=admission.refusing,
             failing_sequences=admission.failing_sequences,
+            target_estimates=admission.target_estimates(),
         )
 
     async def died(self) -> None:

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -59,6 +60,79 @@ def test_queued_work_is_piggybacked_only_as_far_as_it_is_measured_to_be_free():
         assert piggybacked + 1 <= len(rig.running()) <= piggybacked + 3  # Steps stay short for a minute.
         rig.run(60)
         assert len(rig.running()) == 16
+
+
+class SteadyRig(Rig):
+    """Live streams that never stop, and an endless backlog. A request's first step also takes its prefill's time."""
+
+    def __init__(self, streams, direct=0, queued_tokens=40, live_prefill_s=0.0, **controls):
+        super().__init__(lambda requests: 0.02 + 0.002 * requests, slots=64, min_share=0, **controls)
+        self.direct, self.left = direct, {}
+        self.tokens = {Tier.SYNC: 50, Tier.BATCH: queued_tokens}
+        self.prefill_s = {Tier.SYNC: live_prefill_s, Tier.BATCH: 0.05}
+        self.admission.observe(0, Load(direct, 0))
+        for stream in range(streams):
+            self.left[self.add(Tier.SYNC)] = 50 * (stream + 1) // streams
+        self.add(count=40)
+
+    def measure(self, seconds):
+        """Milliseconds per live token, and queued tokens a second."""
+        began, steps, queued_tokens = self.now, 0, 0
+        while self.now < began + seconds:
+            running, steps = self.running(), steps + 1
+            self.now += self.gap_s(len(running) + self.direct)
+            self.now += sum(self.prefill_s[each.tier] for each in running if each.token_at is None)
+            for request in running:
+                if request.running and request.started_at < self.now:
+                    self.admission.on_tokens(request, 1)
+                    queued_tokens += request.queued
+                    self.left[request] = self.left.get(request, self.tokens[request.tier]) - 1
+                    if not self.left[request]:
+                        self.end(request)
+                        self.add(request.tier)
+            self.admission.observe(self.now, Load(len(self.running()) + self.direct, 0))
+        return 1000 * (self.now - began) / steps, queued_tokens / (self.now - began)
+
+
+@pytest.mark.parametrize(
+    "traffic",
+    [
+        {"streams": 4},
+        {"streams": 1, "slack": 0},
+        {"streams": 0, "direct": 4, "slack": 0},
+        {"streams": 4, "queued_tokens": 10_000, "live_prefill_s": 0.15},
+    ],
+    ids=["short items", "one stream", "direct traffic", "live prefills beside long items"],
+)
+def test_queued_work_fills_the_time_of_steady_live_tokens_up_to_the_target(traffic):
+    (rig := SteadyRig(token_target_ms=70, **traffic)).measure(15)
+    token_ms, queued_per_s = rig.measure(20)
+    assert 0.9 * 70 <= token_ms <= 1.05 * 70 and queued_per_s > 150
+
+
+def test_the_target_follows_a_server_that_slows_down_and_leaves_no_debt_when_it_is_cleared():
+    (rig := SteadyRig(4, token_target_ms=70, slack=0.3)).measure(15)
+    rig.gap_s = lambda requests: 0.03 + 0.004 * requests
+    rig.measure(15)
+    assert rig.measure(15)[0] <= 1.05 * 70
+    rig.admission.controls = Controls(slack=0.3, min_share=0)
+    rig.measure(5)
+    assert rig.measure(10)[1] > 0
+
+
+def test_a_target_that_live_traffic_alone_misses_leaves_what_slack_allows():
+    for slack, piggybacked in ((0, 0), (0.05, 7)):
+        (rig := Rig(lambda n: 0.03 * max(n / 8, 1), slack=slack, token_target_ms=10)).learn()
+        rig.add(Tier.SYNC)
+        assert len(rig.running(Tier.BATCH)) == piggybacked
+
+
+def test_estimates_come_from_measured_batch_sizes_and_need_live_traffic():
+    (rig := Rig(lambda requests: 0.02 + 0.01 * requests)).learn()
+    assert rig.admission.target_estimates() == ()
+    rig.add(Tier.SYNC)
+    expected = [(30, 0), (40, 1 / 0.04), (60, 3 / 0.06), (100, 7 / 0.1), (170, 14 / 0.17)]
+    assert list(rig.admission.target_estimates()) == [pytest.approx(each, rel=0.02) for each in expected]
 
 
 def test_with_no_gauges_a_slowdown_stops_queued_work_until_it_has_passed():

@@ -87,6 +87,23 @@ async def test_live_work_stops_a_queued_request_whose_answer_and_usage_do_not_sh
     assert (server.bodies[-1]["max_tokens"] <= 160) == can_resume
 
 
+@pytest.mark.parametrize("make", [Vllm, Sglang, Ollama])
+@in_loop
+async def test_a_token_target_lets_queued_work_finish_beside_a_live_stream(make):
+    async with attached(server := make()) as backend:
+        backend.apply_controls(Controls(slack=0))
+        live = ask(backend, counting(5000), Tier.SYNC)
+        await until(lambda: server.made)
+        queued = [ask(backend, counting(20)) for _ in range(3)]
+        await until(lambda: backend.status().target_estimates)
+        assert len(server.bodies) == 1
+        backend.apply_controls(Controls(slack=0, token_target_ms=5000))
+        assert [answer.choices[0].text for answer in await asyncio.gather(*queued)] == [counted(20)] * 3
+        assert live.cancel()
+        by_slack, *by_target = backend.status().target_estimates
+    assert by_slack.queued_tokens_per_s == 0 < by_target[-1].queued_tokens_per_s
+
+
 @pytest.mark.parametrize("make", [Vllm, Sglang])
 @in_loop
 async def test_direct_traffic_is_told_from_ours_by_the_gauges(make):
