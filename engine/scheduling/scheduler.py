@@ -373,7 +373,7 @@ class Scheduler:
                 admitting &= any(other.account == sequence.account for other in self.running)
 
     def _add_decodes(self, batch: _Batch, decodes: list[Sequence], limit_s: float) -> None:
-        """What `_add` would do for each, but only a sequence that needs a new block costs more than a few operations."""
+        """Like `_add` for each, but only a sequence that needs a new block costs more than a few operations."""
         if not decodes:
             return
         shape = batch.shape

@@ -36,7 +36,7 @@ class Replica(Rig):
 
     def copy_in(self, block_ids, position):
         while launched := getattr(self.executor, "launched", None):  # A device runs a copy after what it already holds.
-            launched.popleft()()
+            launched.popleft()[1]()
         for at, block in enumerate(block_ids, position):
             self.runner.cells.update(zip(cells_of(block), self.staging[at], strict=True))
             self.written += 1

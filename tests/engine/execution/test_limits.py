@@ -1,5 +1,7 @@
 """Slots, tokens a step and graph sizes, from a GPU's memory and cost table."""
 
+from itertools import pairwise
+
 import pytest
 
 from slackwater.engine.config import EngineConfig
@@ -56,4 +58,4 @@ def test_a_flag_overrides_each():
 def test_the_graphs_end_at_their_limit_and_pad_a_large_step_by_a_quarter_at_most(tokens):
     buckets = buckets_up_to(tokens)
     assert buckets == sorted(set(buckets)) and buckets[-1] == tokens
-    assert all(larger <= 1.25 * size for size, larger in zip(buckets, buckets[1:], strict=False) if size >= 128)
+    assert all(larger <= 1.25 * size for size, larger in pairwise(buckets) if size >= 128)

@@ -75,7 +75,9 @@ def test_saved_slack_pays_for_the_jump_to_a_larger_graph_and_no_request_pays_mor
 
 
 def test_a_device_without_graphs_saves_no_slack():
-    assert Device(like_a_cpu(), 1, slack=0.05).run(59).scheduler.computed_tokens[Tier.BATCH] == 0
+    device = Device(like_a_cpu(), 1, slack=0.05).run(1)
+    beside_the_prompt = device.scheduler.computed_tokens[Tier.BATCH]
+    assert device.run(58).scheduler.computed_tokens[Tier.BATCH] == beside_the_prompt
 
 
 @pytest.mark.parametrize(("costs", "controls"), [(with_graphs, {}), (like_a_cpu, {"token_target_ms": 60})])

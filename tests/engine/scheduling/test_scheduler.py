@@ -341,7 +341,7 @@ def test_any_traffic_finishes_correctly_with_sync_first_and_no_block_lost(late, 
         assert rig.finished[id].cached_tokens < len(sent[id][0])
 
 
-def test_with_a_late_executor_a_step_is_scheduled_during_the_one_before_and_dropped_for_a_sync_arrival_or_a_stop():
+def test_with_a_late_executor_a_step_is_scheduled_during_the_one_before_and_a_stop_wastes_one_token():
     rig, answer = Rig(late=True), expected_answer(range(5), 9)
     stopping = request(1, range(5), 9)
     stopping.stop_token_ids = frozenset({answer[2]})
@@ -350,7 +350,7 @@ def test_with_a_late_executor_a_step_is_scheduled_during_the_one_before_and_drop
     assert [chunk.request_id for chunk in rig.engine._next.output.chunks] == [0, 1]
     rig.post(request(2, range(3), 1, Tier.SYNC))
     rig.drain()
-    assert rig.runner.steps[1:5] == [[(2, 3)], [(0, 1), (1, 1)], [(0, 1), (1, 1)], [(0, 1)]]
+    assert rig.runner.steps[1:6] == [[(2, 3)], *[[(0, 1), (1, 1)]] * 3, [(0, 1)]]
     assert (rig.tokens[0], rig.tokens[1]) == (expected_answer(range(31), 9), answer[:3])
     assert rig.executor.submitted_early > 3
 
