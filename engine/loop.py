@@ -314,5 +314,5 @@ class EngineCore:
         if self._recorded_at - self._estimated_at >= _ESTIMATE_EVERY_S or not self._estimates:
             self._estimates, self._estimated_at = self._scheduler.target_estimates(), self._recorded_at
         totals = computed[Tier.BATCH], computed[Tier.FLEX], self._sync_s, self._queued_s
-        stats = EngineStats(*totals, blocks, self._estimates)
+        stats = EngineStats(*totals, blocks, self._estimates, self._scheduler.recomputed_tokens)
         self._link.send(EngineOutput(tokens, stats, refused, ended))

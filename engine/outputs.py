@@ -49,6 +49,8 @@ class EngineStats(NamedTuple):
     blocks_in_use: int = 0
     target_estimates: tuple[TargetEstimate, ...] = ()
     """Current too. The first is for `slack` alone, and the rest ascend. Empty until a live token has been decoded."""
+    recomputed_tokens: int = 0
+    """The part of `batch_tokens` and `flex_tokens` that was computed again after a preemption."""
 
 
 class EngineOutput(NamedTuple):

@@ -42,7 +42,7 @@ async def report(
             others_s=gate.others_s,
             utilized_s=gate.utilized_s,
             items=puller.finished_items,
-            queued_tokens=status.queued_tokens + status.flex_tokens,
+            queued_tokens=status.queued_tokens + status.flex_tokens - status.recomputed_tokens,
         )
 
     before = so_far()

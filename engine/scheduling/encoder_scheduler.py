@@ -43,6 +43,7 @@ class EncoderScheduler:
     def __init__(self, max_step_tokens: int) -> None:
         self.policy = Policy()
         self.computed_tokens: Counter[Tier] = Counter()
+        self.recomputed_tokens = 0
         self._budgets = {tier: TokenBudget(max_step_tokens) for tier in Tier}
         self._queues = {tier: LengthQueue(round_robin=tier is Tier.SYNC) for tier in Tier}
         self._requests: dict[int, PoolingRequest] = {}

@@ -45,6 +45,8 @@ class SchedulerInterface(Protocol[Request, Output, Result]):
 
     policy: Policy
     computed_tokens: Counter[Tier]
+    recomputed_tokens: int
+    """The part of the queued tiers' `computed_tokens` that was computed again after a preemption."""
 
     @property
     def has_sync(self) -> bool: ...

@@ -61,6 +61,7 @@ class Scheduler:
         self.policy = Policy()
         self.imports = Imports(block_manager, self._preempt_queued)
         self.computed_tokens: Counter[Tier] = Counter()
+        self.recomputed_tokens = 0
         self.sequences: dict[int, Sequence] = {}
         self.sync: list[Sequence] = []
         self.queued: list[Sequence] = []
@@ -157,6 +158,8 @@ class Scheduler:
                     self.policy.slack.forget_saved()
             if sequence.tiles:
                 sequence.encoded_tiles.update(sequence.tiles_in(chunk.start, chunk.stop))
+            if sequence.computed < sequence.max_computed and not sequence.sync:
+                self.recomputed_tokens += min(count, sequence.max_computed - sequence.computed)
             self.block_manager.mark_computed(sequence, count)
             sequence.max_computed = max(sequence.max_computed, sequence.computed)
             sequence.last_step = output.step_id

@@ -23,6 +23,8 @@ class BackendStatus:
     stuck: bool = False
     """The engine has work that it may run, and is not running it. It will be given up unless it moves again."""
     flex_tokens: int = 0
+    recomputed_tokens: int = 0
+    """The part of `queued_tokens` and `flex_tokens` that the native engine computed again after a preemption."""
     sync_s: float = 0.0
     """Seconds of the device that this engine has spent on sync work so far."""
     queued_s: float = 0.0

@@ -91,6 +91,7 @@ def test_preempted_work_keeps_its_tokens_and_resumes_first():
     rig.drain()
     assert [id for id in rig.finished if id < 3] == [0, 1, 2]
     assert rig.tokens[0] == expected_answer(prompt(0, 10), 100)
+    assert 0 < rig.scheduler.recomputed_tokens == rig.scheduler.computed_tokens[Tier.BATCH] - 3 * (10 + 99)
 
 
 @pytest.mark.parametrize(("slack", "most_tokens"), [(0, 1), (0.05, 3), (0.5, 8)])

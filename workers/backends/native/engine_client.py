@@ -169,6 +169,7 @@ class EngineBackend:
             busy_s=self._shared_state.busy_s,
             queued_tokens=stats.batch_tokens,
             flex_tokens=stats.flex_tokens,
+            recomputed_tokens=stats.recomputed_tokens,
             stuck=self._stuck,
             sync_s=stats.sync_s,
             queued_s=stats.queued_s,
