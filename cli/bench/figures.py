@@ -12,6 +12,7 @@ P99_NEEDS = 200
 """The fewest requests for a p99, so that at least two lie beyond it."""
 MEASURES = ("first_token", "per_token")
 PERCENTILES = ("p50", "p99")
+_RUNS, _DRAWS = 20, 1000
 
 
 def latency(replay: Replay) -> dict[str, Any]:
@@ -38,6 +39,25 @@ def ratios(over: dict[str, Any], under: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def paired(over: Replay, under: Replay) -> dict[str, Any]:
+    """The median of each request's own ratio, with a 95% interval.
+
+    Neighbours share a burst and the machine's speed at the time, so the bootstrap draws runs of adjacent requests.
+    """
+    pairs = [pair for pair in zip(over.answers, under.answers, strict=True) if not (pair[0].error or pair[1].error)]
+    figures: dict[str, Any] = {}
+    for measure in MEASURES:
+        seconds = [(getattr(a, f"{measure}_s"), getattr(b, f"{measure}_s")) for a, b in pairs]
+        if not (each := [a / b for a, b in seconds if b > 0]):
+            figures[measure] = None
+            continue
+        runs = np.array_split(each, min(_RUNS, len(each)))
+        draws = np.random.default_rng(0).integers(len(runs), size=(_DRAWS, len(runs)))
+        low, high = np.percentile([np.median(np.concatenate([runs[at] for at in draw])) for draw in draws], [2.5, 97.5])
+        figures[measure] = {"median": float(np.median(each)), "low": float(low), "high": float(high)}
+    return figures
+
+
 def _ratio(over: float | None, under: float | None) -> float | None:
     return over / under if over is not None and under else None
 
@@ -48,6 +68,8 @@ def summarize(empty: Replay, backlog: Replay, again: Replay | None) -> dict[str,
     return {
         "sync_tax": ratios(replays["backlog"], replays["empty"]),
         "noise": ratios(replays["again"], replays["empty"]) if again else None,
+        "paired_tax": paired(backlog, empty),
+        "paired_noise": paired(again, empty) if again else None,
         "harvest": _ratio(tokens_per_s, alone_per_s * empty.idle_share),
         "queued_tokens_per_s": {"beside_sync": tokens_per_s, "alone": alone_per_s},
         "replays": replays,

@@ -24,6 +24,8 @@ def table(figures: dict[str, Any]) -> Table:
             times = [_number(replay[f"{measure}_ms"][p], ".1f") for replay in replays.values()]
             taxes = [_number(ratio[measure][p], ".2f") for ratio in (figures["sync_tax"], noise) if ratio]
             result.add_row(f"{measure.replace('_', ' ').capitalize()} {p}, ms", *times, *taxes)
+        intervals = [_interval(each[measure]) for each in (figures["paired_tax"], figures["paired_noise"]) if each]
+        result.add_row(f"{measure.replace('_', ' ').capitalize()}, paired", *[""] * len(replays), *intervals)
     gaps = (" ".join(f"{gap:.0f}" for gap in replay["longest_gaps_ms"]) for replay in replays.values())
     result.add_row("Longest gaps, ms", *gaps)
     result.add_row("Refused", *(str(replay["refused"]) for replay in replays.values()))
@@ -35,6 +37,10 @@ def table(figures: dict[str, Any]) -> Table:
     if figures["sync_tax"]["first_token"]["p99"] is None:
         result.caption += f" A p99 needs {P99_NEEDS} answers."
     return result
+
+
+def _interval(paired: dict[str, float] | None) -> str:
+    return "-" if paired is None else "{median:.2f} ({low:.2f} to {high:.2f})".format(**paired)
 
 
 def _number(value: float | None, spec: str) -> str:

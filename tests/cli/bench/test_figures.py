@@ -1,6 +1,7 @@
+import numpy as np
 import pytest
 
-from slackwater.cli.bench.figures import summarize
+from slackwater.cli.bench.figures import paired, summarize
 from slackwater.cli.bench.replay import Replay, split_trace
 from slackwater.cli.bench.target import RequestTiming
 from slackwater.cli.bench.trace import Arrival
@@ -24,6 +25,18 @@ def test_tax_is_backlog_over_empty_and_harvest_is_of_the_idle_time():
     assert figures["noise"]["per_token"]["p99"] == pytest.approx(0.9)
     assert figures["harvest"] == pytest.approx(45 / 60, rel=0.01)
     assert figures["replays"]["backlog"]["refused"] == 1
+
+
+def test_pairing_finds_a_small_tax_among_requests_that_differ_widely():
+    rng = np.random.default_rng(0)
+    own_s = rng.lognormal(0, 1.5, 200)
+
+    def noisy(tax):
+        first_s = own_s * tax * rng.lognormal(0, 0.1, len(own_s))
+        return Replay([RequestTiming(0, 2, [each, each + 1], ended=each + 1) for each in first_s], 1)
+
+    tax, noise = (paired(noisy(each), noisy(1))["first_token"] for each in (1.08, 1))
+    assert noise["low"] < 1 < noise["high"] < tax["low"] < 1.08 < tax["high"]
 
 
 def test_requests_in_flight_together_count_once_toward_busy_time():
