@@ -1,13 +1,16 @@
 """Structured output: the tokens that each request's grammar allows next.
 
 Grammars are compiled and masks computed in sandboxes, while the model runs. Nothing here waits for one. The requests of
-one account that have the same grammar share a sandbox, and so compile it once.
+one account that have the same grammar share a sandbox, and so compile it once. Where the host has spare cores, many
+such requests are spread over several sandboxes. A step's tokens go to each sandbox as one message.
 """
 
+import os
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from slackwater.core.errors import Failure, Kind
@@ -25,6 +28,7 @@ _BUSY_SHARE = 0.15
 account has a sync request. Where the model runs on the same cores, they are then also held to this share by pauses,
 since even a process of the lowest priority makes the model's threads wait for one another."""
 _LONGEST_PAUSE_S = 1.0
+_SHARD_REQUESTS, _MOST_SHARDS = 32, 8  # when a grammar gets another sandbox, and how many it may have
 
 _NOT_STARTED = Failure(Kind.UNAVAILABLE, "The process that enforces schemas did not start; the worker's log says why.")
 
@@ -41,6 +45,8 @@ class _Key(NamedTuple):
     grammar: str
     only_for: int | None = None
     """The id of a request that has a sandbox to itself, because it was running in one that died."""
+    shard: int = 0
+    """Which of the grammar's sandboxes. Each compiles it, and has the limits of one grammar."""
 
 
 class GrammarMatcher:
@@ -53,7 +59,7 @@ class GrammarMatcher:
         """A bit for each token that may follow, the lowest id first. None while it is being computed."""
 
     def advance(self, token_id: int) -> None:
-        """The token was sampled, so start on the next mask."""
+        """The token was sampled, so ask for the next mask. Its computation starts at the next `flush` or `poll`."""
         self.output_token_ids.append(token_id)
         self.mask = None
         self.pool.request_mask(self, [token_id], MASK_CPU_S)
@@ -84,13 +90,15 @@ class GrammarPool:
         self._reviewed_at = 0.0
         self._paused_until: dict[Sandbox, float] = {}
         self.model_on_cpu = False
+        self.spare_cores = len(os.sched_getaffinity(0)) // 2
+        """For sandboxes, unless the model runs on the CPU. The other half is left to the engine and the servers."""
         self.sync_accounts: Callable[[], Set[bytes]] = set
         """The accounts that have sync requests in the engine."""
 
     def matcher(self, request: GenerationRequest) -> GrammarMatcher:
         assert request.grammar is not None, "only a request with a grammar has a matcher"
-        matcher = GrammarMatcher(self, request.id, _Key(request.cache_salt, request.tier is Tier.SYNC, request.grammar))
-        self._matchers[request.id] = matcher
+        key = self._choose_shard(_Key(request.cache_salt, request.tier is Tier.SYNC, request.grammar))
+        matcher = self._matchers[request.id] = GrammarMatcher(self, request.id, key)
         self._add(matcher)
         self._start_compiling()
         return matcher
@@ -111,6 +119,8 @@ class GrammarPool:
             grammar.usage = grammar.usage if grammar.matchers else grammar.sandbox.usage()
         if grammar.matchers:
             return
+        if grammar.sandbox:
+            grammar.sandbox.flush()
         self._grammars[matcher.key] = self._grammars.pop(matcher.key)
         reusable = grammar.compiled and grammar.usage.memory_bytes < _IDLE_BYTES and grammar.key.only_for is None
         if not (reusable or grammar.failure) or grammar.failure is _NOT_STARTED:
@@ -126,8 +136,14 @@ class GrammarPool:
     def has_mask(self, request_id: int) -> bool:
         return self._matchers[request_id].mask is not None
 
+    def flush(self) -> None:
+        """Start on the masks that have been asked for."""
+        for grammar in self._grammars.values():
+            if grammar.sandbox:
+                grammar.sandbox.flush()
+
     def poll(self) -> None:
-        """Give the matchers the masks that have arrived."""
+        """Flush, and give the matchers the masks that have arrived."""
         for sandbox in [each for each, until in self._paused_until.items() if until <= time.monotonic()]:
             del self._paused_until[sandbox]
             sandbox.resume()
@@ -145,18 +161,30 @@ class GrammarPool:
             self._reviewed_at += elapsed_s
             self._review(elapsed_s)
         self._start_compiling()
+        self.flush()
 
     def close(self) -> None:
         for grammar in list(self._grammars.values()):
             self._discard(grammar)
         self._server.close()
 
+    def _choose_shard(self, key: _Key) -> _Key:
+        """The first that has room, or else the one with the fewest requests."""
+        sizes = {}
+        for shard in range(1 if self.model_on_cpu else min(max(self.spare_cores, 1), _MOST_SHARDS)):
+            grammar = self._grammars.get(key := key._replace(shard=shard))
+            if grammar is None or len(grammar.matchers) < _SHARD_REQUESTS:
+                return key
+            sizes[key] = len(grammar.matchers)
+        return min(sizes, key=sizes.__getitem__)
+
     def _add(self, matcher: GrammarMatcher) -> None:
         if matcher.key not in self._grammars:
             self._grammars[matcher.key] = _Grammar(matcher.key)
-        self._grammars[matcher.key].matchers[matcher.request_id] = matcher
-        matcher.mask = None
-        self.request_mask(matcher, matcher.output_token_ids, COMPILE_CPU_S)
+        grammar = self._grammars[matcher.key]
+        grammar.matchers[matcher.request_id] = matcher
+        matcher.key, matcher.mask = grammar.key, None  # Looking up the very same key compares no grammar's text.
+        self.request_mask(matcher, matcher.output_token_ids.copy(), COMPILE_CPU_S)
 
     def _start_compiling(self) -> None:
         """An account compiles one grammar at a time for its sync requests, and one for the others."""
@@ -165,11 +193,18 @@ class GrammarPool:
             own = [each for each in self._grammars.values() if each.key[:2] == (account, sync) and each.sandbox]
             in_use_bytes = sum(each.usage.memory_bytes for each in own if each.matchers)
             has_room = in_use_bytes <= (ACCOUNT_MB << 20) / 2 or grammar.key.only_for is not None
-            if has_room and all(each.compiled for each in own):
+            first = self._grammars.get(grammar.key._replace(shard=0)) if grammar.key.shard else None
+            if first and (first.failure or not has_room):  # Another sandbox would fail too, or would have to wait.
+                del self._grammars[grammar.key]
+                for matcher in grammar.matchers.values():
+                    matcher.key = first.key
+                    self._add(matcher)
+            elif has_room and all(each.compiled for each in own):
                 grammar.sandbox = self._server.fork()
                 grammar.sandbox.send(COMPILE_CPU_S, "compile", grammar.key.grammar)
                 for matcher in grammar.matchers.values():
-                    self.request_mask(matcher, matcher.output_token_ids, COMPILE_CPU_S)
+                    self.request_mask(matcher, matcher.output_token_ids.copy(), COMPILE_CPU_S)
+                grammar.sandbox.flush()
 
     def _review(self, elapsed_s: float) -> None:
         """Hold each account to its memory, and keep its sandboxes from taking the CPU of other accounts' requests."""
@@ -196,8 +231,11 @@ class GrammarPool:
     def _recover(self, grammar: _Grammar, failure: Failure) -> None:
         """End a sandbox that passed a limit. A request fails only once it has done that in a sandbox of its own."""
         assert grammar.sandbox is not None, "only a grammar with a sandbox can pass a limit"
+        computed = grammar.sandbox.replies_in_transit()
         grammar.sandbox.close()
-        suspect = next((each for each in grammar.awaited if each.request_id in grammar.matchers), None)
+        grammar.compiled |= computed > 0
+        unanswered = islice(grammar.awaited, computed, None)
+        suspect = next((each for each in unanswered if each.request_id in grammar.matchers), None)
         started, grammar.sandbox, grammar.usage = grammar.sandbox.started, None, ResourceUsage()
         grammar.awaited.clear()
         if not grammar.compiled or grammar.key.only_for is not None:
@@ -208,7 +246,7 @@ class GrammarPool:
         del self._grammars[grammar.key]
         for matcher in grammar.matchers.values():
             if matcher is suspect or suspect is None:
-                matcher.key = matcher.key._replace(only_for=matcher.request_id)
+                matcher.key = matcher.key._replace(only_for=matcher.request_id, shard=0)
             self._add(matcher)
 
     def _discard(self, grammar: _Grammar) -> None:

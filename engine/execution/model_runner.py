@@ -159,9 +159,13 @@ class ModelRunner:
     def finish(self, step: StepInput, samples: list[Sample | Failure | None]) -> ModelRunnerOutput:
         """The next masks start here, so that they are computed during the next forward pass."""
         sampled = (chunk.request_id for chunk in step.chunks if chunk.sampling)
+        pool = None
         for request_id, each in zip(sampled, samples, strict=True) if step.states else ():
             if isinstance(each, Sample) and (state := step.states.get(request_id)):
                 state.deferred_logits = None
                 if state.matcher:
                     state.matcher.advance(each.token_id)
+                    pool = state.matcher.pool
+        if pool:
+            pool.flush()
         return ModelRunnerOutput(samples)

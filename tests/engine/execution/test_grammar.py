@@ -20,7 +20,7 @@ from slackwater.engine.execution.gpu.model_runner import GpuModelRunner
 from slackwater.engine.execution.grammar import GrammarPool
 from slackwater.engine.execution.model_runner import ModelRunner
 from slackwater.engine.frontend.grammar_worker import GrammarWorker
-from slackwater.engine.frontend.sandbox import ForkServer
+from slackwater.engine.frontend.sandbox import ForkServer, _RecentReplies
 from slackwater.engine.frontend.schemas import json_rule
 from slackwater.engine.frontend.tokenizer import Tokenizer
 from slackwater.engine.inputs import Abort
@@ -115,6 +115,54 @@ def test_a_request_that_passes_a_limit_fails_alone_among_those_with_its_grammar(
     run_until(rig, 0, 1, 2)
     assert list(rig.ended) == [1] and sentence in rig.ended[1].message
     assert rig.tokens[0] == rig.tokens[2] == [0, 1, 2, 3, 4]
+
+
+def masks_of(pool, matchers):
+    wait_for(lambda: pool.poll() or not pool.pending)
+    return [matcher.mask for matcher in matchers]
+
+
+@pytest.mark.parametrize("position", [0, 1])
+def test_only_the_request_that_ended_a_batch_of_masks_is_moved_to_its_own_sandbox(pool, monkeypatch, position):
+    monkeypatch.setattr(grammar, "_REVIEW_S", 60)
+    first = pool.matcher(constrained(0, text := f"grow 2 {position} 100"))
+    masks_of(pool, [first])
+    matchers = [first, *(pool.matcher(constrained(id, text)) for id in range(1, 5))]
+    if position:
+        masks_of(pool, matchers)
+        for matcher in matchers:
+            matcher.advance(0)
+    assert [isinstance(mask, bytes) for mask in masks_of(pool, matchers)] == [True, True, False, True, True]
+    assert [matcher.key.only_for for matcher in matchers] == [None, None, 2, None, None]
+
+
+@pytest.mark.parametrize(("on_cpu", "sizes"), [(False, [3, 2, 2]), (True, [7])])
+def test_many_requests_with_one_grammar_are_spread_over_spare_cores(pool, monkeypatch, on_cpu, sizes):
+    monkeypatch.setattr(grammar, "_SHARD_REQUESTS", 2)
+    pool.spare_cores, pool.model_on_cpu = 3, on_cpu
+    matchers = [pool.matcher(constrained(id, "fine")) for id in range(7)]
+    masks_of(pool, matchers)
+    for matcher in matchers[1:]:
+        matcher.advance(0)
+    masks = masks_of(pool, matchers)
+    assert [mask[0] for mask in masks] == [1, 2, 2, 2, 2, 2, 2] and masks[1] is masks[6]
+    assert [len(each.matchers) for each in pool._grammars.values()] == sizes and len(sandboxes(pool)) == len(sizes)
+
+
+def test_a_grammar_that_never_compiles_is_tried_in_one_sandbox_however_many_requests_it_has(pool, monkeypatch):
+    monkeypatch.setattr(grammar, "_SHARD_REQUESTS", 1)
+    forks, fork, pool.spare_cores = [], pool._server.fork, 3
+    monkeypatch.setattr(pool._server, "fork", lambda: forks.append(1) or fork())
+    failures = masks_of(pool, [pool.matcher(constrained(id, "grow 0 -1 100")) for id in range(3)])
+    assert all("to compile" in failure.message for failure in failures) and len(forks) == 1
+
+
+def test_a_mask_that_was_sent_lately_goes_as_a_number(monkeypatch):
+    monkeypatch.setattr("slackwater.engine.frontend.sandbox._RECENT_REPLIES", 2)
+    replies, sender, receiver = [b"a", b"b", "why", b"a", b"c", b"a", b"c", b"a"], _RecentReplies(), _RecentReplies()
+    sent = [sender.encode(reply) for reply in replies]
+    assert sent == [b"a", b"b", "why", 0, b"c", b"a", 0, 1]
+    assert [receiver.decode(each) for each in sent] == replies
 
 
 def test_a_grammar_that_never_compiles_fails_its_requests_and_is_not_tried_again(rig, pool):
