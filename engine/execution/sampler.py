@@ -1,10 +1,8 @@
 """The sampler on the host: chooses a sequence's next token from its logits."""
 
 import hashlib
-from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from slackwater.core.requests import Sampling
 from slackwater.engine.outputs import Floats, Sample
@@ -34,28 +32,19 @@ def sample(logits: Floats, metadata: SamplingMetadata, bitmask: Bitmask | None =
 
 
 def _apply_penalties(logits: Floats, metadata: SamplingMetadata) -> Floats:
-    if (repetition := metadata.params.repetition_penalty) != 1:
-        logits, seen = logits.copy(), repeated_token_ids(metadata)
-        logits[seen] = np.clip(logits[seen] * np.where(logits[seen] > 0, 1 / repetition, repetition), -1e30, 1e30)
-    for token_ids, amounts in logit_offsets(metadata):
-        logits = logits.copy()
-        logits[token_ids] += amounts
-    return logits
-
-
-def repeated_token_ids(metadata: SamplingMetadata) -> NDArray[np.int64]:
-    """The tokens that the repetition penalty applies to. As in transformers, those of the prompt count too."""
-    return np.unique(metadata.prompt_token_ids + metadata.output_token_ids)
-
-
-def logit_offsets(metadata: SamplingMetadata) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
-    """Token ids, and what is added to their logits. As at OpenAI, the two penalties here count only the output."""
+    """As in transformers, the repetition penalty counts the prompt too. As at OpenAI, the other two do not."""
     params = metadata.params
+    if (repetition := params.repetition_penalty) != 1:
+        logits, seen = logits.copy(), np.unique(metadata.prompt_token_ids + metadata.output_token_ids)
+        logits[seen] = np.clip(logits[seen] * np.where(logits[seen] > 0, 1 / repetition, repetition), -1e30, 1e30)
     if params.presence_penalty or params.frequency_penalty:
         seen, counts = np.unique(np.array(metadata.output_token_ids, np.int64), return_counts=True)
-        yield seen, -(params.presence_penalty + params.frequency_penalty * counts.astype(np.float64))
+        logits = logits.copy()
+        logits[seen] -= params.presence_penalty + params.frequency_penalty * counts.astype(np.float64)
     if params.logit_bias:
-        yield np.array(list(params.logit_bias)), np.array(list(params.logit_bias.values()), np.float64)
+        logits = logits.copy()
+        logits[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float64)
+    return logits
 
 
 def uniform(metadata: SamplingMetadata) -> float:

@@ -1,16 +1,18 @@
 """The sampler on the device: what `execution.sampler` does, for all of a step's sequences at once, with no wait."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from slackwater.core.requests import Sampling
-from slackwater.engine.execution.sampler import GREEDY_BELOW, Bitmask, logit_offsets, repeated_token_ids, uniform
+from slackwater.engine.execution.gpu.token_counts import TokenCounts, upload
+from slackwater.engine.execution.sampler import GREEDY_BELOW, Bitmask, uniform
 from slackwater.engine.outputs import Sample
 from slackwater.engine.scheduling.output import SamplingMetadata
+from slackwater.kernels.gpu.sampling_launch import Adjustment, Draw, TorchSampling, TritonSampling
 
 
 class Sampled(NamedTuple):
@@ -22,99 +24,100 @@ class Sampled(NamedTuple):
 
 class DeviceSampler:
     def __init__(self, vocab_size: int, device: str, max_rows: int) -> None:
-        self._max_rows = max_rows
+        """`max_rows` is the most rows in one step."""
+        self.kernels: TorchSampling = TritonSampling()
+        self._vocab_size, self._device = vocab_size, torch.device(device)
+        self._counts = TokenCounts(vocab_size, self._device, max_rows)
 
     def start(
         self,
         logits: Tensor,
         last_token_ids: Tensor,
-        sequences: list[tuple[int, SamplingMetadata] | None],
+        sequences: Sequence[tuple[int, SamplingMetadata] | None],
         bitmasks: dict[int, Bitmask],
     ) -> Sampled:
-        rows = [each[1] if each else SamplingMetadata(Sampling(temperature=0), 0, 0, [], []) for each in sequences]
-        for row, one in enumerate(rows):
-            if one.output_token_ids:
-                rows[row] = one._replace(output_token_ids=[*one.output_token_ids[:-1], int(last_token_ids[row])])
-        return start_sampling(logits, rows, bitmasks)
+        """Launch the work. Every argument is by row of `logits`, and a row whose sequence is None gets any token.
 
+        `last_token_ids` stands in for the last of each `output_token_ids`. A position may be sampled more than once.
+        """
+        if not logits.is_contiguous() or logits.data_ptr() % 16:  # Triton compiles again for an unaligned pointer.
+            logits = logits.clone(memory_format=torch.contiguous_format)
+        penalized, biases, draws, logprobs, vocab_size = {}, {}, [], {}, self._vocab_size
+        for row, each in enumerate(sequences):
+            if each is None:
+                continue
+            params = each[1].params
+            if params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty:
+                penalized[row] = each
+            if params.logit_bias:
+                biases[row] = params.logit_bias
+            if params.temperature >= GREEDY_BELOW:
+                top_k = min(params.top_k or vocab_size, vocab_size)
+                draws.append(Draw(row, params.temperature, top_k, params.top_p, uniform(each[1])))
+            if params.logprobs is not None:
+                logprobs[row] = params.logprobs
 
-def start_sampling(logits: Tensor, sequences: list[SamplingMetadata], bitmasks: dict[int, Bitmask]) -> Sampled:
-    """Launches the work, and returns what to call once the device has done it. `bitmasks` is by row of `logits`."""
-    scores = _adjusted(logits, sequences, bitmasks)
-    token_ids = scores.argmax(1)
-    if drawn := [row for row, one in enumerate(sequences) if one.params.temperature >= GREEDY_BELOW]:
-        rows = _upload(drawn, logits)
-        token_ids[rows] = _draw(scores[rows].float(), [sequences[row] for row in drawn])
+        scores = logits
+        if penalized or biases or bitmasks:
+            try:
+                scores = self._adjust(logits, last_token_ids, penalized, bitmasks)
+            except torch.OutOfMemoryError:
+                self._counts.forget()  # Some rows may not have been brought up to date.
+                raise
+        if biases:
+            cells = np.array([row * vocab_size + token_id for row, bias in biases.items() for token_id in bias])
+            amounts = np.array([amount for bias in biases.values() for amount in bias.values()], np.float32)
+            scores.view(-1).index_add_(0, upload(cells, self._device), upload(amounts, self._device))
+        tops, token_ids = scores.max(1)
+        if draws:
+            self.kernels.draw(scores, tops, self._upload_rows(draws), token_ids)
+        del scores  # Log probabilities can then take its memory.
+        return Sampled(token_ids, self._copy_to_host(logits, token_ids, logprobs))
 
-    counts = {row: one.params.logprobs for row, one in enumerate(sequences) if one.params.logprobs is not None}
-    results = [token_ids]
-    if counts:
-        rows = _upload(list(counts), logits)
-        logprobs = logits[rows].float().log_softmax(1)
-        best = logprobs.topk(min(max(counts.values()), logits.shape[1] - 1))
-        results += [logprobs.gather(1, token_ids[rows, None]), best.indices, best.values]
-    on_host = [result.to("cpu", non_blocking=True) for result in results]
+    def _adjust(
+        self,
+        logits: Tensor,
+        last_token_ids: Tensor,
+        penalized: dict[int, tuple[int, SamplingMetadata]],
+        bitmasks: dict[int, Bitmask],
+    ) -> Tensor:
+        # Requests at the same point of one grammar share one object for their mask, which is uploaded once.
+        distinct, width = {id(mask): mask for mask in bitmasks.values()}, -(-self._vocab_size // 8)
+        packed = np.empty((len(distinct), width), np.uint8)
+        for into, mask in zip(packed, distinct.values(), strict=True):
+            into[:] = np.frombuffer(mask, np.uint8, width)
+        unpenalized = {key: Adjustment(index) for index, key in enumerate(distinct)}
+        rows = [Adjustment()] * len(logits)
+        for row, mask in bitmasks.items():
+            rows[row] = unpenalized[id(mask)]
+        counted = self._counts.advance(list(penalized.values())) if penalized else []
+        for (row, (_, one)), in_counts in zip(penalized.items(), counted, strict=True):
+            penalties = one.params.repetition_penalty, one.params.presence_penalty, one.params.frequency_penalty
+            rows[row] = Adjustment(rows[row].bitmask_row, *in_counts, bool(one.output_token_ids), *penalties)
+        adjustments = self._upload_rows(rows)
+        return self.kernels.adjust(
+            logits, adjustments, last_token_ids, self._counts.table, upload(packed, self._device)
+        )
 
-    def read() -> list[Sample]:
-        chosen, *about = (result.tolist() for result in on_host)
-        samples = [Sample(token_id) for token_id in chosen]
-        for (row, count), (logprob,), ids, values in zip(counts.items(), *about, strict=True) if counts else ():
-            samples[row] = Sample(chosen[row], logprob, tuple(zip(ids[:count], values[:count], strict=True)))
-        return samples
+    def _upload_rows(self, rows: Sequence[tuple[float, ...]]) -> Tensor:
+        """As float32, which holds any token id exactly."""
+        return upload(np.fromiter(chain.from_iterable(rows), np.float32).reshape(len(rows), -1), self._device)
 
-    return Sampled(token_ids, read)
+    def _copy_to_host(self, logits: Tensor, token_ids: Tensor, wanted: dict[int, int]) -> Callable[[], list[Sample]]:
+        """`wanted` has the rows that report log probabilities, with how many of the likeliest tokens each reports."""
+        results = [token_ids]
+        if wanted:
+            rows = upload(np.array(list(wanted)), self._device)
+            logprobs = logits[rows].log_softmax(1, dtype=torch.float32)
+            best = logprobs.topk(min(max(wanted.values()), self._vocab_size - 1))
+            results += [logprobs.gather(1, token_ids[rows, None]), best.indices, best.values]
+        on_host = [result.to("cpu", non_blocking=True) for result in results]
 
+        def read() -> list[Sample]:
+            chosen, *about = (result.tolist() for result in on_host)
+            samples = [Sample(token_id) for token_id in chosen]
+            for (row, count), (logprob,), ids, values in zip(wanted.items(), *about, strict=True) if wanted else ():
+                samples[row] = Sample(chosen[row], logprob, tuple(zip(ids[:count], values[:count], strict=True)))
+            return samples
 
-def _upload(values: Any, beside: Tensor) -> Tensor:
-    """Through pinned memory: a copy from pageable memory would wait for all the work that the device has queued."""
-    tensor = torch.from_numpy(np.asarray(values))
-    return tensor.pin_memory().to(beside.device, non_blocking=True) if beside.is_cuda else tensor
-
-
-def _adjusted(logits: Tensor, sequences: list[SamplingMetadata], bitmasks: dict[int, Bitmask]) -> Tensor:
-    scaled, shifted = [], []
-    for row, one in enumerate(sequences):
-        start = row * logits.shape[1]
-        if one.params.repetition_penalty != 1:
-            seen = repeated_token_ids(one)
-            scaled.append((start + seen, np.full(len(seen), one.params.repetition_penalty)))
-        shifted += [(start + token_ids, amounts) for token_ids, amounts in logit_offsets(one)]
-    if not scaled and not shifted and not bitmasks:
-        return logits
-    scores = logits.to(torch.float32, copy=True)
-    cells = scores.view(-1)
-    if scaled:
-        at, penalty = (_upload(np.concatenate(parts), logits) for parts in zip(*scaled, strict=True))
-        cells[at] = (cells[at] * torch.where(cells[at] > 0, 1 / penalty, penalty)).clamp(-1e30, 1e30).float()
-    if shifted:
-        at, amounts = (_upload(np.concatenate(parts), logits) for parts in zip(*shifted, strict=True))
-        cells.index_add_(0, at, amounts.float())
-    if bitmasks:
-        rows = _upload(list(bitmasks), logits)
-        packed = _upload([np.frombuffer(mask, np.uint8) for mask in bitmasks.values()], logits)
-        bits = (packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1
-        scores[rows] = scores[rows].masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
-    return scores
-
-
-def _draw(scores: Tensor, sequences: list[SamplingMetadata]) -> Tensor:
-    """Inverts the cumulative distribution in the order of token ids, so that a seed draws what it would on a CPU."""
-    last = scores.shape[1] - 1
-    rules = [
-        (one.params.temperature, one.params.top_p, min((one.params.top_k or last + 1) - 1, last), uniform(one))
-        for one in sequences
-    ]
-    temperature, top_p, last_kept, chance = _upload(rules, scores).split(1, dim=1)  # each [rows, 1]
-    top, likeliest = scores.max(1, keepdim=True)
-    weights = ((scores - top) / temperature.float()).exp()
-    if cut := [row for row, (_, share, kept, _) in enumerate(rules) if share < 1 or kept < last]:
-        rows = _upload(cut, scores)
-        candidates = weights[rows]
-        descending = candidates.sort(1, descending=True).values
-        floor = descending.gather(1, last_kept[rows].long())
-        sums = (descending * (descending >= floor)).cumsum(1, dtype=torch.float64)
-        nucleus = torch.searchsorted(sums, top_p[rows] * sums[:, -1:]).clamp(max=last)
-        weights[rows] = candidates * (candidates >= torch.maximum(floor, descending.gather(1, nucleus)))
-    sums = weights.cumsum(1, dtype=torch.float64)
-    drawn = torch.searchsorted(sums, chance * sums[:, -1:], right=True).clamp(max=last)
-    return torch.where(top.isfinite(), drawn, likeliest)[:, 0]  # A 16-bit model may have overflowed.
+        return read

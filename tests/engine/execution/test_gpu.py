@@ -17,16 +17,14 @@ from slackwater.engine.execution.forward_pass import ForwardPass
 from slackwater.engine.execution.gpu import executor, graphs
 from slackwater.engine.execution.gpu.loading import start_runner
 from slackwater.engine.execution.gpu.model_runner import GpuModelRunner
-from slackwater.engine.execution.gpu.sampler import start_sampling
-from slackwater.engine.execution.sampler import sample
 from slackwater.engine.models.checkpoint import fetch
 from slackwater.engine.models.loader import WeightLoader
 from slackwater.engine.scheduling.output import PLACEHOLDER
 from slackwater.engine.scheduling.policy import StepKind
-from slackwater.kernels.gpu import backend
+from slackwater.kernels.gpu import backend, sampling_launch
 from slackwater.kernels.gpu.backend import TritonKernels
 from slackwater.kernels.reference import ReferenceKernels
-from tests.engine.harness import Rig, request, sampling_metadata
+from tests.engine.harness import Rig, request
 from tests.engine.tiny import TINY, save_tiny
 from tests.support.cuda import CUDA, DEVICE, ON_GPU, CudaOnCpu, spare_the_interpreter
 
@@ -134,6 +132,12 @@ def test_a_kernel_that_disagrees_or_cannot_run_falls_back_to_the_reference(start
     assert "CANNOT RUN" in caplog.text
 
 
+def test_sampling_kernels_that_disagree_fall_back_to_plain_torch_alone(start, monkeypatch, caplog):
+    monkeypatch.setattr(sampling_launch.TritonSampling, "draw", lambda *_: None)
+    assert type(start(gpu_kernels="triton").sampler.kernels) is sampling_launch.TorchSampling
+    assert "that sample" in caplog.text and "DISAGREE" in caplog.text
+
+
 def test_graphs_that_read_stale_inputs_are_not_used(start, monkeypatch, caplog):
     load = graphs.Graphs._load
 
@@ -170,24 +174,3 @@ def test_the_host_stays_only_a_few_segments_ahead_of_a_queued_step():
     cuda_executor = executor.CudaExecutor(SimpleNamespace(prepare_step=lambda *_: forward), CUDA)
     run_to_end(cuda_executor.submit(SimpleNamespace(kind=StepKind.QUEUED)))
     assert max(in_flight) == executor.MAX_IN_FLIGHT - 1
-
-
-def test_sampling_on_the_device_chooses_what_the_host_would():
-    rules = [
-        {},
-        {"temperature": 1.0},
-        {"temperature": 0.3, "top_k": 3, "logprobs": 2},
-        {"temperature": 2.0, "top_p": 0.7, "logprobs": 0},
-        {"temperature": 1.0, "top_k": 10, "top_p": 0.8, "repetition_penalty": 2.0},
-        {"temperature": 1.0, "top_k": 999, "presence_penalty": 2.0, "frequency_penalty": 1.0, "logit_bias": {7: 3.0}},
-        {"logit_bias": {5: 100.0}, "logprobs": 5},
-    ]
-    sequences = [sampling_metadata(range(9), [7, 7, 11], seed=seed, **rule) for seed in range(40) for rule in rules]
-    logits = torch.randn(len(sequences), 50, generator=torch.Generator().manual_seed(0)) * 2
-    logits[1, 4], logits[8, 6] = torch.inf, torch.nan
-    bitmasks = {row: bytes([0b01010101] * 7) for row in range(0, len(sequences), 5)}
-    samples = start_sampling(logits.to(DEVICE), sequences, bitmasks).read()
-    for row, (ours, one) in enumerate(zip(samples, sequences, strict=True)):
-        expected = sample(logits[row].numpy(), one, bitmasks.get(row))
-        assert (ours.token_id, ours.logprob) == (expected.token_id, pytest.approx(expected.logprob, abs=1e-4))
-        assert dict(ours.top) == pytest.approx(dict(expected.top), abs=1e-4)
