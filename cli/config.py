@@ -138,7 +138,16 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> S
         raise StartupError(f"{given['model'][1]} must name at least one model.")
     if values.get("role", "both") != "both":
         _check_role(f"{given['role'][1]} {values['role']}", attached=bool(values.get("attach")))
+    if values.get("kv_cache_dtype", "auto") != "auto":
+        _check_kv_cache_dtype(f"{given['kv_cache_dtype'][1]} {values['kv_cache_dtype']}", values)
     return Settings(**values)
+
+
+def _check_kv_cache_dtype(source: str, values: Mapping[str, Any]) -> None:
+    if values.get("model") == ():
+        raise StartupError(f"{source} needs Slackwater's own engine. An attached server has its own flag for that.")
+    if values.get("device") == "cpu" and not values.get("devices"):
+        raise StartupError(f"{source} needs a GPU: on a CPU, the KV cache is float32.")
 
 
 def _check_role(source: str, *, attached: bool) -> None:

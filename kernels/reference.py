@@ -12,6 +12,8 @@ from slackwater.core.models import BLOCK_TOKENS
 from slackwater.kernels.interface import AnyWeight, Floats, Heads, Ints, LatentHeads, Layout, Routing, Weight
 from slackwater.kernels.matrix import Matrix
 
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+
 _QUERY_TOKENS = 256  # with a mask, torch may hold every score at once: heads * tokens * context
 _LATENT_QUERIES = 1024  # the same bound, as heads * tokens
 
@@ -49,10 +51,13 @@ class Assignment:
 class TorchKernels:
     """Storage and matrix products, which the Triton kernels share."""
 
-    def __init__(self, device: str, dtype: torch.dtype) -> None:
+    def __init__(self, device: str, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
+        """`kv_dtype` may be `FP8`. Otherwise the KV cache has the activations' `dtype`."""
         self.device = device
         self.dtype = dtype
-        self.kv_dtype = dtype
+        self.kv_dtype = kv_dtype or dtype
+        # An FP8 cache is held as its bits, because older GPUs and some of torch's operations take no FP8 tensor.
+        self._stored = torch.int8 if kv_dtype == FP8 else dtype
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device, self.dtype, copy=True)
@@ -80,14 +85,18 @@ class TorchKernels:
         return replace(self.matrix(weights), experts=len(gates))
 
     def kv_cache(self, blocks: int, heads: Heads) -> Tensor:
-        return torch.zeros(2, blocks, BLOCK_TOKENS, heads.kv, heads.size, device=self.device, dtype=self.dtype)
+        return torch.zeros(2, blocks, BLOCK_TOKENS, heads.kv, heads.size, device=self.device, dtype=self._stored)
 
     def latent_matrices(self, weight: Tensor, heads: LatentHeads) -> tuple[Tensor, ...]:
         """[heads, nope, rank] for the keys, and [heads, value, rank] for the values."""
         return tuple(self.vector(weight).unflatten(0, (heads.query, -1)).split([heads.nope, heads.value], dim=1))
 
     def latent_cache(self, blocks: int, heads: LatentHeads) -> Tensor:
-        return torch.zeros(blocks, BLOCK_TOKENS, heads.size, device=self.device, dtype=self.dtype)
+        return torch.zeros(blocks, BLOCK_TOKENS, heads.size, device=self.device, dtype=self._stored)
+
+    def to_cache(self, x: Tensor) -> Tensor:
+        """Keys or values as the cache holds them. FP8 has a scale of 1, and saturates."""
+        return x.clamp(-FP8_MAX, FP8_MAX).to(FP8).view(torch.int8) if self.kv_dtype == FP8 else x
 
     def read_blocks(self, cache: Tensor, heads: Heads, blocks: list[int]) -> Tensor:
         return _by_block_and_head(cache, heads)[blocks].flatten(2)
@@ -157,8 +166,8 @@ class ReferenceKernels(TorchKernels):
         q, k, v = _split(qkv, heads)
         q.copy_(_rotate(q, metadata))
         keys, values = cache.flatten(1, 2)  # [slots, kv heads, head size]
-        keys[metadata.cache_slots] = _rotate(k, metadata)
-        values[metadata.cache_slots] = v
+        keys[metadata.cache_slots] = self.to_cache(_rotate(k, metadata))
+        values[metadata.cache_slots] = self.to_cache(v)
 
     def attention(
         self, qkv: Tensor, heads: Heads, cache: Tensor, metadata: AttentionMetadata, window: int | None
@@ -166,7 +175,8 @@ class ReferenceKernels(TorchKernels):
         q = _split(qkv, heads)[0]
         out = torch.empty_like(q)
         for start, stop, blocks, length in _chunks(metadata, _QUERY_TOKENS):
-            keys, values = cache[:, blocks].flatten(1, 2)[:, None, :length].transpose(2, 3)  # [1, kv, length, size]
+            context = from_cache(cache[:, blocks], q.dtype)
+            keys, values = context.flatten(1, 2)[:, None, :length].transpose(2, 3)  # [1, kv, length, size]
             distance = metadata.positions[start:stop, None] - torch.arange(length, device=self.device)
             visible = (distance >= 0) & (distance < (window or length))
             queries = q[None, start:stop].transpose(1, 2)
@@ -180,7 +190,8 @@ class ReferenceKernels(TorchKernels):
         self, kv: Tensor, heads: LatentHeads, weight: Tensor, eps: float, cache: Tensor, metadata: AttentionMetadata
     ) -> None:
         key = _rotate_latent(kv[:, None, heads.rank :], heads, metadata)[:, 0]
-        cache.flatten(0, 1)[metadata.cache_slots] = torch.cat([_rms_norm(kv[:, : heads.rank], weight, eps), key], dim=1)
+        latent = _rms_norm(kv[:, : heads.rank], weight, eps)
+        cache.flatten(0, 1)[metadata.cache_slots] = self.to_cache(torch.cat([latent, key], dim=1))
 
     def latent_attention(
         self, q: Tensor, heads: LatentHeads, matrices: tuple[Tensor, ...], cache: Tensor, metadata: AttentionMetadata
@@ -190,11 +201,16 @@ class ReferenceKernels(TorchKernels):
         queries = torch.cat([absorbed, _rotate_latent(q[..., heads.nope :], heads, metadata)], dim=2)
         out = torch.empty_like(absorbed)
         for start, stop, blocks, length in _chunks(metadata, max(_LATENT_QUERIES // heads.query, 1)):
-            keys = cache[blocks].flatten(0, 1)[:length].float()
+            keys = from_cache(cache[blocks], torch.float32).flatten(0, 1)[:length]
             future = metadata.positions[start:stop, None, None] < torch.arange(length, device=self.device)
             scores = (queries[start:stop].float() * heads.softmax_scale) @ keys.T  # [tokens, heads, length]
             out[start:stop] = scores.masked_fill_(future, -torch.inf).softmax(2) @ keys[:, : heads.rank]
         return torch.einsum("thr,hvr->thv", out, matrices[1]).flatten(1)
+
+
+def from_cache(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    """Keys or values from a cache of either format."""
+    return (stored.view(FP8) if stored.dtype == torch.int8 else stored).to(dtype)
 
 
 def _by_block_and_head(cache: Tensor, heads: Heads) -> Tensor:

@@ -2,6 +2,7 @@
 
 import torch
 
+from slackwater.core.errors import StartupError
 from slackwater.core.models import BLOCK_TOKENS, Device
 from slackwater.engine.config import EngineConfig
 from slackwater.engine.execution.devices import open_device
@@ -23,6 +24,8 @@ from slackwater.kernels.reference import ReferenceKernels
 def load_runner(config: EngineConfig, monitor: RankMonitor | None = None) -> ModelRunner:
     """Each device's kernels are imported only for it: a GPU host need not have Numba, nor a laptop Triton."""
     device = open_device(config.device)
+    if device.kind == "cpu" and config.kv_cache_dtype != "auto":
+        raise StartupError(f"--kv-cache-dtype {config.kv_cache_dtype} needs a GPU, and torch finds none: leave it out.")
     dtype = _gpu_dtype(config.checkpoint) if device.kind == "cuda" else torch.float32
     ranks = join(config, config.parallel, device, dtype, monitor) if config.parallel else Ranks()
     runner = _load_on_cpu(config, device, ranks) if device.kind == "cpu" else _load_on_gpu(config, device, dtype, ranks)

@@ -1,6 +1,5 @@
 """The Triton kernels behind the common interface. Weights and caches are laid out as the reference has them."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,21 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from slackwater.core.models import BLOCK_TOKENS
-from slackwater.kernels.gpu import attention, latent_launch, pointwise, products, routing
+from slackwater.kernels.gpu import attention_launch, attention_tiling, pointwise, product_launch, routing
+from slackwater.kernels.gpu.attention_plan import plan_attention
+from slackwater.kernels.gpu.hardware import FastPath, Hardware
 from slackwater.kernels.gpu.staging import DeviceInputs, StagedInputs, stage
-from slackwater.kernels.gpu.tiling import TiledAssignment, most_tiles, tile_constants, tile_height
+from slackwater.kernels.gpu.tiling import TiledAssignment, most_tiles, tile_height
 from slackwater.kernels.interface import Floats, Heads, Ints, LatentHeads, Layout
 from slackwater.kernels.matrix import Matrix
 from slackwater.kernels.reference import Assignment, Router, TorchKernels
 
-_NO_WINDOW = 1 << 30
+WIDE_FROM_TOKENS = 1024  # in a step. A smaller one has too few wide tiles to fill the device.
 _HEADS, _COLUMNS = 16, 1024  # that one pointwise program takes
-_TALL_LANES, _KEYS = 128, 64
-_PROGRAMS = 16384  # Far more than a GPU runs at once, so that one long context among short ones is still split well.
-_MOST_SPLITS = 64
 _ROUTED_TOKENS = 4  # in one program: one for each warp
-_BAND_TILES = 8
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -31,22 +27,38 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
 
 
 class TritonKernels(TorchKernels):
-    def __init__(self, device: str, dtype: torch.dtype, heads: Heads) -> None:
-        super().__init__(device, dtype)
+    def __init__(
+        self,
+        device: str,
+        dtype: torch.dtype,
+        heads: Heads,
+        kv_dtype: torch.dtype | None = None,
+        hardware: Hardware | None = None,
+    ) -> None:
+        super().__init__(device, dtype, kv_dtype)
         self.pinned = torch.device(device).type == "cuda"
-        # The block table's load takes half of the stages, so it takes five to load keys during a product. A tall tile
-        # then needs 132 KB of shared memory, which consumer cards lack.
-        roomy = self.pinned and torch.cuda.get_device_capability(device) in ((8, 0), (9, 0), (10, 0))
-        self.tall_stages = 5 if roomy else 3
-        self.hopper = roomy and torch.cuda.get_device_capability(device) >= (9, 0)  # or later, with its shared memory
-        self._group = heads.query // heads.kv
-        self._short_lanes = max(16, next_power_of_2(self._group))  # `tl.dot` takes no fewer
-        self._head = {"SIZE": heads.size, "PADDED": max(16, next_power_of_2(heads.size))}
-        self._heads = {"QUERY": heads.query, "KV": heads.kv, **self._head}
+        self.hardware = hardware or Hardware.of(device)
+        self._short, self._tall = attention_tiling.short_and_tall(heads, self.hardware)
+        self._wide = attention_tiling.wide(heads, self.hardware)
+        possible = {
+            FastPath.WIDE_TILES: self._wide is not None,
+            FastPath.FUSED_PREFILL: not isinstance(heads, LatentHeads),
+            FastPath.FP8_PRODUCTS: self.hardware.has_fp8,
+        }
+        self.fast_paths = {path for path in FastPath if possible[path]}
+        """Those in use. A model with sliding windows must take out `FUSED_PREFILL`."""
+        padded = attention_tiling.padded_size(heads.size)
+        self._heads = {"QUERY": heads.query, "KV": heads.kv, "SIZE": heads.size, "PADDED": padded}
 
     def stage(self, layout: Layout, cos: Floats, sin: Floats, sampled: Ints, bucket: int | None = None) -> StagedInputs:
-        heights = self._short_lanes // self._group, _TALL_LANES // self._group
-        return stage(layout, cos, sin, sampled, heights, bucket, self.pinned)
+        tall, fuse = self._tall, FastPath.FUSED_PREFILL in self.fast_paths
+        if self._wide and FastPath.WIDE_TILES in self.fast_paths:
+            tall = self._wide if (bucket or len(layout.positions)) >= WIDE_FROM_TOKENS else tall
+        attention = plan_attention(layout, self._short, tall, bucket, fuse=fuse)
+        return stage(layout, (cos, sin), sampled, attention, bucket, self.pinned)
+
+    def quantizes_activations(self, matrix: Matrix) -> bool:
+        return FastPath.FP8_PRODUCTS in self.fast_paths and product_launch.fits_fp8_cores(matrix)
 
     def upload(self, staged: StagedInputs) -> DeviceInputs:
         return staged.views(staged.buffer.to(self.device, non_blocking=True))
@@ -63,11 +75,11 @@ class TritonKernels(TorchKernels):
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return _multiply(x, matrix) if matrix.format else super().linear(x, matrix)
+        return self._multiply(x, matrix) if matrix.format else super().linear(x, matrix)
 
     def swiglu(self, x: Tensor, gated_matrix: Matrix) -> Tensor:
         if gated_matrix.format:
-            return _multiply(x, gated_matrix, gated=True)
+            return self._multiply(x, gated_matrix, gated=True)
         rows, width = len(x), gated_matrix.outputs // 2
         out, grid = x.new_empty(rows, width), (rows, cdiv(width, _COLUMNS))
         launch(pointwise.swiglu, grid, self.linear(x, gated_matrix), out, WIDTH=width, COLUMNS=_COLUMNS)
@@ -101,10 +113,10 @@ class TritonKernels(TorchKernels):
 
     def expert_swiglu(self, x: Tensor, gated_matrices: Matrix, assignment: TiledAssignment) -> Tensor:
         """[tokens * top k, intermediate]"""
-        return _multiply(x, gated_matrices, assignment, gated=True)
+        return self._multiply(x, gated_matrices, assignment, gated=True)
 
     def expert_linear(self, x: Tensor, matrices: Matrix, assignment: TiledAssignment) -> Tensor:
-        return _multiply(x, matrices, assignment).view(*assignment.experts.shape, matrices.outputs).sum(1)
+        return self._multiply(x, matrices, assignment).view(*assignment.experts.shape, matrices.outputs).sum(1)
 
     def head_norm(self, qkv: Tensor, heads: Heads, q_weight: Tensor, k_weight: Tensor, eps: float) -> None:
         grid = len(qkv), cdiv(heads.query + heads.kv, _HEADS)
@@ -118,79 +130,18 @@ class TritonKernels(TorchKernels):
     def latent_store(
         self, kv: Tensor, heads: LatentHeads, weight: Tensor, eps: float, cache: Tensor, inputs: DeviceInputs
     ) -> None:
-        latent_launch.store(launch, kv, heads, weight, eps, cache, inputs)
+        attention_launch.store_latent(launch, kv, heads, weight, eps, cache, inputs)
 
     def latent_attention(
         self, q: Tensor, heads: LatentHeads, matrices: tuple[Tensor, ...], cache: Tensor, inputs: DeviceInputs
     ) -> Tensor:
-        pairs = self._short_lanes, _TALL_LANES
-        return latent_launch.attend(launch, q, heads, matrices, cache, inputs, pairs, self.hopper)
+        return attention_launch.attend_latent(launch, q, heads, matrices, cache, inputs).flatten(1)
 
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, inputs: DeviceInputs, window: int | None) -> Tensor:
-        out = qkv.new_empty(len(qkv), heads.query * heads.size)
+        return attention_launch.attend(launch, qkv, heads, cache, inputs, window, self.hardware).flatten(1)
 
-        def attend(tiles: Tensor, splits: int, into: Tensor, log_weights: Tensor, **constants: int) -> None:
-            where = (
-                tiles,
-                inputs.positions,
-                inputs.tables,
-                window or _NO_WINDOW,
-                math.log2(math.e) * heads.softmax_scale,
-            )
-            constants |= {"BLOCK": BLOCK_TOKENS, "KEYS": _KEYS, **self._heads}
-            grid = heads.kv, len(tiles) // 4, splits
-            launch(attention.attend, grid, qkv, cache[0], cache[1], into, log_weights, *where, **constants)
-
-        if len(inputs.tall_tiles):
-            attend(
-                inputs.tall_tiles, 1, out, out, LANES=_TALL_LANES, SPLIT=False, num_warps=8, num_stages=self.tall_stages
-            )
-        if count := len(inputs.part_rows):
-            splits = min(_MOST_SPLITS, cdiv(_PROGRAMS, heads.kv * len(inputs.short_tiles) // 4))
-            parts = qkv.new_empty(count, heads.query, splits, heads.size, dtype=torch.float32)
-            log_weights = parts.new_empty(count, heads.query, splits)
-            attend(
-                inputs.short_tiles,
-                splits,
-                parts,
-                log_weights,
-                LANES=self._short_lanes,
-                SPLIT=True,
-                num_warps=4,
-                num_stages=5,
-            )
-            constants = {"QUERY": heads.query, "MOST_SPLITS": _MOST_SPLITS, **self._head}
-            launch(
-                attention.merge, (count, heads.query), parts, log_weights, out, inputs.part_rows, splits, **constants
-            )
-        return out
-
-
-def _multiply(x: Tensor, matrix: Matrix, assignment: TiledAssignment | None = None, *, gated: bool = False) -> Tensor:
-    """With an `assignment`, a gated product reads a row for each token. Any other reads each pair's, and weights it."""
-    x = x.contiguous() if matrix.input_order is None else x.index_select(1, matrix.input_order)
-    form, outputs = matrix.format, matrix.outputs // 2 if gated else matrix.outputs
-    experts: tuple[Tensor | None, ...] = None, None, None
-    rows, height, pairs_per_row = len(x), tile_height(len(x)), 1
-    tiles = cdiv(rows, height)
-    if assignment:
-        experts = assignment.tile_experts, assignment.tile_pairs, None if gated else assignment.weights
-        rows, (tiles, height) = assignment.experts.numel(), assignment.tile_pairs.shape
-        pairs_per_row = assignment.experts.shape[1] if gated else 1
-    # Before sm_89, Triton refuses even a pointer to FP8.
-    values = matrix.values.view(torch.int8) if form and form.dtype == "fp8" else matrix.values
-    summed_with_gaps = assignment and assignment.partial and not gated
-    out, tile = (x.new_zeros if summed_with_gaps else x.new_empty)(rows, outputs), tile_constants(matrix, height)
-    launch(
-        products.multiply,
-        (min(tiles, _BAND_TILES), cdiv(matrix.outputs, tile["WIDTH"]), cdiv(tiles, _BAND_TILES)),
-        *(x, values, matrix.scales, matrix.zeros, matrix.bias, out, *experts, rows, tiles),
-        INPUTS=matrix.inputs,
-        OUTPUTS=outputs,
-        FORMAT=form and form.dtype,
-        GROUP=(form and form.group) or 0,
-        GATED=gated,
-        PAIRS_PER_ROW=pairs_per_row,
-        **tile,
-    )
-    return out
+    def _multiply(
+        self, x: Tensor, matrix: Matrix, assignment: TiledAssignment | None = None, *, gated: bool = False
+    ) -> Tensor:
+        fp8_cores = self.quantizes_activations(matrix)
+        return product_launch.multiply(launch, x, matrix, assignment, gated=gated, fp8_cores=fp8_cores)

@@ -7,7 +7,8 @@ The cache is [slots, rank + rotary]. Every head reads the same latents, as keys 
 import triton
 import triton.language as tl
 
-_MERGED_AT_ONCE = tl.constexpr(8)  # splits
+from slackwater.kernels.gpu.attention import own_keys, store_result
+from slackwater.kernels.gpu.fp8 import read_cache, write_cache
 
 
 @triton.jit
@@ -38,26 +39,22 @@ def store_latent(
     columns = tl.arange(0, PADDED_RANK)
     x, gain = tl.load(source + columns, columns < RANK, 0).to(tl.float32), tl.load(weight + columns, columns < RANK, 0)
     normalized = (x * tl.rsqrt(tl.sum(x * x) / RANK + eps)).to(gain.dtype)
-    tl.store(target + columns, normalized.to(tl.float32) * gain.to(tl.float32), columns < RANK)
+    write_cache(target + columns, normalized.to(tl.float32) * gain.to(tl.float32), columns < RANK, gain.dtype)
 
     turns, rotary = row * (ROTARY // 2), tl.arange(0, PADDED_ROTARY)[None, :]
     key = _rotated(source + RANK, cosines + turns, sines + turns, rotary < ROTARY, ROTARY, PADDED_ROTARY, INTERLEAVED)
-    tl.store(target + RANK + rotary, key, rotary < ROTARY)
+    write_cache(target + RANK + rotary, key, rotary < ROTARY, gain.dtype)
 
 
-@triton.jit(do_not_specialize=["tokens", "least_span"])
+@triton.jit(do_not_specialize=["tokens"])
 def attend_latent(
-    absorbed, q, cache, out, log_weights, tiles, positions, tables, cosines, sines, tokens, least_span, scale,
+    tiles, out, parts, log_weights, tables, absorbed, q, cache, cosines, sines, tokens, scale,
     QUERY: tl.constexpr, NOPE: tl.constexpr,
     RANK: tl.constexpr, PADDED_RANK: tl.constexpr, ROTARY: tl.constexpr, PADDED_ROTARY: tl.constexpr,
-    INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr,
+    INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (programs in a tile, tiles, splits). `absorbed` is [heads, tokens, rank].
-
-    With `SPLIT`, `out` is [parts, heads, splits, rank] and `log_weights` [parts, heads, splits]. Otherwise `out` is
-    [tokens, heads, rank].
-    """
-    first_lane, tile = tl.program_id(0) * LANES, tiles + 4 * tl.program_id(1)
+    """The grid is (programs in a tile, entries of `tiles`). `absorbed` is [heads, tokens, rank]."""
+    first_lane, tile = tl.program_id(0) * LANES, tiles + 8 * tl.program_id(1)
     first_row, rows, table = tl.load(tile), tl.load(tile + 1), tables + tl.load(tile + 2)
     if first_lane >= rows * QUERY:
         return
@@ -65,19 +62,8 @@ def attend_latent(
     row, head = lanes // QUERY, (lanes % QUERY).to(tl.int64)
     token, used = (first_row + row).to(tl.int64), row < rows
 
-    first_position = tl.load(positions + first_row)
-    start, stop = 0, first_position + rows
-    if SPLIT:
-        split, splits = tl.program_id(2), tl.num_programs(2)
-        span = tl.cdiv(tl.maximum(tl.cdiv(stop, splits), least_span), KEYS) * KEYS
-        start = split * span
-        stop = tl.minimum(stop, start + span)
-        at = ((tl.load(tile + 3) + row).to(tl.int64) * QUERY + head) * splits + split
-        if start >= stop:
-            tl.store(log_weights + at, -float("inf"), used)
-            return
-    else:
-        at = token * QUERY + head
+    first_position = tl.load(tile + 3)
+    start, stop = own_keys(tile, 0, first_position + rows, KEYS)
 
     columns, rotary = tl.arange(0, PADDED_RANK)[None, :], tl.arange(0, PADDED_ROTARY)[None, :]
     inside, turns = used[:, None] & (columns < RANK), (token * (ROTARY // 2))[:, None]
@@ -94,41 +80,13 @@ def attend_latent(
         block = tl.load(table + index // BLOCK, index < stop, 0)
         keys = cache + ((block.to(tl.int64) * BLOCK + index % BLOCK) * (RANK + ROTARY))[:, None]
         stored = (index < stop)[:, None]  # What lies past the end may be NaN, which a weight of zero would not cancel.
-        latents = tl.load(keys + columns, stored & (columns < RANK), 0)
-        scores = tl.dot(q_rotary, tl.trans(tl.load(keys + RANK + rotary, stored & (rotary < ROTARY), 0)))
+        latents = read_cache(tl.load(keys + columns, stored & (columns < RANK), 0), q_latent.dtype)
+        rotary_keys = read_cache(tl.load(keys + RANK + rotary, stored & (rotary < ROTARY), 0), q_latent.dtype)
+        scores = tl.dot(q_rotary, tl.trans(rotary_keys))
         scores = tl.dot(q_latent, tl.trans(latents), scores) * scale  # [lanes, keys]
         scores = tl.where(index[None, :] <= last_seen[:, None], scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         shrink, shares = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
         total = tl.dot(shares.to(latents.dtype), latents, total * shrink[:, None])
         weight, top = weight * shrink + tl.sum(shares, 1), new_top
-
-    divisor = tl.where(weight == 0, 1.0, weight)
-    tl.store(out + (at * RANK)[:, None] + columns, total / divisor[:, None], inside)
-    if SPLIT:
-        tl.store(log_weights + at, tl.where(weight == 0, -float("inf"), top + tl.log2(divisor)), used)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def merge_latent(
-    parts, log_weights, out, part_rows, splits,
-    QUERY: tl.constexpr, RANK: tl.constexpr, PADDED_RANK: tl.constexpr, MOST_SPLITS: tl.constexpr,
-):  # fmt: skip
-    """The grid is (parts, heads). A part whose row is negative is padding.
-
-    All of a latent's splits would not fit in registers, so this takes a few at a time, up to the last that has keys.
-    """
-    part, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    row = tl.load(part_rows + part).to(tl.int64)
-    if row < 0:
-        return
-    at, every, columns = (part * QUERY + head) * splits, tl.arange(0, MOST_SPLITS), tl.arange(0, PADDED_RANK)
-    logs = tl.load(log_weights + at + every, every < splits, -float("inf"))
-    top, written = tl.max(logs), tl.sum((logs != -float("inf")).to(tl.int32))
-    total = tl.zeros((_MERGED_AT_ONCE, PADDED_RANK), tl.float32)
-    for first in range(0, written, _MERGED_AT_ONCE):
-        split = first + tl.arange(0, _MERGED_AT_ONCE)[:, None]
-        weight = tl.exp2(tl.load(log_weights + at + split, split < written, -float("inf")) - top)
-        total += weight * tl.load(parts + (at + split) * RANK + columns, (split < written) & (columns < RANK), 0)
-    result = tl.sum(total, 0) / tl.sum(tl.exp2(logs - top))
-    tl.store(out + (row * QUERY + head) * RANK + columns, result, columns < RANK)
+    store_result(out, parts, log_weights, tile, total, weight, top, row, head, QUERY, RANK, PADDED_RANK)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from slackwater.kernels.gpu.fp8 import write_cache
+
 
 @triton.jit
 def _normalized(x, weight, width, eps, AXIS: tl.constexpr):
@@ -81,7 +83,8 @@ def rope_store(
     value = values + (slot * KV + head - QUERY - KV) * SIZE + first
     tl.store(at, turned_low, is_query)
     tl.store(at + apart, turned_high, is_query)
-    tl.store(key, turned_low, is_key)
-    tl.store(key + apart, turned_high, is_key)
-    tl.store(value, low, is_value)
-    tl.store(value + apart, high, is_value)
+    DTYPE: tl.constexpr = qkv.dtype.element_ty
+    write_cache(key, turned_low, is_key, DTYPE)
+    write_cache(key + apart, turned_high, is_key, DTYPE)
+    write_cache(value, low, is_value, DTYPE)
+    write_cache(value + apart, high, is_value, DTYPE)

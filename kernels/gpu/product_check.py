@@ -10,16 +10,17 @@ from slackwater.kernels.gpu.check import TOLERANCE, error
 from slackwater.kernels.gpu.tiling import HEIGHTS
 from slackwater.kernels.interface import AnyWeight, Routing, Weight
 from slackwater.kernels.matrix import Matrix
-from slackwater.kernels.reference import Assignment, ReferenceKernels, Router
+from slackwater.kernels.reference import FP8, FP8_MAX, Assignment, ReferenceKernels, Router
 
 _FEW_TOKENS = 3
+_FP8_TOLERANCE = 3e-2  # Hopper's FP8 tensor cores keep about 14 bits of a sum, and cuBLAS's sums arrive in bfloat16.
 
 
 class ProductCheck(ReferenceKernels):
     """Load the model with this, and it keeps one matrix of each kind: only the tensors say which formats there are."""
 
     def __init__(self, reference: ReferenceKernels) -> None:
-        super().__init__(reference.device, reference.dtype)
+        super().__init__(reference.device, reference.dtype, reference.kv_dtype)
         self._reference = reference
         self._router: Router | None = None
         self._matrices: dict[object, tuple[str, Matrix]] = {}
@@ -44,7 +45,11 @@ class ProductCheck(ReferenceKernels):
     def disagreements(self, kernels: TritonKernels, max_step_tokens: int) -> list[str]:
         """The kernels that are wrong, at any height of tile that a step can use."""
         results = self._results(kernels, max_step_tokens)
-        return sorted({name for name, ours, theirs in results if error(ours, theirs) > TOLERANCE[kernels.dtype]})
+        return sorted({name for name, ours, theirs, tolerance in results if error(ours, theirs) > tolerance})
+
+    def quantizes_activations(self, kernels: TritonKernels) -> bool:
+        """Whether these kernels do, for any of the model's matrices."""
+        return any(kernels.quantizes_activations(matrix) for _, matrix in self._matrices.values())
 
     def _keep(self, operation: str, matrix: Matrix) -> Matrix:
         if matrix.format or operation.startswith("expert"):
@@ -52,19 +57,22 @@ class ProductCheck(ReferenceKernels):
             self._matrices.setdefault(kind, (operation, matrix))
         return matrix
 
-    def _results(self, kernels: TritonKernels, max_step_tokens: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+    def _results(self, kernels: TritonKernels, max_step_tokens: int) -> Iterator[tuple[str, Tensor, Tensor, float]]:
         if router := self._router:
             x = self._random(_FEW_TOKENS, router.weight.shape[1])
             ours, theirs = (_by_expert(each.route(x, router), router) for each in (kernels, self._reference))
-            yield "route", ours, theirs
+            yield "route", ours, theirs, TOLERANCE[self.dtype]
         for operation, matrix in self._matrices.values():
             top_k = min(router.routing.top_k, matrix.experts) if router and operation.startswith("expert") else None
+            in_fp8 = kernels.quantizes_activations(matrix)
             taller = [height * matrix.experts // (top_k or 1) + 1 for height in HEIGHTS[:-1]]
             for tokens in (_FEW_TOKENS, *(count for count in taller if count <= max_step_tokens)):
                 x = self._random(tokens * (top_k or 1) if operation == "expert_linear" else tokens, matrix.inputs)
+                # With inputs that FP8 already holds, the error of quantizing them cannot hide a kernel's own.
+                x = _rounded_to_fp8(x) if in_fp8 else x
                 assignment = [kernels.sort_pairs(self._assign(tokens, matrix, top_k), matrix.experts)] if top_k else []
                 ours, theirs = (getattr(each, operation)(x, matrix, *assignment) for each in (kernels, self._reference))
-                yield operation, ours, theirs
+                yield operation, ours, theirs, _FP8_TOLERANCE if in_fp8 else TOLERANCE[self.dtype]
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self.device).to(self.dtype)
@@ -72,6 +80,11 @@ class ProductCheck(ReferenceKernels):
     def _assign(self, tokens: int, matrix: Matrix, top_k: int) -> Assignment:
         weights, experts = self._random(tokens, matrix.experts).float().topk(top_k)
         return Assignment(experts, weights.softmax(1))
+
+
+def _rounded_to_fp8(x: Tensor) -> Tensor:
+    scales = x.float().abs().amax(1, keepdim=True) / FP8_MAX
+    return ((x / scales).to(FP8).float() * scales).to(x.dtype)
 
 
 def _by_expert(assignment: Assignment, router: Router) -> Tensor:

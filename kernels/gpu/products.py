@@ -1,7 +1,7 @@
 """One matrix product for quantized layers and for experts, computed from the weights as they are stored.
 
 The weight is `tl.dot`'s left operand, so a tile can have as few as 16 tokens, and a weight that was widened in
-registers goes straight to the tensor cores. Activations are never quantized.
+registers goes straight to the tensor cores. FP8 weights and FP8 activations are multiplied as they are.
 
 A GPU converts between number types at a quarter of the rate of its integer operations, or less, which is slower than
 its memory delivers packed weights. So weights are widened by moving their bits into a float's. That is exact, and also
@@ -10,6 +10,8 @@ works where the hardware has no FP8.
 
 import triton
 import triton.language as tl
+
+from slackwater.kernels.gpu.fp8 import from_fp8
 
 
 @triton.jit
@@ -26,10 +28,8 @@ def _widen(stored, zero, PLANE: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.co
     else:
         if FORMAT == "int8":  # bfloat16 has room for only seven bits, so the sign bit is subtracted on its own.
             weight = (bits & 127 | MAGIC).to(DTYPE, bitcast=True) - (bits & 128 | MAGIC).to(DTYPE, bitcast=True)
-        else:  # E4M3's fields move to the wider type's, and a multiplication corrects the exponent's bias.
-            FIELDS: tl.constexpr = -(1 << DTYPE.primitive_bitwidth - 1) | 127 << MANTISSA - 3
-            weight = (bits << MANTISSA - 3 & FIELDS).to(DTYPE, bitcast=True)
-            weight *= tl.full((1, 1), 2.0 ** (DTYPE.exponent_bias - 7), tl.float32).to(DTYPE)
+        else:
+            weight = from_fp8(stored, DTYPE)
         weight -= zero.to(DTYPE)
     return weight
 
@@ -56,7 +56,7 @@ def _by_plane(table, start, SPAN: tl.constexpr, GROUPS: tl.constexpr, DEPTH: tl.
 
 @triton.jit(do_not_specialize=["rows", "tiles"])
 def multiply(
-    x, values, scales, zeros, bias, out, tile_experts, tile_pairs, pair_weights, rows, tiles,
+    x, x_scales, values, scales, zeros, bias, out, tile_experts, tile_pairs, pair_weights, rows, tiles,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -65,6 +65,7 @@ def multiply(
     The grid is (tiles in a band, parts of the weight, bands): a band's tiles run together and share the weight in L2.
     With experts, `out` has a row for each pair of a token and an expert, and `PAIRS_PER_ROW` pairs read each row of
     `x`. A `GATED` weight has `OUTPUTS` gates and then as many ups. `GROUP` is 0 if each output has one scale.
+    With `x_scales`, one for each row, `x` is FP8.
     """
     DTYPE: tl.constexpr = x.dtype.element_ty
     SIDES: tl.constexpr = 2 if GATED else 1
@@ -100,7 +101,7 @@ def multiply(
         if STRIDE % WORDS == 0:
             stored = tl.load(values + start // PLANES)
         else:
-            stored = tl.load(values + start, start + word[None, :] < INPUTS, 0)
+            stored = tl.load(values + start, start + word[None, :] < INPUTS, 0.0)
         sums = tl.zeros((WIDTH, HEIGHT), tl.float32) if SCALE_SUMS else total
         if GROUP != 0:
             scale = _by_plane(scales + weight_row * GROUPS, start, SPAN, GROUPS, DEPTH, WORDS)
@@ -111,16 +112,18 @@ def multiply(
             if INPUTS % DEPTH != 0:
                 inside &= first + word[:, None] < INPUTS
             weight = stored
-            if FORMAT is not None:
+            if FORMAT is not None and x_scales is None:
                 offset = tl.zeros((1, 1), tl.float32) if zeros is None else zero[plane]
                 weight = _widen(stored, offset, plane, FORMAT, DTYPE)
             if GROUP != 0 and not SCALE_SUMS:
                 weight *= scale[plane].to(DTYPE)
-            sums = tl.dot(weight, tl.load(x + first, inside, 0), sums)
+            sums = tl.dot(weight, tl.load(x + first, inside, 0.0), sums)
         total = total + sums * scale[0] if SCALE_SUMS else sums
 
     if FORMAT is not None and GROUP == 0:
         total *= tl.load(scales + weight_row).to(tl.float32)
+    if x_scales is not None:
+        total *= tl.load(x_scales + row // PAIRS_PER_ROW, present, 0)[None, :]
     if bias is not None:
         total += tl.load(bias + weight_row).to(tl.float32)
     result = tl.trans(total)

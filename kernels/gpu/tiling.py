@@ -13,6 +13,8 @@ _TILES = {16: (64, 128, 4), 64: (128, 64, 8), 128: (128, 64, 8)}
 
 Hopper keeps a widened weight in registers only if each four warps have 64 of its rows.
 """
+_FP8_TILES = {16: (64, 128, 4), 64: (128, 128, 4), 128: (128, 128, 8)}
+"""The same, for FP8 activations."""
 HEIGHTS = tuple(_TILES)
 
 
@@ -36,9 +38,11 @@ def most_tiles(pairs: int, experts: int, height: int) -> int:
     return (pairs + min(experts, pairs) * (height - 1)) // height
 
 
-def tile_constants(matrix: Matrix, height: int) -> dict[str, int]:
+def tile_constants(matrix: Matrix, height: int, *, fp8_cores: bool) -> dict[str, int]:
     """Each choice fits in the 99 KB of shared memory that consumer cards have."""
     (width, depth, warps), stages = _TILES[height], 4
+    if fp8_cores:
+        (width, depth, warps), stages = _FP8_TILES[height], 4 if height == HEIGHTS[0] else 3
     if matrix.format and matrix.format.dtype == "int4":
         depth, stages = INT4_SPAN, 3 if height == HEIGHTS[-1] else stages
     elif matrix.format and matrix.format.group:

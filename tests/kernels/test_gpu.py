@@ -5,10 +5,12 @@ import pytest
 import torch
 
 from slackwater.core.models import BLOCK_TOKENS
-from slackwater.kernels.gpu import backend, check
+from slackwater.kernels.gpu import attention_plan, check
 from slackwater.kernels.gpu.backend import TritonKernels
+from slackwater.kernels.gpu.hardware import FastPath
 from slackwater.kernels.interface import Heads, Layout
 from slackwater.kernels.reference import ReferenceKernels
+from tests.kernels.hardware import H100
 from tests.support.cuda import DEVICE, ON_GPU
 
 # The interpreter multiplies bfloat16 wrongly, and a GPU multiplies float32 in a shorter format.
@@ -27,13 +29,43 @@ def seeded():
         pytest.param(Heads(8, 2, 128), HALF, EDGES, [None], id="groups of 4 at every edge"),
         pytest.param(Heads(3, 1, 64, 16, 0.3), OTHER, check.SPANS, [None, 100], id="groups of 3, partly rotated"),
         pytest.param(Heads(2, 2, 48), OTHER, ((300, 18), (0, 1)), [None, 1, 64, 290], id="no groups, an odd size"),
+        pytest.param(Heads(2, 1, 256), HALF, ((300, 2), (9, 33)), [None], id="a head size of 256"),
         pytest.param(Heads(20, 1, 64), HALF, ((300, 2), (9, 33)), [None], id="a group wider than a short tile"),
     ],
 )
-def test_every_kernel_matches_the_reference(heads, dtype, spans, windows, monkeypatch):
-    if not ON_GPU:  # The interpreter takes as long over an empty split as over a full one.
-        monkeypatch.setattr(backend, "_MOST_SPLITS", 2 if heads.size == 48 else 4)
+def test_every_kernel_matches_the_reference(heads, dtype, spans, windows):
     assert check.disagreements(TritonKernels(DEVICE, dtype, heads), heads, (72, 1100), windows, spans) == []
+
+
+@pytest.mark.slow
+def test_wide_tiles_match_the_reference():
+    heads = Heads(3, 1, 32)
+    kernels = TritonKernels(DEVICE, HALF, heads, hardware=None if ON_GPU else H100)
+    if FastPath.WIDE_TILES not in kernels.fast_paths:
+        pytest.skip("Only Hopper has wide tiles.")
+    (spans,) = check.steps_that_take(FastPath.WIDE_TILES, 2048)
+    layout = check.shuffled_layout(spans)
+    plan = kernels.attention_metadata(layout, *np.ones((2, len(layout.positions), 16), np.float32)).plan
+    assert plan.tall.lanes == 256 and plan.parts > 40
+    assert check.disagreements(kernels, heads, (16, 16), [None, 100], spans) == []
+
+
+@pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn])
+@pytest.mark.parametrize(
+    ("spans", "fused"), [(((0, 64),), [(0, 64, 0)]), (((5, 1), (0, 99), (1, 64), (0, 64)), [(1, 96, 4), (164, 64, 12)])]
+)
+def test_torch_takes_the_start_of_a_long_prompt_and_the_tiles_the_rest(spans, fused, kv_dtype, monkeypatch):
+    monkeypatch.setattr(attention_plan, "_LEAST_FUSED", 64)
+    monkeypatch.setattr(attention_plan, "_FUSED_MULTIPLE", 32)
+    heads, layout = Heads(4, 2, 16, scale=0.4), check.shuffled_layout(spans)
+    kernels, reference = TritonKernels(DEVICE, HALF, heads, kv_dtype), ReferenceKernels(DEVICE, HALF, kv_dtype)
+    tokens, blocks = len(layout.positions), layout.block_tables.size
+    cache = reference.to_cache(torch.randn(2, blocks, BLOCK_TOKENS, 2, 16, device=DEVICE).half())
+    qkv, turns = torch.randn(tokens, 8 * 16, device=DEVICE).half(), np.ones((2, tokens, 8), np.float32)
+    step = kernels.attention_metadata(layout, *turns)
+    assert step.plan.fused == fused
+    expected = reference.attention(qkv, heads, cache, reference.attention_metadata(layout, *turns), None)
+    assert check.error(kernels.attention(qkv, heads, cache, step, None), expected) < 5e-3
 
 
 @pytest.mark.parametrize("name", ["add_rms_norm", "swiglu", "head_norm", "rope_store", "attention"])

@@ -22,6 +22,7 @@ from tests.support.cuda import CUDA, DEVICE, ON_GPU
 DTYPE = torch.bfloat16 if ON_GPU else torch.float16
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 kernels, reference = TritonKernels(DEVICE, DTYPE, Heads(1, 1, 16)), ReferenceKernels(DEVICE, DTYPE)
+kernels.fast_paths.clear()  # Activations keep their 16 bits here. test_fp8.py has the products that round them.
 
 
 @pytest.fixture(autouse=True)

@@ -1,9 +1,5 @@
 """Latent attention on each device against the reference. Without a GPU, Triton's interpreter runs its kernels."""
 
-import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -12,10 +8,11 @@ import torch
 
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.kernels.cpu.backend import CpuKernels
-from slackwater.kernels.gpu import check, latent_launch
+from slackwater.kernels.gpu import check
 from slackwater.kernels.gpu.backend import TritonKernels
 from slackwater.kernels.interface import LatentHeads, Layout
 from slackwater.kernels.reference import ReferenceKernels
+from tests.kernels.hardware import H100
 from tests.support.cuda import DEVICE, ON_GPU
 
 ODD = LatentHeads(3, 1, 52, 12, 0.2, nope=10, value=7, interleaved=False)
@@ -74,9 +71,8 @@ def test_on_a_cpu_chunks_neighbours_and_threads_change_no_bit():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("triton", marks=slow)])
 def test_a_decode_at_the_end_of_262144_tokens_weighs_them_all(device):
     """The first half of the context repeats some blocks and the second half others, so neither can be left out."""
-    kernels = CpuKernels(2) if device == "cpu" else TritonKernels(DEVICE, torch.float16, ODD)
-    if device == "triton" and not ON_GPU:  # Hopper's larger tiles halve the interpreter's time.
-        kernels.hopper = True
+    hardware = None if ON_GPU else H100  # Its larger tiles halve the interpreter's time.
+    kernels = CpuKernels(2) if device == "cpu" else TritonKernels(DEVICE, torch.float16, ODD, hardware=hardware)
     table, tokens = np.arange(262_144 // BLOCK_TOKENS)[None], random_tokens(ODD, 128)
     table = table % 2 + table // (table.size // 2) * 2
     table[0, -1], results = 4, []
@@ -89,16 +85,13 @@ def test_a_decode_at_the_end_of_262144_tokens_weighs_them_all(device):
 @pytest.mark.parametrize(
     ("heads", "spans", "hopper"),
     [
-        pytest.param(ODD, ((0, 1), (254, 5), (31, 45)), False, id="odd sizes"),
-        pytest.param(GLM, ((63, 1), (300, 2), (9, 33)), False, id="GLM-4.7-Flash", marks=slow),
-        pytest.param(KIMI, ((64, 1), (512, 1), (0, 33)), True, id="Kimi K2", marks=slow),
+        pytest.param(ODD, ((0, 1), (510, 5), (31, 45)), False, id="odd sizes"),
+        pytest.param(GLM, ((63, 1), (600, 2), (9, 33)), False, id="GLM-4.7-Flash", marks=slow),
+        pytest.param(KIMI, ((64, 1), (512, 1), (500, 33)), True, id="Kimi K2", marks=slow),
     ],
 )
-def test_the_triton_kernels_match_the_reference(heads, spans, hopper, monkeypatch):
-    kernels = TritonKernels(DEVICE, torch.float16, heads)
-    if not ON_GPU:  # The interpreter takes long over an empty split too.
-        monkeypatch.setattr(latent_launch, "_MOST_SPLITS", 4)
-        kernels.hopper = hopper
+def test_the_triton_kernels_match_the_reference(heads, spans, hopper):
+    kernels = TritonKernels(DEVICE, torch.float16, heads, hardware=H100 if hopper and not ON_GPU else None)
     assert check.disagreements(kernels, heads, (16, 16), [None], spans) == []
 
 
@@ -110,16 +103,4 @@ def test_the_check_names_a_kernel_that_pairs_rotary_values_wrongly(name, monkeyp
         return right(self, x, replace(heads, interleaved=True), *others)
 
     monkeypatch.setattr(TritonKernels, name, wrong)
-    monkeypatch.setattr(latent_launch, "_MOST_SPLITS", 1)
     assert check.disagreements(TritonKernels(DEVICE, torch.float16, ODD), ODD, (16, 16), [None], [(3, 1)]) == [name]
-
-
-@slow
-@pytest.mark.parametrize(("architecture", "shared_kb"), [(80, 99), (90, 227)])
-def test_every_variant_compiles_within_shared_memory(architecture, shared_kb):
-    command = [sys.executable, "-m", "tests.kernels.compiling_latent", str(architecture)]
-    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    names, shared_bytes = zip(*json.loads(run.stdout), strict=True)
-    assert set(names) == {"store_latent", "attend_latent", "merge_latent"}
-    assert max(shared_bytes) <= shared_kb << 10

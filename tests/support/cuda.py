@@ -13,7 +13,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map
 
-from slackwater.kernels.gpu import backend, check, latent_launch
+from slackwater.engine.execution.gpu import sampler_check
+from slackwater.kernels.gpu import attention_plan, backend, check
 
 
 class Graph(TorchDispatchMode):
@@ -93,8 +94,9 @@ class CudaOnCpu:
 def spare_the_interpreter(setattr=setattr):
     """Shrink the start-up check and the splits, which tests/kernels covers."""
     setattr(check.disagreements, "__defaults__", ([(3, 1)],))
-    setattr(backend, "_MOST_SPLITS", 1)
-    setattr(latent_launch, "_MOST_SPLITS", 1)
+    setattr(attention_plan, "MOST_SPLITS", 1)
+    setattr(sampler_check.disagreements, "__defaults__", (1,))
+    setattr(sampler_check, "_STEPS", sampler_check._STEPS[:1])
 
 
 ON_GPU = torch.cuda.is_available()

@@ -39,6 +39,6 @@ def _identity(config: EngineConfig, parallel: ParallelConfig, device: Device, dt
     """All that must be equal on every rank. The model's name need not be, since it may be a folder."""
     experts = " with --expert-parallel" * parallel.expert_parallel
     flags = f", --max-step-tokens {config.max_step_tokens or 'unset'}"
-    flags += f", --gpu-kernels {config.gpu_kernels}" * (device.kind == "cuda")
+    flags += f", --gpu-kernels {config.gpu_kernels}, --kv-cache-dtype {config.kv_cache_dtype}" * (device.kind == "cuda")
     ranks = f"{parallel.ranks} {device.kind} ranks{experts} (protocol {_PROTOCOL})"
     return f"the weights {config.checkpoint.digest()[:8]} on {ranks}, in {dtype}{flags}"

@@ -4,9 +4,11 @@ import copy
 import logging
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from slackwater.core.models import BLOCK_TOKENS, Device
 from slackwater.core.requests import Sampling
@@ -14,21 +16,24 @@ from slackwater.engine.config import EngineConfig
 from slackwater.engine.execution.calibration import dummy_batch
 from slackwater.engine.execution.executor import run_to_end
 from slackwater.engine.execution.forward_pass import ForwardPass, fuse
+from slackwater.engine.execution.gpu import sampler_check
 from slackwater.engine.execution.gpu.graphs import Graphs, buckets_up_to
 from slackwater.engine.execution.gpu.model_runner import GpuModelRunner
 from slackwater.engine.execution.limits import Limits, gpu_limits
 from slackwater.engine.execution.memory import blocks_in, gpu_kv_bytes
 from slackwater.engine.execution.model_runner import ModelRunner
 from slackwater.engine.execution.ranks import Ranks
-from slackwater.engine.execution.step_input import StepInput
+from slackwater.engine.execution.step_input import BlockTables, StepInput
 from slackwater.engine.models.config import ModelConfig
-from slackwater.engine.models.interface import Tensors
+from slackwater.engine.models.interface import ForwardBatch, Tensors
 from slackwater.engine.models.kv_cache_spec import AttentionSpec
 from slackwater.engine.models.weights import load_model
 from slackwater.kernels.gpu import check
 from slackwater.kernels.gpu.backend import TritonKernels
+from slackwater.kernels.gpu.hardware import FastPath
 from slackwater.kernels.gpu.product_check import ProductCheck
-from slackwater.kernels.reference import ReferenceKernels
+from slackwater.kernels.gpu.sampling_launch import TorchSampling
+from slackwater.kernels.reference import FP8, ReferenceKernels
 
 if TYPE_CHECKING:  # A host that only runs the GPU report need not have Pillow.
     from slackwater.engine.execution.vision_encoder import VisionEncoder
@@ -55,17 +60,20 @@ def start_runner(
     """With several ranks, each calls this. They get the same kernels, the same graphs and as many blocks."""
     ranks = ranks or Ranks()
     name, model_config = config.checkpoint.name, ranks.own_part(config.checkpoint.config)
-    triton = TritonKernels(reference.device, reference.dtype, model_config.heads)
+    if config.kv_cache_dtype == "fp8":
+        reference = ReferenceKernels(reference.device, reference.dtype, FP8)
+    triton = TritonKernels(reference.device, reference.dtype, model_config.heads, reference.kv_dtype)
     # The Triton kernels read weights in the reference's layout, so one model serves both.
     model = load_model(model_config, weights, products := ProductCheck(reference))
     block_bytes = model_config.block_bytes(reference.kv_dtype.itemsize)
     spare_bytes = gpu_kv_bytes(*cuda.mem_get_info(), model_config.weight_bytes, config.memory_share)
     limits = Limits(*map(ranks.smallest, gpu_limits(config, spare_bytes, block_bytes // BLOCK_TOKENS)))
-    fast = config.gpu_kernels != "reference" and _passes_check(
+    fast = config.gpu_kernels != "reference" and _kernels_pass(ranks, name, model_config, triton, products, limits)
+    fast_sampling = fast and _passes_check(
         ranks,
-        f"The Triton kernels for {name}",
-        "plain torch, many times slower",
-        lambda: _kernel_faults(triton, model_config) + products.disagreements(triton, limits.step_tokens),
+        f"The Triton kernels that sample for {name}",
+        "sampling in plain torch, slower with top_p, top_k or a penalty",
+        lambda: sampler_check.disagreements(model_config.vocab_size, triton.device, triton.dtype),
     )
 
     def runner_with(blocks: int) -> ModelRunner:
@@ -75,6 +83,8 @@ def start_runner(
             else ModelRunner(model, reference, blocks, device, ranks)
         )
         runner.limits, runner.vision_encoder = limits, vision_encoder
+        if isinstance(runner, GpuModelRunner) and not fast_sampling:
+            runner.sampler.kernels = TorchSampling()
         return runner
 
     # Twice the peak, because the graphs keep their activations apart from those of other steps.
@@ -90,7 +100,8 @@ def start_runner(
         def capture() -> list[str]:
             sizes = buckets or buckets_up_to(limits.graph_tokens)
             runner.graphs = Graphs(model, triton, runner.kv_caches, sizes, cuda, ranks)
-            return _graph_faults(runner, reference, sizes)
+            in_fp8 = triton.kv_dtype == FP8 or products.quantizes_activations(triton)
+            return _graph_faults(runner, triton if in_fp8 or model_config.experts else reference, sizes)
 
         if not _passes_check(ranks, f"The CUDA graphs for {name}", "no graphs, slower for small steps", capture):
             runner.graphs = None
@@ -109,22 +120,41 @@ def _passes_check(ranks: Ranks, subject: str, instead: str, faults: Callable[[],
     return bool(ranks.smallest(problem is None))
 
 
-def _kernel_faults(kernels: TritonKernels, config: ModelConfig) -> list[str]:
+def _kernels_pass(
+    ranks: Ranks, name: str, config: ModelConfig, kernels: TritonKernels, products: ProductCheck, limits: Limits
+) -> bool:
+    """Whether the Triton kernels can be used. A fast path that fails on any rank is taken out of them on all."""
     has_window = any(isinstance(spec, AttentionSpec) and spec.sliding_window for spec in config.kv_cache)
-    widths = config.hidden_size, config.intermediate_size
-    return check.disagreements(kernels, config.heads, widths, [None, 100] if has_window else [None])
+    widths, windows = (config.hidden_size, config.intermediate_size), [None, 100] if has_window else [None]
+    kernel_faults = partial(check.disagreements, kernels, config.heads, widths, windows)
+    product_faults = partial(products.disagreements, kernels, limits.step_tokens)
+    passes = partial(_passes_check, ranks, f"The Triton kernels for {name}", "plain torch, many times slower")
+
+    def faults_of(path: FastPath) -> list[str]:
+        if path is FastPath.FP8_PRODUCTS:
+            return product_faults() if products.quantizes_activations(kernels) else []
+        steps = check.steps_that_take(path, max(limits.step_tokens, limits.graph_tokens))
+        return sorted({fault for spans in steps for fault in kernel_faults(spans)})
+
+    if has_window:
+        kernels.fast_paths.discard(FastPath.FUSED_PREFILL)
+    if not passes(kernel_faults):
+        return False
+    for path in FastPath:
+        subject, on_all_ranks = f"{path.value} for {name}", ranks.smallest(path in kernels.fast_paths)
+        if not (on_all_ranks and _passes_check(ranks, subject, "slower Triton kernels", partial(faults_of, path))):
+            kernels.fast_paths.discard(path)
+    return passes(product_faults)
 
 
-def _graph_faults(runner: GpuModelRunner, reference: ReferenceKernels, buckets: Sequence[int]) -> list[str]:
-    """Compare each bucket with the reference, with as much padding as it can have, on inputs that are new to it.
+def _graph_faults(runner: GpuModelRunner, other: ReferenceKernels | TritonKernels, buckets: Sequence[int]) -> list[str]:
+    """Compare each bucket with `other` kernels, with as much padding as it can have, on inputs that are new to it.
 
-    The reference runs experts one by one, which would take minutes, so their graphs are compared with the same
-    kernels outside a graph.
+    Those are the graphs' own kernels where the reference cannot serve. It runs experts one by one, which would take
+    minutes. And FP8 turns the least difference into a whole step of rounding, which grows from layer to layer.
     """
     plain, faults, same_on_all_ranks = copy.copy(runner), [], random.Random(0)
-    plain.graphs = None
-    if not (has_experts := runner.model.config.experts is not None):
-        plain.kernels = reference
+    plain.graphs, plain.kernels, has_experts = None, other, runner.model.config.experts is not None
     for below, bucket in zip((0, *buckets), buckets, strict=False):
         if below >= (runner.blocks - 2) * BLOCK_TOKENS:
             break
@@ -135,7 +165,8 @@ def _graph_faults(runner: GpuModelRunner, reference: ReferenceKernels, buckets: 
             )
         step = StepInput(chunks, {})
         with runner.ranks.all_or_none():  # A rank that failed alone would leave the others waiting inside a graph.
-            in_graphs, outside = runner.forward_on_device(step), plain.forward_on_device(step) if has_experts else None
+            in_graphs = runner.forward_on_device(step)
+            outside = _padded_forward(runner, other, step, bucket) if isinstance(other, TritonKernels) else None
         with runner.ranks.all_or_none():
             ours = _run(in_graphs).cpu()
         with runner.ranks.all_or_none():
@@ -143,6 +174,17 @@ def _graph_faults(runner: GpuModelRunner, reference: ReferenceKernels, buckets: 
             if check.error(ours, expected) > (_EXPERT_GRAPH_TOLERANCE if has_experts else _GRAPH_TOLERANCE):
                 faults.append(f"{bucket} tokens")
     return faults
+
+
+def _padded_forward(runner: ModelRunner, kernels: TritonKernels, step: StepInput, bucket: int) -> ForwardPass[Tensor]:
+    """The step outside a graph but padded to its bucket, so that each kernel rounds exactly as it does inside one."""
+    inputs = step.model_input(BlockTables(), has_images=False)
+    staged = kernels.stage(inputs.layout, *runner.model.rope.at(inputs.layout.positions), inputs.sampled, bucket)
+    staged.set_token_ids(inputs.token_ids())
+    on_device, sampled = kernels.upload(staged), len(inputs.sampled)
+    batch = ForwardBatch(kernels, runner.kv_caches, on_device.token_ids, on_device, on_device.sampled[:sampled])
+    segments = runner.ranks.bind(runner.model.segments(needs_logits=True), batch, bucket, sampled)
+    return ForwardPass(segments, lambda: batch.logits)
 
 
 def _run(forward: ForwardPass[T]) -> T:
