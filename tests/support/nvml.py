@@ -3,6 +3,8 @@
 import pynvml
 from pynvml import NVML_ERROR_INSUFFICIENT_SIZE, NVML_ERROR_NOT_FOUND, NVML_SUCCESS
 
+PROCESS_BYTES, BOOKKEEPING_BYTES = 2 << 30, 10 << 20
+
 
 class FakeLibrary:
     """One GPU. Its functions are NVML's, and answer through their pointers."""
@@ -12,6 +14,8 @@ class FakeLibrary:
         self.figure, self.figure_status = 0, NVML_SUCCESS
         self.samples, self.no_samples_status = [], NVML_ERROR_NOT_FOUND
         self.sm_activity = None
+        self.unlisted_bytes, self.process_bytes, self.memory_status = 0, PROCESS_BYTES, NVML_SUCCESS
+        self.init_status, self.count, self.driver = NVML_SUCCESS, 1, "580.65.06"
 
     def install(self, setattr=setattr):
         setattr(pynvml, "nvmlLib", self)
@@ -19,6 +23,25 @@ class FakeLibrary:
         return self
 
     def nvmlInitWithFlags(self, flags):
+        return self.init_status
+
+    def nvmlSystemGetDriverVersion(self, version, size):
+        version.value = self.driver.encode()
+        return NVML_SUCCESS
+
+    def nvmlDeviceGetCount_v2(self, count):
+        count._obj.value = self.count
+        return NVML_SUCCESS
+
+    def nvmlDeviceGetHandleByIndex_v2(self, index, device):
+        return NVML_SUCCESS
+
+    def nvmlDeviceGetName(self, device, name, size):
+        name.value = b"NVIDIA H100"
+        return NVML_SUCCESS
+
+    def nvmlDeviceGetUUID(self, device, uuid, size):
+        uuid.value = self.uuid.encode()
         return NVML_SUCCESS
 
     def nvmlDeviceGetHandleByUUID(self, uuid, device):
@@ -32,11 +55,19 @@ class FakeLibrary:
         memory._obj.used, memory._obj.total = 1, 10
         return NVML_SUCCESS
 
+    def nvmlDeviceGetMemoryInfo_v2(self, device, memory):
+        listed_bytes = len({*self.pids, *self.graphics_pids}) * PROCESS_BYTES
+        memory._obj.used = BOOKKEEPING_BYTES + listed_bytes + self.unlisted_bytes
+        return self.memory_status
+
     def nvmlDeviceGetComputeRunningProcesses_v3(self, device, count, processes):
-        return _fill(count, processes, [{"pid": pid} for pid in self.pids], NVML_SUCCESS)
+        return _fill(count, processes, self._processes(self.pids), NVML_SUCCESS)
 
     def nvmlDeviceGetGraphicsRunningProcesses_v3(self, device, count, processes):
-        return _fill(count, processes, [{"pid": pid} for pid in self.graphics_pids], NVML_SUCCESS)
+        return _fill(count, processes, self._processes(self.graphics_pids), NVML_SUCCESS)
+
+    def _processes(self, pids):
+        return [{"pid": pid, "usedGpuMemory": self.process_bytes} for pid in pids]
 
     def nvmlDeviceGetProcessUtilization(self, device, samples, count, since):
         found = [{"pid": pid, "smUtil": share, "timeStamp": since.value + 1} for pid, share in self.samples]

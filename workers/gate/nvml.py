@@ -3,6 +3,9 @@
 NVML reports the share of time in which any kernel ran, so ours is subtracted from it. While we keep the GPU full that
 leaves nothing, whoever else is there. Then the list of processes on the GPU decides. If ours is the only one, there is
 no other load. Otherwise NVML's per-process samples give it. Without those, the reading gives only loose bounds.
+
+In a container with its own PID namespace, the list leaves out other containers' processes. Their memory still counts
+as in use, so the list is taken to be complete only if its processes account for that memory.
 """
 
 import logging
@@ -14,7 +17,7 @@ from typing import Any, Protocol
 
 import pynvml
 
-from slackwater.workers.gate.policy import Reading
+from slackwater.workers.gate.policy import UNLISTED_BYTES, Reading
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,7 @@ class NvmlProbe:
         self._handle: Any = None
         self._counters: _Counters | None = None
         self._lost = False
+        self._unlisted_bytes = 0
         try:
             pynvml.nvmlInit()
             self._handle = _find(uuid or "")
@@ -70,9 +74,10 @@ class NvmlProbe:
             return None
         self._lost = False
         least, most = max(total - ours, 0.0), total
-        if total > least and (others := self._by_process()) is not None:
-            least = most = max(least, others)
-        return Reading(least, most, total > _FULL, total, self._counters.sm_activity() if self._counters else None)
+        if total > least:
+            least, most = self._narrow_by_process(least, most)
+        sm_activity = self._counters.sm_activity() if self._counters else None
+        return Reading(least, most, total > _FULL, total, sm_activity, self._unlisted_bytes)
 
     def memory(self) -> tuple[int, int] | None:
         if self._handle is None:
@@ -101,17 +106,32 @@ class NvmlProbe:
         ]
         return min(max(shares, default=0.0), 1.0)
 
-    def _by_process(self) -> float | None:
-        """The share that other processes took, or None where NVML's view of processes cannot be trusted."""
+    def _narrow_by_process(self, least: float, most: float) -> tuple[float, float]:
+        """Tighter bounds on other programs' load, as far as NVML's view of processes can be trusted."""
         try:
-            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
+            compute, graphics = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle), []
         except pynvml.NVMLError:
-            return None
+            return least, most
         with suppress(pynvml.NVMLError):  # A game or a renderer is not a compute process.
-            processes += pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._handle)
-        if len(processes) == 1:  # Count the entries: in a container, all process ids may be the same.
+            graphics = pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._handle)
+        if len({process.pid for process in compute}) < len(compute):  # In a container, all ids may be the same.
+            return least, most
+        # A process that both computes and renders is in both lists, with all of its memory in each.
+        held_bytes = {process.pid: process.usedGpuMemory or 0 for process in compute + graphics}
+        complete = False
+        with suppress(pynvml.NVMLError):  # Unlike version 1, version 2 leaves out what the driver reserves.
+            used_bytes = pynvml.nvmlDeviceGetMemoryInfo(self._handle, pynvml.nvmlMemory_v2).used
+            self._unlisted_bytes = max(used_bytes - sum(held_bytes.values()), 0)
+            complete = self._unlisted_bytes <= UNLISTED_BYTES
+        if (listed := self._listed_load(set(held_bytes))) is None:
+            return least, most
+        least = max(least, listed)
+        return least, least if complete else max(least, most)
+
+    def _listed_load(self, pids: set[int]) -> float | None:
+        """The share that those of `pids` took which are not ours. None if NVML does not tell."""
+        if len(pids) == 1:
             return 0.0
-        pids = {process.pid for process in processes}
         if pids != self._pids:
             self._pids = pids
             self._own.refresh()

@@ -1,6 +1,7 @@
 """When queued work may use the device. Pure: the readings and the clock are passed in."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -17,10 +18,16 @@ CLOSE_AFTER_S = 1.4
 OPEN_AFTER_S = 1.9
 """Quiet that ends sooner is only a pause in the neighbour's work, such as a training job between epochs."""
 # Our own work can hide a neighbour on a full device, so queued work pauses to look for one: after this long under
-# suspicion, for at most this long, and at most this often.
+# suspicion, for at most this long, and usually at most this often.
 LOOK_AFTER_S = 0.9
 LOOK_FOR_S = 2.4
 LOOK_EVERY_S = 15.0
+LOOK_SHARE = 0.04
+"""Looks take at most this share of the time. Where a device's figure is slow to fall, they are long, and so rarer."""
+LOOK_SOON_S = 4.0
+"""A program allocates before it computes. So once unlisted memory grows, looks come this often, and then back off."""
+UNLISTED_BYTES = 64 << 20
+"""Unlisted memory up to this much is the driver's own bookkeeping. A CUDA context takes more."""
 BLIND_AFTER_S = 10.0
 """With no figure for this long, the backend's free slots alone decide."""
 
@@ -38,6 +45,8 @@ class Reading:
     sm_activity: float | None = None
     """The share of a GPU's multiprocessors that were busy. It is only shown: programs take turns on the whole GPU, so
     one with small kernels loses as much time to us as one with large kernels."""
+    unlisted_bytes: int = 0
+    """GPU memory in use that no listed process holds. NVML does not list the processes of other containers."""
 
 
 class Probe(Protocol):
@@ -69,7 +78,9 @@ class Gate:
         self._known_at = self._sampled_at = now
         # When a reading last agreed with the current state. The state changes only after a run of readings that do not.
         self._settled_at = now
-        self._looked_at = now - LOOK_EVERY_S
+        self._looked_at = self._memory_grew_at = -math.inf
+        self._look_every_s = LOOK_EVERY_S
+        self._unlisted_bytes = math.inf  # the least since it last grew
 
     @property
     def open(self) -> bool:
@@ -83,6 +94,9 @@ class Gate:
             self.probed_s += covered_s
             self.others_s += covered_s * reading.least
             self.utilized_s += covered_s * (reading.total or reading.least)
+            if reading.unlisted_bytes > self._unlisted_bytes + UNLISTED_BYTES:
+                self._memory_grew_at, self._unlisted_bytes = now, reading.unlisted_bytes
+            self._unlisted_bytes = min(self._unlisted_bytes, reading.unlisted_bytes)
         if controls.gate_close >= 1:
             self._open(now, "the gate is switched off")
         elif reading is None:
@@ -108,17 +122,23 @@ class Gate:
         elif self.state is State.LOOKING:
             if reading.most <= threshold or now - self._looked_at >= LOOK_FOR_S:
                 self.state, self._settled_at = State.OPEN, now
+                self._look_every_s = max(LOOK_EVERY_S, (now - self._looked_at) / LOOK_SHARE)
         elif reading.most <= threshold or not reading.full:
             self._settled_at = now
-        elif now - self._looked_at < LOOK_EVERY_S:
+        elif not self._may_look(now):
             # A suspicion that cannot be checked yet must not pile up until any blip closes the gate.
             self._settled_at = max(self._settled_at, now - LOOK_AFTER_S)
         elif lasted_s >= LOOK_AFTER_S:
             self.state, self._looked_at = State.LOOKING, now
 
+    def _may_look(self, now: float) -> bool:
+        if (waited_s := now - self._looked_at) >= self._look_every_s:
+            return True
+        return waited_s >= max(LOOK_SOON_S, self._looked_at - self._memory_grew_at)
+
     def _open(self, now: float, reason: str) -> None:
         if self.state is State.CLOSED:
             log.info("Queued work for %s resumes: %s.", self._model, reason)
             # A neighbour that comes straight back must be found as quickly as the first time.
-            self._looked_at = now - LOOK_EVERY_S
+            self._looked_at = -math.inf
         self.state, self._settled_at = State.OPEN, now

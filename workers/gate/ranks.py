@@ -26,7 +26,7 @@ def probe_of(device: Device, busy_s: Callable[[], float], settings: Settings, ro
 
 
 def to_load(reading: Reading | None) -> Load:
-    return [reading.least, reading.most, reading.full] if reading else [math.nan] * 3
+    return [reading.least, reading.most, reading.full, reading.unlisted_bytes] if reading else [math.nan] * 4
 
 
 class BackgroundProbe:
@@ -54,13 +54,18 @@ class ReplicaProbe:
         self._own, self._others = own, others
 
     def sample(self) -> Reading | None:
-        readings = [Reading(least, most, bool(full)) for least, most, full in self._others() if not math.isnan(least)]
+        readings = [
+            Reading(least, most, bool(full), unlisted_bytes=int(unlisted_bytes))
+            for least, most, full, unlisted_bytes in self._others()
+            if not math.isnan(least)
+        ]
         if own := self._own.sample():
             readings.insert(0, own)
         if not readings:
             return None
         least, most = max(each.least for each in readings), max(each.most for each in readings)
-        return replace(readings[0], least=least, most=most, full=any(each.full for each in readings))
+        full, unlisted_bytes = any(each.full for each in readings), sum(each.unlisted_bytes for each in readings)
+        return replace(readings[0], least=least, most=most, full=full, unlisted_bytes=unlisted_bytes)
 
     def memory(self) -> tuple[int, int] | None:
         return self._own.memory()

@@ -12,7 +12,7 @@ from slackwater.core.models import Device
 from slackwater.engine.execution.distributed.group import GlooGroup
 
 HEARTBEAT_S = 0.25
-LOAD_VALUES = 3
+LOAD_VALUES = 4
 
 Load = list[float]
 """`LOAD_VALUES` numbers that describe the load on one device. Only the worker's gate knows their meaning."""

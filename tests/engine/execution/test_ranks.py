@@ -223,7 +223,7 @@ def test_the_heartbeat_brings_rank_0_each_devices_load_and_names_the_rank_that_s
         def measure_load(device, busy_s):
             if rank == 2 and frozen.is_set():
                 threading.Event().wait()
-            return [rank, busy_s, 0]
+            return [rank, busy_s, 0, 0]
 
         rank, place = config.parallel.rank, replace(config.parallel, hang_s=5)
         monitor = SimpleNamespace(measure_load=measure_load, report_loads=reported.append)
@@ -232,7 +232,7 @@ def test_the_heartbeat_brings_rank_0_each_devices_load_and_names_the_rank_that_s
         return load_runner(replace(config, parallel=place), monitor)
 
     with on_ranks(tiny("llama-linear-bias"), 4, load=load):
-        wait_for(lambda: [[1, 4, 0], [2, 4, 0], [3, 4, 0]] in reported)
+        wait_for(lambda: [[1, 4, 0, 0], [2, 4, 0, 0], [3, 4, 0, 0]] in reported)
         frozen.set()
         wait_for(lambda: lost.keys() >= {0, 1, 3})
     assert lost[0] == "Rank 2 has stopped answering."

@@ -1,16 +1,19 @@
 import os
+from types import SimpleNamespace
 
 import pynvml
 import pytest
 
 from slackwater.core.models import Controls
 from slackwater.workers.gate import nvml
-from slackwater.workers.gate.policy import SAMPLE_S, Gate, State
+from slackwater.workers.gate.policy import SAMPLE_S, Gate, Reading, State
 from slackwater.workers.gate.processes import OwnProcesses
+from slackwater.workers.gate.ranks import ReplicaProbe, to_load
 from tests.support.nvml import FakeLibrary
 
 UUID = "GPU-second"
 OURS, THEIRS, OURS_ON_THE_HOST = os.getpid(), 2**30, 2**30 + 1
+GB = 1 << 30
 
 
 class FakeGpu(FakeLibrary):
@@ -42,10 +45,20 @@ def probe_of(gpu, uuid=UUID):
     return nvml.NvmlProbe(uuid, lambda: gpu.busy_s, OwnProcesses(OURS), lambda: gpu.now)
 
 
-def play(gpu, *spells):
-    """Each spell is seconds, our queued load and the neighbour's. Gives the gate's states in each."""
-    probe, gate, played = probe_of(gpu), Gate(lambda: gpu.now, "m"), []
-    for seconds, ours, theirs in spells:
+def as_another_rank(gpu):
+    """The probe of a replica whose first GPU is quiet, and whose second is `gpu`."""
+    second = probe_of(gpu)
+    return ReplicaProbe(SimpleNamespace(sample=lambda: Reading(0.0, 0.0)), lambda: [to_load(second.sample())])
+
+
+def play(gpu, *spells, open_probe=probe_of):
+    """Each spell is seconds, our queued load, the neighbour's, and optionally the memory that NVML's list leaves out.
+
+    Gives the gate's states in each.
+    """
+    probe, gate, played = open_probe(gpu), Gate(lambda: gpu.now, "m"), []
+    for seconds, ours, theirs, *unlisted_bytes in spells:
+        gpu.unlisted_bytes = sum(unlisted_bytes)
         played.append([])
         for _ in range(round(seconds / SAMPLE_S)):
             gpu.advance(ours if gate.open else 0, theirs)
@@ -89,11 +102,59 @@ def test_without_trustworthy_samples_a_pause_shows_the_neighbour(gpu, doubt):
     assert states[-1] is State.CLOSED
 
 
-def test_an_idle_neighbour_in_a_container_costs_only_brief_looks(gpu):
-    gpu.pids = [OURS_ON_THE_HOST, THEIRS]
-    (states,) = play(gpu, (120, 1, 0))
+@pytest.mark.parametrize(
+    ("pids", "unlisted_bytes"),
+    [([OURS_ON_THE_HOST, THEIRS], 0), ([OURS], GB), ([], 70 * GB)],
+    ids=["an idle neighbour with a host pid", "an idle, unlisted neighbour", "an unlisted attached server"],
+)
+def test_looks_that_find_nobody_cost_at_most_a_twentieth(gpu, pids, unlisted_bytes):
+    gpu.pids = pids
+    (states,) = play(gpu, (600, 1, 0, unlisted_bytes))
     assert State.CLOSED not in states
-    assert states.count(State.OPEN) / len(states) > 0.85
+    assert 0.95 < states.count(State.OPEN) / len(states) < 1
+
+
+@pytest.mark.parametrize("open_probe", [probe_of, as_another_rank])
+@pytest.mark.parametrize("theirs", [0.5, 1])
+@pytest.mark.parametrize("pid", [OURS, OURS_ON_THE_HOST], ids=["own pid", "host pid"])
+def test_a_neighbour_in_another_container_gets_a_gpu_that_we_keep_full(gpu, pid, theirs, open_probe):
+    gpu.pids = [pid]
+    alone, shared, after = play(gpu, (60, 1, 0), (14, 1, theirs, GB), (60, 1, 0), open_probe=open_probe)
+    assert set(alone) == {State.OPEN}
+    assert State.OPEN not in shared[round(2 / SAMPLE_S) - 1 :]
+    assert shared[-1] is State.CLOSED
+    assert set(after[round(4 / SAMPLE_S) - 1 :]) == {State.OPEN}
+
+
+@pytest.mark.parametrize("open_probe", [probe_of, as_another_rank])
+@pytest.mark.parametrize("loading_s", [0, 2, 5, 9])
+@pytest.mark.parametrize(("pids", "server_bytes"), [([OURS], 0), ([], 70 * GB)], ids=["native", "unlisted server"])
+def test_an_unlisted_neighbour_that_loads_before_it_computes_is_found_about_as_long_after(
+    gpu, pids, server_bytes, loading_s, open_probe
+):
+    gpu.pids, both = pids, server_bytes + GB
+    *_, busy = play(gpu, (20, 1, 0, server_bytes), (loading_s, 1, 0, both), (30, 1, 1, both), open_probe=open_probe)
+    assert State.OPEN not in busy[round(max(loading_s, 4) / SAMPLE_S) :]
+
+
+def test_an_unlisted_neighbour_that_has_long_been_idle_is_found_by_the_next_look(gpu):
+    _, busy = play(gpu, (300, 1, 0, GB), (70, 1, 1, GB))
+    assert State.OPEN not in busy[round((15 if gpu.period_s < 1 else 60) / SAMPLE_S) :]
+
+
+@pytest.mark.parametrize("doubt", ["one pid for all", "no memory by process", "no memory in all"])
+def test_a_list_that_cannot_be_checked_is_not_taken_for_complete(gpu, doubt):
+    gpu.pids, gpu.per_process = [OURS] * (1 + (doubt == "one pid for all")), False
+    if doubt == "no memory by process":
+        gpu.process_bytes = pynvml.NVML_VALUE_NOT_AVAILABLE_ulonglong.value
+    if doubt == "no memory in all":
+        gpu.memory_status = pynvml.NVML_ERROR_NOT_SUPPORTED
+    assert play(gpu, (10, 1, 1))[0][-1] is State.CLOSED
+
+
+def test_a_process_that_computes_and_renders_does_not_hide_anothers_memory(gpu):
+    gpu.graphics_pids = [OURS]
+    assert play(gpu, (10, 1, 1, GB))[0][-1] is State.CLOSED
 
 
 def test_a_gpu_that_gives_no_figure_or_cannot_be_found_reads_as_unknown(gpu, caplog):

@@ -77,7 +77,7 @@ def test_a_pause_to_look_finds_a_hidden_neighbour_and_queued_work_stays_paused()
     assert states[-1] is State.CLOSED
 
 
-@pytest.mark.parametrize(("once_paused", "most_lost"), [(QUIET, 0.02), (HIDDEN, 0.17), (None, 0.02)])
+@pytest.mark.parametrize(("once_paused", "most_lost"), [(QUIET, 0.02), (HIDDEN, 0.045), (None, 0.02)])
 def test_looks_that_find_nobody_are_brief_and_rare(once_paused, most_lost):
     states = World().run(300, HIDDEN, once_paused=once_paused)
     assert State.CLOSED not in states

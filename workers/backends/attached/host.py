@@ -17,6 +17,8 @@ from slackwater.workers.gate.policy import Probe, Reading
 from slackwater.workers.gate.processes import THIS_MACHINE, OwnProcesses, service_names
 
 _ENGINES = ("vllm", "sglang", "llama")
+_CUDA_DEVICE_FILE = "/dev/nvidia-uvm"
+"""A process that has a CUDA context has this file mapped."""
 
 
 class HostProbe:
@@ -71,16 +73,25 @@ def _device(attachment: Attachment, asked: str, server: psutil.Process | None) -
             return _gpu(int(asked.partition(":")[2] or 0))
         except pynvml.NVMLError as error:
             raise StartupError(f"NVML finds no device {asked} ({error}); leave --device out.") from None
+    unseen = Device("remote", attachment.root, attachment.root)
     if server is None:
-        return Device("remote", attachment.root, attachment.root)
+        return unseen
     with suppress(pynvml.NVMLError, psutil.Error):
         pynvml.nvmlInit()
-        pids = {process.pid for process in (server, *server.children(recursive=True))}
-        for index in range(pynvml.nvmlDeviceGetCount() if asked == "auto" else 0):
+        processes = [server, *server.children(recursive=True)]
+        count = pynvml.nvmlDeviceGetCount() if asked == "auto" else 0
+        for index in range(count):
             users = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(index))
-            if pids & {process.pid for process in users}:
+            if {process.pid for process in processes} & {process.pid for process in users}:
                 return _gpu(index)
+        # In a container NVML may give the host's process ids, and so cannot tell which of several GPUs the server has.
+        if count and any(map(_uses_cuda, processes)):
+            return _gpu(0) if count == 1 else unseen
     return Device("cpu")
+
+
+def _uses_cuda(process: psutil.Process) -> bool:
+    return any(mapping.path == _CUDA_DEVICE_FILE for mapping in process.memory_maps())
 
 
 def _gpu(index: int) -> Device:
