@@ -1,6 +1,7 @@
 """The commands that call a running server's admin API: controls, pause, resume, keys and usage."""
 
 import json
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -49,6 +50,8 @@ def controls(
         raise SlackwaterError("Give --max-queued or --no-max-queued, not both.")
     if no_token_target and token_target_ms is not None:
         raise SlackwaterError("Give --token-target-ms or --no-token-target, not both.")
+    if token_target_ms is not None and not math.isfinite(token_target_ms):  # As JSON it would be null, which clears it.
+        raise SlackwaterError("Give --token-target-ms a number of milliseconds, or use --no-token-target.")
     given = {
         "paused": paused,
         "slack": slack,

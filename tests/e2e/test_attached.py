@@ -1,5 +1,6 @@
 """`slackwater serve --attach`, before a real llama-server."""
 
+import itertools
 import json
 import time
 
@@ -91,6 +92,32 @@ def test_a_long_item_goes_on_from_its_tokens_between_live_requests(server):
     result = server.responses(batch)[0]["result"]
     assert len(interruptions) > 1 and result["response"] == alone["response"]
     assert result["usage"]["total_tokens"] == alone["usage"]["total_tokens"]
+
+
+@pytest.mark.slow
+def test_a_token_target_lets_queued_items_finish_beside_a_live_stream(server):
+    def snapshot():
+        return server.request("GET", "/admin/overview").json()["replicas"][0]["snapshot"] or {}
+
+    items = [
+        {"prompt": f"{number} and one is", "raw": True, "max_tokens": 12, "ignore_eos": True} for number in range(3)
+    ]
+    live = {"model": "m", "prompt": "Once", "max_tokens": 480, "ignore_eos": True, "stream": True}
+    server.steer(slack=0)
+    try:
+        with server.stream("/v1/completions", live) as response:
+            tokens = filter(None, response.iter_lines())
+            next(tokens)
+            batch = server.submit(items, "m")
+            assert len(list(itertools.islice(tokens, 60))) == 60
+            assert progress(server, batch)["progress"]["pending"] == 3
+            server.steer(token_target_ms=10_000)
+            wait_for(lambda: not progress(server, batch)["progress"]["pending"], 120)
+            wait_for(lambda: snapshot().get("sync_requests"))  # The live stream has not ended.
+    finally:
+        server.steer(slack=0.05, token_target_ms=None)
+    assert progress(server, batch)["usage"]["completion_tokens"] == 3 * 12
+    assert snapshot()["target_estimates"]
 
 
 def test_killing_the_server_in_mid_batch_loses_nothing(server, llama):

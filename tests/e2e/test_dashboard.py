@@ -61,6 +61,8 @@ def test_a_new_installation_reads_unknown_and_shows_a_command_that_works(page):
         open_page(page, name)
         expect(page.locator("h1")).to_be_visible()
         expect(page.locator("#trouble")).to_be_hidden()
+        if name == "Models":
+            expect(page.locator(".estimates")).to_have_text(re.compile(r"There is no estimate\D*$"))
     command = page.locator("pre").inner_text()
     assert b'"queued"' in subprocess.run(["sh", "-ec", command], env=environment(), capture_output=True).stdout
     expect(page.get_by_text("1 of 1")).to_be_visible()
@@ -163,6 +165,26 @@ def test_controls_and_prices_are_saved_and_the_playground_streams_queues_and_cos
     assert f"admin,{MODEL},batch" in download.value.path().read_text()
     press(page, "Log out")
     expect(page.get_by_label("Admin key")).to_be_visible()
+
+
+def test_a_token_target_is_set_and_cleared_beside_its_estimates(page, server):
+    def snapshot():
+        return server.request("GET", "/admin/overview").json()["replicas"][0]["snapshot"] or {}
+
+    def target():
+        return server.request("GET", f"/admin/models/{MODEL}/controls").json()["token_target_ms"]
+
+    server.run({"prompt": "Hi", "max_tokens": 4, "ignore_eos": True}).raise_for_status()
+    wait_for(lambda: snapshot().get("target_estimates"))
+    open_page(page, "Models")
+    expect(page.locator(".estimates")).to_contain_text(re.compile(r"Estimates, .*\d m?s \(slack alone\).*\d m?s\d"))
+    for typed, stored in (("80.5", 80.5), ("", None)):
+        page.get_by_label("Token target, ms").fill(typed)
+        with page.expect_response(lambda response: response.request.method == "PATCH") as saved:
+            press(page, "Save controls")
+        saved.value.finished()
+        expect(page.get_by_text("The controls are in force.").last).to_be_visible()
+        assert target() == stored
 
 
 def test_a_worker_shows_its_figures_and_drains(page, server):

@@ -51,6 +51,7 @@ def test_the_command_sets_and_clears_a_token_target_and_the_worker_follows(site_
     assert command(site, "controls", "m", "--slack", "0.1").exit_code == 0
     wait_for(lambda: backend.controls == Controls(slack=0.1, token_target_ms=25.5))
     assert command(site, "controls", "m", "--token-target-ms", "9", "--no-token-target").exit_code != 0
+    assert command(site, "controls", "m", "--token-target-ms", "nan").exit_code != 0
     assert command(site, "controls", "m", "--no-token-target").exit_code == 0
     wait_for(lambda: backend.controls == Controls(slack=0.1))
 
