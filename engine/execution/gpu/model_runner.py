@@ -29,7 +29,7 @@ from slackwater.engine.scheduling.policy import StepKind
 from slackwater.kernels.gpu.backend import TritonKernels
 from slackwater.kernels.interface import Ints
 
-_MASK_POLL_S = 50e-6
+_MASK_POLL_S = 200e-6
 
 
 class _LastSampled(NamedTuple):

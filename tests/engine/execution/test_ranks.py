@@ -138,7 +138,7 @@ def test_every_rank_stops_a_queued_step_at_the_same_segment_and_goes_on_from_it(
     with on_ranks(tiny("llama-linear-bias"), 2) as runners:
         counts, rig = [count_segments(runner, monkeypatch) for runner in runners], Rig(runners[0], blocks=BLOCKS)
         rig.post(Controls(slack=0), request(0, range(20), 1))
-        rig.post(request(1, range(5), 1, Tier.SYNC), after_polls=arrives_after + 1)
+        rig.post(request(1, range(5), 1, Tier.SYNC), after_polls=arrives_after)
         while not rig.finished:
             rig.step()
         runners[0].ranks.free_bytes(runners[0].device)  # It returns once the other rank has caught up.
