@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import textwrap
 from collections.abc import Sequence
 from urllib.parse import quote
 
@@ -23,7 +24,9 @@ _EXAMPLES: dict[str, list[dict[str, object]]] = {
 }
 
 
-def banner(settings: Settings, models: Sequence[str], admin_key: str, task: str = "generate") -> str:
+def banner(
+    settings: Settings, models: Sequence[str], admin_key: str, task: str = "generate", warnings: Sequence[str] = ()
+) -> str:
     """`task` is the task of the first model, which the example commands call."""
     question, *batch = _EXAMPLES[task]
     url = local_url(settings)
@@ -41,6 +44,8 @@ def banner(settings: Settings, models: Sequence[str], admin_key: str, task: str 
     ask = curl("", shlex.quote(json.dumps(question)))
     submit = curl("?queueRequest=true", shlex.quote(json.dumps({"requests": batch})))
     poll = curl("", r'"{\"request_id\": \"$ID\"}"')
+    notes = [f"\n{textwrap.fill(f'Warning: {each}', 100, break_on_hyphens=False)}\n" for each in warnings]
+    notes += [_FIRST_RUN_NOTE] * (FIRST_RUN_MODEL in models)
     return f"""
 Slackwater is ready.
 
@@ -48,7 +53,7 @@ Slackwater is ready.
   Dashboard  {url}/dashboard
   Admin key  {shown_key}
   Model      {", ".join(models)}
-{_FIRST_RUN_NOTE if FIRST_RUN_MODEL in models else ""}
+{"".join(notes)}
 Ask and wait for the answer:
 
   {ask}

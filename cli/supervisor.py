@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 
 from slackwater.cli.child import Child
-from slackwater.cli.roles import DRAINED
+from slackwater.cli.roles import DRAINED, Ready
 from slackwater.core.errors import SlackwaterError, StartupError
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ class Service:
     has_run: bool = False
     failures: int = 0
     start_at: float = 0.0
+    warning: str | None = None
 
 
 class Supervisor:
@@ -69,6 +70,7 @@ class Supervisor:
             if service.has_run:
                 log.info("The %s is running again.", service.name)
             service.ready_at, service.has_run = time.monotonic(), True
+            service.warning = message.warning if isinstance(message, Ready) else None
             return
         exit_text = child.reap(wait_s=1)
         steady = service.ready_at is not None and time.monotonic() - service.ready_at > STEADY_AFTER_S

@@ -14,9 +14,11 @@ import pynvml
 import redis
 
 from slackwater.cli.replicas import device_groups
+from slackwater.cli.toolchain import missing_for_triton
 from slackwater.core.attachments import Attachment, attachments
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import FIRST_RUN_MODEL, Settings
+from slackwater.engine.execution.driver import explain_unused_gpu
 from slackwater.engine.models.checkpoint import read_config
 from slackwater.engine.models.fit import require_fit
 from slackwater.engine.models.parallel import Parallelism
@@ -31,7 +33,7 @@ from slackwater.workers.backends.attached.upstream import ServerUnavailable, Ups
 _OPEN_DEVICE = """import sys
 from slackwater.engine.execution.devices import open_device
 device = open_device(sys.argv[1])
-print(device.label + (f", {device.product}" if device.product else ""))"""
+print(device.kind, device.label + (f", {device.product}" if device.product else ""))"""
 
 
 class Finding(NamedTuple):
@@ -101,14 +103,26 @@ def _devices(settings: Settings) -> Iterator[Finding]:
     if not settings.model:
         yield Finding("ok", "Every model is attached, so none is needed here.")
         return
+    on_gpu = False
     for name in dict.fromkeys(name for group in device_groups(settings) for name in group):
         done = subprocess.run([sys.executable, "-c", _OPEN_DEVICE, name], capture_output=True, text=True)
+        kind, _, label = done.stdout.strip().partition(" ")
+        on_gpu |= kind == "cuda"
         if done.returncode:
             yield Finding("FAIL", done.stderr.strip().rpartition("\n")[2].rpartition("StartupError: ")[2])
+        elif kind == "cpu" and name != "cpu" and (cause := explain_unused_gpu()):
+            yield Finding("FAIL", f"Models will run on the CPU, because {cause} To choose the CPU, add --device cpu.")
         else:
-            yield Finding(
-                "ok", f"Models will run on {done.stdout.strip()}, where a live request waits for one operation."
-            )
+            yield Finding("ok", f"Models will run on {label}, where a live request waits for one operation.")
+    if on_gpu and settings.gpu_kernels != "reference":
+        yield from _triton()
+
+
+def _triton() -> Iterator[Finding]:
+    if not (missing := missing_for_triton()):
+        yield Finding("ok", "Triton has the C compiler and Python's headers that it needs.")
+    for each in missing:
+        yield Finding("FAIL", f"Triton cannot build its launcher, so decoders will run many times slower. {each}")
 
 
 def _model(name: str, settings: Settings) -> Iterator[Finding]:

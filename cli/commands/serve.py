@@ -41,23 +41,18 @@ def serve(settings: Settings) -> None:
         network.listen(listener, settings)
         # The listener stays open here, so while a gateway restarts, clients wait instead of being refused.
         gateway = Service("gateway", partial(Child, "gateway", settings, listener.fileno(), fds=[listener.fileno()]))
+        workers = _workers(settings, replicas, prepared)
 
         def announce() -> bool:
             if ready := all(_is_ready(settings, model) for model in settings.served):
                 assert prepared.admin_key is not None, "a whole installation has one"
-                print(
-                    banner(
-                        settings,
-                        settings.served,
-                        prepared.admin_key,
-                        prepared.tasks.get(settings.served[0], "generate"),
-                    ),
-                    flush=True,
-                )
+                task = prepared.tasks.get(settings.served[0], "generate")
+                warnings = sorted({each.warning for each in workers if each.warning})
+                print(banner(settings, settings.served, prepared.admin_key, task, warnings), flush=True)
             return ready
 
         others = [gateway, Service("tasks process", partial(Child, "tasks", settings))]
-        _supervise(settings, _workers(settings, replicas, prepared), others, announce)
+        _supervise(settings, workers, others, announce)
 
 
 def worker(settings: Settings) -> None:

@@ -9,6 +9,13 @@ DRAINED = "drained"
 
 
 @dataclass(frozen=True, slots=True)
+class Ready:
+    """A child's first report, when it has something for the banner."""
+
+    warning: str
+
+
+@dataclass(frozen=True, slots=True)
 class Prepared:
     admin_key: str | None = field(repr=False)
     checkpoints: dict[str, bytes]

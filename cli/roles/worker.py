@@ -13,9 +13,10 @@ import uvloop
 
 from slackwater.cli.child import Child, SendToParent
 from slackwater.cli.ranks import RankProcesses, engine_environment, rank_configs
-from slackwater.cli.roles import DRAINED, Replica
+from slackwater.cli.roles import DRAINED, Ready, Replica
 from slackwater.core.errors import StartupError
 from slackwater.core.settings import Settings
+from slackwater.engine.execution.driver import explain_unused_gpu
 from slackwater.engine.models.checkpoint import Checkpoint
 from slackwater.engine.models.encoder_checkpoint import EncoderCheckpoint
 from slackwater.store import Store
@@ -72,7 +73,8 @@ async def _work(
         if backend.model.context_length < min(checkpoint.info.context_length, settings.context_length or 1 << 62):
             message = "That cuts the context to %s tokens. If replicas differ, give all one --context-length."
             log.info(message, f"{backend.model.context_length:,}")
-        report("ready")
+        cause = explain_unused_gpu() if backend.device.kind == "cpu" and settings.device != "cpu" else None
+        report(Ready(f"Models run on the CPU, because {cause}") if cause else "ready")
 
     backend: EngineBackend
     if isinstance(checkpoint, EncoderCheckpoint):
