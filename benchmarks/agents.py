@@ -15,7 +15,7 @@ import httpx
 import jsonschema
 import numpy as np
 
-from benchmarks.servers import PEERS, record, slackwater
+from benchmarks.servers import PEERS, Server, record, slackwater
 from slackwater.core.settings import FIRST_RUN_MODEL
 
 EMBEDDER, RANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -45,6 +45,11 @@ def _queued(http: httpx.Client, model: str, requests: list[dict[str, Any]]) -> t
     while "responses" not in (result := http.post(f"{AI}/run/{model}", json={"request_id": batch}).json()["result"]):
         time.sleep(0.2)
     return [each["result"] for each in result["responses"]], time.monotonic() - began
+
+
+def _cpu_s(server: Server) -> float:
+    """The CPU time so far of this client and of all the server's processes."""
+    return time.process_time() + sum(sum(each.cpu_times()[:2]) for each in server.processes())
 
 
 async def schemas() -> dict[str, Any]:
@@ -93,13 +98,17 @@ async def embeddings() -> dict[str, Any]:
             while http.get(f"/health/ready?model={RANKER}").is_error:
                 time.sleep(0.2)
             for _ in range(3):
-                peer_s = {}
-                for batch_size in (16, 32):
-                    began, theirs = time.monotonic(), peer.encode(texts, batch_size=batch_size)
+                peer_s, peer_cpu_s = {}, {}
+                for batch_size in (8, 16, 32):
+                    began, began_cpu_s = time.monotonic(), time.process_time()
+                    theirs = peer.encode(texts, batch_size=batch_size)
                     peer_s[batch_size] = time.monotonic() - began
+                    peer_cpu_s[batch_size] = time.process_time() - began_cpu_s
+                began_cpu_s = _cpu_s(server)
                 results, ours_s = _queued(http, EMBEDDER, [{"text": text} for text in texts])
                 rounds.append(
                     {"ratio": min(peer_s.values()) / ours_s, "texts_per_s": len(texts) / ours_s, "peer_s": peer_s}
+                    | {"cpu_s": _cpu_s(server) - began_cpu_s, "peer_cpu_s": peer_cpu_s}
                 )
             ask = {"model": RANKER, "query": "when does the tide turn", "documents": texts[:50]}
             ranked = sorted(http.post("/v1/rerank", json=ask).json()["results"], key=lambda each: each["index"])

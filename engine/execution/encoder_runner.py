@@ -33,6 +33,12 @@ class EncoderRunner:
         model, report = kind.from_pretrained(checkpoint.folder, dtype=torch.float32, output_loading_info=True)
         if missing := [name for name in report["missing_keys"] if checkpoint.scores or "pooler" not in name]:
             raise StartupError(f"The weights of {checkpoint.name} lack {missing[0]}: download the model again.")
+        self._mask_name = "attention_mask"
+        if device.kind == "cpu":
+            from slackwater.engine.execution.unpadded_bert import replace_layers  # A GPU host need not have Numba.
+
+            if replace_layers(model):  # transformers hands on an argument that it does not know, without expanding it.
+                self._mask_name = "token_mask"
         self.max_step_tokens = _MAX_STEP_TOKENS[device.kind]
         self._model, self._checkpoint, self._device = model.to(device.kind).eval(), checkpoint, device.kind
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
@@ -52,7 +58,7 @@ class EncoderRunner:
             cells[:, row, : len(text.token_ids)] = *text, [1] * len(text.token_ids)
         token_ids, type_ids, mask = torch.from_numpy(cells).to(self._device)
         types = {"token_type_ids": type_ids} if self._takes_types else {}
-        output = self._model(input_ids=token_ids, attention_mask=mask, **types)
+        output = self._model(input_ids=token_ids, **{self._mask_name: mask}, **types)
         if self._checkpoint.scores:
             result = output.logits.sigmoid() if self._checkpoint.sigmoid else output.logits
         else:
