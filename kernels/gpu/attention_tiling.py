@@ -29,19 +29,19 @@ class Tiling:
 
     @property
     def enough_tiles(self) -> int:
-        return cdiv(self.enough_programs, self.programs)
+        return -(-self.enough_programs // self.programs)
 
 
 def padded_size(size: int) -> int:
     return max(16, next_power_of_2(size))  # `tl.dot` takes no fewer
 
 
-def short_and_tall(heads: Heads, hardware: Hardware) -> tuple[Tiling, Tiling]:
+def short_and_tall(heads: Heads, hardware: Hardware, *, fp8_cache: bool = False) -> tuple[Tiling, Tiling]:
     """Short tiles are for decodes, whose time is that of reading the cache. Tall ones are for prefill."""
     group, size = heads.query // heads.kv, padded_size(heads.size)
     few = padded_size(group)
     if isinstance(heads, LatentHeads):
-        return _latent(group, few, hardware), _latent(group, max(few, _TALL_LANES), hardware)
+        return _latent(group, few, hardware, fp8_cache), _latent(group, max(few, _TALL_LANES), hardware, fp8_cache)
     # The block table's load takes half of the stages, so it takes five to load keys during a product. A tall tile then
     # holds three times 32 KB of keys and values beside up to 64 KB of queries, and consumer cards have 99 KB.
     keys, roomy = min(64, 8192 // size), hardware.shared_kb >= 163
@@ -60,7 +60,7 @@ def wide(heads: Heads, hardware: Hardware) -> Tiling | None:
     return replace(tall, tokens=2 * tall.lanes // (heads.query // heads.kv), lanes=2 * tall.lanes)
 
 
-def _latent(heads: int, pairs: int, hardware: Hardware) -> Tiling:
+def _latent(heads: int, pairs: int, hardware: Hardware, fp8_cache: bool) -> Tiling:
     """At a rank of 512, 64 keys or queries are 72 KB of shared memory. Hopper has 227 KB, and consumer cards 99.
 
     The stages are enough to load one tile of keys while another is multiplied, wherever two tiles fit.
@@ -68,4 +68,6 @@ def _latent(heads: int, pairs: int, hardware: Hardware) -> Tiling:
     keys = 64 if hardware.shared_kb >= 227 else 32
     lanes = min(pairs, keys)
     warps, stages = 4 if lanes == 16 else 8, 3 if lanes == keys else 5
+    if fp8_cache:  # Latents are widened in registers, which hold no more than 32 of them for eight warps.
+        keys, warps, stages = 32, 8, 5 if keys == 64 else stages
     return Tiling(pairs // heads, cdiv(pairs, lanes), lanes, keys, warps, stages, 2 * hardware.multiprocessors, 256)

@@ -15,7 +15,7 @@ from slackwater.kernels.gpu.staging import DeviceInputs, StagedInputs, stage
 from slackwater.kernels.gpu.tiling import TiledAssignment, most_tiles, tile_height
 from slackwater.kernels.interface import Floats, Heads, Ints, LatentHeads, Layout
 from slackwater.kernels.matrix import Matrix
-from slackwater.kernels.reference import Assignment, Router, TorchKernels
+from slackwater.kernels.reference import FP8, Assignment, Router, TorchKernels
 
 WIDE_FROM_TOKENS = 1024  # in a step. A smaller one has too few wide tiles to fill the device.
 _HEADS, _COLUMNS = 16, 1024  # that one pointwise program takes
@@ -38,7 +38,7 @@ class TritonKernels(TorchKernels):
         super().__init__(device, dtype, kv_dtype)
         self.pinned = torch.device(device).type == "cuda"
         self.hardware = hardware or Hardware.of(device)
-        self._short, self._tall = attention_tiling.short_and_tall(heads, self.hardware)
+        self._short, self._tall = attention_tiling.short_and_tall(heads, self.hardware, fp8_cache=kv_dtype == FP8)
         self._wide = attention_tiling.wide(heads, self.hardware)
         possible = {
             FastPath.WIDE_TILES: self._wide is not None,

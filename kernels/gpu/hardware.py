@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ class Hardware:
         """On a CPU, Triton's interpreter runs what the smallest supported GPU would."""
         if torch.device(device).type != "cuda":
             return cls((8, 6), 99, 16)
-        gpu = torch.cuda.get_device_properties(device)
+        gpu: Any = torch.cuda.get_device_properties(device)  # torch's type stub lacks some of the properties.
         return cls((gpu.major, gpu.minor), gpu.shared_memory_per_block_optin >> 10, gpu.multi_processor_count)
 
     @property

@@ -86,8 +86,9 @@ def test_a_decode_at_the_end_of_262144_tokens_weighs_them_all(device):
     ("heads", "spans", "hopper"),
     [
         pytest.param(ODD, ((0, 1), (510, 5), (31, 45)), False, id="odd sizes"),
+        pytest.param(ODD, ((520, 33),), False, id="a split tall tile", marks=slow),
         pytest.param(GLM, ((63, 1), (600, 2), (9, 33)), False, id="GLM-4.7-Flash", marks=slow),
-        pytest.param(KIMI, ((64, 1), (512, 1), (500, 33)), True, id="Kimi K2", marks=slow),
+        pytest.param(KIMI, ((64, 1), (512, 1), (0, 33)), True, id="Kimi K2", marks=slow),
     ],
 )
 def test_the_triton_kernels_match_the_reference(heads, spans, hopper):
