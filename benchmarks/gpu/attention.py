@@ -29,7 +29,8 @@ def figures(bench: Bench, heads: Heads, bytes_per_s: float) -> Iterator[Figure]:
     for tokens in bench.size.prefills:
         ours_s, fused_s = _paged_s(bench, heads, [(0, tokens)]), _fused_s(bench, heads, tokens)
         detail = f"{1000 * ours_s:.3f} ms, and torch's {1000 * fused_s:.3f}"
-        yield Figure(f"Prefill attention, {tokens:,} tokens", fused_s / ours_s, detail, least=0.7)
+        least = 0.95 if tokens >= 8192 else 0.7
+        yield Figure(f"Prefill attention, {tokens:,} tokens", fused_s / ours_s, detail, least=least)
 
 
 def latent_decode(bench: Bench, bytes_per_s: float) -> Figure:

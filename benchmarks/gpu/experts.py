@@ -38,7 +38,10 @@ class RandomModel:
 
 
 def products(bench: Bench, model: RandomModel, bytes_per_s: float) -> Iterator[Figure]:
-    """Both products of one layer and the sum over each token's experts, without routing and sorting."""
+    """Both products of one layer and the sum over each token's experts, without routing and sorting.
+
+    On a GPU with FP8 tensor cores, the FP8 figure includes quantizing the activations.
+    """
     experts, hidden, tokens = model.config.experts, model.config.hidden_size, bench.size.expert_tokens
     assert experts is not None
     kernels = TritonKernels(bench.where, bench.dtype, model.config.heads)
