@@ -41,8 +41,9 @@ def _load_on_cpu(config: EngineConfig, device: Device, ranks: Ranks) -> ModelRun
     checkpoint, model_config = config.checkpoint, ranks.own_part(config.checkpoint.config)
     on_host = config.parallel.ranks_on_host if config.parallel else 1
     require_memory(checkpoint.name, model_config, free_host_bytes())
-    torch.set_num_threads(threads := config.threads or max(torch.get_num_threads() // on_host, 1))
+    threads = config.threads or max(torch.get_num_threads() // on_host, 1)
     kernels = CpuKernels(threads, fastest if config.cpu_dtype == "auto" else None)
+    torch.set_num_threads(threads)  # Numba shares torch's OpenMP, and resets its thread count as it starts.
     weights = WeightLoader(checkpoint.folder, checkpoint.decoder_prefix)
     model = load_model(model_config, weights, kernels)
     vision_encoder = _vision_encoder(checkpoint, "cpu", torch.float32, ranks)
