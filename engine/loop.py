@@ -94,8 +94,8 @@ class EngineCore:
     def step(self) -> None:
         """Run or launch one step, unless it is preempted. With nothing to run, wait for a command.
 
-        An executor that answers late gets the start of each step before the last one's result is read. So the device
-        always has work, and the host's part of a step takes none of its time.
+        An executor that answers late gets the start of each step before the last one's result is read, so that the
+        device has work while the host does its part.
         """
         scheduler = self._scheduler
         commands, self._inbox = self._inbox + self._link.receive(0), []
@@ -106,7 +106,7 @@ class EngineCore:
         if self._grammars:
             self._grammars.poll()
         self._shared_state.publish_sync(has_sync := scheduler.has_sync)
-        if has_sync and self._next and self._next.output.kind is StepKind.QUEUED:
+        if has_sync and self._next and self._next.output.kind is StepKind.QUEUED and self._next.output.num_tokens:
             self._next = None  # A sync request's grammar mask has arrived since it was scheduled.
         if self._kv_connector and self._kv_connector.has_copies and self._copy_blocks(self._kv_connector):
             return
@@ -141,7 +141,8 @@ class EngineCore:
             self._suspended, step.was_preempted = step, True
 
     def _apply(self, command: Command) -> None:
-        self._next = None
+        if getattr(command, "tier", None) is not Tier.BATCH:  # A batch item can wait for the step after.
+            self._next = None
         if getattr(command, "tier", Tier.BATCH) is not Tier.BATCH:
             self._report_live_work(True)
         if self._kv_connector and isinstance(command, TransferCommand):
@@ -162,6 +163,7 @@ class EngineCore:
     def _copy_blocks(self, connector: KVConnector) -> bool:
         """Returns True if the next step should wait for more copies."""
         self._next = None  # An import may take the blocks of a queued sequence that is in it.
+        self._finish_in_flight()
         self._report_live_work(True)
         started = time.monotonic()
         more = connector.copy(self._last_step_s)
@@ -270,6 +272,7 @@ class EngineCore:
         output, seconds = step.output, self._unrecorded_s()
         self._last_step_s = seconds if output.kind is StepKind.SYNC else 0.0
         queued_s = seconds * self._scheduler.queued_share(output)
+        self._scheduler.record_time(output, seconds)
         self._scheduler.policy.record(output.kind, seconds, queued_s, had_queued=step.had_queued)
         self._sync_s, self._queued_s = self._sync_s + seconds - queued_s, self._queued_s + queued_s
 

@@ -14,6 +14,7 @@ from slackwater.engine.scheduling.policy import StepKind
 
 _STEP_SIZES = (1, 2, 3, 4, 6, 8, 12, 24, 48, 96, 192, 512, 1024, 2048, 4096)
 _ROUNDS, _BUDGET_S = 5, 2.0  # Each entry is the least of several rounds, as many as the time allows.
+_LEAST_GPU_ROUNDS = 4  # The first also loads cuBLAS's kernels and allocates memory for each size.
 _PREFILL_TOKENS = 48  # the size of the chunk that is timed at a long context
 # The first tokens of all sequences go to nearly the same experts, so steps with no context would look too cheap.
 _SHORT_CONTEXT = 16
@@ -30,9 +31,12 @@ def measure(runner: ModelRunner, slots: int) -> CostModel:
     _time_s(runner, 0, 1, 1)
     rounds: list[list[float]] = []
     began = time.perf_counter()
-    while len(rounds) < _ROUNDS and (time.perf_counter() - began) * (len(rounds) + 1) <= _BUDGET_S * max(
-        len(rounds), 1
-    ):
+    least = _LEAST_GPU_ROUNDS if runner.device.kind == "cuda" else 1
+
+    def has_time() -> bool:
+        return (time.perf_counter() - began) * (len(rounds) + 1) <= _BUDGET_S * len(rounds)
+
+    while len(rounds) < _ROUNDS and (len(rounds) < least or has_time()):
         short = [part for size in sizes for part in _time_s(runner, _SHORT_CONTEXT, size, min(size, slots))]
         rounds.append([*short, *(_time_s(runner, cached, size, 1)[0] for cached, size in lone_steps)])
     *short, long_decode_s, long_prefill_s, short_prefill_s = map(min, zip(*rounds, strict=True))

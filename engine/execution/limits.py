@@ -19,6 +19,7 @@ _GPU_SLOTS = (DEFAULT_SLOTS, 128, 256, 512)
 _GPU_STEP_TOKENS = {2048: 0, 4096: 8 << 30, 8192: 32 << 30}  # each with the least memory beside the weights for it
 MAX_GPU_STEP_TOKENS = max(_GPU_STEP_TOKENS)
 _TYPICAL_CONTEXT = 512
+_SAMPLER_BYTES = 96  # set aside for a slot, for each token of the vocabulary: logits, their copies and token counts
 _NEARLY_BEST = 0.95
 _LIVE_DECODES = 128
 _GRAPH_TOKENS = 768  # Past this a step outlasts its launches, and padding it would only waste the device.
@@ -28,9 +29,10 @@ def cpu_limits(config: EngineConfig) -> Limits:
     return Limits(config.slots or CPU_LIMITS.slots, config.max_step_tokens or CPU_LIMITS.step_tokens)
 
 
-def gpu_limits(config: EngineConfig, spare_bytes: float, token_bytes: int) -> Limits:
+def gpu_limits(config: EngineConfig, spare_bytes: float, token_bytes: int, vocab_size: int) -> Limits:
     """`spare_bytes` is the memory beside the weights, and `token_bytes` what the KV cache takes for one token."""
-    fitting = (slots for slots in _GPU_SLOTS if slots * _TYPICAL_CONTEXT * token_bytes <= spare_bytes)
+    slot_bytes = _TYPICAL_CONTEXT * token_bytes + _SAMPLER_BYTES * vocab_size
+    fitting = (slots for slots in _GPU_SLOTS if slots * slot_bytes <= spare_bytes)
     slots = config.slots or max(fitting, default=DEFAULT_SLOTS)
     roomy = (tokens for tokens, least_bytes in _GPU_STEP_TOKENS.items() if least_bytes <= max(spare_bytes, 0))
     step_tokens = config.max_step_tokens or max(roomy)

@@ -121,6 +121,9 @@ class EncoderScheduler:
     def only_batch_items(self, output: EncoderSchedulerOutput) -> bool:
         return output.tier is Tier.BATCH
 
+    def record_time(self, output: EncoderSchedulerOutput, seconds: float) -> None:
+        """Nothing is piggybacked on an encoder's step, so there is nothing to correct."""
+
     def target_estimates(self) -> tuple[()]:
         """An encoder has no tokens to time."""
         return ()

@@ -88,4 +88,7 @@ class SchedulerInterface(Protocol[Request, Output, Result]):
     def queued_share(self, output: Output) -> float:
         """The part of the step's time that is spent on queued work."""
 
+    def record_time(self, output: Output, seconds: float) -> None:
+        """How long the step took by the clock, with the host's part."""
+
     def target_estimates(self) -> tuple[TargetEstimate, ...]: ...

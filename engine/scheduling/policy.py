@@ -5,7 +5,6 @@ from enum import Enum, auto
 from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
 from slackwater.engine.scheduling.min_share import MinShare
-from slackwater.engine.scheduling.slack import Slack
 
 _QUEUE_GONE_S = 5.0  # A queue that is empty for less than this is only waiting for the worker's next claim.
 
@@ -22,7 +21,6 @@ class StepKind(Enum):
 class Policy:
     def __init__(self) -> None:
         self.controls = Controls()
-        self.slack = Slack()
         self._share = MinShare()
         self._empty_s = 0.0
 
@@ -44,8 +42,6 @@ class Policy:
 
     def record(self, kind: StepKind | None, elapsed_s: float, queued_s: float, *, had_queued: bool) -> None:
         """Account for a step, of which queued work had `queued_s`. With no `kind`, the engine waited for that long."""
-        if kind is not StepKind.MIN_SHARE:
-            self.slack.record(self.controls, elapsed_s if kind is StepKind.SYNC else None)
         self._empty_s = 0.0 if had_queued else self._empty_s + elapsed_s
         if self._empty_s > _QUEUE_GONE_S:
             self._share = MinShare()

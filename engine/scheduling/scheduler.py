@@ -16,18 +16,17 @@ from slackwater.engine.inputs import GenerationRequest
 from slackwater.engine.outputs import Ending, ModelRunnerOutput, TokenOutput
 from slackwater.engine.scheduling.block_manager import BlockManager
 from slackwater.engine.scheduling.cost_model import BatchShape, CostModel
-from slackwater.engine.scheduling.fair_share import FairShare, blocks_by_account, holds_more
+from slackwater.engine.scheduling.fair_share import FairShare, blocks_by_account
 from slackwater.engine.scheduling.imports import Imports
 from slackwater.engine.scheduling.output import PLACEHOLDER, Chunk, SchedulerOutput
+from slackwater.engine.scheduling.piggybacking import Piggybacking
 from slackwater.engine.scheduling.policy import Policy, StepKind
 from slackwater.engine.scheduling.sequence import Sequence
-from slackwater.engine.scheduling.target_estimator import TargetEstimator
 from slackwater.engine.scheduling.token_budget import TokenBudget
+from slackwater.engine.scheduling.victims import outranked
 
-_ALONE_EVERY = 16  # One sync step in this many has no piggybacked tokens, so the cost model knows its time alone.
 _MIN_SHARE_STEP = 2.0  # A step under `min_share` stalls live streams, so it lasts at most this many one-token steps.
 _MOST_SUSPECTS = 16  # A step of more decodes than this that runs out of memory is taken to have been too large.
-_ALONE_AFTER_OOM = 100  # sync steps with no piggybacked tokens, after a step that had some ran out of memory
 
 
 @dataclass(slots=True)
@@ -71,8 +70,6 @@ class Scheduler:
         """A queued step that was preempted between two segments. It is dropped if one of its sequences loses its KV."""
         self._suspended_batch = _Batch()
         self._step_id = 0
-        self._sync_steps = 0
-        self._piggyback_from = 0  # the first sync step that may have piggybacked tokens
         self._budgets = {sync: TokenBudget(cost_model.tokens[-1]) for sync in (True, False)}
         self._suspects: dict[Sequence, TokenBudget | None] = {}
         """Each runs a step alone, since one that it was in ran out of memory. If that step does too, the sequence gets
@@ -82,8 +79,7 @@ class Scheduler:
         self._has_mask = has_mask
         self._deferred: dict[Sequence, Chunk] = {}  # those that wait for a grammar mask, with what is to be sampled
         self._sampled: set[int] = set()  # the requests that get a token from the step that was advanced last
-        self._unused_slack_s = 0.0  # since a step was suspended
-        self._estimator = TargetEstimator()
+        self._piggybacking = Piggybacking(cost_model, self.policy)
 
     @property
     def has_sync(self) -> bool:
@@ -111,9 +107,8 @@ class Scheduler:
         self.block_manager.expire_protection(now)
         policy, batch, has_queued = self.policy, _Batch(), self.has_queued
         kind = policy.next_step(has_sync=self.has_sync, has_queued=has_queued, others_have_sync=others_have_sync)
-        if kind and (chunks := self._ready_to_sample(sync=kind is StepKind.SYNC)):
-            self._step_id += 1
-            return SchedulerOutput(self._step_id, kind, chunks, BatchShape(), BatchShape())
+        if kind and self._deferred and (sampling := self._sample_deferred(kind, others_have_sync)):
+            return sampling
         if kind is StepKind.MIN_SHARE:
             self._fill_min_share(batch)
             return self._output(kind, batch, BatchShape())
@@ -148,14 +143,15 @@ class Scheduler:
                 del self._deferred[self.sequences[request_id]]
             return
         chunks, self._sampled = self._still_valid(output), set()
+        self._piggybacking.record_launch(
+            output, has_first_tokens=any(one.sync and one.is_starting for one, _ in chunks)
+        )
         if chunks:
-            self._record_launch(output, *chunks[0])
+            self._record_fit(*chunks[0])
         for sequence, chunk in chunks:
             count = len(chunk.token_ids)
-            if sequence.max_computed < sequence.prompt_length:
+            if sequence.is_starting:
                 sequence.cached_tokens += sequence.uncounted_cache_hits
-                if sequence.sync:  # A request must not pay for slack that was saved before its first token.
-                    self.policy.slack.forget_saved()
             if sequence.tiles:
                 sequence.encoded_tiles.update(sequence.tiles_in(chunk.start, chunk.stop))
             if sequence.computed < sequence.max_computed and not sequence.sync:
@@ -207,7 +203,7 @@ class Scheduler:
         """
         self._drop_suspended()
         if output.sync_shape.tokens and output.shape != output.sync_shape:
-            self._piggyback_from = self._sync_steps + _ALONE_AFTER_OOM
+            self._piggybacking.pause_after_oom()
             return None
         budget = self._budgets[output.kind is StepKind.SYNC]
         if not (sequences := [each for chunk in output.chunks if (each := self.sequences.get(chunk.request_id))]):
@@ -235,8 +231,11 @@ class Scheduler:
             return 0.0
         return max(0, 1 - self.cost_model.predict_s(output.sync_shape) / self.cost_model.predict_s(output.shape))
 
+    def record_time(self, output: SchedulerOutput, seconds: float) -> None:
+        self._piggybacking.record_time(output, seconds, has_sync=bool(self.sync))
+
     def target_estimates(self) -> tuple[TargetEstimate, ...]:
-        return self._estimator.estimates(self.cost_model, self.policy.controls.slack)
+        return self._piggybacking.estimates()
 
     def _still_valid(self, output: SchedulerOutput) -> list[tuple[Sequence, Chunk]]:
         """Without the sequences that the step before has since ended, or left without a next token."""
@@ -247,11 +246,8 @@ class Scheduler:
             if (each := sequences.get(chunk.request_id)) and each not in deferred
         ]
 
-    def _record_launch(self, output: SchedulerOutput, first: Sequence, first_chunk: Chunk) -> None:
-        self._estimator.record(output)
-        if output.sync_shape.tokens:
-            predict_s = self.cost_model.predict_s
-            self.policy.slack.save(self.policy.controls, predict_s(output.sync_shape), predict_s(output.shape))
+    def _record_fit(self, first: Sequence, first_chunk: Chunk) -> None:
+        """The step that begins with this sequence did not run out of memory."""
         self._budgets[first.sync].step_fitted()
         self._loner_ran_last[first.sync] = self._runs_alone(first)
         if (own_budget := self._suspects.get(first)) and not first_chunk.sampling:
@@ -265,6 +261,17 @@ class Scheduler:
 
     def _runs_alone(self, sequence: Sequence) -> bool:
         return sequence.alone or sequence in self._suspects
+
+    def _sample_deferred(self, kind: StepKind, others_have_sync: bool) -> SchedulerOutput | None:
+        """A step with no tokens. A piggybacked sequence gets one between sync steps too, as those may never stop."""
+        chunks = self._ready_to_sample(sync=kind is StepKind.SYNC)
+        decoding = kind is StepKind.SYNC and not any(each.is_starting for each in self.sync)
+        if not chunks and decoding and self.policy.queue_may_run(others_have_sync):
+            kind, chunks = StepKind.QUEUED, self._ready_to_sample(sync=False)
+        if not chunks:
+            return None
+        self._step_id += 1
+        return SchedulerOutput(self._step_id, kind, chunks, BatchShape(), BatchShape())
 
     def _ready_to_sample(self, *, sync: bool) -> list[Chunk]:
         return [chunk for each, chunk in self._deferred.items() if each.sync is sync and self._has_mask(each.id)]
@@ -310,27 +317,15 @@ class Scheduler:
             self._fill(batch, [other for other in self.queued if other is not reserved], limit_s)
 
     def _piggyback(self, batch: _Batch) -> None:
-        """Add queued tokens to a sync step, for as long as `slack` or `token_target_ms` allows.
-
-        Slack is saved only on a device with graphs, where one step's may not pay for the jump to the next size.
-        """
-        self._sync_steps += 1
-        if not self.queued or not self._sync_steps % _ALONE_EVERY or self._sync_steps < self._piggyback_from:
+        """Add queued tokens to a sync step, for as long as `slack` or `token_target_ms` allows."""
+        piggybacking, starting = self._piggybacking, any(each.is_starting for each in batch.counts)
+        if (limit_s := piggybacking.limit_s(batch.shape, has_first_tokens=starting)) is None:
             return
-        costs, alone_s = self.cost_model, self.cost_model.predict_s(batch.shape)
-        saves = costs.graph_tokens > 0 and all(each.max_computed >= each.prompt_length for each in batch.counts)
-        if (limit_s := self.policy.slack.limit_s(self.policy.controls, alone_s, may_use_saved=saves)) <= alone_s:
-            return
-        # A suspended step keeps its sequences out of sync steps, for good if live streams never stop. So it is dropped
-        # once that has cost more than its progress is likely to be worth. In graphs it would start again anyway.
-        if self.suspended and (
-            self.suspended.num_tokens <= costs.graph_tokens
-            or self._unused_slack_s > costs.predict_s(self.suspended.shape) / 2
-        ):
+        if self.suspended and piggybacking.is_held_up_by(self.suspended):
             self._drop_suspended()
         self._fill(batch, [each for each in self.queued if each not in self._suspended_batch.counts], limit_s)
         if self.suspended:
-            self._unused_slack_s += limit_s - costs.predict_s(batch.shape)
+            piggybacking.unused_s += limit_s - self.cost_model.predict_s(batch.shape)
 
     def _fill_step(self, batch: _Batch, sequences: list[Sequence]) -> None:
         """Fill an empty step. Sequences that must run alone take turns with the rest."""
@@ -465,23 +460,11 @@ class Scheduler:
         return victim is not None
 
     def _victims(self, batch: _Batch, sequence: Sequence, needed: int) -> list[Sequence]:
-        """The running sequences that `sequence` outranks and this step does not use, the lowest priority last.
-
-        Within a tier, the older outranks the younger, unless one's account holds more blocks than the other's. A sync
-        sequence that has not started does not stop a live stream for being older.
-        """
+        """The running sequences that `sequence` outranks and this step does not use, the lowest priority last."""
         reserved = self._reserved
-        ranked = [other for other in self.sync + self.queued if other is not reserved]
-        below = ranked if sequence is reserved else ranked[ranked.index(sequence) + 1 :]
-        if sequence.sync and sequence not in self.running:
-            below = [other for other in below if not other.sync]
-        if sequence is not reserved and self._shares[sequence.tier].contended:
-            peers = [other for other in ranked if other.tier is sequence.tier and other in self.running]
-            held, others = blocks_by_account(peers), [each for each in peers if each.account != sequence.account]
-            richer = [other for other in others if holds_more(other, sequence, held, needed)]
-            skipped = {*richer, *(other for other in others if holds_more(sequence, other, held))}
-            below = [other for other in below if other not in skipped] + richer
-            below.sort(key=lambda other: other.tier is not sequence.tier)
+        below = [other for other in self.sync + self.queued if other is not reserved]
+        if sequence is not reserved:
+            below = outranked(sequence, needed, below, self.running, contended=self._shares[sequence.tier].contended)
         return [other for other in below if other in self.running and other not in batch.counts]
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -492,4 +475,4 @@ class Scheduler:
         self.block_manager.free(sequence)
 
     def _drop_suspended(self) -> None:
-        self.suspended, self._suspended_batch, self._unused_slack_s = None, _Batch(), 0.0
+        self.suspended, self._suspended_batch, self._piggybacking.unused_s = None, _Batch(), 0.0

@@ -53,6 +53,11 @@ class Sequence:
         return len(self.tokens) - (self.tokens[-1] == PLACEHOLDER)
 
     @property
+    def is_starting(self) -> bool:
+        """Whether its first token is still to come."""
+        return self.max_computed < self.prompt_length
+
+    @property
     def uncounted_cache_hits(self) -> int:
         """Whatever `computed` has over `max_computed` came from the prefix cache, and is not in `cached_tokens` yet."""
         return max(0, min(self.computed, self.prompt_length) - self.max_computed)

@@ -137,6 +137,7 @@ class Rig:
         self.executor = LateExecutor(self.runner) if late else self.runner.local_executor()
         masks = [options["grammars"].has_mask] if "grammars" in options else []
         self.scheduler = scheduler or Scheduler(BlockManager(blocks), cost_model(largest), slots, *masks)
+        self.scheduler.record_time = lambda *_: None  # Real timings would make tests differ from run to run.
         with tempfile.TemporaryDirectory() as folder:
             self.shared_state = SharedDeviceState(options.pop("shared_state_dir", Path(folder)), Device("cpu"))
         self.engine = EngineCore(self.scheduler, self.executor, self, self.shared_state, **options)

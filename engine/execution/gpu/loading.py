@@ -66,9 +66,14 @@ def start_runner(
     # The Triton kernels read weights in the reference's layout, so one model serves both.
     model = load_model(model_config, weights, products := ProductCheck(reference))
     block_bytes = model_config.block_bytes(reference.kv_dtype.itemsize)
-    spare_bytes = gpu_kv_bytes(*cuda.mem_get_info(), model_config.weight_bytes, config.memory_share)
-    limits = Limits(*map(ranks.smallest, gpu_limits(config, spare_bytes, block_bytes // BLOCK_TOKENS)))
+    free_bytes, total_bytes = cuda.mem_get_info()
+    spare_bytes = gpu_kv_bytes(free_bytes, total_bytes, model_config.weight_bytes, config.memory_share)
+    limits = Limits(
+        *map(ranks.smallest, gpu_limits(config, spare_bytes, block_bytes // BLOCK_TOKENS, model_config.vocab_size))
+    )
     fast = config.gpu_kernels != "reference" and _kernels_pass(ranks, name, model_config, triton, products, limits)
+    if not fast:  # Plain torch loops over the sequences, so large steps would gain nothing and be slow to profile.
+        limits = Limits(*map(ranks.smallest, gpu_limits(config, 0, block_bytes, model_config.vocab_size)))
     fast_sampling = fast and _passes_check(
         ranks,
         f"The Triton kernels that sample for {name}",

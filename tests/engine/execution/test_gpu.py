@@ -172,5 +172,10 @@ def test_the_host_stays_only_a_few_segments_ahead_of_a_queued_step():
     in_flight = []
     forward = ForwardPass([lambda: in_flight.append(len(cuda_executor._stream._in_flight))] * 20, lambda: None)
     cuda_executor = executor.CudaExecutor(SimpleNamespace(prepare_step=lambda *_: forward), CUDA)
-    run_to_end(cuda_executor.submit(SimpleNamespace(kind=StepKind.QUEUED)))
+    run_to_end(cuda_executor.submit(SimpleNamespace(kind=StepKind.QUEUED, chunks=[None] * 512)))
     assert max(in_flight) == executor.MAX_IN_FLIGHT - 1
+
+    for sequences, most in ((16, executor.MAX_IN_FLIGHT), (512, 7)):  # 4 ms of the host's work is a third of 12.
+        cuda_executor._stream.last_step_s, in_flight[:] = 0.012, []
+        run_to_end(cuda_executor.submit(SimpleNamespace(kind=StepKind.QUEUED, chunks=[None] * sequences)))
+        assert max(in_flight) == in_flight[-1] == most - 1

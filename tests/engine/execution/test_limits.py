@@ -9,7 +9,7 @@ from slackwater.engine.execution.gpu.graphs import buckets_up_to
 from slackwater.engine.execution.limits import Limits, cpu_limits, gpu_limits, smallest_efficient
 from slackwater.engine.scheduling.cost_model import CostModel
 
-GIB, LLAMA_8B_TOKEN_BYTES = 1 << 30, 128 << 10
+GIB, LLAMA_8B = 1 << 30, (128 << 10, 128_256)
 SIZES = [1, 64, 128, 256, 512, 2048, 4096, 8192]
 
 
@@ -31,7 +31,7 @@ def table(milliseconds, kv_read_s=4e-8):
     ],
 )
 def test_memory_bounds_them(spare_gib, limits):
-    assert gpu_limits(config(), spare_gib * GIB, LLAMA_8B_TOKEN_BYTES) == limits
+    assert gpu_limits(config(), spare_gib * GIB, *LLAMA_8B) == limits
 
 
 @pytest.mark.parametrize(
@@ -46,11 +46,15 @@ def test_the_cost_table_takes_no_more_than_pays(milliseconds, slots, step_tokens
     assert smallest_efficient(config(), Limits(512, 8192, 768), table(milliseconds)) == (slots, step_tokens, 768)
 
 
+def test_a_large_vocabulary_leaves_a_small_model_on_a_small_gpu_fewer_slots():
+    assert gpu_limits(config(), 6 * GIB, 12 << 10, 151_936).slots == 256
+
+
 def test_a_flag_overrides_each():
     flags = config(slots=1000, max_step_tokens=3000)
-    most = gpu_limits(flags, GIB, LLAMA_8B_TOKEN_BYTES)
+    most = gpu_limits(flags, GIB, *LLAMA_8B)
     assert smallest_efficient(flags, most, table(SIZES)) == most == Limits(1000, 3000, 1128)
-    assert gpu_limits(config(max_graph_tokens=100), 55 * GIB, LLAMA_8B_TOKEN_BYTES).graph_tokens == 100
+    assert gpu_limits(config(max_graph_tokens=100), 55 * GIB, *LLAMA_8B).graph_tokens == 100
     assert (cpu_limits(flags), cpu_limits(config())) == (Limits(1000, 3000), Limits(64, 192))
 
 

@@ -26,8 +26,9 @@ def like_a_cpu():
 
 
 class Device:
-    def __init__(self, costs, streams, *, slower=1.0, **controls):
-        """Real steps take `slower` times what the table says."""
+    def __init__(self, costs, streams, *, slower=1.0, real=None, **controls):
+        """Real steps take `slower` times what the table `real` says, which is the scheduler's own by default."""
+        self.real = real or costs
         self.scheduler = Scheduler(BlockManager(2000), costs, slots=16)
         self.scheduler.policy.controls = Controls(min_share=0, **controls)
         self.streams, self.slower, self.now, self.items = streams, slower, 0.0, 0
@@ -47,9 +48,10 @@ class Device:
             while len(scheduler.queued) < 20:
                 self.add(Tier.BATCH, 16)
             output = scheduler.schedule(self.now)
-            seconds = self.slower * scheduler.cost_model.predict_s(output.shape)
+            seconds = self.slower * self.real.predict_s(output.shape)
             self.now += seconds
             scheduler.advance(output)
+            scheduler.record_time(output, seconds)
             scheduler.policy.record(output.kind, seconds, seconds * scheduler.queued_share(output), had_queued=True)
             result = ModelRunnerOutput([Sample(0) for chunk in output.chunks if chunk.sampling])
             for token in scheduler.update_from_output(output, result, seconds)[0]:
@@ -72,6 +74,12 @@ def test_saved_slack_pays_for_the_jump_to_a_larger_graph_and_no_request_pays_mor
     assert alone.items == 0 and beside.items > 50
     assert len(beside.per_token_s) == len(alone.per_token_s)
     assert all(ours <= 1.05 * theirs for ours, theirs in zip(beside.per_token_s, alone.per_token_s, strict=True))
+
+
+def test_a_table_that_takes_queued_tokens_for_free_is_corrected_by_the_clock():
+    optimistic = FixedCosts([1, 8, 192], [0.026, 0.026, 0.402], [0.0] * 3, 0, 0)
+    alone, beside = (Device(optimistic, 4, real=like_a_cpu(), slack=slack).run(2000) for slack in (0, 0.05))
+    assert beside.items > 0 and np.median(beside.per_token_s) <= 1.06 * np.median(alone.per_token_s)
 
 
 def test_a_device_without_graphs_saves_no_slack():

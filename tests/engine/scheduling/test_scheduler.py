@@ -279,6 +279,15 @@ class LateMasks(EchoRunner):
         return ForwardPass(segments if output.num_tokens else [sample_deferred], lambda: ModelRunnerOutput(samples))
 
 
+def test_a_queued_item_whose_mask_was_late_goes_on_beside_a_stream_that_never_stops():
+    scheduler = Scheduler(BlockManager(64), cost_model(), 4, (runner := LateMasks()).has_mask)
+    rig = Rig(runner, scheduler=scheduler)
+    rig.post(Controls(slack=3), request(0, prompt(0, 4), 500, SYNC), request(1, prompt(1, 4), 12))
+    for runner.turn in range(40):
+        rig.step()
+    assert list(rig.finished) == [1] and rig.tokens[1] == expected_answer(prompt(1, 4), 12)
+
+
 requests = st.tuples(
     st.sampled_from([SYNC, SYNC, Tier.FLEX, Tier.BATCH, Tier.BATCH, Tier.BATCH]),
     st.sampled_from([b"a", b"a", b"b"]),
@@ -313,7 +322,7 @@ def test_any_traffic_finishes_correctly_with_sync_first_and_no_block_lost(late, 
         for chunk in output.chunks if output else ():
             assert all(users[block] == 1 for block in chunk.block_table[chunk.start // BLOCK_TOKENS :])
         assert output is None or output.num_tokens <= largest
-        awaits_mask = any(one.sync for one in scheduler._deferred)
+        awaits_mask = any(one.sync for one in scheduler._deferred) or (output and not output.num_tokens)
         if scheduler.sync and not (policy._share.starved or awaits_mask):
             assert output.sync_shape.tokens, "a sync request waits while the device does something else"
             limit_s = scheduler.cost_model.predict_s(output.sync_shape) * (1 + policy.controls.slack)
