@@ -9,7 +9,7 @@ import pytest
 from pydantic import ValidationError
 
 from slackwater.core.errors import RequestError
-from slackwater.core.models import Controls
+from slackwater.core.models import Capabilities, Controls
 from slackwater.core.requests import Tier
 from slackwater.core.settings import Settings
 from slackwater.protocol import admin
@@ -151,8 +151,8 @@ MODEL_ROUTES = [
 OTHER_ROUTES = [
     *((body, reading_no_request(partial(validate, model))) for model, body in SETTINGS_BODIES.items()),
     (
-        {"slack": 0.1, "gate_open": 0.1, "max_queued": 1},
-        reading_no_request(partial(admin.patched_controls, Controls())),
+        {"slack": 0.1, "gate_open": 0.1, "max_queued": 1, "token_target_ms": 25},
+        reading_no_request(partial(admin.patched_controls, Controls(), capabilities=Capabilities())),
     ),
 ]
 

@@ -89,6 +89,7 @@ def test_a_batch_ends_and_is_announced_through_two_empty_restarts_of_redis(
                 wait_for(lambda: any(entry["cmd"] == "brpop" for entry in client.client_list()))
         s.drain(fleet, worker)
         receiver.wait("batch.succeeded")
+        receiver.wait("batch.queued")  # It comes second if a restart lost its first message.
     assert (len(receiver.posts), s.refresh(store, batch).succeeded) == (2, 20)
 
 
