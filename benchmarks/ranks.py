@@ -61,7 +61,7 @@ async def speeds(layouts: dict[str, list[object]], rounds: int) -> dict[str, dic
     return runs
 
 
-async def main(rounds: int, trace: Path | None, requests: int) -> None:
+async def compare(rounds: int) -> None:
     config = read_config(MODEL)
     layouts = {name: flags for name, flags in LAYOUTS.items() if config.experts or "--expert-parallel" not in flags}
     runs = await speeds(layouts, rounds)
@@ -73,6 +73,11 @@ async def main(rounds: int, trace: Path | None, requests: int) -> None:
         ratios = {key: median(map(truediv, figures[key], runs[ONE_RANK][key])) for key in COLUMNS}
         table.add_row(name, *(f"{median(figures[key]):,.1f} ({ratios[key]:.2f})" for key in COLUMNS))
     print(table)
+
+
+async def main(rounds: int, trace: Path | None, requests: int) -> None:
+    if rounds:
+        await compare(rounds)
     if requests:
         async with slackwater(*TWO, *SMALL_CACHE) as server:
             await measure(server.target, BenchOptions(trace, requests), OUT / "ranks-tax")
@@ -80,7 +85,7 @@ async def main(rounds: int, trace: Path | None, requests: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="Of speed. 0 skips speed and memory.")
     parser.add_argument("--trace", type=Path, help="For the sync tax. Without one, arrivals are synthetic.")
     parser.add_argument("--requests", type=int, default=60, help="In each replay of the trace. 0 skips the sync tax.")
     args = parser.parse_args()

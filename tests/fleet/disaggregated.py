@@ -1,5 +1,6 @@
 """A gateway, a prefill replica and a decode replica of the real small model, as processes."""
 
+import uuid
 from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
@@ -50,11 +51,16 @@ class Disaggregated:
         )
 
     def wait(self):
-        """Until the gateway has found both. Only then does a long prompt send anything through the relay."""
+        """Until the gateway has found both. If it knows only the prefill replica, its own calls pass the relay."""
         self.prefill.wait(START_S)
         self.decode.wait(START_S)
-        before, seeds = self.relay.received, iter(range(10**6))
-        wait_for(lambda: self.post(prompt_of(70, (before, next(seeds))), max_tokens=1) and self.relay.received > before)
+
+        def decoded_after_a_transfer():
+            before, answered = self.relay.received, self.decode.log.read_text().count('"generation"')
+            self.post(prompt_of(70, uuid.uuid4()), max_tokens=1)
+            return self.relay.received > before and self.decode.log.read_text().count('"generation"') > answered
+
+        wait_for(decoded_after_a_transfer)
 
     def worker(self, role):
         return next(worker for worker in self.store.workers.known() if worker.role == role)
