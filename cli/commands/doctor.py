@@ -25,8 +25,9 @@ from slackwater.engine.models.parallel import Parallelism
 from slackwater.protocol.common.capabilities import capability_names
 from slackwater.store import Store
 from slackwater.store.redis_url import RedisAddress
-from slackwater.workers.backends.attached.discovery import ServerInfo, discover
+from slackwater.workers.backends.attached.discovery import discover
 from slackwater.workers.backends.attached.host import HostProbe
+from slackwater.workers.backends.attached.server_info import ServerInfo
 from slackwater.workers.backends.attached.upstream import ServerUnavailable, Upstream
 
 # The device is opened in a separate process, as the engine opens it.

@@ -14,7 +14,8 @@ from slackwater.core.models import Capabilities
 from slackwater.core.requests import GenerateRequest, Sampling
 from slackwater.core.results import Generation
 from slackwater.store import codec
-from slackwater.workers.backends.attached.discovery import ServerInfo, ServerKind, read_load
+from slackwater.workers.backends.attached.gauges import read_load
+from slackwater.workers.backends.attached.server_info import ServerInfo, ServerKind
 from slackwater.workers.backends.attached.upstream import ServerError, ServerUnavailable, Upstream
 from slackwater.workers.backends.attached.wire import StreamReader
 from tests.fuzz.mutations import in_pieces, mutated_bytes, mutated_value, sometimes_mutated

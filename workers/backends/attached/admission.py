@@ -13,7 +13,7 @@ from slackwater.core.activity import TargetEstimate
 from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
 from slackwater.workers.backends.attached.direct import DirectTraffic
-from slackwater.workers.backends.attached.discovery import Load
+from slackwater.workers.backends.attached.gauges import Load
 from slackwater.workers.backends.attached.step_times import StepTimes
 from slackwater.workers.backends.attached.tracking import Isolation, TrackedRequest
 

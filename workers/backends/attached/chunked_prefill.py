@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from slackwater.workers.backends.attached.discovery import ServerInfo
+from slackwater.workers.backends.attached.server_info import ServerInfo
 from slackwater.workers.backends.attached.upstream import Upstream
 from slackwater.workers.backends.attached.wire import Body
 

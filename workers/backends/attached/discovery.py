@@ -1,17 +1,16 @@
-"""Finds out which kind of server is attached, what it supports, and how loaded it is."""
+"""Finds out which kind of server is attached, and what it supports."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from enum import StrEnum
-from typing import Any, NamedTuple
-from urllib.parse import quote
-
-from prometheus_client.parser import text_string_to_metric_families
+from dataclasses import replace
+from typing import Any
 
 from slackwater.core.attachments import Attachment
 from slackwater.core.errors import RequestError, StartupError
 from slackwater.core.models import Capabilities
-from slackwater.core.requests import GenerateRequest
+from slackwater.core.requests import GenerateRequest, Tier
+from slackwater.core.vllm_plugin import PRIORITIES
+from slackwater.workers.backends.attached.gauges import GAUGES, read_load
+from slackwater.workers.backends.attached.server_info import ServerInfo, ServerKind
 from slackwater.workers.backends.attached.upstream import ServerError, ServerUnavailable, Upstream
 
 _SPARE_TOKENS = 8  # A continued text may be tokenized a little longer.
@@ -22,62 +21,12 @@ _WHITE_SQUARE = (
 )
 
 
-class ServerKind(StrEnum):
-    VLLM = "vLLM"
-    SGLANG = "SGLang"
-    LLAMA_CPP = "llama.cpp"
-    OLLAMA = "Ollama"
-    OTHER = "an OpenAI-compatible server"
-
-
-# Running requests, waiting ones, and the share of the KV cache in use.
-_GAUGES = {
-    ServerKind.VLLM: ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"),
-    ServerKind.SGLANG: ("sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage"),
-    ServerKind.LLAMA_CPP: (
-        "llamacpp:requests_processing",
-        "llamacpp:requests_deferred",
-        "llamacpp:kv_cache_usage_ratio",
-    ),
-}
 _TRIAL_REQUESTS: dict[str, tuple[str, dict[str, Any]]] = {
     "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}),
     "embed": ("/v1/embeddings", {"input": "a"}),
     "rerank": ("/v1/rerank", {"query": "a", "documents": ["a"]}),
 }
 _OWNERS = {"vllm": ServerKind.VLLM, "sglang": ServerKind.SGLANG, "llamacpp": ServerKind.LLAMA_CPP}
-
-
-class Load(NamedTuple):
-    requests: int
-    """Running and waiting requests, ours included."""
-    kv_share: float | None
-
-
-@dataclass(frozen=True, slots=True)
-class ServerInfo:
-    kind: ServerKind
-    model: str
-    context_length: int
-    """0 where the server does not say."""
-    capabilities: Capabilities
-    slots: int | None = None
-    has_metrics: bool = False
-    queued_priority: int | None = None
-    """The `priority` value that ranks a request below those that name none."""
-    advice: tuple[str, ...] = ()
-
-    @property
-    def can_resume(self) -> bool:
-        return self.kind in _GAUGES
-
-    @property
-    def gauge_lag_s(self) -> float:
-        return 3.0 if self.kind is ServerKind.SGLANG else 1.0
-
-    @property
-    def takes_cache_salt(self) -> bool:
-        return self.kind in (ServerKind.VLLM, ServerKind.SGLANG)
 
 
 async def discover(upstream: Upstream, attachment: Attachment) -> ServerInfo:
@@ -100,7 +49,7 @@ async def discover(upstream: Upstream, attachment: Attachment) -> ServerInfo:
     # load the model.
     if kind is not ServerKind.OLLAMA and not await passes_trial(upstream, info):
         raise ServerUnavailable("it lists the model, but fails a trial request")
-    if kind in _GAUGES:
+    if kind in GAUGES:
         info = replace(info, has_metrics=await read_load(upstream, info) is not None)
         flag = {ServerKind.VLLM: "Leave out --disable-log-stats", ServerKind.SGLANG: "Add --enable-metrics"}.get(
             kind, "Add --metrics"
@@ -121,8 +70,8 @@ async def check_health(upstream: Upstream, info: ServerInfo, timeout_s: float) -
 async def passes_trial(upstream: Upstream, info: ServerInfo, *, queued: bool = False) -> bool:
     """Whether the server answers a minimal request. With `queued`, that request has the priority of queued work."""
     fields: dict[str, Any] = {"model": info.model}
-    if queued and info.queued_priority is not None:
-        fields["priority"] = info.queued_priority
+    if queued and info.priorities:
+        fields["priority"] = info.priorities[Tier.BATCH]
     tries = [_TRIAL_REQUESTS[info.capabilities.task]]
     if info.capabilities.task == "generate":  # A base model has no chat template.
         tries.append(("/v1/completions", {"prompt": "Hi", "max_tokens": 1}))
@@ -145,37 +94,6 @@ async def default_max_tokens(upstream: Upstream, info: ServerInfo, request: Gene
                 "count", count
             )
     return max(info.context_length - count - _SPARE_TOKENS, 1)
-
-
-async def read_load(upstream: Upstream, info: ServerInfo, timeout_s: float = 30.0) -> Load | None:
-    names = _GAUGES[info.kind]
-    try:
-        text = (await upstream.read(_routed("/metrics", info), None, timeout_s)).decode(errors="replace")
-        wanted = "\n".join(line for line in text.splitlines() if line.startswith(names))  # Parsing it all is slow.
-        samples = [sample for family in text_string_to_metric_families(wanted) for sample in family.samples]
-    except (RequestError, ServerError, ValueError):
-        return None
-    except ServerUnavailable as error:
-        if error.status in (401, 403):  # A proxy may keep that path to itself.
-            return None
-        raise
-    # SGLang has a series for each priority beside the total, and may have one for each rank of a tensor-parallel group.
-    running, waiting, kv = (
-        [
-            float(str(s.value))  # An integer too large for a float becomes infinity this way.
-            for s in samples
-            if s.name == name and not s.labels.get("priority") and s.labels.get("tp_rank", "0") == "0"
-        ]
-        for name in names
-    )
-    if not running and f"# TYPE {names[0]}" not in text:  # A gauge has no series until it is first set.
-        return None
-    requests = sum(running) + sum(waiting)
-    return Load(round(requests), max(kv, default=None)) if 0 <= requests < 1 << 31 else None
-
-
-def _routed(path: str, info: ServerInfo) -> str:
-    return f"{path}?model={quote(info.model, safe='')}" if info.kind is ServerKind.LLAMA_CPP else path
 
 
 async def _find_model(upstream: Upstream, attachment: Attachment) -> dict[str, Any]:
@@ -216,7 +134,7 @@ async def _inspect_by_trial(upstream: Upstream, info: ServerInfo) -> ServerInfo:
     info = replace(info, capabilities=Capabilities(vision=vision))
     if info.kind is not ServerKind.VLLM:
         return info
-    ranked = await answer("Hi", priority=_PRIORITY_GAP)
+    ranked = await answer("Hi", priority=PRIORITIES[Tier.BATCH])
     advice = [
         "Use --scheduling-policy priority. vLLM does not say whether it is on."
         if ranked
@@ -228,17 +146,18 @@ async def _inspect_by_trial(upstream: Upstream, info: ServerInfo) -> ServerInfo:
         "Hi", tools=[{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
     ):
         advice.append("For tools that are not forced, add --enable-auto-tool-choice and --tool-call-parser.")
-    return replace(info, queued_priority=_PRIORITY_GAP if ranked else None, advice=tuple(advice))
+    return replace(info, priorities=PRIORITIES if ranked else {}, advice=tuple(advice))
 
 
 async def _inspect_sglang(upstream: Upstream, info: ServerInfo) -> ServerInfo:
     flags = await _json_or_empty(upstream, "/server_info") or await _json_or_empty(upstream, "/get_server_info")
     model = await _json_or_empty(upstream, "/model_info") or await _json_or_empty(upstream, "/get_model_info")
     task: Any = "generate" if model.get("is_generation", True) else await _detect_task(upstream, info)
-    priority, advice, default = None, [], flags.get("default_priority_value")
+    priorities, advice, default = {}, [], flags.get("default_priority_value")
     # With no default it ranks a request that names no priority last, so ours would outrank direct traffic.
     if flags.get("enable_priority_scheduling") and default is not None:
         priority = default + (_PRIORITY_GAP if flags.get("schedule_low_priority_values_first") else -_PRIORITY_GAP)
+        priorities = dict.fromkeys((Tier.FLEX, Tier.BATCH), priority)
     else:
         advice.append("Add --enable-priority-scheduling --default-priority-value 0.")
     if not flags.get("enable_cache_report"):
@@ -246,11 +165,11 @@ async def _inspect_sglang(upstream: Upstream, info: ServerInfo) -> ServerInfo:
     if flags.get("decode_log_interval", 40) > 10:
         advice.append("Add --decode-log-interval 10, so that its gauges show direct traffic sooner.")
     capabilities = Capabilities(task, bool(model.get("has_image_understanding")), bool(flags.get("reasoning_parser")))
-    return replace(info, capabilities=capabilities, queued_priority=priority, advice=tuple(advice))
+    return replace(info, capabilities=capabilities, priorities=priorities, advice=tuple(advice))
 
 
 async def _inspect_llama_cpp(upstream: Upstream, info: ServerInfo) -> ServerInfo:
-    props = await _json_or_empty(upstream, _routed("/props", info))
+    props = await _json_or_empty(upstream, info.routed("/props"))
     tools = props.get("chat_template_caps", {}).get("supports_tools", True)
     vision, reasoning = bool(props.get("modalities", {}).get("vision")), "</think>" in props.get("chat_template", "")
     advice = ["Use --batch-size 256 or less: a live request waits for the step that is under way."]

@@ -7,7 +7,7 @@ import numpy as np
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.requests import EncodeRequest
 from slackwater.core.results import Delta, Usage
-from slackwater.workers.backends.attached.discovery import ServerInfo, ServerKind
+from slackwater.workers.backends.attached.server_info import ServerInfo, ServerKind
 from slackwater.workers.backends.attached.upstream import ServerError
 from slackwater.workers.backends.attached.wire import Body, usage_of
 from slackwater.workers.backends.pooling import to_pooling_output

@@ -8,7 +8,7 @@ from slackwater.core.errors import RequestError
 from slackwater.core.requests import GenerateRequest
 from slackwater.core.results import Delta, Usage
 from slackwater.workers.backends.attached.chunked_prefill import ChunkedPrefill, PrefillProgress
-from slackwater.workers.backends.attached.discovery import ServerInfo, ServerKind
+from slackwater.workers.backends.attached.server_info import ServerInfo, ServerKind
 from slackwater.workers.backends.attached.upstream import Upstream
 from slackwater.workers.backends.attached.wire import CHAT, COMPLETIONS, Body, StreamReader
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from slackwater.core.requests import GenerateRequest, Image, Sampling, Tools
 from slackwater.core.results import Delta, FinishReason, TokenLogprob, ToolCall, Usage
-from slackwater.workers.backends.attached.discovery import ServerInfo, ServerKind
+from slackwater.workers.backends.attached.server_info import ServerInfo, ServerKind
 from slackwater.workers.backends.attached.upstream import ServerError, ServerUnavailable
 
 Body = dict[str, Any]

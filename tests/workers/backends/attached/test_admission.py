@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
 from slackwater.workers.backends.attached.admission import AdmissionController
-from slackwater.workers.backends.attached.discovery import Load
+from slackwater.workers.backends.attached.gauges import Load
 from slackwater.workers.backends.attached.tracking import TrackedRequest
 
 

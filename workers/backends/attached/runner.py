@@ -1,0 +1,166 @@
+"""Sends requests to an attached server: sync ones at once, and queued ones as admission control allows."""
+
+import asyncio
+import hashlib
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from contextlib import aclosing, contextmanager
+from typing import Any, TypeVar
+
+from slackwater.core.attachments import Attachment
+from slackwater.core.errors import Kind, RequestError
+from slackwater.core.requests import EncodeRequest, GenerateRequest, Request, Tier
+from slackwater.core.results import Delta, Usage
+from slackwater.core.settings import Settings
+from slackwater.protocol.common.errors import OR_QUEUE_IT
+from slackwater.protocol.common.images import data_url, is_data_url
+from slackwater.workers.backends.attached.admission import AdmissionController
+from slackwater.workers.backends.attached.choices import merged
+from slackwater.workers.backends.attached.chunked_prefill import ChunkedPrefill
+from slackwater.workers.backends.attached.discovery import default_max_tokens
+from slackwater.workers.backends.attached.embeddings import encode
+from slackwater.workers.backends.attached.resumable import ResumableGeneration
+from slackwater.workers.backends.attached.retries import Retries
+from slackwater.workers.backends.attached.server_info import ServerInfo, ServerKind
+from slackwater.workers.backends.attached.tracking import TrackedRequest
+from slackwater.workers.backends.attached.upstream import ServerError, ServerUnavailable, Upstream
+from slackwater.workers.backends.attached.wire import CHAT, COMPLETIONS, Body, StreamReader, body_of
+from slackwater.workers.backends.images import ImageFetcher
+
+T = TypeVar("T")
+
+_SYNC_TIMEOUT_FACTOR = 5
+"""A sync request's read timeout, in units of `hang_s`. It has no second try, and a long prefill sends nothing."""
+
+
+class RequestRunner:
+    def __init__(
+        self,
+        upstream: Upstream,
+        info: ServerInfo,
+        attachment: Attachment,
+        settings: Settings,
+        admission: AdmissionController,
+        retries: Retries,
+    ) -> None:
+        self._upstream, self._info, self._attachment, self._hang_s = upstream, info, attachment, settings.hang_s
+        self._admission, self._retries = admission, retries
+        self._prefill = (
+            ChunkedPrefill(upstream, info, lambda: self._admission.expects_live)
+            if info.kind is ServerKind.LLAMA_CPP
+            else None
+        )
+        self._images = ImageFetcher(settings)
+        self.tokens: Counter[Tier] = Counter()
+        self.usage = Usage()
+        self.has_work = asyncio.Event()
+        """Set whenever a queued request arrives."""
+
+    async def generate(self, request: Request, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+        if isinstance(request, EncodeRequest) == (self._info.capabilities.task == "generate"):
+            raise RequestError(Kind.INVALID_REQUEST, "The model's server does not support this type of request.")
+        try:
+            if isinstance(request, EncodeRequest):
+                deltas = self._encode(request, tier, account)
+            else:
+                deltas = merged(await self._choices(request, tier, account))
+            async with aclosing(deltas):
+                async for delta in deltas:
+                    self.usage += delta.usage or Usage()
+                    yield delta
+        except ServerUnavailable as error:  # Only from a sync request. The gateway then asks another replica.
+            kind = Kind.NO_CAPACITY if error.status else Kind.ENGINE_DIED
+            raise RequestError(
+                kind, f"The model's server did not answer ({error}); try again, {OR_QUEUE_IT}."
+            ) from None
+        except ServerError as error:
+            raise RequestError(Kind.INTERNAL, f"The model's server failed on this request with {error}.") from None
+
+    def _common_fields(self, tier: Tier, account: str) -> Body:
+        fields: Body = {"model": self._info.model}
+        if self._info.takes_cache_salt:
+            fields["cache_salt"] = hashlib.sha256(f"{self._attachment.key}/{account}".encode()).hexdigest()
+        if (priority := self._info.priorities.get(tier)) is not None:
+            fields["priority"] = priority
+        return fields
+
+    async def _choices(self, request: GenerateRequest, tier: Tier, account: str) -> list[AsyncGenerator[Delta, None]]:
+        """One stream for each choice. Each is its own request, so that it is admitted, preempted and resumed alone."""
+        # An image URL is fetched here, behind the address guard, and never by the server.
+        images = {
+            image: image.url if is_data_url(image.url) else data_url(await self._images.read(image, tier, account))
+            for image in request.images
+        }
+        body = self._common_fields(tier, account) | body_of(request, self._info, images)
+        if (
+            request.messages is None
+            and body["max_tokens"] is None
+            and self._info.kind in (ServerKind.VLLM, ServerKind.SGLANG)
+        ):
+            body["max_tokens"] = await default_max_tokens(self._upstream, self._info, request)
+        bodies = [body | {"seed": body["seed"] + n} if n and "seed" in body else body for n in range(request.choices)]
+        return [
+            self._run_sync(request, each) if tier is Tier.SYNC else self._run_queued(request, each, tier, account)
+            for each in bodies
+        ]
+
+    async def _run_sync(self, request: GenerateRequest, body: Body) -> AsyncGenerator[Delta, None]:
+        reader, path = StreamReader(request), CHAT if request.messages else COMPLETIONS
+        with self._tracking(TrackedRequest(Tier.SYNC)) as tracked:
+            events = self._upstream.events(path, body, _SYNC_TIMEOUT_FACTOR * self._hang_s, reader.progress)
+            async with aclosing(events):
+                async for event in events:
+                    counted = reader.usage.completion_tokens
+                    if delta := reader.read(event):
+                        yield delta
+                        self._admission.on_tokens(tracked, reader.usage.completion_tokens - counted)
+        yield reader.last()
+
+    async def _run_queued(
+        self, request: GenerateRequest, body: Body, tier: Tier, account: str
+    ) -> AsyncGenerator[Delta, None]:
+        """No delta is yielded before the end, because a preempted request may have to start again."""
+        generation = ResumableGeneration(self._upstream, self._info, request, body, self._prefill)
+        tracked = TrackedRequest(tier, account)
+
+        def on_tokens(tokens: int) -> None:
+            tracked.resumable = generation.resumable
+            self.tokens[tier] += max(tokens, 0)
+            self._admission.on_tokens(tracked, tokens)
+
+        for delta in await self._run_when_admitted(tracked, lambda timeout_s: generation.run(timeout_s, on_tokens)):
+            if delta.usage:
+                self.tokens[tier] += delta.usage.prompt_tokens - delta.usage.cached_tokens
+            yield delta
+
+    async def _encode(self, request: EncodeRequest, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+        async def ask(path: str, body: Body) -> Body:
+            tracked = TrackedRequest(tier, account, preemptible=False)
+
+            async def call(timeout_s: float) -> Body:
+                answer = await self._upstream.json(path, self._common_fields(tier, account) | body, timeout_s)
+                self._admission.on_tokens(tracked, 0)
+                return answer
+
+            if tier is not Tier.SYNC:
+                return await self._run_when_admitted(tracked, call)
+            with self._tracking(tracked):
+                return await call(_SYNC_TIMEOUT_FACTOR * self._hang_s)
+
+        delta = await encode(request, self._info, ask, queued=tier is not Tier.SYNC)
+        self.tokens[tier] += (delta.usage or Usage()).prompt_tokens
+        yield delta
+
+    async def _run_when_admitted(self, tracked: TrackedRequest, run: Callable[[float], Coroutine[Any, Any, T]]) -> T:
+        """Call `run(timeout_s)` each time the request is admitted, until it succeeds or fails by its own fault."""
+        self.has_work.set()
+        with self._tracking(tracked):
+            return await self._retries.run(tracked, run)
+
+    @contextmanager
+    def _tracking(self, tracked: TrackedRequest) -> Iterator[TrackedRequest]:
+        self._admission.add(tracked)
+        try:
+            yield tracked
+        finally:
+            self._admission.remove(tracked)
