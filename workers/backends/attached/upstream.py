@@ -1,9 +1,10 @@
 """HTTP to an attached server, with each failure classified as the server's fault or the request's."""
 
 import asyncio
+import math
 import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -49,6 +50,8 @@ class ServerError(Exception):
 
 
 class Upstream:
+    """Each call adds `headers` to its request. A `timeout_s` of `math.inf` means no read timeout."""
+
     def __init__(self, attachment: Attachment) -> None:
         self.root = attachment.root
         self.keeps_connections = True
@@ -62,21 +65,31 @@ class Upstream:
     async def aclose(self) -> None:
         await self._session.close()
 
-    async def read(self, path: str, body: object = None, timeout_s: float = 30.0) -> bytes:
-        async with self._request(path, body, timeout_s) as response, asyncio.timeout(timeout_s):
+    async def read(
+        self, path: str, body: object = None, timeout_s: float = 30.0, *, headers: Mapping[str, str] | None = None
+    ) -> bytes:
+        async with self._request(path, body, timeout_s, headers) as response, asyncio.timeout(_finite(timeout_s)):
             return await response.read()
 
-    async def json(self, path: str, body: object = None, timeout_s: float = 30.0) -> dict[str, Any]:
-        return _answer(await self.read(path, body, timeout_s))
+    async def json(
+        self, path: str, body: object = None, timeout_s: float = 30.0, *, headers: Mapping[str, str] | None = None
+    ) -> dict[str, Any]:
+        return _answer(await self.read(path, body, timeout_s, headers=headers))
 
     async def events(
-        self, path: str, body: object, timeout_s: float, progress: Callable[[], int]
+        self,
+        path: str,
+        body: object,
+        timeout_s: float,
+        progress: Callable[[], int],
+        *,
+        headers: Mapping[str, str] | None = None,
     ) -> AsyncGenerator[dict[str, Any], None]:
         """Closing this closes the connection, which is how every one of these servers is told to stop.
 
         It times out unless an event changes `progress()`, so comments and empty events do not keep a stream alive.
         """
-        async with self._request(path, body, timeout_s, self.keeps_connections) as response:
+        async with self._request(path, body, timeout_s, headers, self.keeps_connections) as response:
             before, deadline = progress(), time.monotonic() + timeout_s
             async for line in response.content:
                 field, _, data = line.partition(b":")
@@ -93,12 +106,13 @@ class Upstream:
 
     @asynccontextmanager
     async def _request(
-        self, path: str, body: object, timeout_s: float, keep: bool = True
+        self, path: str, body: object, timeout_s: float, headers: Mapping[str, str] | None, keep: bool = True
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        ours = {"content-type": "application/json"} | ({} if keep else {"connection": "close"})
         options: dict[str, Any] = {
             "data": None if body is None else msgspec.json.encode(body),
-            "headers": {"content-type": "application/json"} | ({} if keep else {"connection": "close"}),
-            "timeout": aiohttp.ClientTimeout(sock_connect=_CONNECT_S, sock_read=timeout_s),
+            "headers": {**(headers or {}), **ours},
+            "timeout": aiohttp.ClientTimeout(sock_connect=_CONNECT_S, sock_read=_finite(timeout_s)),
             "allow_redirects": False,
         }
         try:
@@ -106,7 +120,7 @@ class Upstream:
                 "GET" if body is None else "POST", self.root + path, **options
             ) as response:
                 if response.status != 200:
-                    async with asyncio.timeout(timeout_s):
+                    async with asyncio.timeout(_finite(timeout_s)):
                         text = await response.text(errors="replace")
                     try:
                         raise _classify(response.status, msgspec.json.decode(text))
@@ -121,6 +135,10 @@ class Upstream:
             raise ServerUnavailable("the connection broke") from None
         except (HttpProcessingError, ValueError):  # aiohttp's versions differ in which they raise.
             raise ServerError("a line that is too long") from None
+
+
+def _finite(timeout_s: float) -> float | None:
+    return None if timeout_s == math.inf else timeout_s
 
 
 def _object(data: bytes) -> dict[str, Any]:
