@@ -6,16 +6,18 @@ but cannot list its tree, and `snapshot_download` then finds them in the cache.
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 from huggingface_hub import hf_hub_download, model_info
 from huggingface_hub.utils import filter_repo_objects
 
 from slackwater.core.settings import FIRST_RUN_MODEL
 
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MODELS = [
     FIRST_RUN_MODEL,
     "HuggingFaceTB/SmolVLM-256M-Instruct",
-    "sentence-transformers/all-MiniLM-L6-v2",
+    EMBEDDING_MODEL,
     "cross-encoder/ms-marco-MiniLM-L6-v2",
 ]
 MIXTURE_OF_EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"  # Only slow tests use it.
@@ -27,6 +29,13 @@ def download(name: str) -> None:
     files = filter_repo_objects([each.rfilename for each in info.siblings], allow_patterns=FILES)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(partial(hf_hub_download, name, revision=info.sha), files))
+
+
+def folder_of(name: str) -> Path:
+    """Where a model's files lie. They are downloaded if need be."""
+    from slackwater.engine.models.checkpoint import fetch_any  # It loads torch.
+
+    return fetch_any(name).folder
 
 
 if __name__ == "__main__":

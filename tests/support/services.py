@@ -1,6 +1,7 @@
 """Private PostgreSQL and Redis servers, and a webhook receiver, all on loopback.
 
-`python -m tests.support.services` installs the programs that this machine lacks from conda-forge into .tools/.
+`python -m tests.support.services [PROGRAM…]` installs the programs that this machine lacks from conda-forge into
+.tools/: those named, or all that the quick tests need.
 """
 
 import asyncio
@@ -33,8 +34,10 @@ PACKAGES = {
     "redis-server": "redis-server",
     "docker-compose": "docker-compose",
     "llama-server": "llama.cpp",
+    "ollama": "ollama",
 }
-_BUILDS = {"llama.cpp": "llama.cpp * cpu*"}
+_FOR_SLOW_TESTS = {"ollama"}
+_BUILDS = {"llama.cpp": "llama.cpp * cpu*", "ollama": "ollama * cpu*"}
 _PORTS = iter(range(21_000, 32_768))
 PLAIN_HTTP = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 """The `verify` of a client that only speaks HTTP. It trusts nobody, which saves loading the system's certificates."""
@@ -75,7 +78,7 @@ def find_program(name: str) -> Path | None:
 def program(name: str) -> Path:
     found = find_program(name)
     if found is None:
-        raise RuntimeError(f"{name} is not installed; run `python -m tests.support.services`.")
+        raise RuntimeError(f"{name} is not installed; run `python -m tests.support.services {name}`.")
     return found
 
 
@@ -99,6 +102,7 @@ class Server:
     """A child process with a folder and a port of its own, which it keeps across restarts."""
 
     stop_signal = signal.SIGKILL
+    start_s = 60.0
 
     def __init__(self) -> None:
         self.port = free_port()
@@ -109,15 +113,20 @@ class Server:
     def command(self) -> list[Any]:
         raise NotImplementedError
 
+    def environment(self) -> dict[str, str]:
+        return dict(os.environ)
+
     def answers(self) -> bool:
         raise NotImplementedError
 
     def start(self) -> None:
         log = self.folder / "log"
         with log.open("ab") as output:
-            process = subprocess.Popen(self.command(), cwd=self.folder, stdout=output, stderr=output, **self.run_as)
+            process = subprocess.Popen(
+                self.command(), cwd=self.folder, env=self.environment(), stdout=output, stderr=output, **self.run_as
+            )
         self.process = process
-        wait_for(lambda: process.poll() is not None or self.answers())
+        wait_for(lambda: process.poll() is not None or self.answers(), self.start_s)
         if process.poll() is not None:
             raise RuntimeError(f"{self.command()[0]} did not start:\n{log.read_text()}")
 
@@ -128,7 +137,11 @@ class Server:
             self.process = None
 
     def __enter__(self):
-        self.start()
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -280,7 +293,7 @@ class Receiver:
 
 
 if __name__ == "__main__":
-    for name, package in PACKAGES.items():
+    for name in sys.argv[1:] or [name for name in PACKAGES if name not in _FOR_SLOW_TESTS]:
         if find_program(name) is None:
-            install(package, TOOLS / package)
+            install(PACKAGES[name], TOOLS / PACKAGES[name])
         print(f"{name}: {program(name)}", file=sys.stderr)
