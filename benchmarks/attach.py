@@ -19,7 +19,7 @@ from slackwater.cli.bench.backlog import Backlog, DirectBacklog, QueuedBacklog
 from slackwater.cli.bench.replay import Replay, fit_time_scale, replay, replay_with_backlog, split_trace, with_backlog
 from slackwater.cli.bench.run import BenchOptions
 from slackwater.cli.bench.target import Target, words
-from slackwater.workers.backends.attached.admission import EXPECT_LIVE_S
+from slackwater.engine.scheduling.policy import EXPECT_LIVE_S
 
 # With the flags that `slackwater doctor` advises.
 UPSTREAMS = {

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+Preemption = Literal["plugin", "abort"]
+"""How queued requests give way on an attached server: our plug-in holds them back, or we abort them."""
 TransferOutcome = Literal["ok", "late", "failed", "refused", "incompatible", "no_room", "abandoned"]
 
 
@@ -55,6 +57,8 @@ class Snapshot:
     transfers: Transfers | None = None
     target_estimates: tuple[TargetEstimate, ...] = ()
     """The first is for `slack` alone, and the rest ascend. Empty until the replica has timed live tokens."""
+    preemption: Preemption | None = None
+    """None for the built-in engine."""
 
 
 class Activity(NamedTuple):

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from slackwater.core import versions
-from slackwater.core.activity import Snapshot, TargetEstimate, Transfers
+from slackwater.core.activity import Preemption, Snapshot, TargetEstimate, Transfers
 from slackwater.core.errors import Failure, Kind
 from slackwater.core.models import Capabilities, Controls, Prices
 from slackwater.core.requests import EncodeRequest, GenerateRequest, Image, Request, Sampling, Tool, Tools
@@ -483,6 +483,7 @@ class SnapshotRecord:
     expert_parallel: bool = versions.since(2, False)
     transfers: TransfersRecord | None = versions.since(2, None)
     target_estimates: tuple[tuple[float, float], ...] = versions.since(2, ())
+    preemption: Preemption | None = versions.since(2, None)
 
     @classmethod
     def of(cls, value: Snapshot) -> Self:
@@ -505,6 +506,7 @@ class SnapshotRecord:
             value.expert_parallel,
             TransfersRecord.of(value.transfers) if value.transfers else None,
             tuple((each.token_ms, each.queued_tokens_per_s) for each in value.target_estimates),
+            value.preemption,
         )
 
     def load(self) -> Snapshot:
@@ -527,4 +529,5 @@ class SnapshotRecord:
             expert_parallel=self.expert_parallel,
             transfers=self.transfers.load() if self.transfers else None,
             target_estimates=tuple(TargetEstimate(*pair) for pair in self.target_estimates),
+            preemption=self.preemption,
         )

@@ -72,6 +72,7 @@ async def report(
             expert_parallel=expert_parallel and bool(status.ranks),
             transfers=status.transfers,
             target_estimates=status.target_estimates,
+            preemption=status.preemption,
         )
         timings = list(app.timings)
         app.timings.clear()

@@ -7,7 +7,7 @@ import ssl
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Literal, NamedTuple
 
 import pynvml
@@ -15,8 +15,9 @@ import redis
 
 from slackwater.cli.replicas import device_groups
 from slackwater.cli.toolchain import missing_for_triton
+from slackwater.core import vllm_plugin
 from slackwater.core.attachments import Attachment, attachments
-from slackwater.core.errors import SlackwaterError
+from slackwater.core.errors import RequestError, SlackwaterError
 from slackwater.core.settings import FIRST_RUN_MODEL, Settings
 from slackwater.engine.execution.driver import explain_unused_gpu
 from slackwater.engine.models.checkpoint import read_config
@@ -27,8 +28,9 @@ from slackwater.store import Store
 from slackwater.store.redis_url import RedisAddress
 from slackwater.workers.backends.attached.discovery import discover
 from slackwater.workers.backends.attached.host import HostProbe
-from slackwater.workers.backends.attached.server_info import ServerInfo
-from slackwater.workers.backends.attached.upstream import ServerUnavailable, Upstream
+from slackwater.workers.backends.attached.plugin import Plugin
+from slackwater.workers.backends.attached.server_info import ServerInfo, ServerKind
+from slackwater.workers.backends.attached.upstream import ServerError, ServerUnavailable, Upstream
 
 # The device is opened in a separate process, as the engine opens it.
 _OPEN_DEVICE = """import sys
@@ -159,17 +161,14 @@ def _nvml() -> Iterator[Finding]:
 
 
 def _attached(attachment: Attachment, settings: Settings) -> Iterator[Finding]:
-    info = asyncio.run(_info(attachment))
+    info, has_plugin, version = asyncio.run(_info(attachment, settings.hang_s))
     context = f", {info.context_length:,} tokens of context" if info.context_length else ""
     yield Finding("ok", f"{info.kind} with {info.model}{context}: {', '.join(capability_names(info.capabilities))}.")
     yield Finding("ok", "Nothing accepted is lost, and no device idles while work waits.")
-    yield Finding("ok", "Live traffic through Slackwater aborts queued work, and waits for the step under way.")
-    if info.has_metrics:
-        yield Finding("ok", "Live traffic that goes straight to it is seen in its gauges, a moment late.")
+    if has_plugin:
+        yield Finding("ok", "The scheduler plug-in is on: all live traffic goes first, and nothing is aborted.")
     else:
-        yield Finding("note", "Live traffic that goes straight to it is noticed only if it slows our own tokens.")
-    if info.capabilities.task == "generate" and not info.can_resume:
-        yield Finding("note", "A queued request that is stopped starts again, because it cannot be continued here.")
+        yield from _without_plugin(info, version)
     if not info.takes_cache_salt:
         yield Finding("note", "It takes no cache salt, so all accounts share its prefix cache.")
     device = HostProbe(attachment, settings, os.getpid(), lambda: 0.0).device
@@ -177,13 +176,34 @@ def _attached(attachment: Attachment, settings: Settings) -> Iterator[Finding]:
         yield Finding("note", "Other programs on its device are not seen. On its GPU's host, add --device cuda:N.")
     else:
         yield Finding("ok", f"Queued work also yields {device.label} to other programs.")
-    yield from (Finding("note", advice) for advice in info.advice)
+    yield from (Finding("note", advice) for advice in info.advice if not (has_plugin and "-policy priority" in advice))
 
 
-async def _info(attachment: Attachment) -> ServerInfo:
+def _without_plugin(info: ServerInfo, version: str) -> Iterator[Finding]:
+    yield Finding("ok", "Live traffic through Slackwater aborts queued work, and waits for the step under way.")
+    if info.has_metrics:
+        yield Finding("ok", "Live traffic that goes straight to it is seen in its gauges, a moment late.")
+    else:
+        yield Finding("note", "Live traffic that goes straight to it is noticed only if it slows our own tokens.")
+    if info.capabilities.task == "generate" and not info.can_resume:
+        yield Finding("note", "A queued request that is stopped starts again, because it cannot be continued here.")
+    if info.kind is ServerKind.VLLM and info.capabilities.task == "generate":
+        if vllm_plugin.is_tested(version):
+            fix = f"Add --scheduler-cls {vllm_plugin.SCHEDULER_CLS}; if it has that flag, its log says why."
+        else:
+            fix = f"It supports vLLM {' and '.join(vllm_plugin.TESTED_VERSIONS)}, and this is {version}."
+        yield Finding("note", f"The scheduler plug-in is off. {fix}")
+
+
+async def _info(attachment: Attachment, timeout_s: float) -> tuple[ServerInfo, bool, str]:
+    """What the server is, whether it has the plug-in, and vLLM's version."""
     async with aclosing(Upstream(attachment)) as upstream:
         try:
-            return await discover(upstream, attachment)
+            info, version = await discover(upstream, attachment), "unknown"
+            if info.kind is ServerKind.VLLM:
+                with suppress(RequestError, ServerError):
+                    version = str((await upstream.json("/version")).get("version", version))[:40]
+            return info, await Plugin.find(upstream, info, timeout_s) is not None, version
         except ServerUnavailable as outage:
             fix = "check --attach-key" if outage.status in (401, 403) else "start it, or check the URL"
             raise SlackwaterError(f"It does not answer ({outage}); {fix}.") from None

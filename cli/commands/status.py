@@ -66,6 +66,8 @@ def _replica(replica: Any) -> list[str]:
         replica.get("role", "both"), snapshot.get("ranks", ()), snapshot.get("expert_parallel", False)
     )
     lines = [f"{replica['name']}{f' ({layout})' if layout else ''}: {replica['sentence']}"]
+    if snapshot.get("preemption") == "plugin":
+        lines.append("  Slackwater's scheduler plug-in runs inside this vLLM.")
     if (transfers := snapshot.get("transfers")) and (total := sum(transfers["outcomes"].values())):
         moved = f"{transfers['tokens']:,} tokens in {transfers['bytes'] / 2**20:,.0f} MB"
         mean_ms = 1000 * transfers["seconds"] / total

@@ -12,8 +12,8 @@ _ALONE_AFTER_OOM = 100  # sync steps with no piggybacked tokens, after a step th
 
 
 class Piggybacking:
-    def __init__(self, cost_model: CostModel, policy: Policy) -> None:
-        self._costs, self._policy = cost_model, policy
+    def __init__(self, cost_model: CostModel, policy: Policy, *, always_saves: bool = False) -> None:
+        self._costs, self._policy, self._always_saves = cost_model, policy, always_saves
         self._slack, self._estimator = Slack(), TargetEstimator()
         self._sync_steps = 0
         self._first_step = 0  # the first sync step that may have piggybacked tokens
@@ -23,12 +23,13 @@ class Piggybacking:
     def limit_s(self, live: BatchShape, *, has_first_tokens: bool) -> float | None:
         """For the next sync step, or None if it is to run alone.
 
-        Slack is saved only on a device with graphs, where one step's may not pay for the jump to the next size.
+        Slack is saved where one step's may not pay for the jump to the next size: in graphs, or with `always_saves`.
         """
         self._sync_steps += 1
         if not self._sync_steps % _ALONE_EVERY or self._sync_steps < self._first_step:
             return None
-        alone_s, saves = self._costs.predict_s(live), self._costs.graph_tokens > 0 and not has_first_tokens
+        alone_s = self._costs.predict_s(live)
+        saves = (self._always_saves or self._costs.graph_tokens > 0) and not has_first_tokens
         limit_s = self._slack.limit_s(self._policy.controls, alone_s, may_use_saved=saves)
         return limit_s if limit_s > alone_s else None
 

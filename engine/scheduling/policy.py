@@ -6,6 +6,8 @@ from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
 from slackwater.engine.scheduling.min_share import MinShare
 
+MIN_SHARE_STEP = 2.0  # A step under `min_share` stalls live streams, so it lasts at most this many one-token steps.
+EXPECT_LIVE_S = 60.0  # For this long after a live request, more of them are expected.
 _QUEUE_GONE_S = 5.0  # A queue that is empty for less than this is only waiting for the worker's next claim.
 
 

@@ -20,12 +20,11 @@ from slackwater.engine.scheduling.fair_share import FairShare, blocks_by_account
 from slackwater.engine.scheduling.imports import Imports
 from slackwater.engine.scheduling.output import PLACEHOLDER, Chunk, SchedulerOutput
 from slackwater.engine.scheduling.piggybacking import Piggybacking
-from slackwater.engine.scheduling.policy import Policy, StepKind
+from slackwater.engine.scheduling.policy import MIN_SHARE_STEP, Policy, StepKind
 from slackwater.engine.scheduling.sequence import Sequence
 from slackwater.engine.scheduling.token_budget import TokenBudget
 from slackwater.engine.scheduling.victims import outranked
 
-_MIN_SHARE_STEP = 2.0  # A step under `min_share` stalls live streams, so it lasts at most this many one-token steps.
 _MOST_SUSPECTS = 16  # A step of more decodes than this that runs out of memory is taken to have been too large.
 
 
@@ -311,7 +310,7 @@ class Scheduler:
         reserved = self._reserved
         assert reserved is not None, "the policy asks for a step under min_share only for a starved queue"
         self._drop_suspended()
-        limit_s = _MIN_SHARE_STEP * self.cost_model.predict_s(BatchShape(tokens=1, sampled=1))
+        limit_s = MIN_SHARE_STEP * self.cost_model.predict_s(BatchShape(tokens=1, sampled=1))
         self._add(batch, reserved, limit_s, at_least=1)
         if not self._runs_alone(reserved):
             self._fill(batch, [other for other in self.queued if other is not reserved], limit_s)

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
-from slackwater.core.activity import TargetEstimate, Transfers
+from slackwater.core.activity import Preemption, TargetEstimate, Transfers
 from slackwater.core.models import Controls, Device, ModelInfo
 from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Delta, Usage
@@ -45,6 +45,7 @@ class BackendStatus:
     role: str = "both"
     transfers: Transfers | None = None
     target_estimates: tuple[TargetEstimate, ...] = ()
+    preemption: Preemption | None = None
 
 
 class Backend(Protocol):

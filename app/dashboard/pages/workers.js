@@ -30,6 +30,8 @@ function worker(replica) {
       now.ranks?.length > 0 && stat("Ranks", count(now.ranks.length), `${now.expert_parallel ? "expert" : "tensor"} parallel, on ${rankDevices(now.ranks)}`),
       replica.role === "prefill" && stat("Role", "Prefill", "computes long prompts"),
       replica.role === "decode" && stat("Role", "Decode", "imports long prompts"),
+      now.preemption === "plugin" && stat("Scheduler", "Plug-in", "queued work waits inside vLLM"),
+      now.preemption === "abort" && stat("Scheduler", "The server's own", "live work aborts queued work"),
       gauge("Memory", now.memory_used, now.memory_total, gigabytes),
       now.sm_activity != null && stat("SM activity", percent(now.sm_activity), "of multiprocessors"),
       gauge("KV cache in use", now.kv_in_use, now.kv_tokens, compact, " tokens"),

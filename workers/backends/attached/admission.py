@@ -1,7 +1,8 @@
 """Admission control: which queued requests may be running on an attached server now. Pure: the clock is passed in.
 
-We cannot schedule that server's steps. We decide only when to send a queued request, and when to preempt it by closing
-its connection. *Live* requests are our own sync requests and those that go straight to the server.
+We decide only when to send a queued request, and when to preempt it by closing its connection. A server that has our
+scheduler plug-in gets every queued request at once, and preempts them itself. *Live* requests are our own sync requests
+and those that go straight to the server.
 """
 
 import math
@@ -14,23 +15,17 @@ from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
 from slackwater.workers.backends.attached.direct import DirectTraffic
 from slackwater.workers.backends.attached.gauges import Load
-from slackwater.workers.backends.attached.step_times import StepTimes
+from slackwater.workers.backends.attached.plugin import Plugin
+from slackwater.workers.backends.attached.throttle import Throttle
 from slackwater.workers.backends.attached.tracking import Isolation, TrackedRequest
 
-EXPECT_LIVE_S = 60.0
-"""How long after a live request more of them are expected."""
-_LIVE_PREFILL_S, _QUIET_PREFILL_S = 0.1, 3.0
-"""How long queued prefills may take, with and without live traffic expected. A new live request waits for them."""
 _KV_FULL = 0.9
-_MAX_CREDIT_S = 0.5
-_MAX_TOKENS_AHEAD, _MAX_BEHIND_S = 8, 10.0
-"""How far ahead of `token_target_ms` live tokens may count as being, in tokens, and how far behind it."""
 _BACK_OFF_S = 1.0
 
 
 class AdmissionController:
     def __init__(self, slots: int, clock: Callable[[], float], gauge_lag_s: float = 1.0) -> None:
-        self.controls = Controls()
+        self.plugin: Plugin | None = None
         self.reachable = True
         self.outages = 0
         self.last_answered_sent_at = -math.inf
@@ -41,30 +36,30 @@ class AdmissionController:
         self.max_queued = slots + slots // 4
         """A few more than the slots: they wait in the server, so that a slot is refilled without missing a step."""
         self.busy_s = self.sync_s = self.queued_s = 0.0
-        self._slots, self._clock = slots, clock
+        self.held_at = -math.inf
+        """When the plug-in was last known to be holding queued requests back, for live work or a pause."""
+        self._clock = clock
         self._requests: list[TrackedRequest] = []
-        self._step_times, self._direct = StepTimes(), DirectTraffic(gauge_lag_s)
+        self._throttle, self._direct = Throttle(slots, self.max_queued, clock), DirectTraffic(gauge_lag_s)
         self._kv_full = False
         self._kv_limit = float(self.max_queued)
         """How many queued requests fit in the KV cache. It halves when the cache overflows, and grows back slowly."""
-        self._max_prefills = 1.0
-        """How many queued requests may be in prefill at once. It grows by one and shrinks by half."""
-        self._credit_s = 0.0
-        """Time that queued prefills may take from live requests. It is earned at the rate of `slack`."""
-        self._ahead_s = 0.0
-        """How much sooner tokens have come than `token_target_ms` asks. Queued prefills may take that time too."""
         self._protected: TrackedRequest | None = None
         self._isolation = Isolation()
         self._failing_accounts: set[str] = set()
         """The last of their requests to end, or to be retried, failed while the server was up."""
         self._probes = 0
         self._scheduled_at = clock()
-        self._live_at = self._prefill_at = self._back_off_until = self._protect_at = -math.inf
-        self._live = self._queued = self._decoding = 0
-        self._live_at_arrival = 0
-        """How many live requests there were when the last one arrived."""
-        self._prefilling = self._prefilling_queued = False
-        self._queued_prefill_at = -math.inf
+        self._back_off_until = self._protect_at = -math.inf
+        self._live = self._queued = 0
+
+    @property
+    def controls(self) -> Controls:
+        return self._throttle.controls
+
+    @controls.setter
+    def controls(self, controls: Controls) -> None:
+        self._throttle.controls = controls
 
     @property
     def has_queued(self) -> bool:
@@ -72,8 +67,7 @@ class AdmissionController:
 
     @property
     def expects_live(self) -> bool:
-        """Live traffic has come lately, so more is expected."""
-        return self._clock() - self._live_at <= EXPECT_LIVE_S
+        return self._throttle.expects_live
 
     @property
     def running(self) -> list[TrackedRequest]:
@@ -83,13 +77,8 @@ class AdmissionController:
     def back_off_s(self) -> float:
         return max(self._back_off_until - self._clock(), 0)
 
-    @property
-    def _target_s(self) -> float:
-        return (self.controls.token_target_ms or 0) / 1000
-
     def target_estimates(self) -> tuple[TargetEstimate, ...]:
-        live = self._live_at_arrival
-        return self._step_times.target_estimates(live, self._room(live), self.controls.slack)
+        return self.plugin.target_estimates if self.plugin else self._throttle.target_estimates()
 
     def add(self, request: TrackedRequest) -> None:
         request.progress_at, request.running = self._clock(), request.tier is Tier.SYNC
@@ -112,29 +101,14 @@ class AdmissionController:
         if request.resumable:
             request.progress_at = now
         if before is None:
-            self._prefill_at = now
+            self._throttle.on_first_token()
             if request.tier is not Tier.SYNC:
                 self.refusing = False
                 self.last_answered_sent_at = max(self.last_answered_sent_at, request.started_at)
-                self._on_prefill_done(now - request.started_at)
+                self._throttle.on_queued_prefill(now - request.started_at)
             self.schedule()
-        elif tokens > 0:
-            self._record_tokens(before, now - before, tokens)
-
-    def _record_tokens(self, since: float, seconds: float, tokens: int) -> None:
-        """All streams share the server's steps, so a queued one also times the tokens of direct traffic."""
-        requests = max(self._decoding + self._direct.requests, 1)
-        if not self._prefilling and since >= self._prefill_at:
-            self._step_times.record(requests, seconds, tokens)
-        if self._live:
-            if not self._prefilling_queued and since >= self._queued_prefill_at:
-                self._step_times.record_live(requests, seconds, tokens)
-            if (ahead_s := self._target_s * tokens - seconds) > 0 or self._queued:
-                self._add_ahead(ahead_s / max(self._decoding, 1))
-
-    def _add_ahead(self, seconds: float) -> None:
-        if target_s := self._target_s:
-            self._ahead_s = min(max(self._ahead_s + seconds, -_MAX_BEHIND_S), _MAX_TOKENS_AHEAD * target_s)
+        elif tokens > 0 and not self.plugin:
+            self._throttle.on_tokens(before, tokens)
 
     def on_refused(self, request: TrackedRequest, *, kv_cache_full: bool = False) -> None:
         """The server takes no more for now, so back off for a moment."""
@@ -192,7 +166,7 @@ class AdmissionController:
     def on_probe(self, sent_at: float, *, passed: bool) -> None:
         if passed:
             self.last_answered_sent_at = max(self.last_answered_sent_at, sent_at)
-            self._on_prefill_done(self._clock() - sent_at)
+            self._throttle.on_queued_prefill(self._clock() - sent_at)
         else:
             self.outages += 1
             self._back_off()
@@ -204,7 +178,8 @@ class AdmissionController:
 
     def _back_off(self) -> None:
         self.refusing = True
-        self._max_prefills, self._back_off_until = 1.0, self._clock() + _BACK_OFF_S
+        self._throttle.back_off()
+        self._back_off_until = self._clock() + _BACK_OFF_S
 
     def _requeue(self, request: TrackedRequest) -> None:
         """The request goes to the back of the queue, in case the server will never take it."""
@@ -220,28 +195,26 @@ class AdmissionController:
             self._direct.read_gauges(asked_at, load.requests)
             self._kv_full = (load.kv_share or 0) > _KV_FULL
         else:
-            self._direct.read_slowdown(self._clock(), self._step_times.take_slowdown(self.controls.slack))
+            self._direct.read_slowdown(self._clock(), self._throttle.step_times.take_slowdown(self.controls.slack))
         self.schedule()
 
     def schedule(self) -> None:
         now = self._clock()
-        self._record_time(now)
         queued = sorted(
             (each for each in self._requests if each.tier is not Tier.SYNC), key=lambda t: t.tier is Tier.BATCH
         )
         own_live = len(self._requests) - len(queued)
-        if live := own_live + self._direct.requests:
-            if not self.expects_live:
-                self._max_prefills = 1.0
-            self._live_at = now
-        if live > self._live:
-            self._live_at_arrival = live
+        live = own_live + self._direct.requests
+        self._throttle.on_time_passed(now - self._scheduled_at, live)
+        self._record_time(now)
         self.failing_sequences = sum(each.tier is Tier.BATCH and self._is_failing(each) for each in queued)
-        if self.controls.paused or not self.reachable:
+        if self.plugin and self.reachable:
+            self._send_to_plugin(queued, now)
+        elif self.controls.paused or not self.reachable:
             for request in queued:
                 self._stop(request)
         else:
-            limit = min(self._queued_limit(live), int(self._kv_limit))
+            limit = 0 if live and self._kv_full else min(self._throttle.max_running(live), int(self._kv_limit))
             admissible = self._admissible(queued, now)
             self._protect_starved(admissible, now)
             self._preempt(queued, limit, arrived=live > self._live)
@@ -252,12 +225,17 @@ class AdmissionController:
         for request in running:
             request.beside_queued |= self._queued > 1
             request.beside_live |= live > 0
-        self._decoding = sum(request.token_at is not None for request in running)
-        self._prefilling = self._decoding < len(running)
-        if self._prefilling_queued:
-            self._queued_prefill_at = now
-        self._prefilling_queued = any(request.queued and request.token_at is None for request in running)
-        self._direct.note_ours(now, len(running) + self._probes, self._decoding)
+        self._throttle.on_scheduled(running, self._direct.requests)
+        self._direct.note_ours(now, len(running) + self._probes, sum(each.token_at is not None for each in running))
+
+    def _send_to_plugin(self, queued: list[TrackedRequest], now: float) -> None:
+        if self.controls.paused or self._live or (self.plugin and self.plugin.had_live):
+            self.held_at = now
+        admissible = self._admissible(queued, now)
+        if not self.controls.paused and now >= self._back_off_until:
+            for request in admissible:
+                if not request.running:
+                    self._start(request, now)
 
     def _is_failing(self, request: TrackedRequest) -> bool:
         return request.alone or request.faults > 0 or request.refusals > 0 or request.account in self._failing_accounts
@@ -274,21 +252,6 @@ class AdmissionController:
             if request.preemptible and (request.resumable or request.token_at is None):
                 self._stop(request)
         return [] if isolated.held_back or any(each.running for each in others) else [isolated]
-
-    def _queued_limit(self, live: int) -> int:
-        """How many queued requests may run. While live traffic is expected, a slot stays free and steps stay short."""
-        if not self.expects_live:
-            return self.max_queued
-        room, times = self._room(live), self._step_times
-        # Between two live requests, those that the next one would leave running go on.
-        by_target = times.max_within_target(max(live, 1), self._target_s) if self._target_s else 0
-        if live:
-            return 0 if self._kv_full else min(room, max(times.max_piggybacked(live, self.controls.slack), by_target))
-        # At least two, so that one request decodes during the steps of another's prefill.
-        return min(room, max(times.max_with_short_steps(), by_target, 2))
-
-    def _room(self, live: int) -> int:
-        return max(self._slots - live - (self._slots > 2), 0)
 
     def _preempt(self, queued: list[TrackedRequest], limit: int, *, arrived: bool) -> None:
         """Stop the newest requests over `limit` and, if a live one has `arrived`, all that are still in prefill."""
@@ -315,13 +278,7 @@ class AdmissionController:
             self._stop(displaced)
             running.remove(displaced)
             places[displaced.account] -= 1
-        most = int(self._max_prefills)
-        if live and self._target_s and self._ahead_s > 0:
-            most *= all(request.queued or request.token_at is not None for request in self.running)
-        elif live:
-            most = int(self._credit_s > 0 and all(request.token_at is not None for request in self.running))
-        elif self._kv_full and running:
-            most = 0
+        most = 0 if self._kv_full and running and not live else self._throttle.max_prefills(live, self.running)
         # Failing requests have a count of their own: one that hangs would look like a prefill, and keep others out.
         prefills = Counter(self._is_failing(request) for request in running if request.token_at is None)
         for _ in range(min(limit - len(running), most if live else 2 * most)):
@@ -358,15 +315,6 @@ class AdmissionController:
             if request.running and self.controls.min_share:
                 self._protect_at = now + (now - request.started_at) * (1 / self.controls.min_share - 1)
 
-    def _on_prefill_done(self, took_s: float) -> None:
-        allowed_s = _LIVE_PREFILL_S if self.expects_live else _QUIET_PREFILL_S
-        self._max_prefills = (
-            min(self._max_prefills + 1, self.max_queued) if took_s <= allowed_s else max(self._max_prefills / 2, 1)
-        )
-        # A prefill that only the target allowed is not charged: that debt would stop the queue once the target is gone.
-        if self._live and (self._credit_s > 0 or not self._target_s):
-            self._credit_s -= took_s
-
     def _start(self, request: TrackedRequest, now: float) -> None:
         request.running, request.started_at, request.token_at = True, now, None
         request.beside_queued = request.beside_live = False
@@ -378,13 +326,11 @@ class AdmissionController:
             request.notify()
 
     def _record_time(self, now: float) -> None:
-        """Split the time since the last `schedule` between live and queued work, by their numbers of requests."""
+        """Split the time since the last `schedule` between live and queued work: as the plug-in has, or by requests."""
         passed_s, self._scheduled_at = now - self._scheduled_at, now
-        if requests := self._live + self._queued:
+        queued = 0 if self.controls.paused else self._queued
+        if requests := self._live + queued:
+            queued_share = self.plugin.queued_share if self.plugin and queued else queued / requests
             self.busy_s += passed_s
-            self.sync_s += passed_s * self._live / requests
-            self.queued_s += passed_s * self._queued / requests
-        self._credit_s = min(self._credit_s + passed_s * self.controls.slack, _MAX_CREDIT_S)
-        if self._target_s and not (self._live and (self._queued or self._decoding)):  # No live token is being timed.
-            step_s = self._step_times.predict_s(self._live) if self._live else 0.0
-            self._add_ahead(passed_s * max(1 - step_s / self._target_s, 0))
+            self.sync_s += passed_s * (1 - queued_share)
+            self.queued_s += passed_s * queued_share

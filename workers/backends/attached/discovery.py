@@ -134,7 +134,7 @@ async def _inspect_by_trial(upstream: Upstream, info: ServerInfo) -> ServerInfo:
     info = replace(info, capabilities=Capabilities(vision=vision))
     if info.kind is not ServerKind.VLLM:
         return info
-    ranked = await answer("Hi", priority=PRIORITIES[Tier.BATCH])
+    ranked = await answer("Hi", priority=1)  # The plug-in would hold back one with a queued priority.
     advice = [
         "Use --scheduling-policy priority. vLLM does not say whether it is on."
         if ranked

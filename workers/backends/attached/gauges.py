@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from slackwater.core.errors import RequestError
 from slackwater.workers.backends.attached.server_info import ServerInfo, ServerKind
@@ -18,6 +19,7 @@ GAUGES = {
         "llamacpp:kv_cache_usage_ratio",
     ),
 }
+_SHARING_RANKS = ("tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank")
 
 
 class Load(NamedTuple):
@@ -38,16 +40,21 @@ async def read_load(upstream: Upstream, info: ServerInfo, timeout_s: float = 30.
         if error.status in (401, 403):  # A proxy may keep that path to itself.
             return None
         raise
-    # SGLang has a series for each priority beside the total, and may have one for each rank of a tensor-parallel group.
-    running, waiting, kv = (
-        [
-            float(str(s.value))  # An integer too large for a float becomes infinity this way.
-            for s in samples
-            if s.name == name and not s.labels.get("priority") and s.labels.get("tp_rank", "0") == "0"
-        ]
-        for name in names
-    )
+    running, waiting, kv = (_one_for_each_scheduler([each for each in samples if each.name == name]) for name in names)
     if not running and f"# TYPE {names[0]}" not in text:  # A gauge has no series until it is first set.
         return None
     requests = sum(running) + sum(waiting)
     return Load(round(requests), max(kv, default=None)) if 0 <= requests < 1 << 31 else None
+
+
+def _one_for_each_scheduler(samples: list[Sample]) -> list[float]:
+    """Each data-parallel rank has requests of its own. SGLang may repeat them for each other rank that shares them,
+    and has a series for each priority beside the total.
+    """
+    values: dict[frozenset[tuple[str, str]], float] = {}
+    for sample in samples:
+        if not sample.labels.get("priority"):
+            scheduler = frozenset(each for each in sample.labels.items() if each[0] not in _SHARING_RANKS)
+            value = float(str(sample.value))  # An integer too large for a float becomes infinity this way.
+            values[scheduler] = max(value, values.get(scheduler, value))
+    return list(values.values())

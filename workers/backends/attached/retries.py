@@ -8,6 +8,7 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, TypeVar
 
@@ -71,7 +72,7 @@ class Retries:
         timeout_s, longest_s, shared_failures, was_refused = self._hang_s, 0.0, 0, False
         while True:
             try:
-                result = await self._while_running(tracked, changed, lambda: call(timeout_s))  # noqa: B023
+                result = await self._while_running(tracked, changed, call, timeout_s)
             except (ServerUnavailable, ServerError) as caught:
                 error = caught
             else:
@@ -130,8 +131,11 @@ class Retries:
             tracked.refusals = 0
         admission.retry(tracked)
 
+    def _silent_since(self, request: TrackedRequest) -> float:
+        return max(request.silent_since, self._admission.held_at)
+
     def _lacks_evidence(self, request: TrackedRequest) -> bool:
-        return time.monotonic() > request.silent_since + self._hang_s / 2 and not self._was_overtaken(request)
+        return time.monotonic() > self._silent_since(request) + self._hang_s / 2 and not self._was_overtaken(request)
 
     def _was_overtaken(self, request: TrackedRequest) -> bool:
         """The server has answered a request that was sent well into this one's silence, so it was not only waiting."""
@@ -187,22 +191,38 @@ class Retries:
             return self._probe_passed
 
     async def _while_running(
-        self, tracked: TrackedRequest, changed: asyncio.Event, call: Callable[[], Coroutine[Any, Any, T]]
+        self,
+        tracked: TrackedRequest,
+        changed: asyncio.Event,
+        call: Callable[[float], Coroutine[Any, Any, T]],
+        timeout_s: float,
     ) -> T:
-        """Starts `call` whenever the request is admitted, and cancels it whenever the request is preempted."""
+        """Starts `call` whenever the request is admitted, and cancels it whenever the request is preempted.
+
+        A plug-in may rightly keep a request silent for any time. Its timeout is therefore kept here, and counts only
+        the time since the plug-in last held the queue back.
+        """
+        admission = self._admission
         task: asyncio.Task[T] | None = None
         try:
             while not (task and task.done()):
                 changed.clear()
                 if tracked.running and task is None:
-                    task = asyncio.create_task(call())
+                    task = asyncio.create_task(call(math.inf if admission.plugin else timeout_s))
                     task.add_done_callback(lambda _: changed.set())
                 elif task and not tracked.running:
-                    if not self._admission.reachable:
+                    if not admission.reachable:
                         raise _WentDown("it stopped answering")
                     task.cancel()
                     task = None
-                await changed.wait()
+                left_s = (
+                    self._silent_since(tracked) + timeout_s - time.monotonic() if task and admission.plugin else None
+                )
+                if left_s is not None and left_s <= 0:
+                    raise ReadTimeout(timeout_s)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(left_s):
+                        await changed.wait()
             return task.result()
         finally:
             if task:
