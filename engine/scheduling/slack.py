@@ -22,14 +22,14 @@ class Slack:
 
     def limit_s(self, controls: Controls, alone_s: float, *, may_use_saved: bool) -> float:
         saved_s = self._saved_s if may_use_saved and controls.slack else 0
-        within_slack = alone_s * (1 + controls.slack) + saved_s - _REPAID_PER_STEP * max(self._over_slack_s, 0)
+        within_slack = self._allowed_s(controls, alone_s) + saved_s
         if controls.token_target_ms is None:
             return within_slack
         return max(within_slack, controls.token_target_ms / 1000 - _REPAID_PER_STEP * self._over_target_s)
 
     def save(self, controls: Controls, alone_s: float, step_s: float) -> None:
         """Keep what a step left of its slack, for a later one."""
-        self._saved_s = max(0, min(self._saved_s + alone_s * (1 + controls.slack) - step_s, _MOST_SAVED * alone_s))
+        self._saved_s = max(0, min(self._saved_s + self._allowed_s(controls, alone_s) - step_s, _MOST_SAVED * alone_s))
 
     def forget_saved(self) -> None:
         self._saved_s = 0.0
@@ -53,3 +53,6 @@ class Slack:
             alone_s = self._pace * table_s
             over_s, most_s = self._over_slack_s + step_s - alone_s * (1 + controls.slack), _MOST_OVER_SLACK * alone_s
             self._over_slack_s = max(-most_s, min(over_s, most_s))
+
+    def _allowed_s(self, controls: Controls, alone_s: float) -> float:
+        return alone_s * (1 + controls.slack) - _REPAID_PER_STEP * max(self._over_slack_s, 0)
