@@ -1,15 +1,18 @@
 """Checks that a model can serve a request, as far as that is known before a worker sees it."""
 
 import asyncio
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from weakref import WeakValueDictionary
 
 from anyio import CapacityLimiter, to_thread
 
 from slackwater.core.addresses import AddressGuard
-from slackwater.core.requests import EncodeRequest, GenerateRequest, Request
+from slackwater.core.requests import EncodeRequest, Forwarded, GenerateRequest, Request
 from slackwater.engine.frontend.schema_check import schema_problem
 from slackwater.protocol.common.field_errors import FieldPath, field_error, printable
+from slackwater.protocol.common.forwarding import check_size
+from slackwater.protocol.common.generation import unsupported_error
 from slackwater.protocol.common.images import is_data_url
 from slackwater.store.types import Model
 
@@ -27,11 +30,14 @@ class Admission:
     threads: CapacityLimiter
     _turns: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
-    def admit(self, account: str, name: str, model: Model, request: Request, at: FieldPath = ()) -> Request:
-        """Check the request, and return it with its alias's defaults applied.
+    def admit(
+        self, account: str, name: str, model: Model, request: Request, trace: Mapping[str, str], at: FieldPath = ()
+    ) -> Request:
+        """Check the request, and return it as the model's workers take it, with its alias's defaults applied.
 
-        `name` is the model's name or an alias. Checking a JSON schema blocks the thread.
+        `name` is the model's name, an alias or a LoRA adapter. Checking a JSON schema blocks the thread.
         """
+        request = replace(request, forwarded=_forwarded(name, model, request.forwarded or Forwarded(), trace, at))
         task = model.capabilities.task
         if isinstance(request, EncodeRequest):
             if task == "embed" or not model.capabilities.known or (task == "rerank" and request.query is not None):
@@ -46,12 +52,14 @@ class Admission:
             return request
         raise field_error(at, f"does not suit `{printable(name)}`, which {_TASK_HINTS[task]}")
 
-    async def admit_async(self, account: str, name: str, model: Model, request: Request) -> Request:
+    async def admit_async(
+        self, account: str, name: str, model: Model, request: Request, trace: Mapping[str, str]
+    ) -> Request:
         """An account has one request's schemas checked at a time, so that it cannot take every thread or core."""
         if isinstance(request, GenerateRequest) and (request.schema is not None or request.tools):
             async with self._turns.setdefault(account, asyncio.Lock()):
-                return await to_thread.run_sync(self.admit, account, name, model, request, limiter=self.threads)
-        return self.admit(account, name, model, request)
+                return await to_thread.run_sync(self.admit, account, name, model, request, trace, limiter=self.threads)
+        return self.admit(account, name, model, request, trace)
 
     def _check_images(self, name: str, model: Model, request: GenerateRequest, at: FieldPath) -> None:
         for image in request.images:
@@ -67,6 +75,16 @@ class Admission:
                     where, "has an image_url to fetch; send a data URL, or have the operator set --image-urls"
                 )
             self.image_guard.check(image.url, trusted=False, param="image_url")
+
+
+def _forwarded(name: str, model: Model, given: Forwarded, trace: Mapping[str, str], at: FieldPath) -> Forwarded | None:
+    """None for the native engine. A model whose capabilities are not known is an attached server that is still down."""
+    if not model.capabilities.attached and model.capabilities.known:
+        if given.unsupported:
+            raise unsupported_error(given.unsupported, at)
+        return None
+    check_size(given, at)
+    return Forwarded(given.fields, given.unsupported, model.adapter(name), dict(trace))
 
 
 def _check_schemas(account: str, request: GenerateRequest, at: FieldPath) -> None:

@@ -22,7 +22,7 @@ class Directory:
         self._reading = asyncio.Lock()
         self._read_at = -1.0
         self.models: dict[str, Model] = {}
-        """By name and by alias."""
+        """By name, by alias and by LoRA adapter."""
         self.workers: list[Worker] = []
 
     async def refresh(self) -> None:

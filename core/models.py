@@ -20,6 +20,10 @@ class Capabilities:
     tools: bool = True
     known: bool = True
     """False until an attached server has first answered. Until then its model's task is only a guess."""
+    attached: bool = False
+    """An attached server runs the model, and its workers take forwarded fields."""
+    adapters: tuple[str, ...] = ()
+    """The LoRA adapters that the attached server lists for the model."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,8 +16,9 @@ from typing import Any, Literal, Self
 from slackwater.core import versions
 from slackwater.core.activity import Preemption, Snapshot, TargetEstimate, Transfers
 from slackwater.core.errors import Failure, Kind
+from slackwater.core.extra_fields import ExtraFields
 from slackwater.core.models import Capabilities, Controls, Prices
-from slackwater.core.requests import EncodeRequest, GenerateRequest, Image, Request, Sampling, Tool, Tools
+from slackwater.core.requests import EncodeRequest, Forwarded, GenerateRequest, Image, Request, Sampling, Tool, Tools
 from slackwater.core.results import Choice, Delta, Generation, PoolingOutput, TokenLogprob, ToolCall, Usage
 
 _FinishReason = Literal["stop", "length", "tool_calls"]
@@ -126,6 +127,21 @@ class ImageRecord:
 
 
 @dataclass(slots=True)
+class ForwardedRecord:
+    fields: dict[str, Any] = field(default_factory=dict)
+    unsupported: str | None = None
+    adapter: str | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, value: Forwarded) -> Self:
+        return cls(value.fields, value.unsupported, value.adapter, value.headers)
+
+    def load(self) -> Forwarded:
+        return Forwarded(fields=self.fields, unsupported=self.unsupported, adapter=self.adapter, headers=self.headers)
+
+
+@dataclass(slots=True)
 class GenerateRequestRecord:
     messages: list[dict[str, Any]] | None = None
     text: str | None = None
@@ -135,6 +151,7 @@ class GenerateRequestRecord:
     schema: dict[str, Any] | None = None
     images: tuple[ImageRecord, ...] = ()
     template_kwargs: dict[str, Any] | None = None
+    forwarded: ForwardedRecord | None = versions.since(2, None)
 
     @classmethod
     def of(cls, value: GenerateRequest) -> Self:
@@ -147,6 +164,7 @@ class GenerateRequestRecord:
             value.schema,
             tuple(map(ImageRecord.of, value.images)),
             value.template_kwargs,
+            ForwardedRecord.of(value.forwarded) if value.forwarded else None,
         )
 
     def load(self) -> GenerateRequest:
@@ -159,6 +177,7 @@ class GenerateRequestRecord:
             schema=self.schema,
             images=tuple(map(ImageRecord.load, self.images)),
             template_kwargs=self.template_kwargs,
+            forwarded=self.forwarded.load() if self.forwarded else None,
         )
 
 
@@ -171,10 +190,20 @@ class EncodeRequestRecord:
     top_k: int | None = None
     dimensions: int | None = None
     form: str = ""
+    forwarded: ForwardedRecord | None = versions.since(2, None)
 
     @classmethod
     def of(cls, value: EncodeRequest) -> Self:
-        return cls(value.texts, value.query, value.pooling, value.truncate, value.top_k, value.dimensions, value.form)
+        return cls(
+            value.texts,
+            value.query,
+            value.pooling,
+            value.truncate,
+            value.top_k,
+            value.dimensions,
+            value.form,
+            ForwardedRecord.of(value.forwarded) if value.forwarded else None,
+        )
 
     def load(self) -> EncodeRequest:
         return EncodeRequest(
@@ -185,6 +214,7 @@ class EncodeRequestRecord:
             top_k=self.top_k,
             dimensions=self.dimensions,
             form=self.form,
+            forwarded=self.forwarded.load() if self.forwarded else None,
         )
 
 
@@ -266,6 +296,21 @@ class ToolCallRecord:
 
 
 @dataclass(slots=True)
+class ExtraFieldsRecord:
+    response: dict[str, Any] = field(default_factory=dict)
+    choice: dict[str, Any] = field(default_factory=dict)
+    message: dict[str, Any] = field(default_factory=dict)
+    usage: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, value: ExtraFields) -> Self:
+        return cls(value.response, value.choice, value.message, value.usage)
+
+    def load(self) -> ExtraFields:
+        return ExtraFields(response=self.response, choice=self.choice, message=self.message, usage=self.usage)
+
+
+@dataclass(slots=True)
 class ChoiceRecord:
     text: str
     finish_reason: _FinishReason
@@ -273,6 +318,7 @@ class ChoiceRecord:
     reasoning: str = ""
     calls: tuple[ToolCallRecord, ...] = ()
     structured: bool = False
+    extra: ExtraFieldsRecord | None = versions.since(2, None)
 
     @classmethod
     def of(cls, value: Choice) -> Self:
@@ -283,6 +329,7 @@ class ChoiceRecord:
             value.reasoning,
             tuple(map(ToolCallRecord.of, value.calls)),
             value.structured,
+            ExtraFieldsRecord.of(value.extra) if value.extra else None,
         )
 
     def load(self) -> Choice:
@@ -293,6 +340,7 @@ class ChoiceRecord:
             reasoning=self.reasoning,
             calls=tuple(map(ToolCallRecord.load, self.calls)),
             structured=self.structured,
+            extra=self.extra.load() if self.extra else None,
         )
 
 
@@ -328,7 +376,9 @@ class PoolingOutputRecord:
 
 
 @dataclass(slots=True)
-class DeltaRecord:
+class _PlainDeltaRecord:
+    """A delta with no later field. It is a type of its own because `without_unused_fields` would slow every token."""
+
     index: int = 0
     text: str = ""
     logprobs: tuple[TokenLogprobRecord, ...] = ()
@@ -339,9 +389,15 @@ class DeltaRecord:
     structured: bool = False
     encoding: PoolingOutputRecord | None = None
 
+
+@dataclass(slots=True)
+class DeltaRecord(_PlainDeltaRecord):
+    extra: ExtraFieldsRecord | None = versions.since(2, None)
+
     @classmethod
-    def of(cls, value: Delta) -> Self:
-        return cls(
+    def of(cls, value: Delta) -> Any:
+        """What is serialized for `value`."""
+        plain = (
             value.index,
             value.text,
             tuple(map(TokenLogprobRecord.of, value.logprobs)),
@@ -352,6 +408,7 @@ class DeltaRecord:
             value.structured,
             PoolingOutputRecord.of(value.pooling_output) if value.pooling_output else None,
         )
+        return cls(*plain, ExtraFieldsRecord.of(value.extra)) if value.extra else _PlainDeltaRecord(*plain)
 
     def load(self) -> Delta:
         return Delta(
@@ -364,6 +421,7 @@ class DeltaRecord:
             calls=tuple(map(ToolCallRecord.load, self.calls)),
             structured=self.structured,
             pooling_output=self.encoding.load() if self.encoding else None,
+            extra=self.extra.load() if self.extra else None,
         )
 
 
@@ -374,14 +432,22 @@ class CapabilitiesRecord:
     reasoning: bool = False
     tools: bool = True
     known: bool = True
+    attached: bool = versions.since(2, False)
+    adapters: tuple[str, ...] = versions.since(2, ())
 
     @classmethod
     def of(cls, value: Capabilities) -> Self:
-        return cls(value.task, value.vision, value.reasoning, value.tools, value.known)
+        return cls(value.task, value.vision, value.reasoning, value.tools, value.known, value.attached, value.adapters)
 
     def load(self) -> Capabilities:
         return Capabilities(
-            task=self.task, vision=self.vision, reasoning=self.reasoning, tools=self.tools, known=self.known
+            task=self.task,
+            vision=self.vision,
+            reasoning=self.reasoning,
+            tools=self.tools,
+            known=self.known,
+            attached=self.attached,
+            adapters=self.adapters,
         )
 
 

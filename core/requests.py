@@ -74,6 +74,20 @@ class Image:
 
 
 @dataclass(frozen=True, slots=True)
+class Forwarded:
+    """What an attached server is sent beside the prompt. The gateway drops it from a request for the native engine."""
+
+    fields: dict[str, Any] = field(default_factory=dict)
+    """The fields that the client set, known to us or not, as it wrote them."""
+    unsupported: str | None = None
+    """The first of `fields` that the native engine refuses."""
+    adapter: str | None = None
+    """The LoRA adapter that the client named as its model."""
+    headers: dict[str, str] = field(default_factory=dict)
+    """The client's trace context."""
+
+
+@dataclass(frozen=True, slots=True)
 class GenerateRequest:
     """Exactly one of `messages`, `text` and `token_ids` is set."""
 
@@ -88,6 +102,7 @@ class GenerateRequest:
     """A JSON schema that the answer must satisfy."""
     images: tuple[Image, ...] = ()
     template_kwargs: dict[str, Any] | None = None
+    forwarded: Forwarded | None = None
 
     @property
     def choices(self) -> int:
@@ -124,6 +139,7 @@ class EncodeRequest:
     dimensions: int | None = None
     form: str = ""
     """The response format that the client asked for. It is copied to the result, which may be read much later."""
+    forwarded: Forwarded | None = None
 
     @property
     def choices(self) -> int:

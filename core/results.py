@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from slackwater.core.errors import Failure, Kind
+from slackwater.core.extra_fields import ExtraFields
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -88,6 +89,7 @@ class Delta:
     """Set with the finish reason, if the text was constrained by a JSON schema."""
     pooling_output: PoolingOutput | None = None
     """The whole output of an `EncodeRequest`, whose stream has just this one delta."""
+    extra: ExtraFields | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +100,7 @@ class Choice:
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     structured: bool = False
+    extra: ExtraFields | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +123,11 @@ class Generation:
             logprobs = tuple(entry for part in parts for entry in part.logprobs)
             text, reasoning = "".join(part.text for part in parts), "".join(part.reasoning for part in parts)
             calls = merge_calls(fragment for part in parts for fragment in part.calls)
-            choices.append(Choice(text, finish_reason, logprobs, reasoning, calls, parts[-1].structured))
+            extra = ExtraFields()
+            for part in parts:
+                if part.extra:
+                    extra.extend(part.extra)
+            choices.append(Choice(text, finish_reason, logprobs, reasoning, calls, parts[-1].structured, extra or None))
         return cls(tuple(choices), usage)
 
 

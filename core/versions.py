@@ -20,10 +20,13 @@ def since(version: int, default: T) -> T:
 @dataclass(frozen=True, slots=True)
 class _Layout:
     names: frozenset[str]
+    order: tuple[str, ...]
     nested: dict[str, type]
     """The fields that hold a record, or a tuple of records."""
     later: dict[str, tuple[int, Any]]
     """The version and the default of each field that was declared with `since`."""
+    versioned: tuple[str, ...]
+    """The nested fields whose records have later fields, at any depth."""
     newest: int
 
 
@@ -35,7 +38,9 @@ def _layout(kind: type) -> _Layout:
     }
     later = {each.name: (each.metadata["since"], each.default) for each in own if "since" in each.metadata}
     versions = [version for version, _ in later.values()] + [_layout(inner).newest for inner in nested.values()]
-    return _Layout(frozenset(each.name for each in own), nested, later, max(versions, default=1))
+    order = tuple(each.name for each in own)
+    versioned = tuple(name for name, inner in nested.items() if _layout(inner).newest > 1)
+    return _Layout(frozenset(order), order, nested, later, versioned, max(versions, default=1))
 
 
 def newest_version(kind: type) -> int:
@@ -48,7 +53,7 @@ def needed_version(record: Any) -> int:
     if (layout := _layout(kind)).newest == 1:
         return 1
     versions = [version for name, (version, default) in layout.later.items() if getattr(record, name) != default]
-    versions += [needed_version(inner) for name in layout.nested for inner in _each(getattr(record, name))]
+    versions += [needed_version(inner) for name in layout.versioned for inner in _each(getattr(record, name))]
     return max(versions, default=1)
 
 
@@ -61,9 +66,13 @@ def without_unused_fields(record: Any) -> Any:
     kind: type = type(record)
     if (layout := _layout(kind)).newest == 1:
         return record
-    unused = {name for name, (_, default) in layout.later.items() if getattr(record, name) == default}
-    values = ((each.name, getattr(record, each.name)) for each in fields(record) if each.name not in unused)
-    return {name: without_unused_fields(value) if name in layout.nested else value for name, value in values}
+    values = {name: getattr(record, name) for name in layout.order}
+    for name in layout.versioned:
+        values[name] = without_unused_fields(values[name])
+    for name, (_, default) in layout.later.items():
+        if getattr(record, name) == default:
+            del values[name]
+    return values
 
 
 def unknown_field(kind: type, parsed: Any) -> str | None:

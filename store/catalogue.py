@@ -91,8 +91,9 @@ class Catalogue:
 
 
 def by_name(served: Collection[Model]) -> dict[str, Model]:
-    """The models by name and by alias."""
-    return {model.name: model for model in served} | {alias: model for model in served for alias in model.aliases}
+    """The models by name, by alias, and by the name of each LoRA adapter that is not also one of those."""
+    named = {model.name: model for model in served} | {alias: model for model in served for alias in model.aliases}
+    return named | {name: model for model in served for name in model.capabilities.adapters if name not in named}
 
 
 def register_model(connection: sa.Connection, model: ModelInfo) -> None:

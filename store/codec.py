@@ -102,7 +102,7 @@ def encode_outcome(outcome: Outcome) -> tuple[Outcome, bytes]:
 
 def _encode_outcome(outcome: Outcome) -> bytes:
     if isinstance(outcome, Generation):
-        return _GENERATION + msgspec.msgpack.encode(records.GenerationRecord.of(outcome))
+        return _GENERATION + msgspec.msgpack.encode(without_unused_fields(records.GenerationRecord.of(outcome)))
     if isinstance(outcome, PoolingOutput):
         return _POOLING_OUTPUT + msgspec.msgpack.encode(records.PoolingOutputRecord.of(outcome))
     return _FAILURE + msgspec.msgpack.encode(records.FailureRecord.of(outcome))
@@ -138,7 +138,7 @@ def decode_failure(body: bytes) -> Failure:
 
 
 def encode_capabilities(capabilities: Capabilities) -> bytes:
-    return msgspec.json.encode(records.CapabilitiesRecord.of(capabilities))
+    return msgspec.json.encode(without_unused_fields(records.CapabilitiesRecord.of(capabilities)))
 
 
 def decode_capabilities(stored: bytes | None) -> Capabilities:

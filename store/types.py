@@ -48,6 +48,10 @@ class Model(msgspec.Struct, frozen=True):
     capabilities: Capabilities = msgspec.field(default_factory=Capabilities, name="abilities")
     alias_pooling: dict[str, Pooling] = msgspec.field(default_factory=dict)
 
+    def adapter(self, name: str) -> str | None:
+        """The LoRA adapter that a request for `name` means, if any."""
+        return name if name in self.capabilities.adapters and name not in (self.name, *self.aliases) else None
+
 
 @dataclass(frozen=True, slots=True)
 class Worker:

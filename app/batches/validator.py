@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
@@ -37,30 +37,33 @@ class BatchValidator:
     def __init__(self, settings: Settings, store: Store, admission: Admission, pacer: Pacer) -> None:
         self._settings, self._store, self._admission, self._pacer = settings, store, admission, pacer
         self._threads = ThreadPoolExecutor(_THREADS, "validate")
-        self._pending: dict[str, dict[str, Batch]] = {}
+        self._pending: dict[str, dict[str, tuple[Batch, Mapping[str, str]]]] = {}
         self._lock = threading.Lock()
         self._stopping = threading.Event()
 
-    def start(self, batch: Batch) -> None:
-        """An account's files are read one at a time, so that one account cannot take every thread."""
+    def start(self, batch: Batch, trace: Mapping[str, str]) -> None:
+        """An account's files are read one at a time, so that one account cannot take every thread.
+
+        `trace` is the trace context for the batch's items. A gateway that takes the batch over does not have it.
+        """
         with self._lock:
             pending = self._pending.setdefault(batch.account, {})
             if not pending:
-                self._threads.submit(self._run, batch)
-            pending[batch.id] = batch
+                self._threads.submit(self._run, batch, trace)
+            pending[batch.id] = batch, trace
 
     async def take_over(self) -> None:
         for batch in await asyncio.to_thread(self._store.validation.take_over_stalled):
-            self.start(batch)
+            self.start(batch, {})
 
     async def close(self) -> None:
         self._stopping.set()
         await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
 
-    def _run(self, batch: Batch) -> None:
+    def _run(self, batch: Batch, trace: Mapping[str, str]) -> None:
         """If this is interrupted, the batch stays in the validating state, and a gateway takes it over later."""
         try:
-            self._validate(batch)
+            self._validate(batch, trace)
             self._store.validation.drop_unpublished(batch)
         except (_Stopping, StoreUnavailable):
             pass
@@ -70,12 +73,12 @@ class BatchValidator:
             with self._lock:
                 del (pending := self._pending[batch.account])[batch.id]
                 if pending and not self._stopping.is_set():
-                    self._threads.submit(self._run, next(iter(pending.values())))
+                    self._threads.submit(self._run, *next(iter(pending.values())))
 
-    def _validate(self, batch: Batch) -> None:
+    def _validate(self, batch: Batch, trace: Mapping[str, str]) -> None:
         try:
             with self._pacer.pacing(batch.account, UNHURRIED) as throttle:
-                return self._enqueue(batch, throttle)
+                return self._enqueue(batch, trace, throttle)
         except StoreFull as full:  # A half-written batch would keep the disk full for everybody.
             errors = [LineError(full.kind, full.message, None, None)]
         except RequestError as error:
@@ -88,7 +91,7 @@ class BatchValidator:
             batch, msgspec.json.encode(LineErrors(errors)), Failure(Kind.INVALID_REQUEST, errors[0].sentence)
         )
 
-    def _enqueue(self, batch: Batch, throttle: Pause) -> None:
+    def _enqueue(self, batch: Batch, trace: Mapping[str, str], throttle: Pause) -> None:
         store, endpoint = self._store, msgspec.json.decode(batch.details or b"", type=BatchDetails).endpoint
         if (file := store.validation.input_of(batch)) is None:
             raise InvalidFile(
@@ -112,7 +115,8 @@ class BatchValidator:
             for line in chain([first], lines):
                 try:
                     request = request_of(endpoint, line.body)
-                    yield NewItem(self._admission.admit(batch.account, line.model, model, request), line.custom_id)
+                    admitted = self._admission.admit(batch.account, line.model, model, request, trace)
+                    yield NewItem(admitted, line.custom_id)
                 except RequestError as error:
                     if error.failure.kind is Kind.UNAVAILABLE:  # The gateway is at fault, and not the line.
                         raise

@@ -11,6 +11,7 @@ from slackwater.core.requests import EncodeRequest
 from slackwater.core.results import Generation, PoolingOutput
 from slackwater.protocol.common.capabilities import capability_names
 from slackwater.protocol.common.errors import OpenAIErrorBody
+from slackwater.protocol.common.forwarding import trace_headers
 from slackwater.protocol.openai.completion_objects import (
     ChatChunk,
     ChatCompletion,
@@ -79,8 +80,9 @@ async def _answer(
 ) -> Response:
     caller = Caller.of(request)
     options, model = request_options(request, completion.request_options), await caller.model(completion.model)
+    trace = trace_headers(request.headers)
     requests = [
-        await caller.gateway.admission.admit_async(caller.key.account, completion.model, model, each)
+        await caller.gateway.admission.admit_async(caller.key.account, completion.model, model, each, trace)
         for each in completion.requests
     ]
     answer = caller.gateway.sync.generate(caller.key, model.name, requests, options)
@@ -114,14 +116,15 @@ async def _encode(
 ) -> Response:
     caller = Caller.of(request)
     options, model = request_options(request, body.request_options), await caller.model(body.model)
-    admitted = caller.gateway.admission.admit(caller.key.account, body.model, model, encode_request)
+    trace = trace_headers(request.headers)
+    admitted = caller.gateway.admission.admit(caller.key.account, body.model, model, encode_request, trace)
     answer = caller.gateway.sync.generate(caller.key, model.name, [admitted], options)
     return DeltaResponse.whole(answer, lambda output: render(body.model, output))
 
 
 @router.get("/models", openapi_extra=route_spec(ModelList, OpenAIErrorBody))
 async def list_models(request: Request) -> Response:
-    """Every model and alias, whether or not a worker is up."""
+    """Every model, alias and LoRA adapter, whether or not a worker is up."""
     caller = Caller.of(request)
     await caller.gateway.directory.refresh()
     models = caller.gateway.directory.models_for(caller.key)

@@ -10,6 +10,7 @@ from slackwater.app.http_io import Caller, idempotency_of, json_response, thread
 from slackwater.app.openapi import route_spec
 from slackwater.core.errors import Kind, RequestError
 from slackwater.protocol.common.errors import OpenAIErrorBody
+from slackwater.protocol.common.forwarding import trace_headers
 from slackwater.protocol.openai.batch_objects import BatchDetails, BatchObject, LineErrors, NewBatch, RequestCounts
 from slackwater.protocol.openai.ids import batch_id_of, openai_id
 from slackwater.protocol.openai.pagination import Page, page_of
@@ -43,7 +44,7 @@ async def create_batch(request: Request) -> Response:
     )
     batch = await caller.query(caller.gateway.store.validation.open, caller.key, *arguments)
     if batch.status is BatchStatus.VALIDATING:
-        caller.gateway.validator.start(batch)
+        caller.gateway.validator.start(batch, trace_headers(request.headers))
     return json_response(_batch_object(batch))
 
 

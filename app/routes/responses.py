@@ -1,5 +1,7 @@
 """OpenAI's Responses API. A background response is a batch of one."""
 
+from dataclasses import replace
+
 import msgspec
 from fastapi import APIRouter, Request, Response
 
@@ -8,9 +10,12 @@ from slackwater.app.http_io import Caller, DeltaResponse, idempotency_of, json_r
 from slackwater.app.openapi import route_spec
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.records import request_record
+from slackwater.core.requests import Request as ModelRequest
 from slackwater.core.results import PoolingOutput
 from slackwater.protocol.common.errors import OpenAIErrorBody
 from slackwater.protocol.common.field_errors import field_error
+from slackwater.protocol.common.forwarding import trace_headers
+from slackwater.protocol.common.generation import ChatFields
 from slackwater.protocol.common.limits import MB
 from slackwater.protocol.openai.completion_objects import ResponseMeta
 from slackwater.protocol.openai.ids import batch_id_of
@@ -43,13 +48,15 @@ async def create_response(request: Request) -> Response:
         request_options(request, parsed.request_options),
         await caller.model(parsed.model),
     )
-    admitted = await gateway.admission.admit_async(caller.key.account, parsed.model, model, parsed.request)
+    trace = trace_headers(request.headers)
+    admitted = await gateway.admission.admit_async(caller.key.account, parsed.model, model, parsed.request, trace)
     if parsed.background:
 
         def submit() -> ResponseObject:
             details = msgspec.json.encode(parsed.echo)
-            # Their digest is stored, and a repeat that reaches a later release must give the same one.
-            parts = map(msgspec.json.encode, (model.name, request_record(admitted), parsed.echo))
+            parts = map(
+                msgspec.json.encode, _identity(model.adapter(parsed.model) or model.name, admitted, parsed.echo)
+            )
             batch = gateway.store.ingest.submit(
                 caller.key,
                 model.name,
@@ -96,6 +103,13 @@ def delete_response(response_id: str, request: Request) -> Response:
     caller = Caller.of(request)
     caller.gateway.store.batches.delete(caller.key.account, _find(caller, response_id).id)
     return json_response(DeletedResponse(response_id))
+
+
+def _identity(model: str, request: ModelRequest, echo: object) -> list[object]:
+    """What a repeated submit must share. Its digest is stored, so every release must give the same one."""
+    fields = request.forwarded.fields if request.forwarded else {}
+    unknown = [field for field in fields.items() if field[0] not in ChatFields.model_fields]
+    return [model, request_record(replace(request, forwarded=None)), echo, *unknown]
 
 
 def _find(caller: Caller, response_id: str) -> Batch:

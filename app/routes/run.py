@@ -13,6 +13,7 @@ from slackwater.app.routes.batches import Wrap, poll
 from slackwater.core.logs import request_log
 from slackwater.core.requests import EncodeRequest
 from slackwater.protocol.common.errors import ErrorEnvelope
+from slackwater.protocol.common.forwarding import trace_headers
 from slackwater.protocol.common.limits import MB
 from slackwater.protocol.common.options import AFFINITY_HEADER, RequestOptions
 from slackwater.protocol.openai.completion_objects import ChatChunk
@@ -101,12 +102,15 @@ async def _run(request: Request, name: str, wrap: Wrap, within: str | None = Non
         await body.keep(parsed)
     if isinstance(parsed, ParsedPoll):
         return await poll(caller, parsed.request_id, wrap)
-    return await _answer(caller, name, parsed, request_options(request, parsed.request_options), wrap)
+    options = request_options(request, parsed.request_options)
+    return await _answer(caller, name, parsed, options, trace_headers(request.headers), wrap)
 
 
-async def _answer(caller: Caller, name: str, sync: ParsedSync, options: RequestOptions, wrap: Wrap) -> Response:
+async def _answer(
+    caller: Caller, name: str, sync: ParsedSync, options: RequestOptions, trace: dict[str, str], wrap: Wrap
+) -> Response:
     gateway, model, meta = caller.gateway, await caller.model(name), caller.response_meta(name)
-    request = await gateway.admission.admit_async(caller.key.account, name, model, sync.request)
+    request = await gateway.admission.admit_async(caller.key.account, name, model, sync.request, trace)
     answer = gateway.sync.generate(caller.key, model.name, [request], options)
     if not options.stream or isinstance(request, EncodeRequest):
         return DeltaResponse.whole(answer, lambda whole: wrap(run_output(meta, whole)))
@@ -119,7 +123,7 @@ async def _answer(caller: Caller, name: str, sync: ParsedSync, options: RequestO
 
 async def _submit(request: Request, name: str, submit: ParsedSubmit, body: RequestBody) -> Batch:
     caller = Caller.of(request)
-    gateway, model = caller.gateway, await caller.model(name)
+    gateway, model, trace = caller.gateway, await caller.model(name), trace_headers(request.headers)
     webhook = None
     if submit.webhook_url is not None:
         gateway.guard.check(submit.webhook_url, trusted=caller.key.admin)
@@ -127,15 +131,14 @@ async def _submit(request: Request, name: str, submit: ParsedSubmit, body: Reque
 
     def store(pause: Pause) -> Batch:
         def parts() -> Iterator[bytes]:
-            for part in (model.name.encode() + b"\0", *body.chunks):
+            for part in ((model.adapter(name) or model.name).encode() + b"\0", *body.chunks):
                 yield part
                 pause()
 
         def items() -> Iterator[NewItem]:
             for index, (item, reference) in enumerate(submit.items):
-                yield NewItem(
-                    gateway.admission.admit(caller.key.account, name, model, item, ("requests", index)), reference
-                )
+                admitted = gateway.admission.admit(caller.key.account, name, model, item, trace, ("requests", index))
+                yield NewItem(admitted, reference)
                 pause()
 
         idempotency = idempotency_of(request, parts())

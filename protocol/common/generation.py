@@ -1,13 +1,15 @@
 """The fields that every dialect's text generation request shares, and their translation to `core` types."""
 
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import Field, StringConstraints
 
-from slackwater.core.requests import GenerateRequest, Sampling
-from slackwater.protocol.common.body import Body, optional, validate
+from slackwater.core.errors import RequestError
+from slackwater.core.requests import Forwarded, GenerateRequest, Sampling
+from slackwater.protocol.common.body import Body, optional
 from slackwater.protocol.common.field_errors import FieldPath, field_error, printable
+from slackwater.protocol.common.forwarding import forwarded_fields
 from slackwater.protocol.common.limits import MAX_INT32
 from slackwater.protocol.common.messages import Message, read_messages
 from slackwater.protocol.common.options import RequestOptions, ServingFields
@@ -29,8 +31,8 @@ _MAX_BIASES = 1024
 _MIN_TEMPERATURE = 1e-5
 _TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,8}")
 
-# Fields that would change the output, so that ignoring one would mislead. Each lists its no-op values, which are
-# accepted.
+# Fields that the native engine lacks and that would change the output, so that ignoring one would mislead. Each lists
+# its no-op values, which are accepted.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
     "audio": (),
@@ -74,7 +76,9 @@ class GenerationBody(ServingFields):
         ge=1,
         le=MAX_INT32,
     )
-    temperature: float | None = optional("a number from 0 to 2; the default is 1", ge=0, le=2)
+    temperature: float | None = optional(
+        "a number from 0 to 2; the default is 1, or an attached server's own", ge=0, le=2
+    )
     top_p: float | None = optional("a number from 0 to 1", ge=0, le=1)
     top_k: int | None = optional("a whole number from 1 to 2,147,483,647, or 0 or -1 for no limit", ge=-1, le=MAX_INT32)
     presence_penalty: float | None = optional("a number from -2 to 2", ge=-2, le=2)
@@ -136,7 +140,9 @@ class ChatFields(GenerationBody):
     reasoning_effort: str | None = optional('a string; the chat template gets it, and "none" turns thinking off')
     chat_template_kwargs: dict[str, Any] | None = optional('an object such as {"enable_thinking": false}')
 
-    def chat(self, messages: list[Message], at: FieldPath, default_temperature: float = 1.0) -> GenerateRequest:
+    def chat(
+        self, messages: list[Message], at: FieldPath, forwarded: Forwarded, default_temperature: float = 1.0
+    ) -> GenerateRequest:
         plain, images = read_messages(messages, at)
         kwargs = dict(self.chat_template_kwargs or {})
         if "chat_template" in kwargs:
@@ -152,6 +158,7 @@ class ChatFields(GenerationBody):
             schema=read_schema(self.response_format, at),
             images=images,
             template_kwargs=kwargs or None,
+            forwarded=forwarded,
         )
 
     def chat_sampling(self, at: FieldPath, default_temperature: float = 1.0) -> Sampling:
@@ -165,19 +172,21 @@ class ChatFields(GenerationBody):
         )
 
 
-G = TypeVar("G", bound=GenerationBody)
+def read_forwarded(body: dict[str, Any]) -> Forwarded:
+    """The model is not known yet, so a field that the native engine lacks is noted here, and refused at admission."""
+    fields = forwarded_fields(body)
+    return Forwarded(fields, first_unsupported(fields))
 
 
-def validate_generation(model: type[G], value: Any, at: FieldPath = ()) -> G:
-    if isinstance(value, dict):
-        refuse_unsupported(value, at)
-    return validate(model, value, at)
-
-
-def refuse_unsupported(fields: dict[str, Any], at: FieldPath) -> None:
+def first_unsupported(fields: dict[str, Any]) -> str | None:
     for name, value in fields.items():
         if name in _UNSUPPORTED and value is not None and value not in _UNSUPPORTED[name]:
-            raise field_error((*at, name), "is not supported; leave it out")
+            return name
+    return None
+
+
+def unsupported_error(name: str, at: FieldPath = ()) -> RequestError:
+    return field_error((*at, name), "is not supported; leave it out")
 
 
 def _biases(biases: dict[str, Any], at: FieldPath) -> dict[int, float]:

@@ -3,7 +3,6 @@
 from typing import Protocol
 
 import msgspec
-from msgspec import Struct
 
 from slackwater.core.errors import Failure
 from slackwater.core.results import Delta
@@ -26,7 +25,7 @@ def escape_line_breaks(data: bytes) -> bytes:
     return data
 
 
-def sse_event(chunk: Struct) -> bytes:
+def sse_event(chunk: object) -> bytes:
     return b"data: %b\n\n" % json_line(chunk)
 
 

@@ -8,6 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from slackwater.core.results import Choice, FinishReason, Generation, TokenLogprob, ToolCall, Usage
 from slackwater.protocol.common.errors import OpenAIError
+from slackwater.protocol.openai.extra_fields import with_extra_fields
 
 # JSON has no -inf; this is the figure that OpenAI gives an impossible token.
 _MIN_LOGPROB = -9999.0
@@ -146,11 +147,12 @@ class ChatCompletion(Struct, tag_field="object", tag="chat.completion"):
     service_tier: str | UnsetType = UNSET
 
 
-def chat_completion(meta: ResponseMeta, generation: Generation) -> ChatCompletion:
+def chat_completion(meta: ResponseMeta, generation: Generation) -> object:
     usage = TokenUsage.of(generation.usage)
-    return ChatCompletion(
+    completion = ChatCompletion(
         f"chatcmpl-{meta.id}", meta.created, meta.model, chat_choices(generation), usage, meta.service_tier
     )
+    return with_extra_fields(completion, [choice.extra for choice in generation.choices])
 
 
 class TextChoice(Struct, gc=False):
@@ -171,12 +173,13 @@ class TextCompletion(Struct, tag_field="object", tag="text_completion", gc=False
     error: OpenAIError | UnsetType = UNSET
 
 
-def text_completion(meta: ResponseMeta, generation: Generation) -> TextCompletion:
+def text_completion(meta: ResponseMeta, generation: Generation) -> object:
     choices = [
         TextChoice(index, choice.text, text_logprobs(choice.logprobs), choice.finish_reason)
         for index, choice in enumerate(generation.choices)
     ]
-    return TextCompletion(f"cmpl-{meta.id}", meta.created, meta.model, choices, TokenUsage.of(generation.usage))
+    completion = TextCompletion(f"cmpl-{meta.id}", meta.created, meta.model, choices, TokenUsage.of(generation.usage))
+    return with_extra_fields(completion, [choice.extra for choice in generation.choices])
 
 
 class MessageDelta(Struct, gc=False):

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from slackwater.core.requests import GenerateRequest
-from slackwater.protocol.common.body import optional, required
+from slackwater.protocol.common.body import optional, required, validate
 from slackwater.protocol.common.field_errors import field_error
-from slackwater.protocol.common.generation import MAX_LOGPROBS, ChatFields, GenerationBody, validate_generation
+from slackwater.protocol.common.generation import MAX_LOGPROBS, ChatFields, GenerationBody, read_forwarded
 from slackwater.protocol.common.limits import MAX_INT32
 from slackwater.protocol.common.messages import MESSAGES, Messages
 from slackwater.protocol.common.options import RequestOptions
@@ -52,14 +52,14 @@ class ParsedCompletion:
 
 
 def parse_chat(value: Any) -> ParsedCompletion:
-    body = validate_generation(ChatCompletionRequest, value)
+    body = validate(ChatCompletionRequest, value)
     if value.get("image") is not None:
         raise field_error(("image",), "works only on `ai/run`; send an `image_url` part in a message")
-    return _completion(body, [body.chat(body.messages, ())])
+    return _completion(body, [body.chat(body.messages, (), read_forwarded(value))])
 
 
 def parse_completion(value: Any) -> ParsedCompletion:
-    body = validate_generation(CompletionRequest, value)
+    body = validate(CompletionRequest, value)
     for name in ("tools", "image", "chat_template_kwargs"):
         if value.get(name):
             raise field_error((name,), "needs a chat; use /v1/chat/completions")
@@ -69,10 +69,11 @@ def parse_completion(value: Any) -> ParsedCompletion:
     if (choices := len(prompts) * sampling.n) > _MAX_CHOICES:
         problem = f"times `n` makes {choices:,} choices; ask for at most {_MAX_CHOICES}, or queue them as a batch"
         raise field_error(("prompt",), problem)
+    forwarded = read_forwarded(value)
     requests = [
-        GenerateRequest(text=prompt, sampling=sampling, schema=schema)
+        GenerateRequest(text=prompt, sampling=sampling, schema=schema, forwarded=forwarded)
         if isinstance(prompt, str)
-        else GenerateRequest(token_ids=prompt, sampling=sampling, schema=schema)
+        else GenerateRequest(token_ids=prompt, sampling=sampling, schema=schema, forwarded=forwarded)
         for prompt in prompts
     ]
     return _completion(body, requests)

@@ -33,12 +33,14 @@ class RerankRequest(PoolingFields):
 def parse_embedding(value: Any) -> tuple[EmbeddingRequest, EncodeRequest]:
     body = validate(EmbeddingRequest, value)
     texts, truncate = (body.input,) if isinstance(body.input, str) else tuple(body.input), bool(body.truncate_inputs)
-    return body, EncodeRequest(texts, None, body.pooling, truncate, None, body.dimensions, body.encoding_format or "")
+    form, forwarded = body.encoding_format or "", body.forwarded(value)
+    return body, EncodeRequest(texts, None, body.pooling, truncate, None, body.dimensions, form, forwarded)
 
 
 def parse_rerank(value: Any) -> tuple[RerankRequest, EncodeRequest]:
     body = validate(RerankRequest, value)
-    return body, EncodeRequest(tuple(body.documents), body.query, body.pooling, bool(body.truncate_inputs), body.top_n)
+    texts, truncate = tuple(body.documents), bool(body.truncate_inputs)
+    return body, EncodeRequest(texts, body.query, body.pooling, truncate, body.top_n, forwarded=body.forwarded(value))
 
 
 class Embedding(Struct, tag_field="object", tag="embedding"):

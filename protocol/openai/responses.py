@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from slackwater.core.requests import GenerateRequest
+from slackwater.core.requests import Forwarded, GenerateRequest
 from slackwater.protocol.common.body import Body, optional, required, validate
 from slackwater.protocol.common.field_errors import FieldPath, field_error, printable
+from slackwater.protocol.common.forwarding import forwarded_fields
 from slackwater.protocol.common.generation import ChatFields
 from slackwater.protocol.common.limits import MAX_INT32
 from slackwater.protocol.common.messages import ImageUrl, Message, Part
@@ -158,7 +159,21 @@ def parse_response(value: Any) -> ParsedResponse:
     window_s = _WINDOWS_S[(body.background_options and body.background_options.completion_window) or "soonest"]
     echo = {name: value[name] for name in _ECHOED if value.get(name) is not None}
     options = body.request_options._replace(stream=bool(body.stream))
-    return ParsedResponse(body.model, chat.chat(messages, ()), options, bool(body.background), window_s, echo)
+    request = chat.chat(messages, (), _forwarded(value, body))
+    return ParsedResponse(body.model, request, options, bool(body.background), window_s, echo)
+
+
+def _forwarded(value: dict[str, Any], body: ResponseRequest) -> Forwarded:
+    """The fields as a chat completion names them, and those that this route does not know."""
+    fields = forwarded_fields(value, *ResponseRequest.model_fields, *_UNSUPPORTED, "store", "response_format")
+    fields |= {name: value[name] for name in _SHARED if value.get(name) is not None}
+    if body.reasoning and body.reasoning.effort:
+        fields["reasoning_effort"] = body.reasoning.effort
+    if body.text and body.text.format:
+        form = dict(value["text"]["format"])
+        kind = form.pop("type")
+        fields["response_format"] = {"type": kind} | ({"json_schema": form} if kind == "json_schema" else {})
+    return Forwarded(fields)
 
 
 def _append_item(messages: list[Message], item: InputItem, at: FieldPath) -> None:

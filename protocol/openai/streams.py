@@ -5,6 +5,7 @@ from collections import Counter
 from msgspec import UNSET
 
 from slackwater.core.errors import Failure
+from slackwater.core.extra_fields import ExtraFields
 from slackwater.core.results import Delta
 from slackwater.protocol.common.errors import OpenAIError
 from slackwater.protocol.common.sse import DONE, sse_event
@@ -20,6 +21,7 @@ from slackwater.protocol.openai.completion_objects import (
     chat_logprobs,
     text_logprobs,
 )
+from slackwater.protocol.openai.extra_fields import with_extra_fields, with_usage_details
 
 
 class ChatWriter:
@@ -28,6 +30,7 @@ class ChatWriter:
         self._tier = meta.service_tier
         self._include_usage = include_usage
         self._no_usage = None if include_usage else UNSET
+        self._last_extras: dict[int, ExtraFields | None] = {}
         self._unstarted = set(range(choices))
         self._unfinished = set(range(choices))
 
@@ -40,13 +43,16 @@ class ChatWriter:
             message.role, message.content = "assistant", delta.text
         if delta.finish_reason:
             self._unfinished.discard(delta.index)
+            self._last_extras[delta.index] = delta.extra
         logprobs = chat_logprobs(delta.logprobs) if delta.logprobs else None
         choice = ChunkChoice(delta.index, message, logprobs, delta.finish_reason)
-        events = sse_event(ChatChunk(*self._head, [choice], self._no_usage, service_tier=self._tier))
+        chunk = ChatChunk(*self._head, [choice], self._no_usage, service_tier=self._tier)
+        events = sse_event(with_extra_fields(chunk, [delta.extra]) if delta.extra else chunk)
         if delta.usage is None:
             return events
         if self._include_usage:
-            events += sse_event(ChatChunk(*self._head, [], TokenUsage.of(delta.usage)))
+            usage = with_usage_details(TokenUsage.of(delta.usage), self._last_extras.values())
+            events += sse_event(ChatChunk(*self._head, [], usage))
         return events + DONE
 
     def fail(self, failure: Failure) -> bytes:
@@ -59,6 +65,7 @@ class TextWriter:
         self._head = f"cmpl-{meta.id}", meta.created, meta.model
         self._include_usage = include_usage
         self._no_usage = None if include_usage else UNSET
+        self._last_extras: dict[int, ExtraFields | None] = {}
         self._offsets: Counter[int] = Counter()
         self._unfinished = set(range(choices))
 
@@ -69,12 +76,15 @@ class TextWriter:
             self._offsets[delta.index] += sum(len(entry.token) for entry in delta.logprobs)
         if delta.finish_reason:
             self._unfinished.discard(delta.index)
+            self._last_extras[delta.index] = delta.extra
         choice = TextChoice(delta.index, delta.text, logprobs, delta.finish_reason)
-        events = sse_event(TextCompletion(*self._head, [choice], self._no_usage))
+        chunk = TextCompletion(*self._head, [choice], self._no_usage)
+        events = sse_event(with_extra_fields(chunk, [delta.extra]) if delta.extra else chunk)
         if delta.usage is None:
             return events
         if self._include_usage:
-            events += sse_event(TextCompletion(*self._head, [], TokenUsage.of(delta.usage)))
+            usage = with_usage_details(TokenUsage.of(delta.usage), self._last_extras.values())
+            events += sse_event(TextCompletion(*self._head, [], usage))
         return events + DONE
 
     def fail(self, failure: Failure) -> bytes:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-from slackwater.core.requests import EncodeRequest
+from slackwater.core.requests import EncodeRequest, Forwarded
 from slackwater.core.results import PoolingOutput
 from slackwater.protocol.common.body import Body, optional, required
 from slackwater.protocol.common.field_errors import FieldPath, field_error
@@ -28,12 +28,12 @@ class EncodeInput(PoolingFields):
     top_k: int | None = optional(f"{COUNT}; how many of the best scores to keep", ge=1, le=MAX_INT32)
     external_reference: str | None = optional("a string; a queued request's result carries it back")
 
-    def request(self, at: FieldPath) -> EncodeRequest:
+    def request(self, at: FieldPath, forwarded: Forwarded) -> EncodeRequest:
         if (self.text is None) == (self.contexts is None):
             raise field_error(at, "must have either `text` or `contexts`; send one of them")
         texts = [self.text] if isinstance(self.text, str) else self.text or [each.text for each in self.contexts or ()]
-        form = "response" if self.contexts else ""
-        return EncodeRequest(tuple(texts), self.query, self.pooling, bool(self.truncate_inputs), self.top_k, form=form)
+        form, truncate = "response" if self.contexts else "", bool(self.truncate_inputs)
+        return EncodeRequest(tuple(texts), self.query, self.pooling, truncate, self.top_k, None, form, forwarded)
 
 
 def is_encode_input(value: Any) -> bool:

@@ -8,19 +8,20 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 from pydantic import Field
 
-from slackwater.core.requests import EncodeRequest, GenerateRequest, Image, Request
+from slackwater.core.requests import EncodeRequest, Forwarded, GenerateRequest, Image, Request
 from slackwater.core.results import Choice, PoolingOutput, RequestOutput
 from slackwater.core.settings import Settings
 from slackwater.protocol.common.body import Body, optional, required, validate
 from slackwater.protocol.common.field_errors import FieldPath, field_error, printable
-from slackwater.protocol.common.generation import ChatFields, refuse_unsupported, validate_generation
+from slackwater.protocol.common.generation import ChatFields, first_unsupported, read_forwarded, unsupported_error
 from slackwater.protocol.common.images import data_of, data_url, is_data_url, size_of
 from slackwater.protocol.common.json_reader import read_object
 from slackwater.protocol.common.messages import MESSAGES, Message, Messages
 from slackwater.protocol.common.options import CallOptions, RequestOptions
 from slackwater.protocol.common.tools import read_schema
 from slackwater.protocol.openai.completion_objects import ChatCompletion, ResponseMeta, TokenUsage, chat_choices
-from slackwater.protocol.workers_ai.embeddings import EncodeInput, EncodeOutput, encode_output, is_encode_input
+from slackwater.protocol.openai.extra_fields import with_extra_fields
+from slackwater.protocol.workers_ai.embeddings import EncodeInput, encode_output, is_encode_input
 
 T = TypeVar("T")
 
@@ -150,7 +151,8 @@ def parse_run(
         items.add(fields, ())
     else:
         validate(SubmitBody, fields)
-        refuse_unsupported(fields, ())
+        if unsupported := first_unsupported(fields):
+            raise unsupported_error(unsupported)
         if misplaced := [name for name, value in fields.items() if name in _PER_ITEM and value is not None]:
             raise field_error((misplaced[0],), "has no effect beside `requests`; move it into each item")
         if not items:
@@ -170,12 +172,14 @@ def query_flag(query: Mapping[str, str], name: str) -> bool:
 def read_request(value: Any, at: FieldPath) -> tuple[RunInput | EncodeInput, Request]:
     if is_encode_input(value):
         to_encode = validate(EncodeInput, value, at)
-        return to_encode, to_encode.request(at)
-    body = validate_generation(RunInput, value, at)
-    return body, _request(body, at)
+        return to_encode, to_encode.request(at, to_encode.forwarded(value))
+    body = validate(RunInput, value, at)
+    forwarded = read_forwarded(value)
+    forwarded.fields.setdefault("temperature", _DEFAULT_TEMPERATURE)
+    return body, _request(body, at, forwarded)
 
 
-def _request(body: RunInput, at: FieldPath) -> GenerateRequest:
+def _request(body: RunInput, at: FieldPath, forwarded: Forwarded) -> GenerateRequest:
     if body.messages is not None and body.prompt is not None:
         raise field_error(at, "has both `prompt` and `messages`; send only one of them")
     if body.messages is None and body.prompt is None:
@@ -184,9 +188,9 @@ def _request(body: RunInput, at: FieldPath) -> GenerateRequest:
         if body.messages or body.tools or body.image:
             raise field_error((*at, "raw"), "works only with `prompt`, and without tools or an image; leave it out")
         sampling, schema = body.chat_sampling(at, _DEFAULT_TEMPERATURE), read_schema(body.response_format, at)
-        return GenerateRequest(text=body.prompt, sampling=sampling, schema=schema)
+        return GenerateRequest(text=body.prompt, sampling=sampling, schema=schema, forwarded=forwarded)
     messages = body.messages or [Message(role="user", content=body.prompt)]
-    request = body.chat(messages, at, _DEFAULT_TEMPERATURE)
+    request = body.chat(messages, at, forwarded, _DEFAULT_TEMPERATURE)
     if body.image is None:
         return request
     image = Image(_image_url(body.image, (*at, "image")), len(messages) - 1, 0)
@@ -223,20 +227,22 @@ class RunOutput(ChatCompletion, tag="chat.completion", kw_only=True):
     tool_calls: list[FlatCall] | UnsetType = UNSET
 
 
-def run_output(meta: ResponseMeta, generation: RequestOutput) -> RunOutput | EncodeOutput:
+def run_output(meta: ResponseMeta, generation: RequestOutput) -> object:
+    """A `RunOutput` or an `EncodeOutput`."""
     if isinstance(generation, PoolingOutput):
         return encode_output(generation)
     head, first = (f"chatcmpl-{meta.id}", meta.created, meta.model), generation.choices[0]
     response: Any = first.text
     if first.structured and not first.calls:
         response = _verbatim(first.text) if first.finish_reason == "stop" else None
-    return RunOutput(
+    output = RunOutput(
         *head,
         chat_choices(generation),
         TokenUsage.of(generation.usage),
         response=response,
         tool_calls=_flat_calls(first),
     )
+    return with_extra_fields(output, [choice.extra for choice in generation.choices])
 
 
 def _verbatim(text: str) -> Any:

@@ -1,4 +1,4 @@
-"""Records with fields from later versions. The product's own records have none yet."""
+"""Records with fields from later versions."""
 
 from dataclasses import dataclass
 

@@ -26,6 +26,7 @@ EVENTS = [
     {"choices": [{"delta": {"content": "a"}, "logprobs": {"content": [{**LOGPROB, "top_logprobs": [LOGPROB]}]}}]},
     {"choices": [{"text": "a", "logprobs": {"tokens": ["a"], "token_logprobs": [-1], "top_logprobs": [{"a": -1}]}}]},
     {"choices": [{"delta": {"reasoning": "r", "tool_calls": [CALL]}, "finish_reason": "stop"}], "error": None},
+    {"choices": [{"delta": {"audio": {"data": "a"}}, "token_ids": [1], "stop_reason": 1}], "novel": {"a": [1]}},
     {"timings": {"cache_n": 1, "prompt_n": 2, "predicted_n": 3}},
     {"usage": {"prompt_tokens": 3, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 1}}},
 ]

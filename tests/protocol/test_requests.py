@@ -1,6 +1,7 @@
 """Request bodies of both dialects, as `core` requests or as errors."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -40,6 +41,11 @@ def requests_of(route, fields):
             return []
 
 
+def parsed_only(requests):
+    """As the native engine gets them."""
+    return [replace(request, forwarded=None) for request in requests]
+
+
 names = st.sampled_from([*RunInput.model_fields, *SubmitBody.model_fields, "request_id", "model", "tools", "\ud800"])
 words = st.sampled_from(["role", "content", "type", "text", "user", "7", "\ud800", "\x00", ""])
 anything = st.recursive(
@@ -71,18 +77,20 @@ def test_every_sampling_field_is_carried(route):
     same |= {"presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 1.1}
     renamed = {"stop": "x", "logit_bias": {"7": -100}, "logprobs": True, "top_logprobs": 3, "max_completion_tokens": 9}
     sampling = Sampling(**same, stop=("x",), logit_bias={7: -100.0}, logprobs=3, max_tokens=9)
-    assert requests_of(route, same | renamed) == [GenerateRequest(messages=HELLO, sampling=sampling)]
+    assert parsed_only(requests_of(route, same | renamed)) == [GenerateRequest(messages=HELLO, sampling=sampling)]
 
 
 def test_nulls_unknown_fields_and_values_that_ask_for_nothing_change_nothing():
     idle = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "top_k": -1, "user": "u", "x": [1]}
-    assert requests_of("chat", {**idle, "stop": None, "seed": None, "lora": None}) == [GenerateRequest(messages=HELLO)]
+    (request,) = requests_of("chat", {**idle, "stop": None, "seed": None, "lora": None, "echo": False})
+    assert parsed_only([request]) == [GenerateRequest(messages=HELLO)] and request.forwarded.unsupported is None
 
 
 def test_prompt_goes_through_the_template_unless_it_is_raw():
     sampling = Sampling(temperature=0.6)
-    assert run({"prompt": "hi"}).request == GenerateRequest(messages=HELLO, sampling=sampling)
-    assert run({"prompt": "hi", "raw": True}).request == GenerateRequest(text="hi", sampling=sampling)
+    chat, raw = parsed_only(run({"prompt": "hi", "raw": raw}).request for raw in (None, True))
+    assert chat == GenerateRequest(messages=HELLO, sampling=sampling)
+    assert raw == GenerateRequest(text="hi", sampling=sampling)
 
 
 @pytest.mark.parametrize("fields", [{"temperature": 1e-300}, {"top_p": 0}])
@@ -96,7 +104,6 @@ def test_settings_that_leave_one_token_are_greedy(fields):
     [
         ({"tools": [{"name": "f"}, {"name": "f"}]}, "tools[1]", "different"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "no schema"),
-        ({"lora": "x"}, "lora", "not supported"),
         ({"image": [1]}, "image", "; send a"),
         ({"temperature": -3}, "temperature", "but it is -3"),
         ({"max_tokens": "8"}, "max_tokens", 'the string "8"'),

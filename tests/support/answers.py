@@ -9,7 +9,6 @@ import httpx
 from tests.support.services import PLAIN_HTTP, wait_for
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
-_SERVER_FIELDS = ("stop_reason", "token_ids")
 
 
 @dataclass
@@ -40,6 +39,8 @@ class Answer:
                 answer._add(choice)
             if usage := event.get("usage"):
                 answer.prompt_tokens, answer.completion_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+        if answer.calls and answer.finish_reason == "stop":  # vLLM says so of a named call, and Slackwater does not.
+            answer.finish_reason = "tool_calls"
         # vLLM reformats the arguments of a whole response, and not those of a stream.
         answer.calls = [[name, json.dumps(json.loads(arguments))] for name, arguments in answer.calls]
         return answer
@@ -53,7 +54,10 @@ class Answer:
                 self.calls.append([name, ""])
             self.calls[-1][1] += call["function"].get("arguments") or ""
         self.finish_reason = choice.get("finish_reason") or self.finish_reason
-        self.server_fields |= {name: choice[name] for name in _SERVER_FIELDS if choice.get(name) is not None}
+        if choice.get("stop_reason") is not None:
+            self.server_fields["stop_reason"] = choice["stop_reason"]
+        if token_ids := choice.get("token_ids"):
+            self.server_fields["token_ids"] = [*self.server_fields.get("token_ids", ()), *token_ids]
         for candidates in _candidates(choice.get("logprobs") or {}):
             self.tokens.append([token for token, _ in candidates])
             self.logprobs += [logprob for _, logprob in candidates]
@@ -73,8 +77,8 @@ def _candidates(logprobs: dict) -> list[list[tuple[str, float]]]:
 class Api:
     """One model of an inference server, or of Slackwater. Only Slackwater has batches."""
 
-    def __init__(self, root: str, key: str | None, model: str) -> None:
-        headers = {"connection": "close"} | ({"authorization": f"Bearer {key}"} if key else {})
+    def __init__(self, root: str, key: str | None, model: str, headers: dict[str, str] | None = None) -> None:
+        headers = {"connection": "close"} | ({"authorization": f"Bearer {key}"} if key else {}) | (headers or {})
         self._client = httpx.Client(base_url=root, headers=headers, timeout=200, trust_env=False, verify=PLAIN_HTTP)
         self._model = {"model": model}
 

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from weakref import WeakSet
 
 from slackwater.core.attachments import Attachment
 from slackwater.core.errors import RequestError, StartupError
@@ -11,7 +12,7 @@ from slackwater.core.requests import GenerateRequest, Tier
 from slackwater.core.vllm_plugin import PRIORITIES
 from slackwater.workers.backends.attached.gauges import GAUGES, read_load
 from slackwater.workers.backends.attached.server_info import ServerInfo, ServerKind
-from slackwater.workers.backends.attached.upstream import ServerError, ServerUnavailable, Upstream
+from slackwater.workers.backends.attached.upstream import NoConnection, ServerError, ServerUnavailable, Upstream
 
 _SPARE_TOKENS = 8  # A continued text may be tokenized a little longer.
 _PRIORITY_GAP = 100  # SGLang evicts for a waiting request only across a gap of over 10
@@ -27,11 +28,13 @@ _TRIAL_REQUESTS: dict[str, tuple[str, dict[str, Any]]] = {
     "rerank": ("/v1/rerank", {"query": "a", "documents": ["a"]}),
 }
 _OWNERS = {"vllm": ServerKind.VLLM, "sglang": ServerKind.SGLANG, "llamacpp": ServerKind.LLAMA_CPP}
+_broke_on_image: WeakSet[Upstream] = WeakSet()
+"""The trial image may have crashed these servers, so they are not sent it again once they are back."""
 
 
 async def discover(upstream: Upstream, attachment: Attachment) -> ServerInfo:
     """Raises `ServerUnavailable` while the server is down, and `StartupError` if it is misconfigured."""
-    listed = await _find_model(upstream, attachment)
+    listed, adapters = await _find_model(upstream, attachment)
     kind = _OWNERS.get(str(listed.get("owned_by")), ServerKind.OTHER)
     if kind is ServerKind.OTHER and "version" in await _json_or_empty(upstream, "/api/version"):
         kind = ServerKind.OLLAMA
@@ -45,6 +48,7 @@ async def discover(upstream: Upstream, attachment: Attachment) -> ServerInfo:
         ServerKind.OLLAMA: _inspect_ollama,
     }.get(kind, _inspect_by_trial)
     info = await inspect(upstream, info)
+    info = replace(info, capabilities=replace(info.capabilities, attached=True, adapters=adapters))
     # A trial that failed by chance would have given the wrong task. Ollama reports its task, and a trial would make it
     # load the model.
     if kind is not ServerKind.OLLAMA and not await passes_trial(upstream, info):
@@ -96,14 +100,19 @@ async def default_max_tokens(upstream: Upstream, info: ServerInfo, request: Gene
     return max(info.context_length - count - _SPARE_TOKENS, 1)
 
 
-async def _find_model(upstream: Upstream, attachment: Attachment) -> dict[str, Any]:
+async def _find_model(upstream: Upstream, attachment: Attachment) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """The model's entry in the server's list, and its LoRA adapters: the entries that name it as their parent."""
     try:
         models = {str(each["id"]): each for each in (await upstream.json("/v1/models"))["data"] or ()}
     except (RequestError, ServerError, LookupError, TypeError):
         raise StartupError(f"{upstream.root}/v1/models does not list models; check the URL of --attach.") from None
-    wanted = attachment.model or (attachment.name if len(models) != 1 else next(iter(models)))
+    bases = [name for name, each in models.items() if not each.get("parent")] or list(models)
+    wanted = attachment.model or (bases[0] if len(bases) == 1 and attachment.name not in models else attachment.name)
     if found := models.get(wanted) or models.get(f"{wanted}:latest"):
-        return dict(found)
+        # vLLM lists a model once for each of its names, all with the same root, and the first is its adapters' parent.
+        root = found.get("root")
+        names = [found["id"], *(name for name in bases if root and models[name].get("root") == root)]
+        return dict(found), tuple(name for name, each in models.items() if each.get("parent") in names)
     choices = ", ".join(list(models)[:10]) or "none"
     raise StartupError(f"{upstream.root} has no model {wanted}; end its URL in ?model= and one that it has: {choices}.")
 
@@ -130,7 +139,14 @@ async def _inspect_by_trial(upstream: Upstream, info: ServerInfo) -> ServerInfo:
         chat = {"model": info.model, "messages": [{"role": "user", "content": content}], "max_tokens": 1}
         return await _json_or_empty(upstream, "/v1/chat/completions", chat | extra)
 
-    vision = bool(await answer([{"type": "image_url", "image_url": {"url": _WHITE_SQUARE}}]))
+    vision = False
+    if upstream not in _broke_on_image:
+        try:
+            vision = bool(await answer([{"type": "image_url", "image_url": {"url": _WHITE_SQUARE}}]))
+        except ServerUnavailable as error:
+            if isinstance(error, NoConnection) or error.status not in (None, 502, 504):  # A proxy reports it as these.
+                raise
+            _broke_on_image.add(upstream)
     info = replace(info, capabilities=Capabilities(vision=vision))
     if info.kind is not ServerKind.VLLM:
         return info

@@ -7,7 +7,8 @@ import numpy as np
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.requests import EncodeRequest
 from slackwater.core.results import Delta, Usage
-from slackwater.workers.backends.attached.server_info import ServerInfo, ServerKind
+from slackwater.workers.backends.attached.fields import pooling_fields
+from slackwater.workers.backends.attached.server_info import ServerInfo
 from slackwater.workers.backends.attached.upstream import ServerError
 from slackwater.workers.backends.attached.wire import Body, usage_of
 from slackwater.workers.backends.pooling import to_pooling_output
@@ -23,7 +24,7 @@ async def encode(
         raise RequestError(Kind.INVALID_REQUEST, "An attached server sets its own `pooling`; leave it out.", "pooling")
     scoring = info.capabilities.task == "rerank"
     texts = request.texts if scoring or request.query is None else (request.query, *request.texts)
-    extra = {"truncate_prompt_tokens": -1} if request.truncate and info.kind is ServerKind.VLLM else {}
+    extra = pooling_fields(request, info)
     rows, usage, step = [], Usage(), _QUEUED_TEXTS if queued else len(texts)
     try:
         for start in range(0, len(texts), step):

@@ -19,12 +19,13 @@ from slackwater.workers.backends.attached.choices import merged
 from slackwater.workers.backends.attached.chunked_prefill import ChunkedPrefill
 from slackwater.workers.backends.attached.discovery import default_max_tokens
 from slackwater.workers.backends.attached.embeddings import encode
+from slackwater.workers.backends.attached.fields import model_name
 from slackwater.workers.backends.attached.resumable import ResumableGeneration
 from slackwater.workers.backends.attached.retries import Retries
 from slackwater.workers.backends.attached.server_info import ServerInfo, ServerKind
 from slackwater.workers.backends.attached.tracking import TrackedRequest
 from slackwater.workers.backends.attached.upstream import ServerError, ServerUnavailable, Upstream
-from slackwater.workers.backends.attached.wire import CHAT, COMPLETIONS, Body, StreamReader, body_of
+from slackwater.workers.backends.attached.wire import Body, StreamReader, body_of
 from slackwater.workers.backends.images import ImageFetcher
 
 T = TypeVar("T")
@@ -76,8 +77,8 @@ class RequestRunner:
         except ServerError as error:
             raise RequestError(Kind.INTERNAL, f"The model's server failed on this request with {error}.") from None
 
-    def _common_fields(self, tier: Tier, account: str) -> Body:
-        fields: Body = {"model": self._info.model}
+    def _common_fields(self, request: Request, tier: Tier, account: str) -> Body:
+        fields: Body = {"model": model_name(request, self._info)}
         if self._info.takes_cache_salt:
             fields["cache_salt"] = hashlib.sha256(f"{self._attachment.key}/{account}".encode()).hexdigest()
         if (priority := self._info.priorities.get(tier)) is not None:
@@ -91,10 +92,10 @@ class RequestRunner:
             image: image.url if is_data_url(image.url) else data_url(await self._images.read(image, tier, account))
             for image in request.images
         }
-        body = self._common_fields(tier, account) | body_of(request, self._info, images)
+        body = body_of(request, self._info, images) | self._common_fields(request, tier, account)
         if (
             request.messages is None
-            and body["max_tokens"] is None
+            and "max_tokens" not in body
             and self._info.kind in (ServerKind.VLLM, ServerKind.SGLANG)
         ):
             body["max_tokens"] = await default_max_tokens(self._upstream, self._info, request)
@@ -105,9 +106,9 @@ class RequestRunner:
         ]
 
     async def _run_sync(self, request: GenerateRequest, body: Body) -> AsyncGenerator[Delta, None]:
-        reader, path = StreamReader(request), CHAT if request.messages else COMPLETIONS
+        reader = StreamReader(request)
         with self._tracking(TrackedRequest(Tier.SYNC)) as tracked:
-            events = self._upstream.events(path, body, _SYNC_TIMEOUT_FACTOR * self._hang_s, reader.progress)
+            events = reader.events(self._upstream, body, _SYNC_TIMEOUT_FACTOR * self._hang_s)
             async with aclosing(events):
                 async for event in events:
                     counted = reader.usage.completion_tokens
@@ -134,11 +135,14 @@ class RequestRunner:
             yield delta
 
     async def _encode(self, request: EncodeRequest, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
+        common = self._common_fields(request, tier, account)
+        headers = request.forwarded.headers if request.forwarded else None
+
         async def ask(path: str, body: Body) -> Body:
             tracked = TrackedRequest(tier, account, preemptible=False)
 
             async def call(timeout_s: float) -> Body:
-                answer = await self._upstream.json(path, self._common_fields(tier, account) | body, timeout_s)
+                answer = await self._upstream.json(path, body | common, timeout_s, headers=headers)
                 self._admission.on_tokens(tracked, 0)
                 return answer
 

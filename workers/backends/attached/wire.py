@@ -1,23 +1,24 @@
-"""Requests as an attached server takes them, and its stream as deltas.
-
-A body is built from our own types, so nothing that a client sent beside them, such as `priority`, reaches the server.
-"""
+"""Requests as an attached server takes them, and its stream as deltas."""
 
 import json
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from slackwater.core.requests import GenerateRequest, Image, Sampling, Tools
+from slackwater.core.requests import GenerateRequest, Image
 from slackwater.core.results import Delta, FinishReason, TokenLogprob, ToolCall, Usage
+from slackwater.workers.backends.attached.extra_fields import ExtraFieldsReader
+from slackwater.workers.backends.attached.fields import Body as Body
+from slackwater.workers.backends.attached.fields import generation_fields
 from slackwater.workers.backends.attached.server_info import ServerInfo, ServerKind
-from slackwater.workers.backends.attached.upstream import ServerError, ServerUnavailable
+from slackwater.workers.backends.attached.upstream import ServerError, ServerUnavailable, Upstream
 
-Body = dict[str, Any]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
-_UNSET = Sampling()
+_NOT_STREAMED = ("prompt_logprobs", "return_meta_info", "return_prompt_token_ids")
+"""vLLM and SGLang answer these only in a whole response."""
+_NOT_OPENAI = "an event that is not in OpenAI's form"
 _MAX_TOKENS = 1 << 24
 """No context is this long, so a larger count is a server's error."""
 _MAX_DELTAS = 1 << 20
@@ -27,49 +28,28 @@ _NO_LOGPROB = -9999.0
 
 
 def body_of(request: GenerateRequest, info: ServerInfo, images: Mapping[Image, str]) -> Body:
-    """The body for one choice. It always streams: llama.cpp notices a closed connection only when it writes."""
+    """The body for one choice. It streams if it can: llama.cpp notices a closed connection only when it writes."""
     sampling, llama_cpp = request.sampling, info.kind is ServerKind.LLAMA_CPP
-    body: Body = {"stream": True, "stream_options": {"include_usage": True}}
-    body |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "max_tokens": sampling.max_tokens}
-    for name in ("top_k", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop", "ignore_eos"):
-        if (value := getattr(sampling, name)) != getattr(_UNSET, name):
-            body[name] = value
-    # Left out, these would get the server's own defaults.
-    if llama_cpp:
-        body |= {"top_k": sampling.top_k or 0, "min_p": 0, "repeat_penalty": sampling.repetition_penalty}
-    elif info.can_resume or sampling.repetition_penalty != 1:
-        body |= {"top_k": sampling.top_k or -1, "repetition_penalty": sampling.repetition_penalty}
+    body = generation_fields(request, info)
+    body["stream"] = all(body.get(name) is None or body[name] is False for name in _NOT_STREAMED)
+    if body["stream"]:
+        body["stream_options"] = {"include_usage": True}
+        # Ask for usage with every token, so that a preempted request's usage is known.
+        if llama_cpp:
+            body["timings_per_token"] = True
+        elif info.can_resume:
+            body["stream_options"]["continuous_usage_stats"] = True
+    if sampling.max_tokens is not None:
+        body["max_tokens"] = sampling.max_tokens
     top_logprobs = max(sampling.logprobs or 0, int(llama_cpp))  # llama.cpp reports no logprobs at all for 0.
-    # Ask for usage with every token, so that a preempted request's usage is known.
-    if llama_cpp:
-        body["timings_per_token"] = True
-    elif info.can_resume:
-        body["stream_options"]["continuous_usage_stats"] = True
-    if request.schema is not None:
-        body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
     if request.messages is None:
         body["prompt"] = request.token_ids or request.text
-        if llama_cpp and request.schema is not None:
-            body["json_schema"] = request.schema
         return body if sampling.logprobs is None else body | {"logprobs": top_logprobs}
-    body["messages"] = [_message(request, index, images) for index in range(len(request.messages))]
-    if sampling.logprobs is not None:
-        body |= {"logprobs": True, "top_logprobs": top_logprobs}
-    if request.template_kwargs:
-        body["chat_template_kwargs"] = request.template_kwargs
-    return body | _tools(request.tools, info) if request.tools else body
+    body["messages"] = [_message(request, index, info, images) for index in range(len(request.messages))]
+    return body if sampling.logprobs is None else body | {"logprobs": True, "top_logprobs": top_logprobs}
 
 
-def _tools(tools: Tools, info: ServerInfo) -> Body:
-    choice: object = "required" if tools.required else "auto"
-    if tools.named and info.kind in (ServerKind.LLAMA_CPP, ServerKind.OLLAMA):  # They ignore a named choice.
-        tools = Tools(tools.allowed, parallel=False)
-    elif tools.named:
-        choice = {"type": "function", "function": {"name": tools.named}}
-    return {"tools": tools.nested(), "tool_choice": choice, "parallel_tool_calls": tools.parallel}
-
-
-def _message(request: GenerateRequest, index: int, images: Mapping[Image, str]) -> Body:
+def _message(request: GenerateRequest, index: int, info: ServerInfo, images: Mapping[Image, str]) -> Body:
     def part(each: str | Image) -> Body:
         if isinstance(each, str):
             return {"type": "text", "text": each}
@@ -83,6 +63,9 @@ def _message(request: GenerateRequest, index: int, images: Mapping[Image, str]) 
         message["content"] = [part(each) for each in request.parts(index)]
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = [_nested(call, number) for number, call in enumerate(calls)]
+    if (thought := message.get("reasoning") or message.get("reasoning_content")) and info.kind is not ServerKind.OTHER:
+        # Ollama reads only the first name, and SGLang and llama.cpp the second. vLLM has read each in its time.
+        message = {"reasoning": thought, "reasoning_content": thought} | message
     return message
 
 
@@ -104,9 +87,23 @@ class StreamReader:
         self.usage = Usage()
         """The usage so far. If the server reports it only at the end, each event counts as one token until then."""
         self._structured, self._top_logprobs = request.schema is not None, request.sampling.logprobs
+        self._one_call = request.tools is not None and not request.tools.parallel  # Ollama ignores that setting.
+        fields, self._headers = (request.forwarded.fields, request.forwarded.headers) if request.forwarded else ({}, {})
+        self._extra = ExtraFieldsReader(with_logprobs=bool(fields.get("echo") or fields.get("logprob_token_ids")))
         self._reason: str | None = None
         self._calls: dict[object, int] = {}
         self._deltas = 0
+
+    def events(self, upstream: Upstream, body: Body, timeout_s: float) -> AsyncGenerator[Body, None]:
+        """Send the request. A whole response is its only event."""
+        path = CHAT if "messages" in body else COMPLETIONS
+
+        async def whole() -> AsyncGenerator[Body, None]:
+            yield await upstream.json(path, body, timeout_s, headers=self._headers)
+
+        if not body["stream"]:
+            return whole()
+        return upstream.events(path, body, timeout_s, self.progress, headers=self._headers)
 
     def progress(self) -> int:
         """A number that changes with each token, even one that the server holds back and only counts."""
@@ -114,10 +111,13 @@ class StreamReader:
 
     def read(self, event: Body) -> Delta | None:
         try:
-            delta = self._delta(event["choices"][0]) if event.get("choices") else None
+            choice = event["choices"][0] if event.get("choices") else {}
+            message = choice.get("delta") or choice.get("message") or {}
+            self._extra.read(event, choice, message)
+            delta = self._delta(choice, message)
             self.usage = usage_of(event) or self.usage + Usage(completion_tokens=delta is not None)
         except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
-            raise ServerError("an event that is not in OpenAI's form") from None
+            raise ServerError(_NOT_OPENAI) from None
         self._deltas += delta is not None
         if self._deltas > _MAX_DELTAS:
             raise ServerError("an answer that does not end")
@@ -127,26 +127,28 @@ class StreamReader:
         if self._reason in (None, "abort", "error"):
             raise ServerUnavailable("it broke off the answer")
         reason: FinishReason = "length" if self._reason == "length" else "tool_calls" if self._calls else "stop"
-        return Delta(finish_reason=reason, usage=self.usage, structured=self._structured)
+        try:
+            extra = self._extra.take_last()
+        except (ValueError, OverflowError):
+            raise ServerError(_NOT_OPENAI) from None
+        return Delta(finish_reason=reason, usage=self.usage, structured=self._structured, extra=extra)
 
-    def _delta(self, choice: Body) -> Delta | None:
-        self._reason = choice.get("finish_reason") or self._reason
-        payload = choice.get("delta") or {}
-        text = _text(payload.get("content") or choice.get("text"))
-        reasoning = _text(payload.get("reasoning_content") or payload.get("reasoning"))
-        calls, logprobs = (
-            tuple(map(self._call, payload.get("tool_calls") or ())),
-            _logprobs(choice.get("logprobs") or {}),
-        )
+    def _delta(self, choice: Body, message: Body) -> Delta | None:
+        self._reason = _text(choice.get("finish_reason")) or self._reason
+        text = _text(message.get("content") or choice.get("text"))
+        reasoning = _text(message.get("reasoning_content") or message.get("reasoning"))
+        calls = tuple(self._call(number, fragment) for number, fragment in enumerate(message.get("tool_calls") or ()))
+        if self._one_call:
+            calls = tuple(call for call in calls if not call.index)
+        logprobs = _logprobs(choice.get("logprobs") or {})
         logprobs = tuple(replace(each, top=each.top[: self._top_logprobs]) for each in logprobs)
-        return (
-            Delta(0, text, logprobs, reasoning=reasoning, calls=calls)
-            if text or reasoning or calls or logprobs
-            else None
-        )
+        if not (text or reasoning or calls or logprobs):
+            return None
+        return Delta(0, text, logprobs, reasoning=reasoning, calls=calls, extra=self._extra.take())
 
-    def _call(self, fragment: Body) -> ToolCall:
-        function, server_index = fragment.get("function") or {}, fragment.get("index")
+    def _call(self, number: int, fragment: Body) -> ToolCall:
+        """The calls of a whole response have no index."""
+        function, server_index = fragment.get("function") or {}, fragment.get("index", number)
         if server_index in self._calls:
             return ToolCall(self._calls[server_index], arguments=_text(function.get("arguments")))
         self._calls[server_index] = index = len(self._calls)

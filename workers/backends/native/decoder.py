@@ -19,6 +19,7 @@ from slackwater.engine.inputs import GenerationRequest, ImageInput
 from slackwater.engine.messages import EngineReady, StagingLayout
 from slackwater.engine.models.checkpoint import Checkpoint
 from slackwater.engine.outputs import Sample, TokenOutput
+from slackwater.protocol.common.generation import unsupported_error
 from slackwater.protocol.common.images import size_of
 from slackwater.workers.backends.images import ImageFetcher
 from slackwater.workers.backends.interface import BackendStatus, BlockSource, PrefillReplica
@@ -88,6 +89,8 @@ class NativeBackend(EngineBackend):
     ) -> AsyncGenerator[Delta, None]:
         if not isinstance(request, GenerateRequest):
             raise RequestError.of(WRONG_TASK)
+        if (forwarded := request.forwarded) and (forwarded.unsupported or forwarded.adapter):
+            raise unsupported_error(forwarded.unsupported or "lora")  # It was queued while the model was attached.
         prompt, images = await self._prompt(request, tier, account)
         imported = Imported()
         if prefill and self._importer and tier is Tier.SYNC and not images:

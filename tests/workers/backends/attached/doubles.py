@@ -2,28 +2,35 @@
 
 import asyncio
 import json
-from contextlib import asynccontextmanager
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
 
 from aiohttp import web
 
 from slackwater.core.attachments import Attachment
 from slackwater.core.settings import Settings
 from slackwater.workers.backends.attached.backend import AttachedBackend
+from slackwater.workers.main import run_worker
+from tests.support.scripted import ScriptedProbe
 
 
 class Double:
     owner = "somebody"
+    reports_token_ids = True
 
     def __init__(self):
         self.bodies, self.running, self.direct, self.made = [], [], 0, 0
         self.status = lambda body: 200
         self.token_s, self.script = 0.002, None
         self.reason = "not this one"
+        self.headers, self.adapters, self.whole = [], [], {"choices": [{}], "usage": {}}
         self.moving = asyncio.Event()
         self.moving.set()
 
     def pages(self):
-        return {"/v1/models": {"data": [{"id": "theirs", "owned_by": self.owner, "max_model_len": 512}]}}
+        base = {"id": "theirs", "owned_by": self.owner, "max_model_len": 512}
+        return {"/v1/models": {"data": [base, *(base | {"id": name, "parent": "theirs"} for name in self.adapters)]}}
 
     async def answer(self, request):
         body = await request.json() if request.body_exists else {}
@@ -36,8 +43,9 @@ class Double:
         if (status := self.status(body)) != 200:
             return web.json_response({"error": {"message": self.reason, "code": status}}, status=status)
         if not body.get("stream"):
-            return web.json_response({"choices": [{}], "usage": {}})
+            return web.json_response(self.whole)
         self.bodies.append(body)
+        self.headers.append(request.headers)
         self.running.append(body)
         try:
             await (response := web.StreamResponse()).prepare(request)
@@ -51,12 +59,16 @@ class Double:
         finally:
             self.running.remove(body)
 
+    def words(self, body):
+        """The prompt's tokens. A number is its own token id."""
+        if isinstance(prompt := body.get("prompt"), list):
+            return list(map(str, prompt))
+        return " ".join(str(each["content"]) for each in body.get("messages", [{"content": prompt}])).split()
+
     def _events(self, body):
-        words = " ".join(
-            str(each["content"]) for each in body.get("messages", [{"content": body.get("prompt")}])
-        ).split()
+        words = self.words(body)
         first = int(words[-1]) + 1 if words[-1].isdigit() else 1
-        for made in range(1, body["max_tokens"] + 1):
+        for made in range(1, body.get("max_tokens", 3) + 1):
             text = f" {first + made - 1}"
             usage = {
                 "prompt_tokens": len(words),
@@ -64,6 +76,9 @@ class Double:
                 "prompt_tokens_details": {"cached_tokens": first},
             }
             choice = {"delta": {"content": text}} if "messages" in body else {"text": text}
+            if body.get("return_token_ids") and self.reports_token_ids:
+                choice["token_ids"] = [int(text)]
+                choice["prompt_token_ids"] = [int(w) if w.isdigit() else -1 for w in words] if made == 1 else None
             yield {
                 "choices": [choice],
                 "usage": usage if body["stream_options"].get("continuous_usage_stats") else None,
@@ -129,6 +144,7 @@ class Embedder(Vllm):
         if request.path != "/v1/embeddings":
             return await super().answer(request)
         self.bodies.append(body := await request.json())
+        self.headers.append(request.headers)
         data = [{"index": index, "embedding": [len(text), 0]} for index, text in enumerate(body["input"])]
         return web.json_response({"data": data[::-1], "usage": {"prompt_tokens": len(data)}})
 
@@ -144,3 +160,28 @@ async def attached(double, **settings):
             yield backend
     finally:
         await runner.cleanup()
+
+
+@contextmanager
+def attached_worker(site, double):
+    """A real worker for the model `m` of `site`, before `double`, in a thread of its own."""
+    ready, leave = threading.Event(), threading.Event()
+
+    async def work():
+        async with attached(double) as backend:
+            stop = asyncio.Event()
+            arguments = site.settings, "attached", site.store, backend, ScriptedProbe(), stop, ready.set
+            working = asyncio.create_task(run_worker(*arguments))
+            await asyncio.to_thread(leave.wait)
+            stop.set()
+            await working
+
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(asyncio.run, work())
+        try:
+            assert ready.wait(30)
+            site.http.get("/v1/models").raise_for_status()  # The gateway reads the model's capabilities again.
+            yield double
+        finally:
+            leave.set()
+        outcome.result()

@@ -1,14 +1,15 @@
 import asyncio
 import functools
+import json
 import re
 
 import pytest
 
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.models import Controls
-from slackwater.core.requests import EncodeRequest, GenerateRequest, Image, Sampling, Tier, Tool, Tools
+from slackwater.core.requests import EncodeRequest, Forwarded, GenerateRequest, Image, Sampling, Tier, Tool, Tools
 from slackwater.core.results import Usage, collect_output
-from slackwater.workers.backends.attached import admission
+from slackwater.workers.backends.attached import admission, extra_fields
 from tests.workers.backends.attached.doubles import Embedder, Ollama, Sglang, Vllm, attached
 
 HI = [{"role": "user", "content": "Count now"}]
@@ -61,12 +62,28 @@ async def test_sglang_with_no_default_priority_gets_none_and_the_flag_is_advised
     assert not server.outranks(server.bodies[0], {}) and "--default-priority-value 0" in backend.info.advice[0]
 
 
+class Qwen3(Vllm):
+    """Its template puts an empty thought before a message that is left open, which changes the answer."""
+
+    def words(self, body):
+        return [*super().words(body), "</think>"] if body.get("continue_final_message") else super().words(body)
+
+
+class Qwen3WithoutIds(Qwen3):
+    reports_token_ids = False
+
+
 @pytest.mark.parametrize(
     ("make", "fields", "can_resume"),
     [
         (Vllm, {}, True),
         (Sglang, {"messages": None, "text": "Count now"}, True),
         (Vllm, {"schema": {}}, False),
+        (Vllm, {"messages": None, "token_ids": [-1, -1], "forwarded": Forwarded({"min_p": 0.1})}, True),
+        (Vllm, {"forwarded": Forwarded({"novel": 1})}, False),
+        (Sglang, {"forwarded": Forwarded({"repetition_penalty": 1.1})}, False),
+        (Qwen3, {}, True),
+        (Qwen3WithoutIds, {}, False),
         (Ollama, {}, False),
     ],
 )
@@ -74,7 +91,7 @@ async def test_sglang_with_no_default_priority_gets_none_and_the_flag_is_advised
 async def test_live_work_stops_a_queued_request_whose_answer_and_usage_do_not_show_it(make, fields, can_resume):
     async with attached(server := make()) as backend:
         backend.apply_controls(Controls(slack=0))
-        queued = ask(backend, counting(200, **fields))
+        queued = ask(backend, counting(100, **fields))
         for stop in (20, 40):
             await until(lambda: backend.status().queued_tokens >= stop)  # noqa: B023
             server.moving.clear()
@@ -83,8 +100,8 @@ async def test_live_work_stops_a_queued_request_whose_answer_and_usage_do_not_sh
             server.moving.set()
             await live
         answer = await queued
-    assert (answer.choices[0].text, answer.usage) == (counted(200), Usage(2, 1, 200))
-    assert (server.bodies[-1]["max_tokens"] <= 160) == can_resume
+    assert (answer.choices[0].text, answer.usage) == (counted(100), Usage(2, 1, 100))
+    assert (server.bodies[-1]["max_tokens"] <= 60) == can_resume and answer.choices[0].extra is None
 
 
 @pytest.mark.parametrize("make", [Vllm, Sglang, Ollama])
@@ -231,3 +248,48 @@ async def test_a_raw_prompt_with_no_limit_may_fill_the_context():
     async with attached(server := Vllm()) as backend:
         server.token_s = 0
         assert (await ask(backend, counting(None, messages=None, text="Count"))).usage.completion_tokens > 490
+
+
+@in_loop
+async def test_sglang_is_asked_for_an_adapter_of_the_base_model():
+    (server := Sglang()).adapters = ["pirate"]
+    async with attached(server) as backend:
+        await ask(backend, counting(1, forwarded=Forwarded(adapter="pirate")))
+    assert (backend.model.capabilities.adapters, server.bodies[0]["model"]) == (("pirate",), "theirs:pirate")
+
+
+@in_loop
+async def test_a_server_that_the_trial_image_brings_down_is_attached_without_images():
+    class Crashing(Vllm):
+        images, down_for = 0, 0
+
+        async def answer(self, request):
+            if b"image_url" in await request.read():
+                self.images, self.down_for = self.images + 1, 3
+            if self.down_for:
+                self.down_for -= 1
+                request.transport.abort()
+            return await super().answer(request)
+
+    async with attached(server := Crashing()) as backend:
+        assert (await ask(backend, counting(1))).choices[0].text == counted(1)
+    assert (server.images, backend.model.capabilities.vision) == (1, False)
+
+
+@in_loop
+async def test_ollama_is_held_to_one_call_when_parallel_calls_are_off():
+    calls = [{"index": index, "id": "c", "function": {"name": "f", "arguments": "{}"}} for index in (0, 1)]
+    (server := Ollama()).script = [{"choices": [{"delta": {"tool_calls": calls}, "finish_reason": "tool_calls"}]}]
+    async with attached(server) as backend:
+        answer = await ask(backend, counting(9, tools=Tools((Tool("f", "", {}),), parallel=False)))
+    assert len(answer.choices[0].calls) == 1
+
+
+@pytest.mark.parametrize("value", [2**70, json.loads("[" * 40 + "]" * 40), "a" * 2000], ids=["large", "deep", "long"])
+@in_loop
+async def test_a_field_of_the_answer_that_cannot_be_kept_fails_the_request(value, monkeypatch):
+    monkeypatch.setattr(extra_fields, "MAX_BYTES", 1000)
+    (server := Vllm()).script = [{"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}], "novel": value}]
+    async with attached(server) as backend:
+        with pytest.raises(RequestError, match="server failed"):
+            await ask(backend, counting(1), Tier.SYNC)
