@@ -41,18 +41,19 @@ class BodyTimeout(RequestError):
 
 async def arriving(request: Request, waiting_since: float) -> AsyncIterator[bytes]:
     """The body as it comes. Only time spent waiting for the client counts toward the deadline."""
-    caller, stream = Caller.of(request), request.stream()
+    caller, more = Caller.of(request), True
     timeout_s = caller.gateway.settings.client_timeout_s
     received, goal, left_s = 0, MIN_PROGRESS_BYTES, timeout_s
-    while True:
+    while more:
         asked_at = time.monotonic()
         try:
             async with asyncio.timeout(left_s):
-                data = await anext(stream, None)
+                message = await request.receive()
         except TimeoutError:
             raise BodyTimeout(timeout_s) from None
-        if data is None:
-            return
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        data, more = message.get("body", b""), message.get("more_body", False)
         received, left_s = received + len(data), left_s - (time.monotonic() - asked_at)
         if received >= goal:
             goal, left_s = received + MIN_PROGRESS_BYTES, timeout_s

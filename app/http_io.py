@@ -109,10 +109,11 @@ def idempotency_of(request: Request, parts: Iterable[bytes]) -> Idempotency | No
 
 def request_options(request: Request, in_body: RequestOptions) -> RequestOptions:
     """What the body asks for, with what the URL, the headers and the key add."""
+    has_query = bool(request.scope["query_string"])
     return RequestOptions(
         tier=Caller.of(request).key.tier or in_body.tier,
         stream=in_body.stream,
-        reject_if_busy=in_body.reject_if_busy or query_flag(request.query_params, "rejectIfBusy"),
+        reject_if_busy=in_body.reject_if_busy or (has_query and query_flag(request.query_params, "rejectIfBusy")),
         affinity=request.headers.get(AFFINITY_HEADER) or in_body.affinity,
     )
 

@@ -12,6 +12,7 @@ import math
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +47,22 @@ def read_object(
     With `on_item`, the items of a `requests` list are handed over one by one and left out of the result. The
     fields of the object named `within` are read as if they stood beside it.
     """
+    if isinstance(chunks, list) and len(chunks) == 1:
+        fields = _read_at_once(chunks[0], settings)
+        if fields and within not in fields and "requests" not in fields:
+            return fields
     return _Reader(_decoded(chunks), settings).body(on_item, within)
+
+
+def _read_at_once(data: bytes, settings: Settings) -> dict[str, Any] | None:
+    """A short and valid body needs no windows. For any other this gives None, and `_Reader` names the fault."""
+    if len(data) <= _WINDOW:
+        with suppress(ValueError, RecursionError, RequestError):
+            value, end = _parse(text := data.decode().rstrip(" \t\r\n"))
+            whole = end == len(text) and type(value) is dict and len(value) <= _MAX_FIELDS
+            if whole and _check(value, (), settings.max_json_depth) <= settings.max_json_values:
+                return dict(value)
+    return None
 
 
 def read_line(line: str, settings: Settings) -> Any:
