@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 
 from anyio import CapacityLimiter
@@ -15,7 +15,7 @@ from slackwater.app.budget import ByteBudget
 from slackwater.app.directory import Directory
 from slackwater.app.keys import KeyCache
 from slackwater.app.metrics import Metrics
-from slackwater.app.sync.dispatch import Dispatcher, worker_session
+from slackwater.app.sync.dispatch import Dispatcher, worker_client
 from slackwater.app.sync.handler import SyncHandler
 from slackwater.app.sync.meter import UsageMeter
 from slackwater.app.sync.rate_limits import RateLimiter
@@ -58,9 +58,9 @@ async def running(settings: Settings, store: Store, guard: AddressGuard) -> Asyn
     replicas, buckets = ReplicaTracker(directory), TokenBuckets(settings.redis_url)
     await directory.refresh()
     await keys.refresh()
-    async with worker_session(await asyncio.to_thread(store.keys.internal_token)) as session:
+    with closing(worker_client(await asyncio.to_thread(store.keys.internal_token))) as client:
         sync = SyncHandler(
-            RateLimiter(buckets, settings), Dispatcher(session, directory, replicas), meter, Metrics(store)
+            RateLimiter(buckets, settings), Dispatcher(client, directory, replicas), meter, Metrics(store)
         )
         pacer = Pacer(lambda: replicas.cpu_calls > 0)
         threads, budget = AccountThreads(), ByteBudget(settings.buffer_mb * MB)

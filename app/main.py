@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from slackwater.app import admin
 from slackwater.app.gateway import Gateway, running
+from slackwater.app.live_routes import LiveRoutes
 from slackwater.app.middleware import Middleware, bad_parameter, no_route
 from slackwater.app.openapi import document
 from slackwater.app.routes import (
@@ -26,6 +27,7 @@ from slackwater.app.routes import (
     responses,
     run,
     subscriptions,
+    tokenization,
     webhooks,
 )
 from slackwater.core.addresses import AddressGuard
@@ -52,13 +54,17 @@ def create_app(settings: Settings, store: Store) -> FastAPI:
         redirect_slashes=False,
         exception_handlers={HTTPException: no_route, RequestValidationError: bad_parameter},
     )
-    app.add_middleware(Middleware)
-    # Routes are tried in order, so those on the sync path come first.
+    live = [("", openai.router), (ACCOUNT, run.router), (ACCOUNT, openai.router), ("", run.binding)]
+    app.add_middleware(LiveRoutes, routers=live)
+    app.add_middleware(Middleware)  # The last to be added runs first.
     app.include_router(run.router, prefix=ACCOUNT)
     app.include_router(run.binding)
     for router in (openai.router, responses.router, openai_batches.router, files.router, webhooks.router):
         app.include_router(router)
         app.include_router(router, prefix=ACCOUNT, include_in_schema=False)
+    app.include_router(tokenization.router)
+    for prefix in ("/v1", f"{ACCOUNT}/v1"):  # SGLang has these routes under /v1 too.
+        app.include_router(tokenization.router, prefix=prefix, include_in_schema=False)
     app.include_router(batches.router, prefix=ACCOUNT)
     app.include_router(models.router, prefix=ACCOUNT)
     app.include_router(models.binding)

@@ -32,7 +32,7 @@ METRICS_PATH = "/metrics"
 DASHBOARD_PATH = "/dashboard"
 """Public, because the dashboard's files hold no data. They fetch it from routes that need a key or a login."""
 
-_OPENAI_PATH = re.compile(r"(/client/v4/accounts/[^/]+/ai)?/v1/")
+_OPENAI_PATH = re.compile(r"(/client/v4/accounts/[^/]+/ai)?/v1/|/(de)?tokenize$")
 _PRIVATE = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 _ERROR_HEADERS = {
     Kind.UNAUTHORIZED: {"www-authenticate": "Bearer"},

@@ -13,7 +13,7 @@ During a rolling upgrade the two ends are different releases, so the fields are 
 """
 
 import struct
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
@@ -30,6 +30,9 @@ from slackwater.core.results import Delta, invalid_result, invalid_value
 from slackwater.core.versions import unknown_field
 
 GENERATE_PATH, ENCODE_PATH = "/generate", "/encode"
+TOKENIZER_PATH = "/tokenizer"
+"""A worker of release 73b6fa9 answers it with 404."""
+PATHS = frozenset({GENERATE_PATH, ENCODE_PATH, TOKENIZER_PATH})
 CONTENT_TYPE = "application/vnd.msgpack"
 LOAD_HEADER = "slackwater-load"
 """A response header: how many requests of this one's tier the worker held when it arrived, from all gateways."""
@@ -37,8 +40,29 @@ DRAINING = 503
 EMPTY_FRAME = bytes(4)
 KEEP_ALIVE_S = 2.0
 
+TokenizerRoute = Literal["/tokenize", "/detokenize"]
 
-R = TypeVar("R", bound=Request)
+
+class TokenizerRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A request for an attached server's tokenizer. The answer is one delta, whose text is the server's JSON."""
+
+    route: TokenizerRoute
+    body: bytes
+    """A JSON object, without `model`."""
+    headers: dict[str, str]
+    """The client's trace context."""
+
+    @property
+    def choices(self) -> int:
+        return 1
+
+    @property
+    def characters(self) -> int:
+        return len(self.body)
+
+
+LiveRequest = Request | TokenizerRequest
+R = TypeVar("R", bound=LiveRequest, covariant=True)
 
 
 class Call(msgspec.Struct, Generic[R], frozen=True):
@@ -57,6 +81,8 @@ class Call(msgspec.Struct, Generic[R], frozen=True):
 
     @property
     def path(self) -> str:
+        if isinstance(self.request, TokenizerRequest):
+            return TOKENIZER_PATH
         return ENCODE_PATH if isinstance(self.request, EncodeRequest) else GENERATE_PATH
 
 
@@ -83,12 +109,13 @@ _decode_call = msgspec.msgpack.Decoder(_CallRecord).decode
 _decode_frame = msgspec.msgpack.Decoder(_Frame).decode
 
 
-def encode_call(call: Call[Request]) -> bytes:
+def encode_call(call: Call[LiveRequest]) -> bytes:
+    request = call.request if isinstance(call.request, TokenizerRequest) else request_record(call.request)
     options = call.reject_if_busy, call.stream, call.model, call.request_id, call.prefill_url or msgspec.UNSET
-    return _encode(_CallRecord(request_record(call.request), call.tier, call.account, *options))
+    return _encode(_CallRecord(request, call.tier, call.account, *options))
 
 
-def decode_call(body: bytes, path: str = GENERATE_PATH) -> Call[Request]:
+def decode_call(body: bytes, path: str = GENERATE_PATH) -> Call[LiveRequest]:
     """Raises `msgspec.DecodeError` for anything that this release's `encode_call` did not write.
 
     That includes a request with a field from a newer release, which the gateway then takes to another worker.
@@ -97,10 +124,8 @@ def decode_call(body: bytes, path: str = GENERATE_PATH) -> Call[Request]:
         sent = _decode_call(body)
     except (UnicodeDecodeError, RecursionError) as error:
         raise msgspec.DecodeError("The call is not valid MessagePack.") from error
-    if (field := unknown_field(_requests[path], sent.request)) is not None:
-        raise msgspec.ValidationError(f"The request has the unknown field {field[:100]!r}.")
     return Call(
-        request=msgspec.convert(sent.request, _requests[path]).load(),
+        request=_read_request(sent.request, path),
         tier=sent.tier,
         account=sent.account,
         reject_if_busy=sent.reject_if_busy,
@@ -109,6 +134,15 @@ def decode_call(body: bytes, path: str = GENERATE_PATH) -> Call[Request]:
         request_id=sent.request_id,
         prefill_url=sent.prefill_url or None,
     )
+
+
+def _read_request(sent: Any, path: str) -> LiveRequest:
+    if path == TOKENIZER_PATH:
+        return msgspec.convert(sent, TokenizerRequest)
+    if (field := unknown_field(_requests[path], sent)) is not None:
+        raise msgspec.ValidationError(f"The request has the unknown field {field[:100]!r}.")
+    request: Request = msgspec.convert(sent, _requests[path]).load()
+    return request
 
 
 def encode_frame(event: Delta | Failure) -> bytes:

@@ -16,13 +16,13 @@ import uvicorn
 from slackwater.core.activity import Timing
 from slackwater.core.errors import Failure, Kind, RequestError, StartupError
 from slackwater.core.logs import request_id, request_log
-from slackwater.core.requests import Request, Tier
-from slackwater.core.results import Delta
+from slackwater.core.requests import Tier
+from slackwater.core.results import Delta, Usage
 from slackwater.protocol import internal, kv_transfer
 from slackwater.protocol.common.errors import OR_QUEUE_IT
-from slackwater.protocol.internal import Call, decode_call, encode_frame
+from slackwater.protocol.internal import Call, LiveRequest, TokenizerRequest, decode_call, encode_frame
 from slackwater.protocol.kv_transfer import BlocksCall, NixlLease
-from slackwater.workers.backends.interface import Backend, BlockSource, Disaggregated, PrefillReplica
+from slackwater.workers.backends.interface import Attached, Backend, BlockSource, Disaggregated, PrefillReplica
 from slackwater.workers.shares import Shares
 
 log = logging.getLogger(__name__)
@@ -57,6 +57,7 @@ class WorkerApp:
         """The latest sync requests' latencies. `reporter.report` empties it."""
         self._beside_queue = beside_queue
         self._backend = backend
+        self._attached = backend if isinstance(backend, Attached) else None
         self._disaggregated = backend if isinstance(backend, Disaggregated) else None
         self._token = token
         self._authorization = f"Bearer {token}".encode()
@@ -84,9 +85,9 @@ class WorkerApp:
                 return await _send_status(send, kv_transfer.INCOMPATIBLE)
             if path != kv_transfer.PREFILL_PATH:  # These go on during a drain, so that transfers in hand can finish.
                 return await _export(exporter, path, await _read_body(receive), send)
-        if self._draining or self._backend.status().unreachable:
+        if self._draining or (self._attached and not self._attached.reachable):
             return await _send_status(send, internal.DRAINING)
-        if scope["method"] != "POST" or not (exporter or path in (internal.GENERATE_PATH, internal.ENCODE_PATH)):
+        if scope["method"] != "POST" or not (exporter or path in internal.PATHS):
             return await _send_status(send, 404)
         try:
             call = decode_call(await _read_body(receive), internal.GENERATE_PATH if exporter else path)
@@ -115,17 +116,17 @@ class WorkerApp:
             last_frames = answer.result() if answer in done else encode_frame(_STALLED)
             await send({"type": "http.response.body", "body": last_frames})
 
-    def _has_room(self, call: Call[Request]) -> bool:
+    def _has_room(self, call: Call[LiveRequest]) -> bool:
         if call.reject_if_busy and not self._slots[call.tier].has_room(call.account, self._slots_of(call)):
             return False
         return self._places[call.tier].has_room(call.account)
 
-    def _slots_of(self, call: Call[Request]) -> int:
+    def _slots_of(self, call: Call[LiveRequest]) -> int:
         """A call with more choices than there are slots runs them in turns."""
         return min(call.request.choices, self._backend.slots)
 
     @contextmanager
-    def _holding(self, call: Call[Request]) -> Iterator[None]:
+    def _holding(self, call: Call[LiveRequest]) -> Iterator[None]:
         self.requests[call.tier] += 1
         self._places[call.tier].take(call.account)
         self._slots[call.tier].take(call.account, slots := self._slots_of(call))
@@ -137,17 +138,19 @@ class WorkerApp:
             self._slots[call.tier].give_back(call.account, slots)
             self._idle.set()
 
-    def _generate(self, call: Call[Request]) -> AsyncGenerator[Delta, None]:
+    def _generate(self, call: Call[LiveRequest]) -> AsyncGenerator[Delta, None]:
+        if isinstance(call.request, TokenizerRequest):
+            return _tokenize(self._attached, call.request)
         if call.prefill_url and self._disaggregated:
             prefill = PrefillReplica(call.prefill_url, self._token)
             return self._disaggregated.generate(call.request, call.tier, call.account, prefill=prefill)
         return self._backend.generate(call.request, call.tier, call.account)
 
-    async def _answer(self, call: Call[Request], send: Send) -> bytes:
+    async def _answer(self, call: Call[LiveRequest], send: Send) -> bytes:
         """Send the deltas of a stream as they come, and return the frames that end the response."""
         held: list[bytes] = []
         began, outcome = time.monotonic(), "abandoned"
-        first_at, beside_queue = None, self._beside_queue()
+        first_at, beside_queue = None, None if call.path == internal.TOKENIZER_PATH else self._beside_queue()
         try:
             async with aclosing(self._generate(call)) as deltas:
                 async for delta in deltas:
@@ -173,8 +176,16 @@ class WorkerApp:
         return b"".join(held)
 
 
-async def _prefill(exporter: BlockSource, call: Call[Request], send: Send) -> bytes:
+async def _tokenize(backend: Attached | None, request: TokenizerRequest) -> AsyncGenerator[Delta, None]:
+    if backend is None:
+        problem = f"This model runs on the built-in engine, which has no {request.route}"
+        raise RequestError(Kind.INVALID_REQUEST, f"{problem}; use the model's tokenizer yourself.", "model")
+    yield Delta(text=await backend.tokenize(request), finish_reason="stop", usage=Usage())
+
+
+async def _prefill(exporter: BlockSource, call: Call[LiveRequest], send: Send) -> bytes:
     """Send a decode replica the progress of its prompt, and return the frames that end the response."""
+    assert not isinstance(call.request, TokenizerRequest), "the call was decoded as a generation"
     try:
         async with aclosing(exporter.prefill(call.request, call.account)) as deltas:
             async for delta in deltas:

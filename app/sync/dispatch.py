@@ -1,11 +1,11 @@
 """Sends a sync request to a worker of its model, or to another if that one fails, and reads the answer."""
 
+import asyncio
 import logging
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import ExitStack, aclosing
+from contextlib import ExitStack, aclosing, closing
 from functools import partial
 
-import aiohttp
 import msgspec
 
 from slackwater.app.directory import Directory
@@ -14,11 +14,12 @@ from slackwater.app.sync.replicas import ReplicaTracker
 from slackwater.app.sync.routing import RoutingKey, choose_replica
 from slackwater.app.sync.turns import PromptTurns
 from slackwater.core.errors import Failure, Kind, RequestError
-from slackwater.core.requests import GenerateRequest, Request, Tier
+from slackwater.core.requests import GenerateRequest, Tier
 from slackwater.core.results import Delta
 from slackwater.protocol import internal
 from slackwater.protocol.common.errors import OR_QUEUE_IT
-from slackwater.protocol.internal import Call, FrameReader, encode_call
+from slackwater.protocol.common.http_client import HttpClient, HttpError, Response
+from slackwater.protocol.internal import Call, FrameReader, LiveRequest, encode_call
 from slackwater.store.types import Worker
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ Deltas = AsyncGenerator[list[Delta], None]
 READ_TIMEOUT_S = 5 * internal.KEEP_ALIVE_S
 _IDLE_CONNECTION_S = 600.0
 _CONNECT_S = 3.0
-_PROBE = aiohttp.ClientTimeout(total=2.0)
+_PROBE_S = 2.0
 _LONG_PROMPT_TOKENS = 256
 """A prompt that seems shorter is not counted as load on its prefill replica, which it is unlikely to reach."""
 _MAX_WORKER_DEATHS = 2
@@ -40,24 +41,18 @@ class _NotAccepted(Exception):
     """The worker never started the call, so another worker can safely take it."""
 
 
-def worker_session(token: str) -> aiohttp.ClientSession:
-    """Workers decide what they have room for, so the pool has no limit. Proxy variables are not read."""
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_S),
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S, sock_read=READ_TIMEOUT_S),
-        headers={"Authorization": f"Bearer {token}", "Content-Type": internal.CONTENT_TYPE},
-        cookie_jar=aiohttp.DummyCookieJar(),
-        trust_env=False,
-    )
+def worker_client(token: str) -> HttpClient:
+    headers = {"authorization": f"Bearer {token}", "content-type": internal.CONTENT_TYPE}
+    return HttpClient(headers, connect_s=_CONNECT_S, idle_s=_IDLE_CONNECTION_S)
 
 
 class Dispatcher:
-    def __init__(self, session: aiohttp.ClientSession, directory: Directory, replicas: ReplicaTracker) -> None:
-        self._session = session
+    def __init__(self, client: HttpClient, directory: Directory, replicas: ReplicaTracker) -> None:
+        self._client = client
         self._directory = directory
         self._replicas = replicas
 
-    def generate(self, model: str, calls: Sequence[Call[Request]], affinity: str | None) -> Deltas:
+    def generate(self, model: str, calls: Sequence[Call[LiveRequest]], affinity: str | None) -> Deltas:
         """One stream for all of `calls`, with their choices numbered consecutively and their usage summed."""
         prompts = [
             partial(self._answer, model, call, RoutingKey.of(call.account, affinity, call.request)) for call in calls
@@ -70,14 +65,15 @@ class Dispatcher:
         while workers := self._replicas.candidates(model, tried):
             tried.add(workers[0].id)
             try:
-                async with self._session.head(workers[0].url, timeout=_PROBE) as response:
-                    if response.status != internal.DRAINING:
-                        return True
-            except (aiohttp.ClientError, TimeoutError):
+                async with asyncio.timeout(_PROBE_S):
+                    with closing(await self._client.request(workers[0].url, None, _PROBE_S)) as response:
+                        if response.status != internal.DRAINING:
+                            return True
+            except (HttpError, TimeoutError):
                 self._replicas.mark_suspect(workers[0])
         return False
 
-    async def _answer(self, model: str, call: Call[Request], routing_key: RoutingKey) -> Deltas:
+    async def _answer(self, model: str, call: Call[LiveRequest], routing_key: RoutingKey) -> Deltas:
         """Fail over to the next worker if one is gone, full or dies, as long as no token has been passed on."""
         tried: set[str] = set()
         last_error: RequestError | None = None
@@ -121,7 +117,7 @@ class Dispatcher:
             workers = [worker for worker in workers if worker.role != "prefill"] or workers
         return self._choose(workers, tier, routing_key)
 
-    def _prefill_replica(self, decoder: Worker, call: Call[Request], routing_key: RoutingKey) -> Worker | None:
+    def _prefill_replica(self, decoder: Worker, call: Call[LiveRequest], routing_key: RoutingKey) -> Worker | None:
         """Only the decoder knows a prompt's tokens and which of them it has cached, so it decides whether to ask."""
         request = call.request
         if decoder.role != "decode" or call.tier is not Tier.SYNC or not isinstance(request, GenerateRequest):
@@ -130,38 +126,40 @@ class Dispatcher:
         return None if request.images else self._choose(workers, call.tier, routing_key)
 
     def _choose(self, workers: Sequence[Worker], tier: Tier, routing_key: RoutingKey) -> Worker | None:
+        if len(workers) < 2:
+            return workers[0] if workers else None
         loads = {worker.id: self._replicas.load(worker, tier) for worker in workers}
-        return choose_replica(workers, loads, routing_key) if workers else None
+        return choose_replica(workers, loads, routing_key)
 
     async def _call(self, worker: Worker, tier: Tier, path: str, body: bytes) -> Deltas:
-        with self._replicas.calling(worker, tier):
-            async with await self._post(worker, tier, path, body) as response:
-                frames = FrameReader()
-                try:
-                    while data := await response.content.readany():
-                        events = frames.feed(data)
-                        if deltas := [event for event in events if isinstance(event, Delta)]:
-                            yield deltas
-                            if deltas[-1].usage:
-                                return
-                        if events and isinstance(events[-1], Failure):
-                            raise RequestError.of(events[-1])
-                except aiohttp.ClientError as error:
-                    log.warning(
-                        "Worker %s disconnected in the middle of a response: %s", worker.name, type(error).__name__
-                    )
+        with self._replicas.calling(worker, tier), closing(await self._post(worker, tier, path, body)) as response:
+            frames = FrameReader()
+            try:
+                while data := await response.read_some():
+                    events = frames.feed(data)
+                    if deltas := [event for event in events if isinstance(event, Delta)]:
+                        yield deltas
+                        if deltas[-1].usage:
+                            return
+                    if events and isinstance(events[-1], Failure):
+                        raise RequestError.of(events[-1])
+            except HttpError as error:
+                log.warning("Worker %s disconnected in the middle of a response: %s", worker.name, type(error).__name__)
         self._replicas.mark_suspect(worker)
         raise RequestError(Kind.ENGINE_DIED, "The worker stopped before it finished the answer; try again.")
 
-    async def _post(self, worker: Worker, tier: Tier, path: str, body: bytes) -> aiohttp.ClientResponse:
+    async def _post(self, worker: Worker, tier: Tier, path: str, body: bytes) -> Response:
         try:
-            response = await self._session.post(worker.url + path, data=body, allow_redirects=False)
-        except aiohttp.ClientError as error:
+            response = await self._client.request(worker.url + path, body, READ_TIMEOUT_S)
+        except HttpError as error:
             log.warning("Worker %s cannot be reached at %s: %s", worker.name, worker.url, type(error).__name__)
         else:
             if response.status == 200:
-                self._replicas.record_load(worker, tier, int(response.headers.get(internal.LOAD_HEADER, 0)))
+                self._replicas.record_load(worker, tier, int(response.headers.get(internal.LOAD_HEADER.encode(), 0)))
                 return response
+            if response.status == 404 and path == internal.TOKENIZER_PATH:
+                response.close()
+                raise RequestError(Kind.NO_CAPACITY, "This model's workers are too old for this route; upgrade them.")
             if response.status != internal.DRAINING:
                 log.warning("Worker %s refused a call with status %d.", worker.name, response.status)
             response.close()

@@ -14,7 +14,7 @@ from slackwater.core.logs import request_id
 from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Usage
 from slackwater.protocol.common.options import RequestOptions
-from slackwater.protocol.internal import Call
+from slackwater.protocol.internal import Call, TokenizerRequest
 from slackwater.store.accounts.keys import require_budget
 from slackwater.store.types import Key, UsageRecord
 
@@ -57,3 +57,16 @@ class SyncHandler:
             if tier is Tier.SYNC:
                 self.metrics.count(model, outcome)
             await self.limiter.settle(key, used - charged)
+
+    async def tokenize(self, key: Key, model: str, request: TokenizerRequest) -> Deltas:
+        """It counts toward the rate limits. It uses no device, so it has no usage and is not timed."""
+        require_budget(key)
+        await self.limiter.admit(key, estimate := estimate_prompt_tokens([request]))
+        call = Call(request, Tier.SYNC, key.account, stream=False, model=model, request_id=request_id.get())
+        try:
+            async with aclosing(self.dispatcher.generate(model, [call], None)) as answer:
+                async for deltas in answer:
+                    yield deltas
+        except RequestError:
+            await self.limiter.settle(key, -estimate)
+            raise

@@ -4,16 +4,17 @@ import math
 from collections.abc import Iterable
 
 from slackwater.core.errors import RateLimited
-from slackwater.core.requests import GenerateRequest, Request
+from slackwater.core.requests import GenerateRequest
 from slackwater.core.settings import Settings
 from slackwater.protocol.common.errors import OR_QUEUE_IT
+from slackwater.protocol.internal import LiveRequest
 from slackwater.store.accounts.rates import Charge, TokenBuckets
 from slackwater.store.types import Key
 
 _CHARACTERS_PER_TOKEN = 4
 
 
-def estimate_prompt_tokens(requests: Iterable[Request]) -> int:
+def estimate_prompt_tokens(requests: Iterable[LiveRequest]) -> int:
     """An estimate from the prompts' lengths, because only workers have a tokenizer."""
     return sum(
         len(each.token_ids)

@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from slackwater.core.requests import EncodeRequest, Request
+from slackwater.core.requests import EncodeRequest
+from slackwater.protocol.internal import LiveRequest, TokenizerRequest
 from slackwater.store.codec import encode_text
 from slackwater.store.types import Worker
 
@@ -20,7 +21,7 @@ class RoutingKey(NamedTuple):
     """True if the client sent a session id. A key derived from the prompt tolerates much less load imbalance."""
 
     @classmethod
-    def of(cls, account: str, affinity: str | None, request: Request) -> "RoutingKey":
+    def of(cls, account: str, affinity: str | None, request: LiveRequest) -> "RoutingKey":
         text = affinity or _prompt_prefix(request)
         return cls(hashlib.blake2b(encode_text(f"{account} {text}")).digest(), explicit=bool(affinity))
 
@@ -43,8 +44,10 @@ def choose_replica(workers: Sequence[Worker], loads: Mapping[str, int], routing_
     return max(eligible, key=lambda worker: hashlib.blake2b(routing_key.digest + worker.name.encode()).digest())
 
 
-def _prompt_prefix(request: Request) -> str:
+def _prompt_prefix(request: LiveRequest) -> str:
     """What the turns of a conversation have in common: for a chat, all up to the first thing that the user said."""
+    if isinstance(request, TokenizerRequest):
+        return str(request.body[:_HINT_CHARACTERS])
     if isinstance(request, EncodeRequest):
         return request.texts[0][:_HINT_CHARACTERS]
     if request.token_ids is not None:

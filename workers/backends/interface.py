@@ -9,6 +9,7 @@ from slackwater.core.activity import Preemption, TargetEstimate, Transfers
 from slackwater.core.models import Controls, Device, ModelInfo
 from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Delta, Usage
+from slackwater.protocol.internal import TokenizerRequest
 from slackwater.protocol.kv_transfer import BlocksCall, NixlLease
 
 
@@ -72,6 +73,18 @@ class Backend(Protocol):
 
     async def died(self) -> None:
         """Return once the engine is gone for good."""
+
+
+@runtime_checkable
+class Attached(Backend, Protocol):
+    """A backend over an attached server."""
+
+    @property
+    def reachable(self) -> bool:
+        """The opposite of `status().unreachable`, and cheap enough to ask before every live request."""
+
+    async def tokenize(self, request: TokenizerRequest) -> str:
+        """Answer `/tokenize` or `/detokenize` with the server's JSON, or raise `RequestError`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,8 @@ from contextlib import aclosing, nullcontext
 from slackwater.core.models import Controls
 from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Delta
-from slackwater.workers.backends.interface import Backend, BackendStatus
+from slackwater.protocol.internal import TokenizerRequest
+from slackwater.workers.backends.interface import Attached, BackendStatus
 from slackwater.workers.shares import FairSemaphore
 
 EXPECT_ACCOUNT_S = 60.0
@@ -14,12 +15,16 @@ EXPECT_ACCOUNT_S = 60.0
 
 
 class SharedSlots:
-    """Implements `Backend`. A server answers in the order of arrival, so calls beyond its slots wait here instead."""
+    """Implements `Attached`. A server answers in the order of arrival, so calls beyond its slots wait here instead."""
 
-    def __init__(self, backend: Backend, server_slots: int) -> None:
+    def __init__(self, backend: Attached, server_slots: int) -> None:
         self.model, self.device, self.slots = backend.model, backend.device, backend.slots
         self._backend = backend
         self._slots = {tier: FairSemaphore(server_slots, EXPECT_ACCOUNT_S) for tier in (Tier.SYNC, Tier.FLEX)}
+
+    @property
+    def reachable(self) -> bool:
+        return self._backend.reachable
 
     async def generate(
         self, request: Request, tier: Tier, account: str, *, alone: bool = False
@@ -31,6 +36,10 @@ class SharedSlots:
         ):
             async for delta in deltas:
                 yield delta
+
+    async def tokenize(self, request: TokenizerRequest) -> str:
+        """A server tokenizes outside its slots."""
+        return await self._backend.tokenize(request)
 
     def apply_controls(self, controls: Controls) -> None:
         self._backend.apply_controls(controls)

@@ -13,6 +13,7 @@ from slackwater.core.models import Controls, Device, ModelInfo
 from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Delta
 from slackwater.core.settings import DEFAULT_SLOTS, Settings
+from slackwater.protocol.internal import TokenizerRequest
 from slackwater.workers.backends.attached.admission import AdmissionController
 from slackwater.workers.backends.attached.discovery import check_health, discover, passes_trial
 from slackwater.workers.backends.attached.gauges import Load, read_load
@@ -20,6 +21,7 @@ from slackwater.workers.backends.attached.plugin import Plugin
 from slackwater.workers.backends.attached.retries import Retries
 from slackwater.workers.backends.attached.runner import RequestRunner
 from slackwater.workers.backends.attached.server_info import ServerInfo
+from slackwater.workers.backends.attached.tokenization import forward_tokenization
 from slackwater.workers.backends.attached.upstream import ServerUnavailable, Upstream
 from slackwater.workers.backends.interface import BackendStatus
 
@@ -76,10 +78,17 @@ class AttachedBackend:
                 backend._watching.cancel()
                 backend._retries.close()
 
+    @property
+    def reachable(self) -> bool:
+        return self._admission.reachable
+
     def generate(
         self, request: Request, tier: Tier, account: str, *, alone: bool = False
     ) -> AsyncGenerator[Delta, None]:
         return self._runner.generate(request, tier, account)
+
+    async def tokenize(self, request: TokenizerRequest) -> str:
+        return await forward_tokenization(self.upstream, self.info, request, self._hang_s)
 
     def apply_controls(self, controls: Controls) -> None:
         self._admission.controls = controls

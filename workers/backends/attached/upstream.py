@@ -5,21 +5,23 @@ import math
 import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from typing import Any
 
-import aiohttp
 import msgspec
-from aiohttp.http_exceptions import HttpProcessingError
 
 from slackwater.core.attachments import Attachment
 from slackwater.core.errors import Kind, RequestError
+from slackwater.protocol.common.http_client import ConnectFailed, HttpClient, HttpError, Response
 
 _CONNECT_S = 5.0
+_IDLE_CONNECTION_S = 3.0  # uvicorn drops an idle one after 5 s
+_MAX_LINE_BYTES = 2 << 20
 _TOO_LONG = re.compile(
     r"context (length|size|window)|maximum model length|too large to process|input length", re.IGNORECASE
 )
 _UNAVAILABLE_STATUSES = (401, 403, 408, 429, 502, 503, 504)
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class ServerUnavailable(Exception):
@@ -49,21 +51,22 @@ class ServerError(Exception):
     """The server failed in a way that may be its own fault or the request's."""
 
 
+class NotFound(ServerError):
+    """The server has no such route, or no such model."""
+
+
 class Upstream:
     """Each call adds `headers` to its request. A `timeout_s` of `math.inf` means no read timeout."""
 
     def __init__(self, attachment: Attachment) -> None:
         self.root = attachment.root
         self.keeps_connections = True
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),  # uvicorn drops an idle one after 5 s
-            headers={"authorization": f"Bearer {attachment.key}"} if attachment.key else None,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            read_bufsize=1 << 20,
-        )
+        key = {"authorization": f"Bearer {attachment.key.strip()}"} if attachment.key else {}
+        headers = key | {"content-type": "application/json", "accept": "*/*", "user-agent": "slackwater"}
+        self._client = HttpClient(headers, connect_s=_CONNECT_S, idle_s=_IDLE_CONNECTION_S)
 
     async def aclose(self) -> None:
-        await self._session.close()
+        self._client.close()
 
     async def read(
         self, path: str, body: object = None, timeout_s: float = 30.0, *, headers: Mapping[str, str] | None = None
@@ -90,15 +93,20 @@ class Upstream:
         It times out unless an event changes `progress()`, so comments and empty events do not keep a stream alive.
         """
         async with self._request(path, body, timeout_s, headers, self.keeps_connections) as response:
-            before, deadline = progress(), time.monotonic() + timeout_s
-            async for line in response.content:
-                field, _, data = line.partition(b":")
-                if field == b"error":
-                    raise _error_in({"error": _object(data)})
-                if field == b"data" and data.strip() != b"[DONE]":
-                    yield _answer(data)
-                elif line.startswith(b'{"error"'):  # A plain error body, under the status 200.
-                    _answer(line)
+            before, deadline, rest = progress(), time.monotonic() + timeout_s, b""
+            # The last line need not end in a line break.
+            while received := await response.read_some() or (b"\n" if rest else b""):
+                *lines, rest = (rest + received).split(b"\n")
+                for line in lines:
+                    field, _, data = line.partition(b":")
+                    if field == b"error":
+                        raise _error_in({"error": _object(data)})
+                    if field == b"data" and data.strip() != b"[DONE]":
+                        yield _answer(data)
+                    elif line.startswith(b'{"error"'):  # A plain error body, under the status 200.
+                        _answer(line)
+                if len(rest) > _MAX_LINE_BYTES:
+                    raise ServerError("a line that is too long")
                 if (now := progress()) != before:
                     before, deadline = now, time.monotonic() + timeout_s
                 elif time.monotonic() > deadline:
@@ -107,34 +115,26 @@ class Upstream:
     @asynccontextmanager
     async def _request(
         self, path: str, body: object, timeout_s: float, headers: Mapping[str, str] | None, keep: bool = True
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        ours = {"content-type": "application/json"} | ({} if keep else {"connection": "close"})
-        options: dict[str, Any] = {
-            "data": None if body is None else msgspec.json.encode(body),
-            "headers": {**(headers or {}), **ours},
-            "timeout": aiohttp.ClientTimeout(sock_connect=_CONNECT_S, sock_read=_finite(timeout_s)),
-            "allow_redirects": False,
-        }
+    ) -> AsyncIterator[Response]:
+        url, data = self.root + path, None if body is None else msgspec.json.encode(body)
         try:
-            async with self._session.request(
-                "GET" if body is None else "POST", self.root + path, **options
+            with closing(
+                await self._client.request(url, data, timeout_s, headers=headers, keep_alive=keep)
             ) as response:
                 if response.status != 200:
                     async with asyncio.timeout(_finite(timeout_s)):
-                        text = await response.text(errors="replace")
+                        text = (await response.read()).decode(errors="replace")
                     try:
                         raise _classify(response.status, msgspec.json.decode(text))
                     except (msgspec.DecodeError, RecursionError):
                         raise _classify(response.status, text) from None
                 yield response
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+        except ConnectFailed:
             raise NoConnection("no connection") from None
         except TimeoutError:
             raise ReadTimeout(timeout_s) from None
-        except aiohttp.ClientError:
+        except HttpError:
             raise ServerUnavailable("the connection broke") from None
-        except (HttpProcessingError, ValueError):  # aiohttp's versions differ in which they raise.
-            raise ServerError("a line that is too long") from None
 
 
 def _finite(timeout_s: float) -> float | None:
@@ -143,7 +143,7 @@ def _finite(timeout_s: float) -> float | None:
 
 def _object(data: bytes) -> dict[str, Any]:
     try:
-        return msgspec.json.decode(data.decode(errors="replace"), type=dict[str, Any])
+        return _decode_object(data.decode(errors="replace"))
     except (msgspec.DecodeError, RecursionError):
         raise ServerError("an answer that is not a JSON object") from None
 
@@ -176,4 +176,4 @@ def _classify(status: int, payload: Any) -> Exception:
         )
     if status == 501 or (400 <= status < 500 and status != 404):
         return RequestError(Kind.INVALID_REQUEST, f"The model's server refused the request: {text}.")
-    return ServerError(f"HTTP {status}: {text}")
+    return (NotFound if status == 404 else ServerError)(f"HTTP {status}: {text}")
