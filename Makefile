@@ -12,7 +12,7 @@ TEST_PROCESSES ?= 4
 # Modules are compiled as they are first imported, and the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-all pytest services browser test-clients lint lock
+.PHONY: serve test test-all pytest services browser inference-servers test-clients lint lock
 
 serve: .venv/.serve
 	@exec "$(BIN)/slackwater" serve $(ARGS)
@@ -21,7 +21,7 @@ serve: .venv/.serve
 test: .venv/.dev
 	@$(MAKE) --no-print-directory --jobs 5 lint pytest
 
-test-all: $(NIXL)/.installed
+test-all: $(NIXL)/.installed inference-servers
 	@$(MAKE) --no-print-directory test MARKS=
 	@$(MAKE) --no-print-directory test-clients
 
@@ -30,6 +30,11 @@ pytest: services browser .venv/.imported .venv/.started
 
 services browser: .venv/.dev
 	"$(BIN)/python" -m tests.support.$@
+
+# The real vLLM and Ollama, which only slow tests attach.
+inference-servers: .venv/.dev
+	"$(BIN)/python" -m tests.support.services ollama
+	"$(BIN)/python" -m tests.support.vllm
 
 # Compiles the modules that the tests import. Otherwise every test process would compile them all, at the same time.
 # A test file that cannot be imported is left for the test run to report.

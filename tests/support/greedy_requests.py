@@ -56,7 +56,8 @@ def _object(name: str, *values: str) -> dict:
 
 
 def _tool(name: str, parameters: dict) -> dict:
-    return {"type": "function", "function": {"name": name, "description": name, "parameters": parameters}}
+    # vLLM holds a call to its parameters only with `strict`.
+    return {"type": "function", "function": {"name": name, "strict": True, "parameters": parameters}}
 
 
 _ITALY = [user("What is the capital of Italy?"), {"role": "assistant", "content": "The capital of Italy is Rome."}]
@@ -70,7 +71,8 @@ _WEATHER = {
 }
 _CITY = {"type": "json_schema", "json_schema": {"name": "city", "schema": _object("city", "Paris")}}
 _PARIS = "The capital of France is Paris."
-_COMMA = 28
+_IS = 314
+"""The id of the token " is"."""
 
 PLAIN_CHAT = Case("chat", _FRANCE, lambda answer: answer.text == _PARIS)
 CASES = [
@@ -88,19 +90,38 @@ CASES = [
         lambda answer: len(answer.logprobs) == 6,
     ),
     Case("completion", _COUNT, lambda answer: answer.completion_tokens == 6),
-    Case("completion-logprobs", _COUNT | {"max_tokens": 2, "logprobs": 2}, lambda answer: len(answer.logprobs) == 6),
-    Case("schema", _FRANCE | {"max_tokens": 30, "response_format": _CITY}, lambda answer: '"Paris"' in answer.text),
+    Case(
+        "completion-logprobs",
+        _COUNT | {"max_tokens": 2, "logprobs": 2},
+        lambda answer: len(answer.logprobs) == 6,
+        (VLLM, LLAMA_CPP),
+    ),
+    Case(
+        "schema",
+        _FRANCE | {"max_tokens": 30, "response_format": _CITY},
+        lambda answer: '"Paris"' in answer.text,
+        (VLLM, LLAMA_CPP),
+    ),
+    Case(
+        "schema-after-a-thought",  # Ollama applies a schema to a thinking model only once it has thought.
+        {"messages": _THOUGHTS, "max_tokens": 20, "response_format": _CITY},
+        lambda answer: '"Paris"' in answer.text,
+        (OLLAMA,),
+    ),
     Case("tool-auto", _WEATHER, lambda answer: answer.calls == [["weather", '{"city": "Paris"}']]),
     Case(
         "tool-required",
         _FRANCE
         | {"tools": _WEATHER["tools"][:1], "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 40},
         lambda answer: answer.calls,
+        (VLLM,),  # llama.cpp lets this model talk first, for as long as it likes.
     ),
     Case(
         "tool-named",
         _WEATHER | {"tool_choice": {"type": "function", "function": {"name": "clock"}}},
         lambda answer: answer.calls == [["clock", '{"zone": "CET"}']],
+        (VLLM, LLAMA_CPP),
+        {LLAMA_CPP: {"tools": _WEATHER["tools"][1:], "tool_choice": "required", "parallel_tool_calls": False}},
     ),
     Case(
         "reasoning-on",
@@ -126,8 +147,14 @@ CASES = [
     ),
     Case(
         "stop-token-ids",
-        _COUNT | {"stop_token_ids": [_COMMA]},
-        lambda answer: answer.server_fields == {"stop_reason": _COMMA},
+        _FRANCE | {"stop_token_ids": [_IS]},
+        lambda answer: answer.server_fields == {"stop_reason": _IS},
+        (VLLM,),
+    ),
+    Case(
+        "token-ids",
+        _FRANCE | {"max_tokens": 3, "return_token_ids": True},
+        lambda answer: len(answer.server_fields["token_ids"]) == 3,
         (VLLM,),
     ),
     Case("echo", _COUNT | {"echo": True}, lambda answer: answer.text.startswith(_COUNT["prompt"]), (VLLM,)),

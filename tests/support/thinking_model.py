@@ -67,6 +67,7 @@ def thinking_model() -> Path:
     for name in ("config.json", "model.safetensors"):
         (folder / name).symlink_to((source / name).resolve())
     tokenizer_config = _read(source / "tokenizer_config.json")
+    del tokenizer_config["added_tokens_decoder"]  # It would override those of tokenizer.json.
     files = {
         "tokenizer.json": _with_thought_tokens(_read(source / "tokenizer.json")),
         "tokenizer_config.json": tokenizer_config | {"chat_template": JINJA_TEMPLATE},

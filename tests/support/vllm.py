@@ -10,12 +10,12 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from slackwater.core.settings import FIRST_RUN_MODEL
+from slackwater.core.vllm_plugin import SCHEDULER_CLS
 from tests.support.inference_server import InferenceServer
 from tests.support.models import folder_of
 from tests.support.services import TOOLS
 
 VERSION = "0.32.0"
-PLUGIN = "slackwater.engine.vllm_plugin.Scheduler"
 _TORCH = "torch==2.13.0"
 _PROJECT = TOOLS.parent
 
@@ -68,7 +68,7 @@ class VllmServer(InferenceServer):
         command += f"--host 127.0.0.1 --port {self.port} --dtype float32 --enforce-eager --max-model-len 1024".split()
         command += ["--scheduling-policy", "priority", "--enable-prompt-tokens-details"]
         if self.plugin:
-            command += ["--scheduler-cls", PLUGIN]
+            command += ["--scheduler-cls", SCHEDULER_CLS]
         return [*command, *map(str, self._flags)]
 
     def environment(self) -> dict[str, str]:
@@ -82,6 +82,7 @@ class VllmServer(InferenceServer):
             # One thread leaves a core to the test itself; threads that wait for each other crawl on a busy machine.
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "OMP_NUM_THREADS": "1",
+            "TORCH_COMPILE_DISABLE": "1",  # The first request for logprobs would compile for 20 s.
             "VLLM_CPU_KVCACHE_SPACE": "1",
             "VLLM_CACHE_ROOT": str(self._venv / "cache"),
             "TMPDIR": str(self.folder),
