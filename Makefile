@@ -31,10 +31,11 @@ pytest: services browser .venv/.imported .venv/.started
 services browser: .venv/.dev
 	"$(BIN)/python" -m tests.support.$@
 
-# The real vLLM and Ollama, which only slow tests attach.
+# The real vLLM and Ollama, which only slow tests use. The vLLM plug-in is checked on each version that it takes.
 inference-servers: .venv/.dev
 	"$(BIN)/python" -m tests.support.services ollama
-	"$(BIN)/python" -m tests.support.vllm
+	"$(BIN)/python" -m tests.support.vllm 0.31.0
+	"$(BIN)/python" -m tests.support.vllm 0.32.0
 
 # Compiles the modules that the tests import. Otherwise every test process would compile them all, at the same time.
 # A test file that cannot be imported is left for the test run to report.

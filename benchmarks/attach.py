@@ -1,6 +1,6 @@
 """What Slackwater adds to a server that it is attached to, and what it costs.
 
-python -m benchmarks.attach azure_conv.csv llama.cpp vllm
+python -m benchmarks.attach azure_conv.csv vllm-plugin vllm llama.cpp
 """
 
 import argparse
@@ -13,19 +13,34 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.servers import attached, llama_cpp, record, vllm
+from benchmarks import steady
+from benchmarks.servers import Running, attached, record, vllm
+from benchmarks.streams import Lengths, SteadyLoad, set_controls
 from slackwater.cli.bench import figures
 from slackwater.cli.bench.backlog import Backlog, DirectBacklog, QueuedBacklog
 from slackwater.cli.bench.replay import Replay, fit_time_scale, replay, replay_with_backlog, split_trace, with_backlog
 from slackwater.cli.bench.run import BenchOptions
 from slackwater.cli.bench.target import Target, words
+from slackwater.core.vllm_plugin import SCHEDULER_CLS
 from slackwater.engine.scheduling.policy import EXPECT_LIVE_S
 
-# With the flags that `slackwater doctor` advises.
-UPSTREAMS = {
-    "llama.cpp": lambda: llama_cpp("-np", 8, "-c", 8192, "--metrics", "-b", 256),
-    "vllm": lambda: vllm("--dtype", "float32", "--enforce-eager", "--block-size", 32),
-}
+PARTS = ("throughput", "steady", "overhead", "through", "direct")
+_CONCURRENCIES = (16, 64, 128)
+
+
+def upstream_of(name: str, vllm_flags: list[str]) -> Running:
+    if name == "llama.cpp":
+        return steady.llama_cpp(slots=8)
+    return vllm("--block-size", 32, *vllm_flags, *(["--scheduler-cls", SCHEDULER_CLS] if name == "vllm-plugin" else []))
+
+
+async def rate(backlog: Backlog, seconds: float) -> float:
+    async def count() -> float:
+        first, began = await backlog.tokens(), time.monotonic()
+        await asyncio.sleep(seconds)
+        return (await backlog.tokens() - first) / (time.monotonic() - began)
+
+    return await with_backlog(backlog, count)
 
 
 async def overhead(server: Target, ours: Target) -> dict[str, float]:
@@ -42,64 +57,63 @@ async def throughput(
     queued: Callable[[], Backlog], straight: Callable[[int], Backlog], seconds: float
 ) -> dict[str, Any]:
     """Tokens per second, with no live traffic. The queue goes first and last, so that drift favours neither."""
-
-    async def rate(backlog: Backlog) -> float:
-        async def count() -> float:
-            first, began = await backlog.tokens(), time.monotonic()
-            await asyncio.sleep(seconds)
-            return (await backlog.tokens() - first) / (time.monotonic() - began)
-
-        return await with_backlog(backlog, count)
-
-    ours = [await rate(queued())]
-    theirs = {concurrency: await rate(straight(concurrency)) for concurrency in (16, 64)}
+    ours = [await rate(queued(), seconds)]
+    theirs = {concurrency: await rate(straight(concurrency), seconds) for concurrency in _CONCURRENCIES}
     await asyncio.sleep(EXPECT_LIVE_S)  # To the queue, those were live traffic.
-    ours.append(await rate(queued()))
+    ours.append(await rate(queued(), seconds))
     return {"queued": ours, "straight": theirs, "ratio": statistics.mean(ours) / max(theirs.values())}
 
 
 async def coserving(
-    ways: dict[str, tuple[Target, Callable[[], Backlog]]], server: Target, options: BenchOptions
+    ways: dict[str, Target],
+    server: Target,
+    queued: Callable[[], Backlog],
+    straight: Callable[[int], Backlog],
+    options: BenchOptions,
 ) -> dict[str, Any]:
-    """Every way is compared with the same replay, sent straight to the idle server."""
+    """Each way that live traffic can take is compared with the same replay, sent straight to the idle server.
+
+    The replays take turns slice by slice, and a second one on the idle server gives the noise.
+    """
     arrivals, salt = options.arrivals(), secrets.token_hex()
     time_scale = await fit_time_scale(server, arrivals, options.rounds, options.busy)
-    empty, loaded = Replay(), {name: Replay() for name in ways}
+    empty, again, loaded, alone = Replay(), Replay(), {name: Replay() for name in ways}, []
     for part in split_trace(arrivals, time_scale, options.rounds):
         empty.extend(await replay(server, part, salt))
-        for name, (live, new_backlog) in ways.items():
-            loaded[name].extend(await replay_with_backlog(live, part, f"{salt} {name}", new_backlog(), options.alone_s))
-    results = {name: figures.summarize(empty, each, None) for name, each in loaded.items()}
-    # Around live traffic the queue holds back, so its own rate alone would flatter its harvest.
-    best = max(result["queued_tokens_per_s"]["alone"] for result in results.values())
+        for name, live in ways.items():
+            loaded[name].extend(await replay_with_backlog(live, part, f"{salt} {name}", queued(), options.alone_s))
+        again.extend(await replay(server, part, f"{salt} again"))
+        alone.append(await rate(straight(_CONCURRENCIES[0]), 2 * options.alone_s))
+    results = {name: figures.summarize(empty, each, again) for name, each in loaded.items()}
+    # Around live traffic the queue keeps its steps short, so its own rate alone would flatter its harvest.
+    best = max(statistics.mean(alone), *(each["queued_tokens_per_s"]["alone"] for each in results.values()))
     for result in results.values():
         result["harvest"] = result["queued_tokens_per_s"]["beside_sync"] / (best * empty.idle_share)
+        result["queued_tokens_per_s"]["straight"] = best
     return results
 
 
-async def measure(name: str, options: BenchOptions, parts: list[str], seconds: float) -> None:
-    async with UPSTREAMS[name]() as upstream, attached(upstream) as service:
+async def measure(name: str, args: argparse.Namespace) -> None:
+    options = BenchOptions(args.trace, args.requests, rounds=args.rounds, alone_s=3)
+    load = SteadyLoad(Lengths(32, 32), Lengths(64, 16), 4000, 10, args.seconds, finished_only=True)
+    async with upstream_of(name, args.vllm_flags.split()) as upstream, attached(upstream) as service:
         server, ours, result = upstream.target, service.target, {}
+        await set_controls(ours, gate_close=1)  # This process shares the CPUs, and the gate would count it.
 
-        def straight(concurrency: int) -> Callable[[], Backlog]:
-            extra = {"priority": 100} if name == "vllm" else {}
-            return lambda: DirectBacklog(server, secrets.token_hex(), concurrency, extra)
+        def straight(concurrency: int) -> Backlog:
+            return DirectBacklog(server, secrets.token_hex(), concurrency, {})
 
         def queued() -> Backlog:
             return QueuedBacklog(ours, secrets.token_hex())
 
-        ways = {
-            "backlog straight": (server, straight(16)),
-            "live through": (ours, queued),
-            "live direct": (server, queued),
-        }
-        ways = {way: each for way, each in ways.items() if way.split()[-1] in parts}
+        ways = {way: live for way, live in (("through", ours), ("direct", server)) if way in args.parts}
         steps = {
-            "throughput": lambda: throughput(queued, lambda concurrency: straight(concurrency)(), seconds),
+            "throughput": lambda: throughput(queued, straight, args.seconds),
+            "steady": lambda: steady.measure(ours, load, streams=1, times=3),
             "overhead": lambda: overhead(server, ours),
-            "coserving": lambda: coserving(ways, server, options),
+            "coserving": lambda: coserving(ways, server, queued, straight, options),
         }
-        for part in [part for part in steps if part in parts or (part == "coserving" and ways)]:
+        for part in [part for part in steps if part in args.parts or (part == "coserving" and ways)]:
             result[part] = await steps[part]()
             print(name, part, json.dumps(result[part]), flush=True)
     record(f"attach-{name}", result)
@@ -108,15 +122,12 @@ async def measure(name: str, options: BenchOptions, parts: list[str], seconds: f
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
-    parser.add_argument("servers", nargs="+", choices=UPSTREAMS)
-    parser.add_argument("--parts", nargs="+", default=["throughput", "overhead", "straight", "through", "direct"])
-    parser.add_argument("--requests", type=int, default=100)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=40, help="of each backlog")
+    parser.add_argument("servers", nargs="+", choices=["vllm-plugin", "vllm", "llama.cpp"])
+    parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
+    parser.add_argument("--vllm-flags", default="--dtype float32 --enforce-eager", help="Its best on this machine.")
+    parser.add_argument("--requests", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--seconds", type=float, default=30, help="of each backlog")
     args = parser.parse_args()
     for each in args.servers:
-        asyncio.run(
-            measure(
-                each, BenchOptions(args.trace, args.requests, rounds=args.rounds, alone_s=4), args.parts, args.seconds
-            )
-        )
+        asyncio.run(measure(each, args))

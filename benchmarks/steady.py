@@ -14,12 +14,12 @@ from benchmarks.streams import Lengths, Pace, Steady, SteadyLoad, set_controls
 from slackwater.cli.bench.target import Target
 
 
-def llama_cpp() -> Running:
+def llama_cpp(slots: int = 32) -> Running:
     """The server and the weights that the tests use, with the flags that `slackwater doctor` advises."""
     from tests.support.llama_cpp import converted  # It loads torch.
     from tests.support.services import program
 
-    flags = ["-t", CORES, "-np", 32, "-c", 8192, "-b", 256, "--metrics", "--offline"]
+    flags = ["-t", CORES, "-np", slots, "-c", 8192, "-b", 256, "--metrics", "--offline"]
     return serve("llama.cpp", [program("llama-server"), "-m", converted(), *flags], "/health", {})
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -35,10 +36,13 @@ def bench(
     backlog_concurrency: Annotated[int, Option(min=1, max=4096, help="In flight, on a server with no queue.")] = 16,
     backlog_body: Annotated[str, Option(help='JSON added to those requests, such as {"priority": 100}.')] = "{}",
     out: Annotated[Path, Option(help="Writes this name with .json and .png.")] = Path("slackwater-bench"),
+    live_url: Annotated[str | None, Option(help="Send the sync requests straight to this attached server.")] = None,
+    live_model: Annotated[str | None, Option(help="Its name for the model.  [default: the first listed]")] = None,
 ) -> None:
     """Measure what a backlog costs live traffic (sync tax) and how much idle time it uses (harvest).
 
-    The key is SLACKWATER_API_KEY. With no URL, it measures this machine's server with its admin key.
+    The key is SLACKWATER_API_KEY. With no URL, it measures this machine's server with its admin key. The key for
+    --live-url is SLACKWATER_LIVE_API_KEY.
     """
     import asyncio
 
@@ -72,7 +76,8 @@ def bench(
         url, key = local_url(settings), key or read_admin_key(settings)
 
     async def run() -> None:
-        async with Target(url, key, model) as target:
-            await measure(target, options, out)
+        direct = Target(live_url, os.environ.get("SLACKWATER_LIVE_API_KEY"), live_model) if live_url else nullcontext()
+        async with direct as live, Target(url, key, model) as target:
+            await measure(target, options, out, live)
 
     asyncio.run(run())

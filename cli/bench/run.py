@@ -37,8 +37,9 @@ class BenchOptions:
         return trace.scale_lengths(whole, self.prompt_scale, self.output_scale)
 
 
-async def measure(target: Target, options: BenchOptions, out: Path) -> dict[str, Any]:
-    """Print the table, and write `out` with the endings .json and .png."""
+async def measure(target: Target, options: BenchOptions, out: Path, live: Target | None = None) -> dict[str, Any]:
+    """Print the table, and write `out` with the endings .json and .png. `live` takes the sync requests, if given."""
+    live = live or target
     arrivals, progress = options.arrivals(), Console(stderr=True, highlight=False, markup=False)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -46,7 +47,7 @@ async def measure(target: Target, options: BenchOptions, out: Path) -> dict[str,
     except OSError as error:
         raise SlackwaterError(f"Cannot write {out}.json ({error.strerror}): choose another --out.") from None
     queued = await has_queue(target)
-    fitted = await fit_time_scale(target, arrivals, options.rounds, options.busy)  # its probes also warm the server
+    fitted = await fit_time_scale(live, arrivals, options.rounds, options.busy)  # its probes also warm the server
     time_scale = options.time_scale or fitted
     parts = split_trace(arrivals, time_scale, options.rounds)
 
@@ -62,10 +63,10 @@ async def measure(target: Target, options: BenchOptions, out: Path) -> dict[str,
     empty, loaded, again, salt = Replay(), Replay(), Replay(), secrets.token_hex()
     for number, part in enumerate(parts, 1):
         progress.print(f"Round {number} of {len(parts)}")
-        empty.extend(await replay(target, part, f"{salt} empty"))
-        loaded.extend(await replay_with_backlog(target, part, f"{salt} backlog", new_backlog(), options.alone_s))
+        empty.extend(await replay(live, part, f"{salt} empty"))
+        loaded.extend(await replay_with_backlog(live, part, f"{salt} backlog", new_backlog(), options.alone_s))
         if options.noise:
-            again.extend(await replay(target, part, f"{salt} again"))
+            again.extend(await replay(live, part, f"{salt} again"))
 
     result = figures.summarize(empty, loaded, again if options.noise else None)
     result["options"] = asdict(options) | {"time_scale": time_scale, "model": target.model}

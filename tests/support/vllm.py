@@ -16,6 +16,14 @@ from tests.support.models import folder_of
 from tests.support.services import TOOLS
 
 VERSION = "0.32.0"
+# Without these, vLLM looks for a public address, reports usage and asks the Hub about the model.
+OFFLINE = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+}
 _TORCH = "torch==2.13.0"
 _PROJECT = TOOLS.parent
 
@@ -46,6 +54,7 @@ def install(version: str = VERSION) -> None:
     # torchvision, torchaudio and torchcodec have no CPU build to match, and text models do not need them.
     add(_TORCH, *(each for each in wheel.requires if not each.startswith("torch") and "extra ==" not in each))
     add("--no-deps", "--editable", _PROJECT)
+    add("pytest", "pytest-timeout")  # for the plug-in's checks
     _marker(version).touch()
 
 
@@ -72,13 +81,7 @@ class VllmServer(InferenceServer):
         return [*command, *map(str, self._flags)]
 
     def environment(self) -> dict[str, str]:
-        return super().environment() | {
-            # Without these five, vLLM looks for a public address, reports usage and asks the Hub about the model.
-            "VLLM_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "VLLM_NO_USAGE_STATS": "1",
-            "DO_NOT_TRACK": "1",
-            "HF_HUB_OFFLINE": "1",
+        variables = {
             # One thread leaves a core to the test itself; threads that wait for each other crawl on a busy machine.
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "OMP_NUM_THREADS": "1",
@@ -87,6 +90,7 @@ class VllmServer(InferenceServer):
             "VLLM_CACHE_ROOT": str(self._venv / "cache"),
             "TMPDIR": str(self.folder),
         }
+        return super().environment() | OFFLINE | variables
 
 
 if __name__ == "__main__":

@@ -27,3 +27,12 @@ def test_a_wrong_key_gives_one_sentence(site):
     done = slackwater("bench", "--url", site.url, SLACKWATER_API_KEY="wrong")
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "401" in done.stderr
+
+
+def test_live_url_takes_the_sync_requests_with_a_key_of_its_own(site, tmp_path):
+    site.worker(token_s=0.002, slots=8)
+    flags = ["--url", site.url, "--requests", 4, "--rounds", 1, "--alone-s", 1, "--no-noise", "--out", tmp_path / "run"]
+    live = ["--live-url", f"{site.url}/client/v4/accounts/a/ai/v1"]
+    assert "401" in slackwater("bench", *flags, *live, SLACKWATER_API_KEY=site.secret).stderr
+    keys = {"SLACKWATER_API_KEY": site.secret, "SLACKWATER_LIVE_API_KEY": site.secret}
+    assert "A trial request failed" in slackwater("bench", *flags, *live, "--live-model", "none", **keys).stderr

@@ -146,7 +146,9 @@ class Engine:
             tokens, table, end = self._tokens[name], self._block_tables[name], starts[name] + count
             for index in range(starts[name] // BLOCK, -(-end // BLOCK)):
                 stored = self._kv.get(table[index], [])[: max(starts[name] - index * BLOCK, 0)]
-                self._kv[table[index]] = stored + tokens[max(starts[name], index * BLOCK) : min(end, (index + 1) * BLOCK)]
+                self._kv[table[index]] = (
+                    stored + tokens[max(starts[name], index * BLOCK) : min(end, (index + 1) * BLOCK)]
+                )
             self.computed[name] += count
             counts[self.requests[name].priority in protocol.PRIORITIES.values()] += count
             sampled.append([] if self.requests[name].is_prefill_chunk else [tokens[end]])

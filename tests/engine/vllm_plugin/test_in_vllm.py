@@ -15,8 +15,7 @@ from tests.support.models import folder_of
 @pytest.mark.slow
 @pytest.mark.parametrize("version", TESTED_VERSIONS)
 def test_the_plug_in_passes_its_checks_on_the_real_scheduler(version):
-    vllm.install(version := f"{version}.0")
-    command = [vllm.venv_of(version) / "bin/python", "-P", "-m", "pytest", "--quiet", "--noconftest"]
+    command = [vllm.venv_of(f"{version}.0") / "bin/python", "-P", "-m", "pytest", "--quiet", "--noconftest"]
     variables = {"MODEL_FOLDER": str(folder_of(FIRST_RUN_MODEL)), **vllm.OFFLINE}
     done = subprocess.run(
         [*command, Path(__file__).with_name("checks.py")], env=os.environ | variables, capture_output=True, text=True

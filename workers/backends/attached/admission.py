@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from slackwater.core.activity import TargetEstimate
 from slackwater.core.models import Controls
 from slackwater.core.requests import Tier
-from slackwater.workers.backends.attached.direct import DirectTraffic
+from slackwater.workers.backends.attached.direct import DirectFinishes, DirectTraffic
 from slackwater.workers.backends.attached.gauges import Load
 from slackwater.workers.backends.attached.plugin import Plugin
 from slackwater.workers.backends.attached.throttle import Throttle
@@ -24,7 +24,9 @@ _BACK_OFF_S = 1.0
 
 
 class AdmissionController:
-    def __init__(self, slots: int, clock: Callable[[], float], gauge_lag_s: float = 1.0) -> None:
+    def __init__(
+        self, slots: int, clock: Callable[[], float], gauge_lag_s: float = 1.0, *, gauges_follow_steps: bool = False
+    ) -> None:
         self.plugin: Plugin | None = None
         self.reachable = True
         self.outages = 0
@@ -40,7 +42,9 @@ class AdmissionController:
         """When the plug-in was last known to be holding queued requests back, for live work or a pause."""
         self._clock = clock
         self._requests: list[TrackedRequest] = []
-        self._throttle, self._direct = Throttle(slots, self.max_queued, clock), DirectTraffic(gauge_lag_s)
+        self._throttle = Throttle(slots, self.max_queued, clock)
+        self._direct = DirectTraffic(gauge_lag_s, follows_steps=gauges_follow_steps)
+        self._finishes = DirectFinishes()
         self._kv_full = False
         self._kv_limit = float(self.max_queued)
         """How many queued requests fit in the KV cache. It halves when the cache overflows, and grows back slowly."""
@@ -70,6 +74,10 @@ class AdmissionController:
         return self._throttle.expects_live
 
     @property
+    def expects_direct(self) -> bool:
+        return self._throttle.expects_direct
+
+    @property
     def running(self) -> list[TrackedRequest]:
         return [request for request in self._requests if request.running]
 
@@ -89,6 +97,8 @@ class AdmissionController:
         self._requests.remove(request)
         self._end_protection(request)
         self._isolation.end(request, self._clock())
+        if request.running:
+            self._finishes.note_end(self._clock())
         request.running = False
         if self._failing_accounts:
             self._failing_accounts &= {each.account for each in self._requests}
@@ -107,8 +117,10 @@ class AdmissionController:
                 self.last_answered_sent_at = max(self.last_answered_sent_at, request.started_at)
                 self._throttle.on_queued_prefill(now - request.started_at)
             self.schedule()
-        elif tokens > 0 and not self.plugin:
-            self._throttle.on_tokens(before, tokens)
+        elif tokens > 0:
+            self._direct.step_began_at = before
+            if not self.plugin:
+                self._throttle.on_tokens(before, tokens)
 
     def on_refused(self, request: TrackedRequest, *, kv_cache_full: bool = False) -> None:
         """The server takes no more for now, so back off for a moment."""
@@ -162,6 +174,7 @@ class AdmissionController:
             yield
         finally:
             self._probes -= 1
+            self._finishes.note_end(self._clock())
 
     def on_probe(self, sent_at: float, *, passed: bool) -> None:
         if passed:
@@ -193,6 +206,8 @@ class AdmissionController:
         """Update the estimate of direct traffic. `load` is None for a server that has no metrics."""
         if load:
             self._direct.read_gauges(asked_at, load.requests)
+            if load.finished is not None and self._finishes.read(asked_at, self._clock(), load.finished):
+                self._throttle.on_direct_finished()
             self._kv_full = (load.kv_share or 0) > _KV_FULL
         else:
             self._direct.read_slowdown(self._clock(), self._throttle.step_times.take_slowdown(self.controls.slack))
@@ -322,6 +337,7 @@ class AdmissionController:
 
     def _stop(self, request: TrackedRequest) -> None:
         if request.running:
+            self._finishes.note_end(self._clock())
             request.running = False
             request.notify()
 

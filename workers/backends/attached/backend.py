@@ -20,14 +20,15 @@ from slackwater.workers.backends.attached.gauges import Load, read_load
 from slackwater.workers.backends.attached.plugin import Plugin
 from slackwater.workers.backends.attached.retries import Retries
 from slackwater.workers.backends.attached.runner import RequestRunner
-from slackwater.workers.backends.attached.server_info import ServerInfo
+from slackwater.workers.backends.attached.server_info import ServerInfo, ServerKind
 from slackwater.workers.backends.attached.tokenization import forward_tokenization
 from slackwater.workers.backends.attached.upstream import ServerUnavailable, Upstream
 from slackwater.workers.backends.interface import BackendStatus
 
 log = logging.getLogger(__name__)
 
-_BUSY_POLL_S, _QUIET_POLL_S, _IDLE_POLL_S, _PLUGIN_POLL_S = 0.15, 0.3, 1.0, 2.0
+# Each poll costs vLLM's API server 5 to 10 ms, in which it sends no tokens.
+_BUSY_POLL_S, _QUIET_POLL_S, _IDLE_POLL_S, _PLUGIN_POLL_S = 0.15, 0.5, 1.0, 2.0
 
 
 class AttachedBackend:
@@ -44,7 +45,10 @@ class AttachedBackend:
         self.device = Device("remote", attachment.root, attachment.root)
         self._attachment, self._hang_s = attachment, settings.hang_s
         self._admission = AdmissionController(
-            info.slots or settings.slots or DEFAULT_SLOTS, time.monotonic, info.gauge_lag_s
+            info.slots or settings.slots or DEFAULT_SLOTS,
+            time.monotonic,
+            info.gauge_lag_s,
+            gauges_follow_steps=info.kind is ServerKind.VLLM,
         )
         self._admission.plugin = plugin
         self.slots = min(self._admission.max_queued, settings.slots or (plugin.slots if plugin else DEFAULT_SLOTS))
@@ -137,7 +141,7 @@ class AttachedBackend:
             if admission.plugin and admission.reachable:
                 await _wait(self._wake, _PLUGIN_POLL_S)
                 continue
-            await asyncio.sleep(_BUSY_POLL_S if admission.expects_live else _QUIET_POLL_S)
+            await asyncio.sleep(_BUSY_POLL_S if admission.expects_direct else _QUIET_POLL_S)
             if not admission.has_queued:
                 self._runner.has_work.clear()
                 await _wait(self._runner.has_work, _IDLE_POLL_S)

@@ -19,6 +19,7 @@ GAUGES = {
         "llamacpp:kv_cache_usage_ratio",
     ),
 }
+_FINISHED = "vllm:request_success_total"
 _SHARING_RANKS = ("tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank")
 
 
@@ -26,13 +27,16 @@ class Load(NamedTuple):
     requests: int
     """Running and waiting requests, ours included."""
     kv_share: float | None
+    finished: int | None = None
+    """How many requests it has answered to their end, where it says."""
 
 
 async def read_load(upstream: Upstream, info: ServerInfo, timeout_s: float = 30.0) -> Load | None:
     names = GAUGES[info.kind]
     try:
         text = (await upstream.read(info.routed("/metrics"), None, timeout_s)).decode(errors="replace")
-        wanted = "\n".join(line for line in text.splitlines() if line.startswith(names))  # Parsing it all is slow.
+        # Parsing it all is slow.
+        wanted = "\n".join(line for line in text.splitlines() if line.startswith((*names, _FINISHED)))
         samples = [sample for family in text_string_to_metric_families(wanted) for sample in family.samples]
     except (RequestError, ServerError, ValueError):
         return None
@@ -44,7 +48,11 @@ async def read_load(upstream: Upstream, info: ServerInfo, timeout_s: float = 30.
     if not running and f"# TYPE {names[0]}" not in text:  # A gauge has no series until it is first set.
         return None
     requests = sum(running) + sum(waiting)
-    return Load(round(requests), max(kv, default=None)) if 0 <= requests < 1 << 31 else None
+    if not 0 <= requests < 1 << 31:
+        return None
+    ends = [each for each in samples if each.name == _FINISHED and each.labels.get("finished_reason") != "abort"]
+    finished = sum(_one_for_each_scheduler(ends))
+    return Load(round(requests), max(kv, default=None), round(finished) if ends and 0 <= finished < 1 << 53 else None)
 
 
 def _one_for_each_scheduler(samples: list[Sample]) -> list[float]:

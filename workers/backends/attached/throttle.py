@@ -1,6 +1,7 @@
 """How many queued requests a server may have whose steps we cannot shape. Pure: the clock is passed in."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 
 from slackwater.core.activity import TargetEstimate
@@ -32,11 +33,17 @@ class Throttle:
         self._live_at_arrival = 0
         """How many live requests there were when the last one arrived."""
         self._prefilling = self._prefilling_queued = False
+        self._arrivals_were_direct: deque[bool] = deque(maxlen=8)
 
     @property
     def expects_live(self) -> bool:
         """Live traffic has come lately, so more is expected."""
         return self._clock() - self._live_at <= EXPECT_LIVE_S
+
+    @property
+    def expects_direct(self) -> bool:
+        """One of the latest live requests went straight to the server."""
+        return self.expects_live and any(self._arrivals_were_direct)
 
     @property
     def _target_s(self) -> float:
@@ -60,7 +67,8 @@ class Throttle:
 
     def max_prefills(self, live: int, running: list[TrackedRequest]) -> int:
         if not live:
-            return int(self._max_prefills)
+            # A direct request is seen too late to abort the prefills that wait, so its first step has those too.
+            return 1 if self.expects_direct else int(self._max_prefills)
         if self._target_s and self._ahead_s > 0:
             return int(self._max_prefills) * all(each.queued or each.token_at is not None for each in running)
         return int(self._credit_s > 0 and all(each.token_at is not None for each in running))
@@ -83,12 +91,19 @@ class Throttle:
 
     def on_scheduled(self, running: list[TrackedRequest], direct: int) -> None:
         self._queued = sum(each.queued for each in running)
-        self._live, self._direct = len(running) - self._queued + direct, direct
+        live = len(running) - self._queued + direct
+        if live > self._live:
+            self._arrivals_were_direct.append(direct > self._direct)
+        self._live, self._direct = live, direct
         self._decoding = sum(each.token_at is not None for each in running)
         self._prefilling = self._decoding < len(running)
         if self._prefilling_queued:
             self._queued_prefill_at = self._clock()
         self._prefilling_queued = any(each.queued and each.token_at is None for each in running)
+
+    def on_direct_finished(self) -> None:
+        self._live_at = self._clock()
+        self._arrivals_were_direct.append(True)
 
     def on_first_token(self) -> None:
         self._prefill_at = self._clock()

@@ -200,3 +200,53 @@ def test_strict_priority_holds_and_the_server_never_stays_idle(events):
     rig.direct = 0
     rig.run(3)
     assert len(rig.running()) >= min(len(rig.requests), 1)
+
+
+def test_gauges_that_follow_steps_show_a_direct_request_just_after_our_own_have_ended():
+    for follow_steps in (False, True):
+        rig = Rig(lambda requests: 0.03, slack=0)
+        rig.admission = AdmissionController(16, lambda: rig.now, gauges_follow_steps=follow_steps)  # noqa: B023
+        last = rig.add(count=4)
+        rig.run(2)
+        rig.end(last)
+        rig.direct = 1
+        rig.run(0.2)
+        assert rig.admission.expects_direct == follow_steps
+
+
+def test_queued_prefills_go_one_at_a_time_while_the_latest_live_requests_were_direct():
+    (rig := Rig(lambda requests: 0.001)).direct = 1
+    rig.run(0.1)
+    rig.direct = 0
+
+    def prefills_at_once():
+        for _ in range(4):
+            request = rig.add()
+            rig.run(0.1)
+            rig.end(request)
+        rig.add(count=2)
+        count = len(rig.running())
+        for request in list(rig.requests):
+            rig.end(request)
+        return count
+
+    rig.run(2)
+    assert prefills_at_once() == 1
+    for _ in range(8):
+        rig.end(rig.add(Tier.SYNC))
+    assert prefills_at_once() == 2
+
+
+@pytest.mark.parametrize("late_s", [-0.2, 0, 0.2])
+def test_direct_requests_that_the_gauges_hide_are_noticed_in_the_count_of_finished_ones(late_s):
+    """One of ours ends each second, and the server counts it `late_s` later. We abort every fifth."""
+    rig, counted_at = Rig(), [second + 0.5 + late_s for second in range(100) if second % 5]
+    for tick in range(1000):
+        rig.now = tick / 10
+        if tick % 10 == 5:
+            rig.end(rig.add())
+        if tick % 3 == 0:
+            direct = max(tick - 700, 0) // 20
+            rig.admission.observe(rig.now, Load(0, 0, 900 + sum(at <= rig.now for at in counted_at) + direct))
+            assert not rig.admission.expects_direct or direct
+    assert rig.admission.expects_direct
