@@ -20,6 +20,37 @@ _DISCARD_BYTES_PER_S = 64 << 20
 _UNSENT_BYTES = 128 << 10
 
 
+class _ResponseTransport:
+    """Sends a response's headers in one write with the start of its body, if that follows at once.
+
+    uvicorn writes them apart, and the first write wakes the client, which delays the second.
+    """
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport, self._loop = transport, loop
+        self._held: bytes | None = None
+        """None until the first write, and empty once that has been sent."""
+
+    def write(self, data: bytes) -> None:
+        if self._held is None:
+            self._held = data
+            self._loop.call_soon(self._flush)
+        else:
+            held, self._held = self._held, b""
+            self._transport.write(held + data)
+
+    def is_closing(self) -> bool:
+        return self._transport.is_closing()
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        if self._held and not self.is_closing():
+            self.write(b"")
+
+
 class Connection(HttpToolsProtocol):
     timeout_s: ClassVar[float]
     _discard_at: ClassVar[float] = 0.0
@@ -70,6 +101,7 @@ class Connection(HttpToolsProtocol):
         if not self.flow.write_paused:
             self._stop_write_deadline()
         super().on_headers_complete()
+        self.cycle.transport = _ResponseTransport(self.transport, self.loop)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._unparsed_bytes = 0

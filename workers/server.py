@@ -45,6 +45,24 @@ _WRITE_BYTES = 1 << 18
 _MAX_TIMINGS = 10_000
 
 
+class _FrameWriter:
+    """The response to a call that was accepted."""
+
+    def __init__(self, send: Send, load: int) -> None:
+        self._send, self._load = send, load
+        self._started = False
+
+    async def start(self) -> None:
+        if not self._started:
+            self._started = True
+            headers = [_CONTENT_TYPE, (internal.LOAD_HEADER.encode(), b"%d" % self._load)]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def write(self, frames: bytes, *, last: bool = False) -> None:
+        await self.start()
+        await self._send({"type": "http.response.body", "body": frames, "more_body": not last})
+
+
 class WorkerApp:
     def __init__(
         self, backend: Backend, token: str, max_requests: int, beside_queue: Callable[[], bool | None]
@@ -97,24 +115,29 @@ class WorkerApp:
             return await _send_status(send, 421)
 
         request_id.set(call.request_id)
-        load = (internal.LOAD_HEADER.encode(), b"%d" % self.requests[call.tier])
-        await send({"type": "http.response.start", "status": 200, "headers": [_CONTENT_TYPE, load]})
+        frames = _FrameWriter(send, self.requests[call.tier])
+        # The gateway counts a death against a call only once it has the headers. They delay the first token, so they
+        # wait where the call cannot kill this process: an attached server is sent its request first.
+        if not self._attached:
+            await frames.start()
         if not self._has_room(call):
-            return await send({"type": "http.response.body", "body": encode_frame(_NO_CAPACITY)})
+            return await frames.write(encode_frame(_NO_CAPACITY), last=True)
         with self._holding(call):
-            answering = _prefill(exporter, call, send) if exporter else self._answer(call, send)
-            answer, stalled = asyncio.create_task(answering), asyncio.create_task(_keep_alive(send))
-            # With the body read, the only message left says that the caller has gone.
-            tasks: list[asyncio.Future[Any]] = [answer, stalled, asyncio.ensure_future(receive())]
+            answer = asyncio.create_task(_prefill(exporter, call, frames) if exporter else self._answer(call, frames))
+            tasks: list[asyncio.Future[Any]] = [answer]
             try:
+                await asyncio.sleep(0)  # The backend gets the call before anything else is set up.
+                await frames.start()
+                stalled = asyncio.create_task(_keep_alive(frames))
+                # With the body read, the only message left says that the caller has gone.
+                tasks += [stalled, asyncio.ensure_future(receive())]
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 for task in tasks:
                     task.cancel()
         # The place is free by now, so this write may wait for as long as the gateway keeps the connection.
         if answer in done or stalled in done:
-            last_frames = answer.result() if answer in done else encode_frame(_STALLED)
-            await send({"type": "http.response.body", "body": last_frames})
+            await frames.write(answer.result() if answer in done else encode_frame(_STALLED), last=True)
 
     def _has_room(self, call: Call[LiveRequest]) -> bool:
         if call.reject_if_busy and not self._slots[call.tier].has_room(call.account, self._slots_of(call)):
@@ -146,7 +169,7 @@ class WorkerApp:
             return self._disaggregated.generate(call.request, call.tier, call.account, prefill=prefill)
         return self._backend.generate(call.request, call.tier, call.account)
 
-    async def _answer(self, call: Call[LiveRequest], send: Send) -> bytes:
+    async def _answer(self, call: Call[LiveRequest], frames: _FrameWriter) -> bytes:
         """Send the deltas of a stream as they come, and return the frames that end the response."""
         held: list[bytes] = []
         began, outcome = time.monotonic(), "abandoned"
@@ -160,7 +183,7 @@ class WorkerApp:
                         per_token_s = (time.monotonic() - first_at) / later if later > 0 else None
                         self.timings.append(Timing(beside_queue, first_at - began, per_token_s))
                     if call.stream and delta.usage is None:
-                        await send({"type": "http.response.body", "body": encode_frame(delta), "more_body": True})
+                        await frames.write(encode_frame(delta))
                     else:
                         held.append(encode_frame(delta))
             outcome = "ok"
@@ -183,13 +206,13 @@ async def _tokenize(backend: Attached | None, request: TokenizerRequest) -> Asyn
     yield Delta(text=await backend.tokenize(request), finish_reason="stop", usage=Usage())
 
 
-async def _prefill(exporter: BlockSource, call: Call[LiveRequest], send: Send) -> bytes:
+async def _prefill(exporter: BlockSource, call: Call[LiveRequest], frames: _FrameWriter) -> bytes:
     """Send a decode replica the progress of its prompt, and return the frames that end the response."""
     assert not isinstance(call.request, TokenizerRequest), "the call was decoded as a generation"
     try:
         async with aclosing(exporter.prefill(call.request, call.account)) as deltas:
             async for delta in deltas:
-                await send({"type": "http.response.body", "body": encode_frame(delta), "more_body": True})
+                await frames.write(encode_frame(delta))
     except RequestError as error:
         return encode_frame(error.failure)
     return b""
@@ -223,7 +246,7 @@ async def _send_bytes(send: Send, content_type: str, data: memoryview) -> None:
                 await asyncio.sleep(0)
 
 
-async def _keep_alive(send: Send) -> None:
+async def _keep_alive(frames: _FrameWriter) -> None:
     """Send empty frames, and return if the reader stalls. A write waits only while the connection's buffers are full.
 
     The waits are summed, so a reader that takes a little now and then is dropped too.
@@ -234,7 +257,7 @@ async def _keep_alive(send: Send) -> None:
             await asyncio.sleep(internal.KEEP_ALIVE_S)
             began = time.monotonic()
             async with asyncio.timeout(left_s):
-                await send({"type": "http.response.body", "body": internal.EMPTY_FRAME, "more_body": True})
+                await frames.write(internal.EMPTY_FRAME)
             left_s -= time.monotonic() - began
 
 

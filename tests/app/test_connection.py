@@ -33,7 +33,14 @@ def server():
         await asyncio.sleep(3 * TIMEOUT_S)
         return Response(b"late")
 
+    async def silent():
+        yield await asyncio.Future()
+
+    async def echo(request):
+        return Response(await request.body())
+
     routes = [Route("/endless", lambda _: StreamingResponse(endless())), Route("/late", late)]
+    routes += [Route("/silent", lambda _: StreamingResponse(silent())), Route("/echo", echo, methods=["POST", "HEAD"])]
     with serving(Starlette(routes=routes), TIMEOUT_S) as port:
         yield port, stream_ended
 
@@ -56,6 +63,14 @@ def until_closed(client):
 def test_stream_that_is_not_read_is_ended(server):
     with connect(server, b"GET /endless HTTP/1.1\r\n\r\n"):
         assert server[1].wait(30)
+
+
+def test_headers_are_not_held_for_a_body_that_is_late_or_absent(server):
+    with connect(server, b"GET /silent HTTP/1.1\r\n\r\n") as client:
+        assert client.recv(MB).startswith(b"HTTP/1.1 200")
+    with connect(server, b"POST /echo HTTP/1.1\r\nexpect: 100-continue\r\ncontent-length: 1\r\n\r\n") as client:
+        assert client.recv(MB).startswith(b"HTTP/1.1 100")
+    assert until_closed(connect(server, b"HEAD /echo HTTP/1.0\r\n\r\n")).startswith(b"HTTP/1.1 200")
 
 
 def test_client_that_waits_for_a_slow_answer_is_not_stalling(server):

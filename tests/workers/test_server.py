@@ -59,6 +59,22 @@ def test_a_delta_is_sent_before_the_answer_is_complete(client, backend):
         assert FrameReader().feed(next(response.iter_raw()))[0].text == "first"
 
 
+class AttachedScript(ScriptedBackend):
+    reachable = True
+
+    async def tokenize(self, request):
+        return "{}"
+
+
+@pytest.mark.parametrize("backend", [AttachedScript()])
+def test_an_attached_worker_accepts_before_the_first_token_unless_its_server_is_down(client, backend, monkeypatch):
+    monkeypatch.setattr(internal, "KEEP_ALIVE_S", 600)
+    with client.stream("POST", GENERATE_PATH, content=body("!block")) as response:
+        assert (response.status_code, response.headers[internal.LOAD_HEADER]) == (200, "0")
+    backend.reachable = False
+    assert client.post(GENERATE_PATH, content=body("a")).status_code == internal.DRAINING
+
+
 def test_a_refusal_is_the_only_frame_and_a_late_failure_is_the_last(client):
     assert [event.kind for event in ask(client, "fig " * 500)] == [Kind.CONTEXT_LENGTH_EXCEEDED]
     first, last = ask(client, "one !fail")
