@@ -46,7 +46,7 @@ async def rate(backlog: Backlog, seconds: float) -> float:
 async def overhead(server: Target, ours: Target) -> dict[str, float]:
     """The median difference within pairs of one-token requests, which take turns at going first."""
     prompt, times = words(4, 0), {server: [], ours: []}
-    for turn in range(100):
+    for turn in range(400):
         for target in (server, ours)[:: 1 if turn % 2 else -1]:
             times[target].append(1000 * (await target.stream(prompt, 1)).first_token_s)
     added = statistics.median(through - straight for straight, through in zip(*times.values(), strict=True))

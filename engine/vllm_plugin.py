@@ -15,8 +15,9 @@ from typing import Any
 import vllm
 from vllm.logger import init_logger
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
 from slackwater.core import vllm_plugin as protocol
@@ -34,6 +35,8 @@ class Scheduler(AsyncScheduler):
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
         overlaps = vllm_config.scheduler_config.async_scheduling
+        if getattr(vllm_config, "diffusion_config", None):
+            raise ValueError("A diffusion model needs a scheduler of its own; start vLLM without --scheduler-cls.")
         if reason := _why_not(vllm_config):
             log.warning("Slackwater's scheduler is off, and vLLM's own is used: %s.", reason)
             return (AsyncScheduler if overlaps else VllmScheduler)(vllm_config, *args, **kwargs)
@@ -48,6 +51,10 @@ def _why_not(config: Any) -> str | None:
         return "this model does not generate text"
     if config.parallel_config.data_parallel_size > 1:
         return "data-parallel ranks that share experts step together, and each scheduler sees only its own requests"
+    if config.kv_transfer_config or config.ec_transfer_config:
+        return "a connector's transfers hold KV blocks that cannot be preempted"
+    if config.speculative_config and (config.model_config.is_hybrid or config.model_config.is_attention_free):
+        return "with speculative decoding, a request that is left out of a step would lose its recurrent state"
     return None
 
 
@@ -75,6 +82,8 @@ class _PolicyScheduler(VllmScheduler):
             super().add_request(request)
             return
         self._control_requests.append(request)
+        for event in (EngineCoreEventType.QUEUED, EngineCoreEventType.SCHEDULED):  # vLLM's metrics count from these.
+            request.record_event(event)
         with suppress(ValueError):  # With no controls, it only asks for the status.
             sent = (request.sampling_params.extra_args or {}).get(protocol.CONTROLS_FIELD)
             self._limiter.policy.controls = protocol.decode_controls(sent)
@@ -83,7 +92,8 @@ class _PolicyScheduler(VllmScheduler):
         """vLLM's loop spins while this is above zero, so paused requests do not count."""
         count: int = super().get_num_unfinished_requests()
         if self._limiter.policy.controls.paused:
-            count -= sum(map(_is_queued, (*self.running, *self.waiting)))
+            counted = self.waiting if self.pause_state is PauseState.UNPAUSED else ()
+            count -= sum(map(_is_queued, (*self.running, *counted)))
         return max(count, 0) + len(self._control_requests)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +101,7 @@ class _PolicyScheduler(VllmScheduler):
         live, queued = _by_tier(self.running)
         live_waiting, queued_waiting = _by_tier(self.waiting)
         arrivals = len(live_waiting) + sum(map(_is_arriving, self.kv_holding_waiting))
-        has_queued = bool(queued or queued_waiting or any(map(_is_queued, self.kv_holding_waiting)))
+        has_queued = bool(queued or queued_waiting)
         kind = self._limiter.next_step(now, has_sync=bool(live or arrivals), has_queued=has_queued)
 
         # While the queue is starved, it keeps one slot, or the next that comes free.
@@ -99,10 +109,9 @@ class _PolicyScheduler(VllmScheduler):
         budget = self.max_num_scheduled_tokens
         chosen: list[Request] = []
         admitted: list[Request] = []
-        if kind is StepKind.SYNC and arrivals:
-            free_slots = self.max_num_active_reqs - len(self.running) - self.num_waiting_for_streaming_input
-            for _ in range(min(arrivals - free_slots, len(queued) - starved)):
-                self._preempt(queued.pop())
+        live_prompts = [*live_waiting, *filter(_is_prefill, live)]
+        if kind is StepKind.SYNC and (arrivals or live_prompts):
+            self._make_room(arrivals, live_prompts, queued, kept=starved)
             queued_waiting = _by_tier(self.waiting)[1]
         elif kind and has_queued:
             beside = live if kind is StepKind.SYNC else []
@@ -115,9 +124,9 @@ class _PolicyScheduler(VllmScheduler):
             self._set_aside, self._waiting_aside, live = live + self._set_aside, live_waiting + self._waiting_aside, []
         with self._only(live + chosen, admitted, budget, spare_slots=starved and not queued and kind is StepKind.SYNC):
             output = super().schedule(*args, **kwargs)
-        stalled = kind is StepKind.QUEUED and not (output.num_scheduled_tokens or self._launched)
-        self._needs_full_budget = stalled and any(map(_is_ready, taken))
         self._launched.append((self._record_launch(kind or StepKind.QUEUED, output), now))
+        stalled = kind is StepKind.QUEUED and not any(step.shape.tokens for step, _ in self._launched)
+        self._needs_full_budget = stalled and any(map(_is_ready, taken))
         return output
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
@@ -131,20 +140,45 @@ class _PolicyScheduler(VllmScheduler):
             timed=not scheduler_output.scheduled_encoder_inputs,
         )
         while self._control_requests:
-            request = self._control_requests.pop()
-            answer = EngineCoreOutput(
-                request.request_id, [], finish_reason=FinishReason.STOP, stop_reason=self._status()
-            )
-            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(answer)
+            self._answer(self._control_requests.pop(), outputs)
         return outputs
 
-    def _status(self) -> str:
-        limiter = self._limiter
-        return protocol.encode(
-            protocol.PluginStatus(
-                self.max_num_active_reqs, limiter.sync_s, limiter.queued_s, limiter.target_estimates()
+    def _answer(self, request: Request, outputs: dict[int, EngineCoreOutputs]) -> None:
+        limiter, name = self._limiter, request.request_id
+        estimates = limiter.target_estimates()
+        status = protocol.encode(
+            protocol.PluginStatus(self.max_num_active_reqs, limiter.sync_s, limiter.queued_s, estimates)
+        )
+        sent = outputs.setdefault(request.client_index, EngineCoreOutputs())
+        sent.outputs.append(
+            EngineCoreOutput(
+                name, [], finish_reason=FinishReason.STOP, stop_reason=status, events=request.take_events()
             )
         )
+        if self.finished_req_ids_dict is not None:  # A data-parallel load balancer counts the requests in flight.
+            sent.finished_requests = {name, *(sent.finished_requests or ())}
+
+    def _make_room(self, arrivals: int, prompts: list[Request], queued: list[Request], kept: int) -> None:
+        """Preempts those of `queued` that hold a slot, or a place in the encoder's cache, which live `prompts` need."""
+        if any(each.has_encoder_inputs for each in prompts):
+            for request in [each for each in queued if self.encoder_cache_manager.get_cached_input_ids(each)]:
+                queued.remove(request)
+                self._preempt(request)
+        free_slots = (
+            self.max_num_active_reqs - self.num_waiting_for_streaming_input - sum(map(_is_running, self.running))
+        )
+        for _ in range(min(arrivals - free_slots, len(queued) - kept)):
+            self._preempt(queued.pop())
+
+    def _within_max_loras(self, live: list[Request], running: list[Request]) -> list[Request]:
+        """vLLM checks its limit on adapters only when it admits a request, and then cannot see those set aside."""
+        adapters, fitting = {each.lora_request.lora_int_id for each in live if each.lora_request}, []
+        for request in running:
+            wanted = adapters | {request.lora_request.lora_int_id} if request.lora_request else adapters
+            if wanted == adapters or len(wanted) <= self.lora_config.max_loras:
+                adapters = wanted
+                fitting.append(request)
+        return fitting
 
     def _choose(
         self, now: float, kind: StepKind, live: list[Request], running: list[Request], waiting: list[Request]
@@ -153,8 +187,9 @@ class _PolicyScheduler(VllmScheduler):
 
         vLLM fills the budget in that order, so only the last prefill is cut.
         """
-        decodes = [each for each in running if _pending(each).sampled == _pending(each).number and _wants_token(each)]
-        prefills = [each for each in running if _pending(each).sampled < _pending(each).number]
+        running = self._within_max_loras(live, running)
+        decodes = [each for each in running if not _is_prefill(each) and _wants_token(each)]
+        prefills = list(filter(_is_prefill, running))
         if live:  # Encoding an image takes longer than any limit allows.
             prefills, waiting = ([each for each in some if not each.has_encoder_inputs] for some in (prefills, waiting))
         elif self._needs_full_budget:
@@ -188,7 +223,12 @@ class _PolicyScheduler(VllmScheduler):
 
     def _allocate_or_preempt(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         """A live request that finds no KV blocks takes those of queued requests, which vLLM cannot see in this step."""
-        while (blocks := self._allocate_slots(request, *args, **kwargs)) is None and not _is_queued(request):
+        if (blocks := self._allocate_slots(request, *args, **kwargs)) is not None or _is_queued(request):
+            return blocks
+        # vLLM also refuses for other reasons, so one step frees no more than the whole request could need.
+        free_blocks = self.kv_cache_manager.block_pool.get_num_free_blocks
+        enough = free_blocks() + (request.num_tokens // self.block_size + 2) * len(self.kv_cache_config.kv_cache_groups)
+        while blocks is None and free_blocks() < enough:
             victims = [each for each in self._set_aside if _is_queued(each) and self._request_blocks_can_be_freed(each)]
             # A starved queue keeps one sequence, unless no other live request could ever make room.
             keeps_one = self._limiter.policy.queue_is_starved and any(each is not request for each in self.running)
@@ -199,6 +239,7 @@ class _PolicyScheduler(VllmScheduler):
             self.waiting.remove_request(victim)
             self._waiting_aside.append(victim)
             self.max_num_active_reqs += 1
+            blocks = self._allocate_slots(request, *args, **kwargs)
         return blocks
 
     def _preempt(self, request: Request) -> None:
@@ -223,6 +264,14 @@ class _AsyncPolicyScheduler(_PolicyScheduler, AsyncScheduler):
 
 def _is_queued(request: Request) -> bool:
     return request.priority in _QUEUED
+
+
+def _is_running(request: Request) -> bool:
+    return bool(request.status == RequestStatus.RUNNING)
+
+
+def _is_prefill(request: Request) -> bool:
+    return _pending(request).sampled < _pending(request).number
 
 
 def _is_ready(request: Request) -> bool:

@@ -67,6 +67,7 @@ def test_a_direct_stream_holds_the_queue_until_a_target_lets_it_share_the_steps(
             assert json.loads(next(chunks).removeprefix("data:"))["choices"][0]["finish_reason"] is None
     assert [each["result"]["response"] for each in server.responses(batch)] == alone
     assert metric(direct, "num_preemptions_total") == 0
+    assert metric(direct, "request_inference_time_seconds_sum") <= metric(direct, "e2e_request_latency_seconds_sum")
 
 
 def test_a_pause_holds_running_items_inside_vllm_and_live_requests_go_on(vllm, server, direct):

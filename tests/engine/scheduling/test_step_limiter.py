@@ -52,7 +52,8 @@ def test_the_fit_predicts_other_steps_in_spite_of_a_slow_first_one(step_s):
     fit.observe(BatchShape(8, 1), 5.0)
     for _ in range(400):
         fit.observe(shape := any_shape(), step_s(shape) * draw.uniform(0.95, 1.05))
-    assert all(0.8 < fit.model.predict_s(shape := any_shape()) / step_s(shape) < 1.2 for _ in range(100))
+    others = [any_shape() for _ in range(100)]
+    assert all(0.8 < fit.model.predict_s(shape) / step_s(shape) < 1.2 for shape in others)
 
 
 @pytest.mark.parametrize("step_s", [gpu_s, cpu_s])

@@ -8,6 +8,7 @@ import sys
 import pytest
 import vllm
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from slackwater.core import vllm_plugin as protocol
@@ -52,13 +53,16 @@ def queued_per_s(steps):
 def test_every_request_gets_its_own_answer_whatever_arrives_and_however_little_room_there_is(seed, policy, overlaps):
     draw = random.Random(seed)
     blocks = draw.choice([12, 30, 500])
-    engine = Engine(blocks=blocks, slots=draw.choice([1, 2, 5, 32]), policy=policy, overlaps=overlaps)
+    engine = Engine(
+        blocks=blocks, slots=draw.choice([1, 2, 5, 32]), policy=policy, overlaps=overlaps, max_loras=seed % 3
+    )
     requests = []
     for _ in range(300):
         event = draw.random()
         if event < 0.2:
-            shared = draw.choice([None, None, 1, 2])
-            requests.append(engine.add(draw.choice(list(Tier)), draw.randint(1, 200), draw.randint(1, 40), shared))
+            tier, prompt, output = draw.choice(list(Tier)), draw.randint(1, 200), draw.randint(1, 40)
+            adapter = draw.randrange(4) if seed % 3 else 0
+            requests.append(engine.add(tier, prompt, output, draw.choice([None, None, 1, 2]), adapter=adapter))
         elif event < 0.22 and requests:
             engine.abort(requests.pop(draw.randrange(len(requests))))
         elif event < 0.25:
@@ -141,6 +145,33 @@ def test_a_starved_queue_gets_its_minimum_share_even_if_live_streams_want_every_
     run(engine, 6, streams=6, backlog=4)
     steps = run(engine, 30, streams=6, backlog=4)
     assert 0.15 < sum(step.seconds for step in steps if step.queued_tokens) / 30 < 0.25
+
+
+@both_loops
+def test_a_prompt_that_cannot_be_cut_runs_in_a_longer_step(overlaps):
+    engine = Engine(chunked_prefill=False, overlaps=overlaps)
+    queued = [engine.add(Tier.BATCH, 1500, 3) for _ in range(3)]
+    finish(engine)
+    assert all(map(engine.is_right, queued))
+
+
+def test_no_chunk_of_a_long_live_prompt_shares_its_step():
+    (engine := Engine()).steer(token_target_ms=5000)
+    run(engine, 5, backlog=8)
+    engine.scheduler.max_num_scheduled_tokens = 500
+    live, before = engine.add(Tier.SYNC, 1900, 1), len(engine.steps)
+    while not live.is_finished():
+        engine.step()
+    assert [step[:2] for step in engine.steps[before:]] == [(500, 0)] * 3 + [(400, 0)]
+
+
+def test_vllm_waits_for_live_streams_before_it_sleeps_although_the_queue_is_paused():
+    (engine := Engine()).steer(paused=True)
+    live, *_ = [engine.add(tier, 20, 10) for tier in (Tier.SYNC, Tier.BATCH, Tier.BATCH)]
+    engine.step()
+    engine.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    finish(engine)
+    assert engine.is_right(live)
 
 
 def test_flex_goes_before_older_batch_items():

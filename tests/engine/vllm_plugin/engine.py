@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import torch
 from vllm import SamplingParams
+from vllm.config import LoRAConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
@@ -53,15 +55,18 @@ class Engine:
         slots=64,
         policy="priority",
         overlaps=False,
-        scheduler_cls=vllm_plugin.Scheduler,
+        chunked_prefill=True,
+        max_loras=0,
     ):
         config, grammars = _config()
         settings = config.scheduler_config
         settings.max_num_seqs, settings.policy, settings.async_scheduling = slots, policy, overlaps
+        settings.enable_chunked_prefill = chunked_prefill
+        config.lora_config = LoRAConfig(max_loras=max_loras) if max_loras else None
         config.cache_config.num_gpu_blocks = blocks
         spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
         cache = KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layer"], spec)])
-        self.scheduler = scheduler_cls(
+        self.scheduler = vllm_plugin.Scheduler(
             vllm_config=config, kv_cache_config=cache, structured_output_manager=grammars, block_size=BLOCK
         )
         self.now, self.step_s, self._depth = 0.0, step_s, 1 + overlaps
@@ -71,7 +76,7 @@ class Engine:
         self._names, self._launched = map(str, itertools.count()), deque()
         self._tokens, self._block_tables, self._kv = {}, {}, {}
 
-    def add(self, tier, prompt, output, seed=None, *, priority=None, extra_args=None):
+    def add(self, tier, prompt, output, seed=None, *, priority=None, extra_args=None, adapter=0):
         """Requests with the same `seed` have the same tokens."""
         name = next(self._names)
         first = 7919 * (int(name) if seed is None else seed)
@@ -83,6 +88,7 @@ class Engine:
             None,
             arrival_time=self.now,
             priority=protocol.PRIORITIES.get(tier, 0) if priority is None else priority,
+            lora_request=LoRARequest(f"adapter {adapter}", adapter, "/none") if adapter else None,
             block_hasher=get_request_block_hasher(BLOCK, sha256),
         )
         self.outputs[name] = []
@@ -116,7 +122,7 @@ class Engine:
         if self.scheduler.has_requests():
             planned = self.scheduler.schedule()
             self._launched.append((planned, *self._execute(planned)))
-            if len(self._launched) < self._depth and planned.num_scheduled_tokens:
+            if len(self._launched) < self._depth and (planned.num_scheduled_tokens or self.scheduler.has_requests()):
                 return []
         if not self._launched:
             return []

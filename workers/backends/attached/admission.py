@@ -39,7 +39,7 @@ class AdmissionController:
         """A few more than the slots: they wait in the server, so that a slot is refilled without missing a step."""
         self.busy_s = self.sync_s = self.queued_s = 0.0
         self.held_at = -math.inf
-        """When the plug-in was last known to be holding queued requests back, for live work or a pause."""
+        """When the plug-in was last known to be holding queued requests back, for other work or a pause."""
         self._clock = clock
         self._requests: list[TrackedRequest] = []
         self._throttle = Throttle(slots, self.max_queued, clock)
@@ -244,7 +244,7 @@ class AdmissionController:
         self._direct.note_ours(now, len(running) + self._probes, sum(each.token_at is not None for each in running))
 
     def _send_to_plugin(self, queued: list[TrackedRequest], now: float) -> None:
-        if self.controls.paused or self._live or (self.plugin and self.plugin.had_live):
+        if self.controls.paused or self._live or (self.plugin and self.plugin.was_busy):
             self.held_at = now
         admissible = self._admissible(queued, now)
         if not self.controls.paused and now >= self._back_off_until:

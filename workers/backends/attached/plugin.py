@@ -17,8 +17,8 @@ class Plugin:
         self._upstream, self._info, self._ranks = upstream, info, ranks
         self.controls: Controls | None = None
         """The controls that it was last given."""
-        self.had_live = False
-        """Whether it ran live work between the last two exchanges."""
+        self.was_busy = False
+        """Whether it ran any step between the last two exchanges."""
         self.queued_share = 1.0
         """The queue's share of the time that its steps took then."""
 
@@ -47,13 +47,19 @@ class Plugin:
         """Raises `ServerUnavailable` unless every rank answers, which a hung or a restarted vLLM may not."""
         sync_s = queued_s = 0.0
         for rank, before in enumerate(self._ranks):
-            if (status := await _ask(self._upstream, self._info, rank, controls, timeout_s)) is None:
+            try:
+                status = await _ask(self._upstream, self._info, rank, controls, timeout_s)
+            except ServerUnavailable as error:
+                if error.status == 503:  # vLLM's limit on waiting requests. The next exchange tries again.
+                    return
+                raise
+            if status is None:
                 raise ServerUnavailable("its scheduler plug-in is gone")
             sync_s += max(status.sync_s - before.sync_s, 0)
             queued_s += max(status.queued_s - before.queued_s, 0)
             self._ranks[rank] = status
-        self.controls, self.had_live = controls, sync_s > 0
-        self.queued_share = queued_s / (sync_s + queued_s) if self.had_live else 1.0
+        self.controls, self.was_busy = controls, sync_s + queued_s > 0
+        self.queued_share = queued_s / (sync_s + queued_s) if self.was_busy else 1.0
 
 
 async def _ask(

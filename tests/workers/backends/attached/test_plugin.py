@@ -18,7 +18,7 @@ class WithPlugin(Vllm):
     def __init__(self, ranks=1):
         super().__init__()
         self.ranks, self.controls, self.exchanges = ranks, {}, 0
-        self.live, self._sync_s = False, 0.0
+        self.busy, self.full, self._queued_s = False, False, 0.0
 
     async def answer(self, request):
         body = await request.json() if request.body_exists else {}
@@ -26,11 +26,13 @@ class WithPlugin(Vllm):
             return await super().answer(request)
         if (rank := int(request.headers["x-data-parallel-rank"])) >= self.ranks:
             return web.json_response({"error": {"message": "out of range"}}, status=400)
+        if self.full:
+            return web.json_response({"error": {"message": "too many wait"}}, status=503)
         if "vllm_xargs" in body:
             self.controls[rank] = protocol.decode_controls(body["vllm_xargs"][protocol.CONTROLS_FIELD])
         self.exchanges += 1
-        self._sync_s += self.live
-        status = protocol.PluginStatus(8, self._sync_s, 0, (TargetEstimate(20, 100),))
+        self._queued_s += self.busy
+        status = protocol.PluginStatus(8, 0, self._queued_s, (TargetEstimate(20, 100),))
         return web.json_response({"choices": [{"stop_reason": protocol.encode(status)}]})
 
 
@@ -72,14 +74,14 @@ async def test_neither_live_work_nor_a_pause_aborts_a_queued_request():
 
 
 @in_loop
-async def test_silence_is_a_fault_only_while_the_plug_in_has_no_live_work():
+async def test_silence_is_a_fault_only_while_the_plug_in_runs_no_other_work():
     async with attached(server := WithPlugin(), hang_s=0.5) as backend:
         server.moving.clear()
-        server.live = True
+        server.busy = True
         queued = ask(backend, counting(3))
         await asyncio.sleep(1.2)
         assert len(server.bodies) == 1
-        server.live = False
+        server.busy = False
         await until(lambda: len(server.bodies) == 2)
         server.moving.set()
         assert (await queued).choices[0].text == counted(3)
@@ -93,6 +95,16 @@ async def test_a_server_that_comes_back_without_the_plug_in_is_preempted_by_abor
         server.ranks = 0
         await until(lambda: backend.status().preemption == "abort" and not backend.status().unreachable)
         assert (await queued).choices[0].text == counted(300)
+
+
+@in_loop
+async def test_a_full_server_is_not_down_and_gets_the_controls_later():
+    async with attached(server := WithPlugin()) as backend:
+        server.full = True
+        backend.apply_controls(controls := Controls(slack=0))
+        assert (await ask(backend, counting(100))).choices[0].text == counted(100) and len(server.bodies) == 1
+        server.full = False
+        await until(lambda: server.controls == {0: controls})
 
 
 def test_each_end_ignores_the_fields_of_a_later_release():
