@@ -10,6 +10,7 @@ import secrets
 import statistics
 import time
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from benchmarks import steady
 from benchmarks.servers import Running, attached, record, vllm
 from benchmarks.streams import Lengths, SteadyLoad, set_controls
 from slackwater.cli.bench import figures
-from slackwater.cli.bench.backlog import Backlog, DirectBacklog, QueuedBacklog
+from slackwater.cli.bench.backlog import Backlog, DirectBacklog, QueuedBacklog, batch_info, items, submit
 from slackwater.cli.bench.replay import Replay, fit_time_scale, replay, replay_with_backlog, split_trace, with_backlog
 from slackwater.cli.bench.run import BenchOptions
 from slackwater.cli.bench.target import Target, words
@@ -25,7 +26,7 @@ from slackwater.core.vllm_plugin import SCHEDULER_CLS
 from slackwater.engine.scheduling.policy import EXPECT_LIVE_S
 
 PARTS = ("throughput", "steady", "overhead", "through", "direct")
-_CONCURRENCIES = (16, 64, 128)
+_CONCURRENCIES = (16, 64, 256)
 
 
 def upstream_of(name: str, vllm_flags: list[str]) -> Running:
@@ -53,22 +54,36 @@ async def overhead(server: Target, ours: Target) -> dict[str, float]:
     return {"straight_ms": statistics.median(times[server]), "added_ms": added}
 
 
-async def throughput(
-    queued: Callable[[], Backlog], straight: Callable[[int], Backlog], seconds: float
-) -> dict[str, Any]:
-    """Tokens per second, with no live traffic. The queue goes first and last, so that drift favours neither."""
-    ours = [await rate(queued(), seconds)]
-    theirs = {concurrency: await rate(straight(concurrency), seconds) for concurrency in _CONCURRENCIES}
-    await asyncio.sleep(EXPECT_LIVE_S)  # To the queue, those were live traffic.
-    ours.append(await rate(queued(), seconds))
-    return {"queued": ours, "straight": theirs, "ratio": statistics.mean(ours) / max(theirs.values())}
+async def throughput(server: Target, ours: Target, count: int) -> dict[str, Any]:
+    """Tokens per second over a whole batch, with no live traffic. A window of time would cut large steps' work short.
+
+    The queue goes first and last, so that drift favours neither.
+    """
+
+    async def queued() -> float:
+        await asyncio.sleep(EXPECT_LIVE_S)  # To the queue, what came before was live traffic.
+        began, batch_id = time.monotonic(), await submit(ours, islice(items(secrets.token_hex()), count))
+        while (info := await batch_info(ours, batch_id))["progress"]["pending"]:
+            await asyncio.sleep(0.25)
+        return float(info["usage"]["total_tokens"]) / (time.monotonic() - began)
+
+    async def straight(concurrency: int) -> float:
+        began, batch = time.monotonic(), islice(items(secrets.token_hex()), count)
+
+        async def client() -> int:
+            return sum([(await server.stream(*item)).usage["total_tokens"] for item in batch])
+
+        return sum(await asyncio.gather(*(client() for _ in range(concurrency)))) / (time.monotonic() - began)
+
+    first, theirs, last = await queued(), {each: await straight(each) for each in _CONCURRENCIES}, await queued()
+    return {"queued": [first, last], "straight": theirs, "ratio": (first + last) / 2 / max(theirs.values())}
 
 
 async def coserving(
     ways: dict[str, Target],
     server: Target,
     queued: Callable[[], Backlog],
-    straight: Callable[[int], Backlog],
+    straight: Callable[[], Backlog],
     options: BenchOptions,
 ) -> dict[str, Any]:
     """Each way that live traffic can take is compared with the same replay, sent straight to the idle server.
@@ -83,7 +98,7 @@ async def coserving(
         for name, live in ways.items():
             loaded[name].extend(await replay_with_backlog(live, part, f"{salt} {name}", queued(), options.alone_s))
         again.extend(await replay(server, part, f"{salt} again"))
-        alone.append(await rate(straight(_CONCURRENCIES[0]), 2 * options.alone_s))
+        alone.append(await rate(straight(), 2 * options.alone_s))
     results = {name: figures.summarize(empty, each, again) for name, each in loaded.items()}
     # Around live traffic the queue keeps its steps short, so its own rate alone would flatter its harvest.
     best = max(statistics.mean(alone), *(each["queued_tokens_per_s"]["alone"] for each in results.values()))
@@ -100,15 +115,15 @@ async def measure(name: str, args: argparse.Namespace) -> None:
         server, ours, result = upstream.target, service.target, {}
         await set_controls(ours, gate_close=1)  # This process shares the CPUs, and the gate would count it.
 
-        def straight(concurrency: int) -> Backlog:
-            return DirectBacklog(server, secrets.token_hex(), concurrency, {})
+        def straight() -> Backlog:
+            return DirectBacklog(server, secrets.token_hex(), _CONCURRENCIES[0], {})
 
         def queued() -> Backlog:
             return QueuedBacklog(ours, secrets.token_hex())
 
         ways = {way: live for way, live in (("through", ours), ("direct", server)) if way in args.parts}
         steps = {
-            "throughput": lambda: throughput(queued, straight, args.seconds),
+            "throughput": lambda: throughput(server, ours, args.items),
             "steady": lambda: steady.measure(ours, load, streams=1, times=3),
             "overhead": lambda: overhead(server, ours),
             "coserving": lambda: coserving(ways, server, queued, straight, options),
@@ -124,10 +139,11 @@ if __name__ == "__main__":
     parser.add_argument("trace", type=Path)
     parser.add_argument("servers", nargs="+", choices=["vllm-plugin", "vllm", "llama.cpp"])
     parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
-    parser.add_argument("--vllm-flags", default="--dtype float32 --enforce-eager", help="Its best on this machine.")
-    parser.add_argument("--requests", type=int, default=200)
+    parser.add_argument("--vllm-flags", default="--dtype float32", help="Its best on this machine.")
+    parser.add_argument("--requests", type=int, default=160)
     parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--seconds", type=float, default=30, help="of each backlog")
+    parser.add_argument("--seconds", type=float, default=30, help="Of each window beside a steady stream.")
+    parser.add_argument("--items", type=int, default=384, help="In each batch that is timed with no live traffic.")
     args = parser.parse_args()
     for each in args.servers:
         asyncio.run(measure(each, args))

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import vllm
+from vllm.config import CUDAGraphMode
 from vllm.logger import init_logger
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
@@ -66,7 +67,7 @@ class _PolicyScheduler(VllmScheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._limiter = StepLimiter()
+        self._limiter = StepLimiter(in_graphs=self.vllm_config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE)
         self._control_requests: list[Request] = []
         self._launched: deque[tuple[SchedulerOutput, float]] = deque()
         self._set_aside: list[Request] = []

@@ -6,6 +6,7 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -55,15 +56,27 @@ def _postgresql_now(*_: Any, **__: Any) -> str:
 
 def upsert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
     """An INSERT that takes ON CONFLICT."""
-    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+    return _upsert(connection.dialect.name, table)
 
 
-def upsert_sums(connection: sa.Connection, table: sa.Table, summed: Iterable[str], cap: int | None = None) -> sa.Insert:
+@cache  # SQLAlchemy takes longer to build a statement's `excluded` than the database takes to run it.
+def _upsert(dialect: str, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+    return sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+
+
+def upsert_sums(
+    connection: sa.Connection, table: sa.Table, summed: tuple[str, ...], cap: int | None = None
+) -> sa.Insert:
     """An INSERT that, if a row has the same primary key, adds to that row's `summed` columns instead, up to `cap`."""
-    insert = upsert(connection, table)
+    return _upsert_sums(connection.dialect.name, table, summed, cap)
+
+
+@cache
+def _upsert_sums(dialect: str, table: sa.Table, summed: tuple[str, ...], cap: int | None) -> sa.Insert:
+    insert = _upsert(dialect, table)
     added = {name: table.c[name] + insert.excluded[name] for name in summed}
     if cap is not None:
-        least = sa.func.min if connection.dialect.name == "sqlite" else sa.func.least
+        least = sa.func.min if dialect == "sqlite" else sa.func.least
         added = {name: least(total, sa.literal_column(str(cap))) for name, total in added.items()}
     return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=added)
 

@@ -12,8 +12,9 @@ _ALONE_AFTER_OOM = 100  # sync steps with no piggybacked tokens, after a step th
 
 
 class Piggybacking:
-    def __init__(self, cost_model: CostModel, policy: Policy, *, always_saves: bool = False) -> None:
-        self._costs, self._policy, self._always_saves = cost_model, policy, always_saves
+    def __init__(self, cost_model: CostModel, policy: Policy, *, in_graphs: bool = False) -> None:
+        """`in_graphs` is for a server whose CUDA graphs the cost model does not know."""
+        self._costs, self._policy, self._in_graphs = cost_model, policy, in_graphs
         self._slack, self._estimator = Slack(), TargetEstimator()
         self._sync_steps = 0
         self._first_step = 0  # the first sync step that may have piggybacked tokens
@@ -23,13 +24,13 @@ class Piggybacking:
     def limit_s(self, live: BatchShape, *, has_first_tokens: bool) -> float | None:
         """For the next sync step, or None if it is to run alone.
 
-        Slack is saved where one step's may not pay for the jump to the next size: in graphs, or with `always_saves`.
+        Slack is saved only in graphs, where one step's may not pay for the jump to the next size.
         """
         self._sync_steps += 1
         if not self._sync_steps % _ALONE_EVERY or self._sync_steps < self._first_step:
             return None
         alone_s = self._costs.predict_s(live)
-        saves = (self._always_saves or self._costs.graph_tokens > 0) and not has_first_tokens
+        saves = (self._in_graphs or self._costs.graph_tokens > 0) and not has_first_tokens
         limit_s = self._slack.limit_s(self._policy.controls, alone_s, may_use_saved=saves)
         return limit_s if limit_s > alone_s else None
 

@@ -43,12 +43,12 @@ def shape_of(chunks: Iterable[Tokens], shape: BatchShape = BatchShape()) -> Batc
 
 
 class StepLimiter:
-    def __init__(self) -> None:
+    def __init__(self, *, in_graphs: bool) -> None:
         self.policy = Policy()
         self.sync_s = self.queued_s = 0.0
         self._fit = CostFit()
         self._costs = self._fit.model
-        self._piggybacking = Piggybacking(self._costs, self.policy, always_saves=True)
+        self._piggybacking = Piggybacking(self._costs, self.policy, in_graphs=in_graphs)
         self._live_at = self._finished_at = -math.inf
         self._idle_with_queued = False
 

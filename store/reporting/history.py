@@ -64,7 +64,7 @@ class History:
                 for (measure, beside, at), count in sorted(bins.items())
             ]
             if rows:
-                connection.execute(upsert_sums(connection, latencies, ["requests"]), rows)
+                connection.execute(upsert_sums(connection, latencies, ("requests",)), rows)
             # Last, so that the worker's heartbeat does not wait for its row while this waits for another replica.
             connection.execute(workers.update().where(is_this).values(snapshot=encode_snapshot(snapshot)))
 

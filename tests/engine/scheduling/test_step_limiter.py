@@ -24,7 +24,8 @@ class Rig:
     """Always has a long queued prompt on offer. Steps take `step_s`, give or take 5%."""
 
     def __init__(self, step_s, **controls):
-        self.limiter, self.step_s, self.now, self.draw = StepLimiter(), step_s, 0.0, random.Random(0)
+        self.limiter = StepLimiter(in_graphs=True)
+        self.step_s, self.now, self.draw = step_s, 0.0, random.Random(0)
         self.limiter.policy.controls = Controls(**controls)
 
     def run(self, steps, streams=0):

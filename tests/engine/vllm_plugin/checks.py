@@ -125,6 +125,15 @@ def test_beside_steady_streams_the_queue_gets_its_slack_or_its_target_and_no_mor
     assert 0.05 < statistics.mean(step.seconds for step in steps) < 0.061 and queued_per_s(steps) > 2800
 
 
+@pytest.mark.parametrize("graphs", [True, False])
+def test_slack_that_is_too_little_for_one_token_is_saved_up_only_in_cuda_graphs(graphs):
+    engine = Engine(lambda tokens, sampled: 0.03 + 0.004 * tokens, graphs=graphs)
+    engine.steer(min_share=0)
+    run(engine, 10, streams=0, backlog=4)
+    steps = run(engine, 20, streams=1, backlog=4)
+    assert any(step.live_tokens and step.queued_tokens for step in steps) == graphs
+
+
 @both_loops
 def test_steps_of_only_queued_work_are_short_while_live_traffic_is_expected(overlaps):
     engine = Engine(lambda tokens, sampled: 0.02 + 0.001 * tokens, overlaps=overlaps, slots=256)

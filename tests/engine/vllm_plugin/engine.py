@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 from vllm import SamplingParams
-from vllm.config import LoRAConfig
+from vllm.config import CUDAGraphMode, LoRAConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.utils.hashing import sha256
@@ -57,12 +57,14 @@ class Engine:
         overlaps=False,
         chunked_prefill=True,
         max_loras=0,
+        graphs=True,
     ):
         config, grammars = _config()
         settings = config.scheduler_config
         settings.max_num_seqs, settings.policy, settings.async_scheduling = slots, policy, overlaps
         settings.enable_chunked_prefill = chunked_prefill
         config.lora_config = LoRAConfig(max_loras=max_loras) if max_loras else None
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.PIECEWISE if graphs else CUDAGraphMode.NONE
         config.cache_config.num_gpu_blocks = blocks
         spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
         cache = KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layer"], spec)])
