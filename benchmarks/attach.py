@@ -27,12 +27,14 @@ from slackwater.engine.scheduling.policy import EXPECT_LIVE_S
 
 PARTS = ("throughput", "steady", "overhead", "through", "direct")
 _CONCURRENCIES = (16, 64, 256)
+_VLLM_SLOTS = 128  # its default on a CPU
 
 
 def upstream_of(name: str, vllm_flags: list[str]) -> Running:
     if name == "llama.cpp":
         return steady.llama_cpp(slots=8)
-    return vllm("--block-size", 32, *vllm_flags, *(["--scheduler-cls", SCHEDULER_CLS] if name == "vllm-plugin" else []))
+    plugin = ["--scheduler-cls", SCHEDULER_CLS] if name == "vllm-plugin" else []
+    return vllm("--block-size", 32, "--max-num-seqs", _VLLM_SLOTS, *vllm_flags, *plugin)
 
 
 async def rate(backlog: Backlog, seconds: float) -> float:
@@ -111,7 +113,8 @@ async def coserving(
 async def measure(name: str, args: argparse.Namespace) -> None:
     options = BenchOptions(args.trace, args.requests, rounds=args.rounds, alone_s=3)
     load = SteadyLoad(Lengths(32, 32), Lengths(64, 16), 4000, 10, args.seconds, finished_only=True)
-    async with upstream_of(name, args.vllm_flags.split()) as upstream, attached(upstream) as service:
+    flags = ["--slots", _VLLM_SLOTS] if name == "vllm" else []  # The other two report their slots.
+    async with upstream_of(name, args.vllm_flags.split()) as upstream, attached(upstream, *flags) as service:
         server, ours, result = upstream.target, service.target, {}
         await set_controls(ours, gate_close=1)  # This process shares the CPUs, and the gate would count it.
 

@@ -104,9 +104,9 @@ def slackwater_at(code: Code, name: str, *flags: Any) -> Running:
     return serve(name, command, f"/health/ready?model={MODEL}", code.environment | {"SLACKWATER_CPU_DTYPE": "float32"})
 
 
-def attached(upstream: Server) -> Running:
+def attached(upstream: Server, *flags: Any) -> Running:
     command = [Path(sys.executable).with_name("slackwater"), "serve", "--attach", f"{MODEL}={upstream.url}"]
-    return serve("attached", command, f"/health/ready?model={MODEL}", {})
+    return serve("attached", [*command, *flags], f"/health/ready?model={MODEL}", {})
 
 
 def llama_cpp(*flags: Any, weights: str = "f16") -> Running:
