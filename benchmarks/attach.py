@@ -65,8 +65,8 @@ async def throughput(server: Target, ours: Target, count: int) -> dict[str, Any]
     async def queued() -> float:
         await asyncio.sleep(EXPECT_LIVE_S)  # To the queue, what came before was live traffic.
         began, batch_id = time.monotonic(), await submit(ours, islice(items(secrets.token_hex()), count))
-        while (info := await batch_info(ours, batch_id))["progress"]["pending"]:
-            await asyncio.sleep(0.25)
+        while pending := (info := await batch_info(ours, batch_id))["progress"]["pending"]:
+            await asyncio.sleep(2 if pending > _VLLM_SLOTS else 0.2)  # A poll takes time from the server's cores.
         return float(info["usage"]["total_tokens"]) / (time.monotonic() - began)
 
     async def straight(concurrency: int) -> float:
