@@ -78,19 +78,25 @@ class QueuedBacklog(Backlog):
         self._batches: dict[str, Any] = {}
 
     async def run(self) -> NoReturn:
-        submitted = 0
+        submitted, submitting = 0, None
         try:
             while True:
                 if self.finished * 2 >= submitted:
                     count = min(50_000, max(_FIRST_BATCH, submitted))
-                    self._batches[await submit(self._target, itertools.islice(self._items, count))] = None
+                    submitting = asyncio.create_task(self._submit(count))
+                    await asyncio.shield(submitting)
                     submitted += count
                 await asyncio.sleep(_POLL_S)
                 await self.tokens()
         finally:
+            if submitting:  # The server may accept a batch whose submit was cut off, and its id is needed to cancel it.
+                await asyncio.wait([submitting])
             for batch_id in self._batches:
                 with contextlib.suppress(SlackwaterError):
                     await cancel(self._target, batch_id)
+
+    async def _submit(self, count: int) -> None:
+        self._batches[await submit(self._target, itertools.islice(self._items, count))] = None
 
     async def tokens(self) -> int:
         for batch_id, known in list(self._batches.items()):
