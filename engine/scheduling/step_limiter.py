@@ -15,7 +15,7 @@ from slackwater.engine.scheduling.policy import EXPECT_LIVE_S, MIN_SHARE_STEP, P
 
 # A step cannot be interrupted there, so a live request waits for the one under way. A step of only queued work lasts at
 # most this many one-token steps, with and without live traffic expected. Shorter steps waste more on their fixed time.
-SHORT_STEP, LONG_STEP = 4.0, 48.0
+SHORT_STEP, LONG_STEP = 4.5, 48.0
 
 
 class Tokens(NamedTuple):
