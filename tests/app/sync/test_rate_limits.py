@@ -34,3 +34,17 @@ def test_tokens_that_were_generated_count_and_those_of_a_refused_request_do_not(
         chat("a", stream=True)
     assert refusal.value.code == "rate_limit_exceeded"
     assert 100 < int(refusal.value.response.headers["retry-after"]) <= 121
+
+
+@pytest.mark.parametrize("shared_counts", [False, True], ids=["alone", "redis"])
+def test_an_overdrawn_key_works_once_its_limit_is_raised(start, request, shared_counts):
+    site = start(redis_url=request.getfixturevalue("redis_url") if shared_counts else None)
+    site.worker()
+    client, key_id = site.new_key(tokens_per_minute=100)
+
+    def status(**body):
+        return client.post(f"{site.ai}/run/m", json={"prompt": "a", **body}).status_code
+
+    assert [status(max_tokens=379, ignore_eos=True), status()] == [200, 429]
+    site.admin.patch(f"/admin/keys/{key_id}", json={"tokens_per_minute": 1_000_000}).raise_for_status()
+    assert status() == 200

@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+import redis
 
 from slackwater.store.accounts import rates
 from slackwater.store.accounts.rates import Charge, TokenBuckets
@@ -24,6 +25,40 @@ def test_a_refusal_by_one_bucket_draws_nothing_from_the_other(take):
     take(Charge("empty", 1, 1))
     assert [bool(wait_s) for wait_s in take(Charge("full", 1, 1), Charge("empty", 1, 1))] == [False, True]
     assert take(Charge("full", 1, 1)) == [0]
+
+
+def test_what_is_owed_is_paid_off_at_a_raised_limit(take):
+    take(Charge("a", 100, 380), Charge("b", 100, 380))
+    assert take(Charge("a", 1_000_000, 1)) == [0]
+    for _ in range(2):  # A refusal converts the debt too, and only once.
+        assert 45 < take(Charge("b", 200, 1))[0] <= 55
+
+
+def test_a_lowered_limit_counts_what_was_spent_but_does_no_more_than_empty_the_bucket(take):
+    take(Charge("some", 6, 3), Charge("much", 1_000_000, 900_000))
+    assert 10 < take(Charge("some", 3, 1))[0] <= 20
+    assert 50 < take(Charge("much", 1, 1))[0] <= 60
+
+
+def test_a_request_that_began_under_an_earlier_limit_settles_at_the_current_one(take):
+    take(Charge("a", 1_000_000, 1))
+    take(Charge("a", 60, 10))
+    take(Charge("a", 1_000_000, 170, even_if_empty=True))
+    assert 110 < take(Charge("a", 60, 1))[0] <= 122
+
+
+def test_a_bucket_in_redis_stays_as_release_73b6fa9_reads_and_writes_it(redis_url):
+    async def take():
+        buckets = TokenBuckets(redis_url)
+        waits = [await buckets.take([Charge(bucket, 60, 30)]) for bucket in ("old", "new")]
+        await buckets.close()
+        return waits
+
+    with redis.Redis.from_url(redis_url) as client:
+        now = client.time()[0]
+        client.set("slackwater:rate:old", now + 180)
+        (old,), (new,) = asyncio.run(take())
+        assert (110 < old <= 121, new, 30 <= float(client.get("slackwater:rate:new")) - now < 40) == (True, 0, True)
 
 
 def test_a_large_charge_overdraws_and_can_be_refunded(take):
