@@ -31,7 +31,8 @@ log = logging.getLogger(__name__)
 
 _DIRECTORY_EVERY_S = 1.0
 _USAGE_EVERY_S = 2.0
-_KEYS_EVERY_S = 2.0
+_KEYS_EVERY_S = 1.5
+"""With the read itself, a change to a key reaches every gateway within 2 s."""
 TAKE_OVER_EVERY_S = 10.0
 _PRUNE_EVERY_S = 60.0
 _SCHEMA_THREADS = 32
@@ -60,7 +61,7 @@ async def running(settings: Settings, store: Store, guard: AddressGuard) -> Asyn
     await keys.refresh()
     with closing(worker_client(await asyncio.to_thread(store.keys.internal_token))) as client:
         sync = SyncHandler(
-            RateLimiter(buckets, settings), Dispatcher(client, directory, replicas), meter, Metrics(store)
+            RateLimiter(buckets, settings), Dispatcher(client, directory, replicas), meter, Metrics(store), directory
         )
         pacer = Pacer(lambda: replicas.cpu_calls > 0)
         threads, budget = AccountThreads(), ByteBudget(settings.buffer_mb * MB)
@@ -79,6 +80,7 @@ async def running(settings: Settings, store: Store, guard: AddressGuard) -> Asyn
             for task in background_tasks:
                 task.cancel()
             await validator.close()
+            await sync.close()
             await meter.flush()
             await buckets.close()
 

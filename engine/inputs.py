@@ -72,3 +72,5 @@ class PoolingRequest:
 
 class Abort(NamedTuple):
     request_id: int
+    report: bool = False
+    """Whether the engine is to answer with `Aborted`."""

@@ -16,7 +16,7 @@ from slackwater.engine.execution.grammar import GrammarPool
 from slackwater.engine.execution.request_state import RequestState, TileState
 from slackwater.engine.inputs import Abort, GenerationRequest
 from slackwater.engine.kv_connector import KVConnector
-from slackwater.engine.messages import Command, LiveWork, TransferCommand
+from slackwater.engine.messages import Aborted, Command, LiveWork, TransferCommand
 from slackwater.engine.outputs import Ending, EngineOutput, EngineStats, TokenOutput
 from slackwater.engine.preparation import Preparation, Prepare
 from slackwater.engine.scheduling.interface import ScheduledStep, SchedulerInterface
@@ -42,7 +42,7 @@ class Link(Protocol):
     def receive(self, timeout_s: float | None) -> list[Any]:
         """What has arrived, waiting up to `timeout_s` for something. Raises EOFError once the worker is gone."""
 
-    def send(self, message: EngineOutput | LiveWork) -> None: ...
+    def send(self, message: EngineOutput | LiveWork | Aborted) -> None: ...
 
 
 @dataclass(slots=True)
@@ -150,7 +150,9 @@ class EngineCore:
         match command:
             case Controls():
                 self._scheduler.policy.controls = command
-            case Abort(request_id):
+            case Abort(request_id, report):
+                if report:
+                    self._link.send(Aborted(request_id, *self._scheduler.prompt_progress(request_id)))
                 self._preparation.cancel(request_id)
                 self._abort(request_id)
             case GenerationRequest() if command.images:

@@ -1,7 +1,7 @@
 """The wire between a worker and its engine process: pickles, over a socket pair that only those two hold.
 
 The worker first sends the engine's config, which is answered by `EngineReady` or a `StartupError`. After that it sends
-`Command`s, and the engine sends `EngineOutput`s and `LiveWork`.
+`Command`s, and the engine sends `EngineOutput`s, `LiveWork` and `Aborted`.
 
 The engine of a prefill or a decode replica also takes `TransferCommand`s. The bytes of KV blocks never go down the
 socket: they pass through a staging buffer that both processes map, in which a `position` is counted in blocks.
@@ -65,6 +65,15 @@ class TransferReply(NamedTuple):
 class PrefillProgress(NamedTuple):
     request_id: int
     computed_tokens: int
+    cached_tokens: int
+
+
+class Aborted(NamedTuple):
+    """It follows the request's last token. The counts are 0 if the request had not begun, or had already ended."""
+
+    request_id: int
+    prompt_tokens: int
+    """How much of the prompt had been computed or found in the prefix cache."""
     cached_tokens: int
 
 

@@ -6,6 +6,10 @@ with frames: deltas up to the one that carries the usage, or a `Failure` at any 
 ends early, means the worker is broken. Closing the connection cancels the call, and a gateway that stops reading for
 too long finds a `Failure` after the frames that were on their way.
 
+To stop a call and learn what it used, the gateway POSTs the response's `CALL_ID_HEADER` to `ABORT_PATH` and reads on.
+Unless the call had already finished, its response ends with a `Failure` whose frame also has the partial usage, as does
+that of a call that was not being read. Release 73b6fa9 sends no such header, and ignores that part of a frame.
+
 A frame is a 4-byte length and that many bytes of MessagePack, which unlike JSON carries a log probability of -inf.
 While it has nothing to say the worker sends empty frames, so silence means that it is frozen or its host is gone.
 
@@ -23,16 +27,19 @@ from slackwater.core.records import (
     EncodeRequestRecord,
     FailureRecord,
     GenerateRequestRecord,
+    TokenUsageRecord,
     request_record,
 )
 from slackwater.core.requests import EncodeRequest, Request, Tier
-from slackwater.core.results import Delta, invalid_result, invalid_value
+from slackwater.core.results import Delta, Usage, invalid_result, invalid_value
 from slackwater.core.versions import unknown_field
 
 GENERATE_PATH, ENCODE_PATH = "/generate", "/encode"
 TOKENIZER_PATH = "/tokenizer"
 """A worker of release 73b6fa9 answers it with 404."""
 PATHS = frozenset({GENERATE_PATH, ENCODE_PATH, TOKENIZER_PATH})
+ABORT_PATH = "/abort"
+CALL_ID_HEADER = "slackwater-call-id"
 CONTENT_TYPE = "application/vnd.msgpack"
 LOAD_HEADER = "slackwater-load"
 """A response header: how many requests of this one's tier the worker held when it arrived, from all gateways."""
@@ -100,6 +107,7 @@ class _CallRecord(msgspec.Struct):
 class _Frame(msgspec.Struct, array_like=True, gc=False):
     delta: DeltaRecord | None
     failure: FailureRecord | None
+    partial_usage: TokenUsageRecord | None = None
 
 
 _LENGTH = struct.Struct(">I")
@@ -145,9 +153,9 @@ def _read_request(sent: Any, path: str) -> LiveRequest:
     return request
 
 
-def encode_frame(event: Delta | Failure) -> bytes:
-    frame = _Frame(DeltaRecord.of(event), None) if isinstance(event, Delta) else _Frame(None, FailureRecord.of(event))
-    body = _encode(frame)
+def encode_frame(event: Delta | Failure, partial_usage: Usage | None = None) -> bytes:
+    frame = (DeltaRecord.of(event), None) if isinstance(event, Delta) else (None, FailureRecord.of(event))
+    body = _encode((*frame, TokenUsageRecord.of(partial_usage)) if partial_usage else frame)
     return _LENGTH.pack(len(body)) + body
 
 
@@ -156,6 +164,8 @@ class FrameReader:
 
     def __init__(self) -> None:
         self._buffer = bytearray()
+        self.partial_usage: Usage | None = None
+        """What the call had used, if it was aborted and its `Failure` has been read."""
 
     def feed(self, data: bytes) -> list[Delta | Failure]:
         """Return the events that `data` completes. A frame that is not valid becomes a `Failure`, which is the last."""
@@ -168,7 +178,7 @@ class FrameReader:
             if end > len(buffer):
                 break
             if end > start:
-                events.append(_read_frame(buffer[start:end]))
+                events.append(self._read_frame(buffer[start:end]))
                 if isinstance(events[-1], Failure):
                     buffer.clear()
                     return events
@@ -176,14 +186,15 @@ class FrameReader:
         del buffer[:offset]
         return events
 
-
-def _read_frame(body: bytearray) -> Delta | Failure:
-    """A worker may pass on whatever an attached server sent, and its usage goes into the ledger and the rate limits."""
-    try:
-        frame = _decode_frame(body)
-    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-        return invalid_result(error)
-    if frame.delta is None:
+    def _read_frame(self, body: bytearray) -> Delta | Failure:
+        """A worker may pass on whatever an attached server sent, and its usage goes into the ledger and rate limits."""
+        try:
+            frame = _decode_frame(body)
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+            return invalid_result(error)
+        if frame.delta is not None:
+            delta = frame.delta.load()
+            return invalid_result(cause) if (cause := invalid_value(delta)) else delta
+        if frame.partial_usage and not invalid_value(Delta(usage=(usage := frame.partial_usage.load()))):
+            self.partial_usage = usage
         return frame.failure.load() if frame.failure else invalid_result("an empty frame")
-    delta = frame.delta.load()
-    return invalid_result(cause) if (cause := invalid_value(delta)) else delta

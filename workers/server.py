@@ -2,11 +2,13 @@
 
 import asyncio
 import hmac
+import itertools
 import logging
+import secrets
 import socket
 import time
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, MutableMapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterator, MutableMapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from typing import Any
 
@@ -23,6 +25,7 @@ from slackwater.protocol.common.errors import OR_QUEUE_IT
 from slackwater.protocol.internal import Call, LiveRequest, TokenizerRequest, decode_call, encode_frame
 from slackwater.protocol.kv_transfer import BlocksCall, NixlLease
 from slackwater.workers.backends.interface import Attached, Backend, BlockSource, Disaggregated, PrefillReplica
+from slackwater.workers.backends.partial_usage import PartialUsage
 from slackwater.workers.shares import Shares
 
 log = logging.getLogger(__name__)
@@ -35,6 +38,7 @@ MAX_STALL_S = 30.0
 """How long, in all, an answer may wait for its reader. What the backend makes meanwhile is all that piles up for it."""
 
 _STALLED = Failure(Kind.CANCELLED, "The stream was dropped because it was not being read; read it as it arrives.")
+_ABORTED = Failure(Kind.CANCELLED, "The request was aborted.")
 _NO_CAPACITY = Failure(Kind.NO_CAPACITY, f"The model is at capacity; try again shortly, {OR_QUEUE_IT}.")
 _INTERNAL = Failure(Kind.INTERNAL, "The worker failed while answering; its log has the cause.")
 _CONTENT_TYPE = (b"content-type", internal.CONTENT_TYPE.encode())
@@ -48,14 +52,18 @@ _MAX_TIMINGS = 10_000
 class _FrameWriter:
     """The response to a call that was accepted."""
 
-    def __init__(self, send: Send, load: int) -> None:
-        self._send, self._load = send, load
+    def __init__(self, send: Send, load: int, call_id: bytes) -> None:
+        self._send, self._load, self.call_id = send, load, call_id
         self._started = False
 
     async def start(self) -> None:
         if not self._started:
             self._started = True
-            headers = [_CONTENT_TYPE, (internal.LOAD_HEADER.encode(), b"%d" % self._load)]
+            headers = [
+                _CONTENT_TYPE,
+                (internal.LOAD_HEADER.encode(), b"%d" % self._load),
+                (internal.CALL_ID_HEADER.encode(), self.call_id),
+            ]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def write(self, frames: bytes, *, last: bool = False) -> None:
@@ -82,6 +90,9 @@ class WorkerApp:
         # Each tier has room of its own, so flex calls that wait for hours never turn a sync request away.
         self._places = {tier: Shares(max_requests) for tier in Tier}
         self._slots = {tier: Shares(backend.slots) for tier in Tier}
+        # From a random start, so that an abort for an earlier worker at this address names no call of this one.
+        self._call_ids = itertools.count(secrets.randbits(96))
+        self._aborts: dict[bytes, asyncio.Future[None]] = {}
         self._draining = False
         self._idle = asyncio.Event()
 
@@ -96,6 +107,10 @@ class WorkerApp:
         headers, path = dict(scope["headers"]), scope["path"]
         if not hmac.compare_digest(headers.get(b"authorization", b""), self._authorization):
             return await _send_status(send, 401)
+        if path == internal.ABORT_PATH and scope["method"] == "POST":
+            if (aborted := self._aborts.get(await _read_body(receive))) and not aborted.done():
+                aborted.set_result(None)
+            return await _send_status(send, 200)
         exporter = None
         if path in kv_transfer.PATHS and scope["method"] == "POST":
             exporter = self._disaggregated.exporter if self._disaggregated else None
@@ -115,7 +130,7 @@ class WorkerApp:
             return await _send_status(send, 421)
 
         request_id.set(call.request_id)
-        frames = _FrameWriter(send, self.requests[call.tier])
+        frames = _FrameWriter(send, self.requests[call.tier], b"%x" % next(self._call_ids))
         # The gateway counts a death against a call only once it has the headers. They delay the first token, so they
         # wait where the call cannot kill this process: an attached server is sent its request first.
         if not self._attached:
@@ -123,21 +138,36 @@ class WorkerApp:
         if not self._has_room(call):
             return await frames.write(encode_frame(_NO_CAPACITY), last=True)
         with self._holding(call):
-            answer = asyncio.create_task(_prefill(exporter, call, frames) if exporter else self._answer(call, frames))
-            tasks: list[asyncio.Future[Any]] = [answer]
-            try:
-                await asyncio.sleep(0)  # The backend gets the call before anything else is set up.
-                await frames.start()
-                stalled = asyncio.create_task(_keep_alive(frames))
-                # With the body read, the only message left says that the caller has gone.
-                tasks += [stalled, asyncio.ensure_future(receive())]
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for task in tasks:
-                    task.cancel()
+            work = _prefill(exporter, call, frames) if exporter else self._answer(call, frames)
+            last_frames = await self._run(work, frames, receive)
         # The place is free by now, so this write may wait for as long as the gateway keeps the connection.
-        if answer in done or stalled in done:
-            await frames.write(answer.result() if answer in done else encode_frame(_STALLED), last=True)
+        if last_frames is not None:
+            await frames.write(last_frames, last=True)
+
+    async def _run(self, work: Coroutine[Any, Any, bytes], frames: _FrameWriter, receive: Receive) -> bytes | None:
+        """Run a call until it ends, is aborted or stalls. Returns its last frames, or None if the caller has gone."""
+        (partial_usage := PartialUsage()).make_current()
+        answer = asyncio.create_task(work)
+        self._aborts[frames.call_id] = aborted = asyncio.get_running_loop().create_future()
+        tasks: list[asyncio.Future[Any]] = [answer, aborted]
+        try:
+            await asyncio.sleep(0)  # The backend gets the call before anything else is set up.
+            await frames.start()
+            stalled = asyncio.create_task(_keep_alive(frames))
+            gone = asyncio.ensure_future(receive())  # With the body read, the only message left is the disconnect.
+            tasks += [stalled, gone]
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                return answer.result()
+            if gone.done():
+                return None
+            answer.cancel()
+            await asyncio.wait([answer])
+            return encode_frame(_STALLED if stalled.done() else _ABORTED, await partial_usage.read())
+        finally:
+            del self._aborts[frames.call_id]
+            for task in tasks:
+                task.cancel()
 
     def _has_room(self, call: Call[LiveRequest]) -> bool:
         if call.reject_if_busy and not self._slots[call.tier].has_room(call.account, self._slots_of(call)):

@@ -9,17 +9,18 @@ from functools import partial
 import msgspec
 
 from slackwater.app.directory import Directory
-from slackwater.app.sync.rate_limits import estimate_prompt_tokens
 from slackwater.app.sync.replicas import ReplicaTracker
 from slackwater.app.sync.routing import RoutingKey, choose_replica
 from slackwater.app.sync.turns import PromptTurns
+from slackwater.app.sync.worker_call import WorkerCall
 from slackwater.core.errors import Failure, Kind, RequestError
 from slackwater.core.requests import GenerateRequest, Tier
 from slackwater.core.results import Delta
 from slackwater.protocol import internal
 from slackwater.protocol.common.errors import OR_QUEUE_IT
 from slackwater.protocol.common.http_client import HttpClient, HttpError, Response
-from slackwater.protocol.internal import Call, FrameReader, LiveRequest, encode_call
+from slackwater.protocol.common.token_estimate import estimate_prompt_tokens
+from slackwater.protocol.internal import Call, LiveRequest, encode_call
 from slackwater.store.types import Worker
 
 log = logging.getLogger(__name__)
@@ -52,10 +53,16 @@ class Dispatcher:
         self._directory = directory
         self._replicas = replicas
 
-    def generate(self, model: str, calls: Sequence[Call[LiveRequest]], affinity: str | None) -> Deltas:
-        """One stream for all of `calls`, with their choices numbered consecutively and their usage summed."""
+    def generate(
+        self, model: str, calls: Sequence[Call[LiveRequest]], affinity: str | None, accepted: list[WorkerCall]
+    ) -> Deltas:
+        """One stream for all of `calls`, with their choices numbered consecutively and their usage summed.
+
+        Each call that a worker accepts is added to `accepted`, which has the usage if the stream is not read whole.
+        """
         prompts = [
-            partial(self._answer, model, call, RoutingKey.of(call.account, affinity, call.request)) for call in calls
+            partial(self._answer, model, call, RoutingKey.of(call.account, affinity, call.request), accepted)
+            for call in calls
         ]
         return prompts[0]() if len(prompts) == 1 else PromptTurns(prompts, calls[0].request.choices).answer()
 
@@ -73,7 +80,9 @@ class Dispatcher:
                 self._replicas.mark_suspect(workers[0])
         return False
 
-    async def _answer(self, model: str, call: Call[LiveRequest], routing_key: RoutingKey) -> Deltas:
+    async def _answer(
+        self, model: str, call: Call[LiveRequest], routing_key: RoutingKey, accepted: list[WorkerCall]
+    ) -> Deltas:
         """Fail over to the next worker if one is gone, full or dies, as long as no token has been passed on."""
         tried: set[str] = set()
         last_error: RequestError | None = None
@@ -88,7 +97,7 @@ class Dispatcher:
                 with ExitStack() as prefill_load:
                     if prefill and estimate_prompt_tokens([call.request]) >= _LONG_PROMPT_TOKENS:
                         prefill_load.enter_context(self._replicas.calling(prefill, call.tier))
-                    async with aclosing(self._call(worker, call.tier, call.path, body)) as answer:
+                    async with aclosing(self._call(worker, call, body, accepted)) as answer:
                         async for deltas in answer:
                             if not begun:
                                 prefill_load.close()
@@ -131,20 +140,22 @@ class Dispatcher:
         loads = {worker.id: self._replicas.load(worker, tier) for worker in workers}
         return choose_replica(workers, loads, routing_key)
 
-    async def _call(self, worker: Worker, tier: Tier, path: str, body: bytes) -> Deltas:
-        with self._replicas.calling(worker, tier), closing(await self._post(worker, tier, path, body)) as response:
-            frames = FrameReader()
+    async def _call(self, worker: Worker, call: Call[LiveRequest], body: bytes, accepted: list[WorkerCall]) -> Deltas:
+        with self._replicas.calling(worker, call.tier):
+            response = await self._post(worker, call.tier, call.path, body)
+            accepted.append(answer := WorkerCall(self._client, worker.url, call.request, response))
             try:
-                while data := await response.read_some():
-                    events = frames.feed(data)
+                while events := await answer.read():
                     if deltas := [event for event in events if isinstance(event, Delta)]:
                         yield deltas
                         if deltas[-1].usage:
                             return
-                    if events and isinstance(events[-1], Failure):
+                    if isinstance(events[-1], Failure):
                         raise RequestError.of(events[-1])
             except HttpError as error:
                 log.warning("Worker %s disconnected in the middle of a response: %s", worker.name, type(error).__name__)
+            finally:
+                answer.close()
         self._replicas.mark_suspect(worker)
         raise RequestError(Kind.ENGINE_DIED, "The worker stopped before it finished the answer; try again.")
 

@@ -1,22 +1,28 @@
 """A sync or flex request, from its admission to its accounting."""
 
+import asyncio
 import time
 from collections.abc import Sequence
-from contextlib import aclosing
-from dataclasses import dataclass
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
 
+from slackwater.app.directory import Directory
 from slackwater.app.metrics import Metrics
 from slackwater.app.sync.dispatch import Deltas, Dispatcher
 from slackwater.app.sync.meter import UsageMeter
-from slackwater.app.sync.rate_limits import RateLimiter, estimate_prompt_tokens
+from slackwater.app.sync.rate_limits import RateLimiter
+from slackwater.app.sync.worker_call import WorkerCall
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.logs import request_id
 from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Usage
 from slackwater.protocol.common.options import RequestOptions
+from slackwater.protocol.common.token_estimate import estimate_prompt_tokens
 from slackwater.protocol.internal import Call, TokenizerRequest
 from slackwater.store.accounts.keys import require_budget
 from slackwater.store.types import Key, UsageRecord
+
+_CLOSE_S = 3.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,18 +31,20 @@ class SyncHandler:
     dispatcher: Dispatcher
     meter: UsageMeter
     metrics: Metrics
+    directory: Directory
+    _billing: set[asyncio.Task[None]] = field(default_factory=set, init=False)
 
     async def generate(self, key: Key, model: str, requests: Sequence[Request], options: RequestOptions) -> Deltas:
         tier, stream, reject_if_busy, affinity = options
         calls = [Call(each, tier, key.account, reject_if_busy, stream, model, request_id.get()) for each in requests]
         began, first_at, outcome = time.monotonic(), None, "abandoned"
-        # Tokens, as the rate limit counts them. A client that disconnects pays for what it was sent.
-        charged = used = 0
+        charged = used = 0  # Tokens, as the rate limit counts them.
+        accepted: list[WorkerCall] = []
         try:
             require_budget(key)
             await self.limiter.admit(key, estimate := estimate_prompt_tokens(requests))
             charged = used = estimate
-            async with aclosing(self.dispatcher.generate(model, calls, affinity)) as answer:
+            async with aclosing(self.dispatcher.generate(model, calls, affinity, accepted)) as answer:
                 async for deltas in answer:
                     first_at = first_at or time.monotonic()
                     used += len(deltas)
@@ -51,12 +59,32 @@ class SyncHandler:
             outcome, used = error.failure.kind, used if first_at else 0
             raise
         finally:
-            if outcome in ("abandoned", Kind.CANCELLED) and first_at:
-                # The worker's usage will never arrive. Without this estimate, leaving or stalling would be free.
-                self.meter.count(UsageRecord(key, model, tier, Usage(charged, 0, used - charged), len(requests)))
             if tier is Tier.SYNC:
                 self.metrics.count(model, outcome)
-            await self.limiter.settle(key, used - charged)
+            if outcome in ("abandoned", Kind.CANCELLED):
+                self._billing.add(
+                    task := asyncio.create_task(self._bill_abandoned(key, model, tier, accepted, charged))
+                )
+                task.add_done_callback(self._billing.discard)
+            else:
+                await self.limiter.settle(key, used - charged)
+
+    async def _bill_abandoned(self, key: Key, model: str, tier: Tier, calls: list[WorkerCall], charged: int) -> None:
+        """Count the tokens that ran, once the workers have stopped the calls and reported them."""
+        try:
+            for call in calls:
+                await call.closed.wait()
+        finally:
+            begun = [call.usage for call in calls if call.usage.total_tokens]
+            usage = sum(begun, Usage())
+            if begun:
+                self.meter.count(UsageRecord(key, model, tier, usage, len(begun)))
+        await self.limiter.settle(key, usage.total_tokens - charged)
+
+    async def close(self) -> None:
+        """Give the workers a moment to report on abandoned requests. Those that they have not are estimated."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*self._billing, return_exceptions=True), _CLOSE_S)
 
     async def tokenize(self, key: Key, model: str, request: TokenizerRequest) -> Deltas:
         """It counts toward the rate limits. It uses no device, so it has no usage and is not timed."""
@@ -64,7 +92,7 @@ class SyncHandler:
         await self.limiter.admit(key, estimate := estimate_prompt_tokens([request]))
         call = Call(request, Tier.SYNC, key.account, stream=False, model=model, request_id=request_id.get())
         try:
-            async with aclosing(self.dispatcher.generate(model, [call], None)) as answer:
+            async with aclosing(self.dispatcher.generate(model, [call], None, [])) as answer:
                 async for deltas in answer:
                     yield deltas
         except RequestError:

@@ -1,27 +1,12 @@
 """Each key's limits on sync requests and tokens per minute. Queued work has none."""
 
 import math
-from collections.abc import Iterable
 
 from slackwater.core.errors import RateLimited
-from slackwater.core.requests import GenerateRequest
 from slackwater.core.settings import Settings
 from slackwater.protocol.common.errors import OR_QUEUE_IT
-from slackwater.protocol.internal import LiveRequest
 from slackwater.store.accounts.rates import Charge, TokenBuckets
 from slackwater.store.types import Key
-
-_CHARACTERS_PER_TOKEN = 4
-
-
-def estimate_prompt_tokens(requests: Iterable[LiveRequest]) -> int:
-    """An estimate from the prompts' lengths, because only workers have a tokenizer."""
-    return sum(
-        len(each.token_ids)
-        if isinstance(each, GenerateRequest) and each.token_ids
-        else each.characters // _CHARACTERS_PER_TOKEN
-        for each in requests
-    )
 
 
 class RateLimiter:

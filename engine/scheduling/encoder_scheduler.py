@@ -70,6 +70,10 @@ class EncoderScheduler:
             if self._suspended and not any(ref.request_id in self._requests for ref in self._suspended.refs):
                 self._suspended = None
 
+    def prompt_progress(self, request_id: int) -> tuple[int, int]:
+        done = self._outputs.get(request_id, ())
+        return sum(len(self._requests[request_id].texts[number].token_ids) for number in done), 0
+
     def schedule(self, now: float, *, others_have_sync: bool = False) -> EncoderSchedulerOutput | None:
         policy = self.policy
         kind = policy.next_step(has_sync=self.has_sync, has_queued=self.has_queued, others_have_sync=others_have_sync)

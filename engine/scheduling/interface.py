@@ -62,6 +62,9 @@ class SchedulerInterface(Protocol[Request, Output, Result]):
     def abort_request(self, request_id: int) -> None:
         """Does nothing for a request that is not here, such as one that has just finished."""
 
+    def prompt_progress(self, request_id: int) -> tuple[int, int]:
+        """How many of the request's prompt tokens are done, and how many of those were cached. 0 if it is not here."""
+
     def schedule(self, now: float, *, others_have_sync: bool = False) -> Output | None:
         """The next step, or None when nothing may run. `others_have_sync`: another engine here has sync work."""
 

@@ -102,6 +102,10 @@ class Scheduler:
             if not sequence.is_full:  # `advance` has already dequeued a sequence that is full.
                 self._dequeue(sequence)
 
+    def prompt_progress(self, request_id: int) -> tuple[int, int]:
+        sequence = self.sequences.get(request_id)
+        return (min(sequence.max_computed, sequence.prompt_length), sequence.cached_tokens) if sequence else (0, 0)
+
     def schedule(self, now: float, *, others_have_sync: bool = False) -> SchedulerOutput | None:
         self.block_manager.expire_protection(now)
         policy, batch, has_queued = self.policy, _Batch(), self.has_queued

@@ -40,6 +40,7 @@ from slackwater.engine.frontend.output_parser import OutputParser
 from slackwater.engine.frontend.tool_formats import Thinking, ToolFormat
 from slackwater.store import Store
 from slackwater.workers.backends.interface import Backend, BackendStatus
+from slackwater.workers.backends.partial_usage import PartialUsage
 from slackwater.workers.gate.policy import Probe, Reading
 from slackwater.workers.main import EngineDied, run_worker
 
@@ -101,6 +102,8 @@ class ScriptedBackend:
         self.active = 0
         """Requests inside the backend now, running or waiting for a slot."""
         self.most_active = 0
+        self.blocked = 0
+        """Requests that are waiting at `!block` now."""
         self._queued_slots = asyncio.Semaphore(slots)
         self._queued_tokens = 0
         self._released = False
@@ -135,6 +138,12 @@ class ScriptedBackend:
         if prompt_tokens >= self.model.context_length:
             message = f"The prompt has {prompt_tokens} tokens, but the context holds {self.model.context_length}."
             raise RequestError(Kind.CONTEXT_LENGTH_EXCEEDED, message)
+        made = 0
+
+        async def partial_usage() -> Usage:
+            return Usage(prompt_tokens if made else 0, 0, made)
+
+        PartialUsage.provide(partial_usage)
         self.active += 1
         self.most_active = max(self.most_active, self.active)
         try:
@@ -145,6 +154,7 @@ class ScriptedBackend:
                 tokens = list(itertools.islice(itertools.cycle(script) if sampling.ignore_eos else script, limit))
                 for token in tokens:
                     await self._compute(token.strip(), tier, alone)
+                    made += sampling.n
                     logprobs = ()
                     if sampling.logprobs is not None:
                         logprobs = (TokenLogprob(token, -0.5, ((token, -0.5),)[: sampling.logprobs]),)
@@ -159,10 +169,14 @@ class ScriptedBackend:
 
     async def _compute(self, word: str, tier: Tier, alone: bool) -> None:
         await asyncio.sleep(self.token_s)
-        while not self._dead and (
-            (word == "!block" and not self._released) or (tier is not Tier.SYNC and self.controls.paused)
-        ):
-            await asyncio.sleep(_POLL_S)
+        self.blocked += word == "!block"
+        try:
+            while not self._dead and (
+                (word == "!block" and not self._released) or (tier is not Tier.SYNC and self.controls.paused)
+            ):
+                await asyncio.sleep(_POLL_S)
+        finally:
+            self.blocked -= word == "!block"
         if word == "!exit":
             os._exit(1)
         if word == "!die":

@@ -46,6 +46,15 @@ class ResumableGeneration:
         """The prompt's, and then the generated ones."""
         self._generated: list[tuple[Delta, Usage]] = []
         """The deltas so far, each with the total usage up to it, counted as if there had been no preemption."""
+        self._furthest = Usage()
+        """The total usage at the furthest point that any run has reached."""
+
+    @property
+    def usage(self) -> Usage:
+        """The usage so far. Before the first token, that is what chunked prefill has done."""
+        if self._furthest == Usage() and self._progress.computed:
+            return self._without_prefilled(Usage(self._progress.tokens, self._progress.tokens))
+        return self._without_prefilled(self._furthest)
 
     async def run(self, timeout_s: float, on_tokens: Callable[[int], None]) -> list[Delta]:
         """The whole answer. If it is cancelled or fails, the next run goes on from its tokens, or else starts again."""
@@ -99,14 +108,19 @@ class ResumableGeneration:
                 # Qwen3's template, for one, puts an empty thought before a message whose own thought is not closed.
                 if before and before.prompt_tokens and reader.usage.prompt_tokens not in (0, before.total_tokens):
                     raise _PromptChanged
+                if (total := _total_usage(before, reader.usage)).completion_tokens >= self._furthest.completion_tokens:
+                    self._furthest = total
                 if delta:
                     self.resumable &= not (delta.reasoning or delta.calls)
-                    self._generated.append((delta, _total_usage(before, reader.usage)))
+                    self._generated.append((delta, total))
                 if delta or reader.usage.completion_tokens > counted:
                     on_tokens(reader.usage.completion_tokens - counted)
-        usage = _total_usage(before, reader.usage)
-        usage = replace(usage, cached_tokens=max(usage.cached_tokens - self._progress.computed, 0))
+        usage = self._without_prefilled(_total_usage(before, reader.usage))
         return [*(delta for delta, _ in self._generated), replace(reader.last(), usage=usage)]
+
+    def _without_prefilled(self, usage: Usage) -> Usage:
+        """The server counts as cached the tokens that chunked prefill computed for this very request."""
+        return replace(usage, cached_tokens=max(usage.cached_tokens - self._progress.computed, 0))
 
     def _take_token_ids(self, event: Body) -> None:
         """Remove them from the event, because the client did not ask for them."""

@@ -3,8 +3,8 @@
 import asyncio
 import hashlib
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
+from contextlib import aclosing, contextmanager, suppress
 from typing import Any, TypeVar
 
 from slackwater.core.attachments import Attachment
@@ -14,8 +14,9 @@ from slackwater.core.results import Delta, Usage
 from slackwater.core.settings import Settings
 from slackwater.protocol.common.errors import OR_QUEUE_IT
 from slackwater.protocol.common.images import data_url, is_data_url
+from slackwater.protocol.common.token_estimate import CHARACTERS_PER_TOKEN
 from slackwater.workers.backends.attached.admission import AdmissionController
-from slackwater.workers.backends.attached.choices import merged
+from slackwater.workers.backends.attached.choices import merged, merged_usage
 from slackwater.workers.backends.attached.chunked_prefill import ChunkedPrefill
 from slackwater.workers.backends.attached.discovery import default_max_tokens
 from slackwater.workers.backends.attached.embeddings import encode
@@ -25,8 +26,9 @@ from slackwater.workers.backends.attached.retries import Retries
 from slackwater.workers.backends.attached.server_info import ServerInfo, ServerKind
 from slackwater.workers.backends.attached.tracking import TrackedRequest
 from slackwater.workers.backends.attached.upstream import ServerError, ServerUnavailable, Upstream
-from slackwater.workers.backends.attached.wire import Body, StreamReader, body_of
+from slackwater.workers.backends.attached.wire import Body, StreamReader, body_of, usage_of
 from slackwater.workers.backends.images import ImageFetcher
+from slackwater.workers.backends.partial_usage import PartialUsage
 
 T = TypeVar("T")
 
@@ -100,13 +102,23 @@ class RequestRunner:
         ):
             body["max_tokens"] = await default_max_tokens(self._upstream, self._info, request)
         bodies = [body | {"seed": body["seed"] + n} if n and "seed" in body else body for n in range(request.choices)]
-        return [
-            self._run_sync(request, each) if tier is Tier.SYNC else self._run_queued(request, each, tier, account)
-            for each in bodies
-        ]
+        counted: Sequence[StreamReader | ResumableGeneration]
+        if tier is Tier.SYNC:
+            counted = readers = [StreamReader(request) for _ in bodies]
+            streams = list(map(self._run_sync, readers, bodies))
+        else:
+            counted = generations = [
+                ResumableGeneration(self._upstream, self._info, request, each, self._prefill) for each in bodies
+            ]
+            streams = [self._run_queued(each, tier, account) for each in generations]
 
-    async def _run_sync(self, request: GenerateRequest, body: Body) -> AsyncGenerator[Delta, None]:
-        reader = StreamReader(request)
+        async def partial_usage() -> Usage:
+            return merged_usage(request, [each.usage for each in counted])
+
+        PartialUsage.provide(partial_usage)
+        return streams
+
+    async def _run_sync(self, reader: StreamReader, body: Body) -> AsyncGenerator[Delta, None]:
         with self._tracking(TrackedRequest(Tier.SYNC)) as tracked:
             events = reader.events(self._upstream, body, _SYNC_TIMEOUT_FACTOR * self._hang_s)
             async with aclosing(events):
@@ -118,10 +130,9 @@ class RequestRunner:
         yield reader.last()
 
     async def _run_queued(
-        self, request: GenerateRequest, body: Body, tier: Tier, account: str
+        self, generation: ResumableGeneration, tier: Tier, account: str
     ) -> AsyncGenerator[Delta, None]:
         """No delta is yielded before the end, because a preempted request may have to start again."""
-        generation = ResumableGeneration(self._upstream, self._info, request, body, self._prefill)
         tracked = TrackedRequest(tier, account)
 
         def on_tokens(tokens: int) -> None:
@@ -137,12 +148,27 @@ class RequestRunner:
     async def _encode(self, request: EncodeRequest, tier: Tier, account: str) -> AsyncGenerator[Delta, None]:
         common = self._common_fields(request, tier, account)
         headers = request.forwarded.headers if request.forwarded else None
+        answered, in_flight = Usage(), Usage()
+
+        async def partial_usage() -> Usage:
+            return answered + in_flight
+
+        PartialUsage.provide(partial_usage)
 
         async def ask(path: str, body: Body) -> Body:
             tracked = TrackedRequest(tier, account, preemptible=False)
 
             async def call(timeout_s: float) -> Body:
-                answer = await self._upstream.json(path, body | common, timeout_s, headers=headers)
+                nonlocal answered, in_flight
+                # A server reports nothing of a call that is aborted, and runs it all the same.
+                in_flight = Usage(sum(map(len, body.get("input") or body["documents"])) // CHARACTERS_PER_TOKEN)
+                try:
+                    answer = await self._upstream.json(path, body | common, timeout_s, headers=headers)
+                except Exception:
+                    in_flight = Usage()
+                    raise
+                with suppress(LookupError, TypeError, AttributeError, ValueError):  # `encode` refuses such an answer.
+                    answered, in_flight = answered + (usage_of(answer) or Usage()), Usage()
                 self._admission.on_tokens(tracked, 0)
                 return answer
 

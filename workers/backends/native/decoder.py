@@ -3,8 +3,8 @@
 import asyncio
 import secrets
 import socket
-from collections.abc import AsyncGenerator
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Iterable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from slackwater.core.errors import Failure, RequestError
@@ -16,7 +16,7 @@ from slackwater.engine.frontend.detokenizer import Detokenizer
 from slackwater.engine.frontend.output_parser import OutputParser
 from slackwater.engine.frontend.tokenizer import Prompt, Tokenizer
 from slackwater.engine.inputs import GenerationRequest, ImageInput
-from slackwater.engine.messages import EngineReady, StagingLayout
+from slackwater.engine.messages import Aborted, EngineReady, StagingLayout
 from slackwater.engine.models.checkpoint import Checkpoint
 from slackwater.engine.outputs import Sample, TokenOutput
 from slackwater.protocol.common.generation import unsupported_error
@@ -25,6 +25,7 @@ from slackwater.workers.backends.images import ImageFetcher
 from slackwater.workers.backends.interface import BackendStatus, BlockSource, PrefillReplica
 from slackwater.workers.backends.native.engine_client import WRONG_TASK, EngineBackend, EngineClient
 from slackwater.workers.backends.native.image_files import ImageFiles, clean_folder
+from slackwater.workers.backends.partial_usage import PartialUsage
 from slackwater.workers.kv_transfer.exporter import Exporter
 from slackwater.workers.kv_transfer.importer import Imported, Importer
 from slackwater.workers.kv_transfer.nixl_agent import NixlAgent
@@ -34,6 +35,45 @@ from slackwater.workers.kv_transfer.staging import Staging
 class _Choice(NamedTuple):
     detokenizer: Detokenizer
     parser: OutputParser | None
+
+
+@dataclass(slots=True)
+class _TokenCount:
+    """The usage of one request so far. Its choices share the prompt, so that is counted once."""
+
+    prompt_length: int
+    first_id: int
+    imported: Imported
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+    def add(self, token: TokenOutput) -> None:
+        self.prompt_tokens = self.prompt_length
+        self.completion_tokens += 1
+        if token.request_id == self.first_id:
+            self.cached_tokens = token.cached_tokens
+
+    @property
+    def usage(self) -> Usage:
+        if not self.prompt_tokens and self.imported.spans:  # Only the prefill replica has worked on it.
+            tokens = self.imported.spans[-1].stop
+            return Usage(tokens, self.imported.cached_tokens(tokens))
+        return Usage(self.prompt_tokens, self.imported.cached_tokens(self.cached_tokens), self.completion_tokens)
+
+    async def after_abort(self, outputs: asyncio.Queue[TokenOutput | Aborted | Failure], ids: Iterable[int]) -> Usage:
+        """Add what the engine made for the choices `ids` before it got their abort."""
+        unfinished = set(ids)
+        while unfinished and not isinstance(output := await outputs.get(), Failure):
+            if isinstance(output, Aborted):
+                self.prompt_tokens = max(self.prompt_tokens, output.prompt_tokens)
+                if output.request_id == self.first_id:
+                    self.cached_tokens = output.cached_tokens
+            elif output.request_id in unfinished:
+                self.add(output)
+            if isinstance(output, Aborted) or output.finish_reason:
+                unfinished.discard(output.request_id)
+        return self.usage
 
 
 class NativeBackend(EngineBackend):
@@ -101,17 +141,17 @@ class NativeBackend(EngineBackend):
         first_id, structured = choices[0].id, request.schema is not None
         unfinished = {each.id: self._choice(request, prompt) for each in choices}
         outputs = self._engine.start(tier, *choices)
-        cached_tokens = completion_tokens = 0
+        count = _TokenCount(len(prompt.token_ids), first_id, imported)
+        report = PartialUsage.provide(lambda: count.after_abort(outputs, unfinished))
         try:
             while unfinished:
                 token: TokenOutput | Failure = await outputs.get()
                 if isinstance(token, Failure):
                     raise RequestError.of(token)
-                request_id, sample, finish_reason, cached = token
+                request_id, sample, finish_reason, _ = token
                 if (choice := unfinished.get(request_id)) is None:
                     continue  # The choice has ended here, and the engine made this token before it got the abort.
-                completion_tokens += 1
-                cached_tokens = cached if request_id == first_id else cached_tokens
+                count.add(token)
                 shown = None if finish_reason == "stop" else sample.token_id
                 text = choice.detokenizer.push(shown, last=finish_reason is not None)
                 if choice.detokenizer.stopped:
@@ -124,15 +164,14 @@ class NativeBackend(EngineBackend):
                 if delta.finish_reason:
                     self._engine.abort(request_id)
                     del unfinished[request_id]
-                    hits = imported.cached_tokens(cached_tokens)
-                    usage = None if unfinished else Usage(len(prompt.token_ids), hits, completion_tokens)
+                    usage = None if unfinished else count.usage
                     self._usage += usage or Usage()
                     yield replace(delta, usage=usage, structured=structured)
                 elif delta.text or delta.logprobs or delta.reasoning or delta.calls:
                     yield delta
         finally:
             for request_id in unfinished:
-                self._engine.abort(request_id)
+                self._engine.abort(request_id, report=report)
             if images:
                 asyncio.get_running_loop().run_in_executor(None, images.close)
 

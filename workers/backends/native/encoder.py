@@ -11,10 +11,11 @@ from slackwater.core.settings import Settings
 from slackwater.engine.config import EncoderEngineConfig
 from slackwater.engine.frontend.encoder_tokenizer import EncoderTokenizer
 from slackwater.engine.inputs import PoolingRequest
-from slackwater.engine.messages import EngineReady
+from slackwater.engine.messages import Aborted, EngineReady
 from slackwater.engine.models.encoder_checkpoint import EncoderCheckpoint
 from slackwater.engine.outputs import Floats
 from slackwater.workers.backends.native.engine_client import WRONG_TASK, EngineBackend, EngineClient
+from slackwater.workers.backends.partial_usage import PartialUsage
 from slackwater.workers.backends.pooling import to_pooling_output
 
 _ITEMS_PER_SLOT = 4  # Texts hold no KV cache, and the more that wait, the less padding a step needs.
@@ -57,13 +58,22 @@ class EncoderBackend(EngineBackend):
         texts = await self._tokenized(lambda: self._tokenizer.texts(request), tier, account, size)
         pooling = request.pooling or self._checkpoint.pooling
         pooled = PoolingRequest(next(self._ids), tier, texts, pooling, account.encode())
+        usage, reader = Usage(sum(len(text.token_ids) for text in texts)), self._engine.start(tier, pooled)
+        outputs: Floats | Failure | None = None
+
+        async def partial_usage() -> Usage:
+            ending = await reader.get() if outputs is None else outputs
+            if isinstance(ending, Aborted):
+                return Usage(ending.prompt_tokens)
+            return Usage() if isinstance(ending, Failure) else usage
+
+        report = PartialUsage.provide(partial_usage)
         try:
-            outputs: Floats | Failure = await self._engine.start(tier, pooled).get()
+            outputs = await reader.get()
         finally:
-            self._engine.abort(pooled.id)
+            self._engine.abort(pooled.id, report=report)
         if isinstance(outputs, Failure):
             raise RequestError.of(outputs)
-        usage = Usage(sum(len(text.token_ids) for text in texts))
         self._usage += usage
         scores = outputs[:, 0].tolist() if self._checkpoint.scores else None
         yield Delta(usage=usage, pooling_output=to_pooling_output(request, usage, outputs, scores, pooling))

@@ -14,7 +14,7 @@ from slackwater.core.results import Delta, Usage
 from slackwater.core.settings import DEFAULT_SLOTS, Settings
 from slackwater.engine.framing import FrameDecoder, frame
 from slackwater.engine.inputs import Abort, GenerationRequest, PoolingRequest
-from slackwater.engine.messages import EngineReady, LiveWork, PrefillProgress, TransferCommand, TransferReply
+from slackwater.engine.messages import Aborted, EngineReady, LiveWork, PrefillProgress, TransferCommand, TransferReply
 from slackwater.engine.outputs import EngineOutput, EngineStats
 from slackwater.engine.shared_state import SharedDeviceState
 from slackwater.protocol.common.errors import OR_QUEUE_IT
@@ -88,6 +88,8 @@ class EngineClient(asyncio.Protocol):
                 self.live_work = message.running
             elif isinstance(message, PrefillProgress):
                 self._deliver(message.request_id, message, last=False)
+            elif isinstance(message, Aborted):
+                self._deliver(message.request_id, message, last=True)
             elif isinstance(message, TransferReply):
                 self._resolve(message)
             else:
@@ -120,9 +122,10 @@ class EngineClient(asyncio.Protocol):
         for reply_id in list(self._replies):
             self._resolve(TransferReply(reply_id, None))
 
-    def abort(self, request_id: int) -> None:
-        if self.readers.pop(request_id, None):
-            self.send(Abort(request_id))
+    def abort(self, request_id: int, *, report: bool = False) -> None:
+        """With `report`, the request's outputs go on arriving, up to `Aborted` or to the one that ended it first."""
+        if self.readers.get(request_id) if report else self.readers.pop(request_id, None):
+            self.send(Abort(request_id, report))
 
     def send(self, *commands: object) -> None:
         if not self.transport.is_closing():

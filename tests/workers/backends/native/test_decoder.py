@@ -1,6 +1,7 @@
 """The native backend over a real engine process and the real model."""
 
 import asyncio
+import contextvars
 import json
 import socket
 import subprocess
@@ -12,11 +13,13 @@ import psutil
 import pytest
 
 from slackwater.core.errors import Kind, RequestError
+from slackwater.core.models import Controls
 from slackwater.core.requests import GenerateRequest, Sampling, Tier
-from slackwater.core.results import Generation
+from slackwater.core.results import Generation, Usage
 from slackwater.core.settings import FIRST_RUN_MODEL, Settings
 from slackwater.engine.models.checkpoint import fetch
 from slackwater.workers.backends.native.decoder import NativeBackend
+from slackwater.workers.backends.partial_usage import PartialUsage
 from tests.support.schemas import SLOW_PATTERN
 
 COUNTING = "1, 2, 3, 4, 5,"
@@ -97,6 +100,44 @@ def test_a_reader_that_leaves_frees_its_slots(native, ask):
     assert backend.status().queued_tokens - before < 300
     status = backend.status()
     assert status.kv_in_use == 0 < min(status.sync_s, status.queued_s, status.usage.prompt_tokens)
+
+
+@pytest.mark.parametrize("choices", [1, 2])
+def test_an_aborted_request_reports_its_cached_prompt_and_every_token_that_was_made(native, ask, choices):
+    runner, backend, _ = native
+    ask(" word" * 70, "leaver", max_tokens=1)
+    request = GenerateRequest(text=" word" * 70, sampling=Sampling(max_tokens=60, ignore_eos=True, n=choices))
+
+    async def leave():
+        (partial_usage := PartialUsage()).make_current()
+        before = backend.status().flex_tokens
+        async with aclosing(backend.generate(request, Tier.FLEX, "leaver")) as deltas:
+            await anext(deltas)
+            while backend.status().flex_tokens < before + 10 * choices:  # These tokens are never read.
+                await asyncio.sleep(0.005)
+        return await partial_usage.read(), backend.status().flex_tokens - before
+
+    usage, computed = runner.run(leave(), context=contextvars.copy_context())
+    # Each choice computes the 6 tokens past the cached blocks for its first token, and one for each later token.
+    assert usage == Usage(70, 64, computed - 5 * choices)
+
+
+def test_a_request_that_is_aborted_before_it_begins_has_used_nothing(native):
+    runner, backend, _ = native
+
+    async def leave():
+        (partial_usage := PartialUsage()).make_current()
+        backend.apply_controls(Controls(paused=True))
+        waiting = asyncio.ensure_future(anext(backend.generate(GenerateRequest(text=COUNTING), Tier.FLEX, "a")))
+        while not backend._engine.readers:
+            await asyncio.sleep(0.005)
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        usage = await partial_usage.read()
+        backend.apply_controls(Controls())
+        return usage
+
+    assert (runner.run(leave(), context=contextvars.copy_context()), backend._engine.readers) == (Usage(), {})
 
 
 def test_answers_keep_to_their_schemas_through_an_eviction(native):
