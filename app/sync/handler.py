@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from slackwater.app.directory import Directory
 from slackwater.app.metrics import Metrics
@@ -14,6 +15,7 @@ from slackwater.app.sync.rate_limits import RateLimiter
 from slackwater.app.sync.worker_call import WorkerCall
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.logs import request_id
+from slackwater.core.models import Prices
 from slackwater.core.requests import Request, Tier
 from slackwater.core.results import Usage
 from slackwater.protocol.common.options import RequestOptions
@@ -23,6 +25,19 @@ from slackwater.store.accounts.keys import require_budget
 from slackwater.store.types import Key, UsageRecord
 
 _CLOSE_S = 3.0
+
+
+class _Payer(NamedTuple):
+    """Whose usage a request is, and at what prices."""
+
+    key: Key
+    model: str
+    tier: Tier
+    prices: Prices | None
+
+    def record(self, usage: Usage, requests: int) -> UsageRecord:
+        cost = self.prices.nanodollars(usage, self.tier) if self.prices else None
+        return UsageRecord(self.key, self.model, self.tier, usage, requests, cost)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +55,13 @@ class SyncHandler:
         began, first_at, outcome = time.monotonic(), None, "abandoned"
         charged = used = 0  # Tokens, as the rate limit counts them.
         accepted: list[WorkerCall] = []
+        listed = self.directory.models.get(model)
+
+        def payer() -> _Payer:
+            """At the prices in force now. A model that was removed meanwhile keeps those that it had."""
+            current = self.directory.models.get(model, listed)
+            return _Payer(key, model, tier, current.prices if current else None)
+
         try:
             require_budget(key)
             await self.limiter.admit(key, estimate := estimate_prompt_tokens(requests))
@@ -50,7 +72,7 @@ class SyncHandler:
                     used += len(deltas)
                     if usage := deltas[-1].usage:
                         outcome, used = "ok", usage.total_tokens
-                        self.meter.count(UsageRecord(key, model, tier, usage, len(requests)))
+                        self.meter.count(payer().record(usage, len(requests)))
                     if usage and tier is Tier.SYNC:
                         steps = usage.completion_tokens / (len(requests) * requests[0].choices) - 1
                         self.metrics.time(model, began, first_at if stream else None, steps)
@@ -62,14 +84,12 @@ class SyncHandler:
             if tier is Tier.SYNC:
                 self.metrics.count(model, outcome)
             if outcome in ("abandoned", Kind.CANCELLED):
-                self._billing.add(
-                    task := asyncio.create_task(self._bill_abandoned(key, model, tier, accepted, charged))
-                )
+                self._billing.add(task := asyncio.create_task(self._bill_abandoned(payer(), accepted, charged)))
                 task.add_done_callback(self._billing.discard)
             else:
                 await self.limiter.settle(key, used - charged)
 
-    async def _bill_abandoned(self, key: Key, model: str, tier: Tier, calls: list[WorkerCall], charged: int) -> None:
+    async def _bill_abandoned(self, payer: _Payer, calls: list[WorkerCall], charged: int) -> None:
         """Count the tokens that ran, once the workers have stopped the calls and reported them."""
         try:
             for call in calls:
@@ -78,8 +98,8 @@ class SyncHandler:
             begun = [call.usage for call in calls if call.usage.total_tokens]
             usage = sum(begun, Usage())
             if begun:
-                self.meter.count(UsageRecord(key, model, tier, usage, len(begun)))
-        await self.limiter.settle(key, usage.total_tokens - charged)
+                self.meter.count(payer.record(usage, len(begun)))
+        await self.limiter.settle(payer.key, usage.total_tokens - charged)
 
     async def close(self) -> None:
         """Give the workers a moment to report on abandoned requests. Those that they have not are estimated."""

@@ -11,12 +11,15 @@ from slackwater.store.types import UsageRecord
 class UsageMeter:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._sums: dict[tuple[str, str, Tier], UsageRecord] = {}
+        self._sums: dict[tuple[str, str, Tier, bool], UsageRecord] = {}
+        """Unpriced requests are summed apart, because usage reports how many there were."""
 
     def count(self, record: UsageRecord) -> None:
-        which = record.key.id, record.model, record.tier
+        which = record.key.id, record.model, record.tier, record.nanodollars is None
         if earlier := self._sums.get(which):
-            record = replace(record, usage=record.usage + earlier.usage, requests=record.requests + earlier.requests)
+            usage, requests = record.usage + earlier.usage, record.requests + earlier.requests
+            cost = None if record.nanodollars is None else record.nanodollars + (earlier.nanodollars or 0)
+            record = replace(record, usage=usage, requests=requests, nanodollars=cost)
         self._sums[which] = record
 
     async def flush(self) -> None:

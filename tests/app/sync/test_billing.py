@@ -1,13 +1,17 @@
 """What a live request is billed when its client leaves, and when prices change."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from slackwater.app import gateway
+from slackwater.app.main import create_app
 from slackwater.core.results import Usage
 from slackwater.protocol import internal
 from slackwater.workers import server
 from tests.app.sync.test_dispatch import held
 from tests.support.services import wait_for
+from tests.support.sites import serving
 
 LONG_WORDS = "a" * 400 + " " + "b" * 400
 """Two tokens, which an estimate takes for 200."""
@@ -25,9 +29,10 @@ def totals(site):
 def leave(site, backend, blocked=1, **body):
     """Leave once `blocked` prompts have reached `!block`."""
     calls = len(backend.seen) + (len(body["prompt"]) if isinstance(body["prompt"], list) else 1)
+    others = backend.active
     with held(site, {"model": "m", "max_tokens": 100, **body}, "/v1/completions"):
-        wait_for(lambda: len(backend.seen) == calls and backend.active == backend.blocked == blocked)
-    wait_for(lambda: not backend.active)
+        wait_for(lambda: len(backend.seen) == calls and backend.active == backend.blocked == others + blocked)
+    wait_for(lambda: backend.active == others)
 
 
 @pytest.mark.parametrize(
@@ -77,3 +82,31 @@ def test_a_stream_from_a_worker_that_takes_no_abort_is_stopped_and_estimated(sit
             received += connection.recv(1 << 16)
     wait_for(lambda: not backend.active)
     assert wait_for(lambda: totals(site)) == [("sync", 1, Usage(202, 0, 2))]
+
+
+def test_requests_in_one_flush_are_each_billed_at_the_prices_in_force_when_they_ended(site, monkeypatch):
+    monkeypatch.setattr(gateway, "_USAGE_EVERY_S", 600)  # The gateway below flushes only as it stops.
+    backend = site.worker()
+    with ExitStack() as stack:
+        site.port = stack.enter_context(serving(create_app(site.settings, site.store)))
+        http, admin = (site.client(each, f"http://127.0.0.1:{site.port}") for each in (site.secret, site.admin_key))
+
+        def price(dollars_per_token):
+            prices = dict.fromkeys(("input", "cached_input", "output"), dollars_per_token * 1e6)
+            admin.put("/admin/models/m/prices", json=prices).raise_for_status()
+
+        def run():
+            http.post(f"{site.ai}/run/m", json={"prompt": "a"}).raise_for_status()
+
+        run()  # 2 tokens, with no price
+        price(0.0001)
+        run()  # 2 tokens
+        with held(site, {"prompt": "a !block"}) as connection:  # 4 tokens
+            wait_for(lambda: backend.blocked)
+            price(0.001)
+            leave(site, backend, prompt="a !block")  # 3 tokens
+            backend.release()
+            assert connection.recv(12) == b"HTTP/1.1 200"
+        price(0.01)
+    (line,) = site.store.usage.report([])
+    assert (line.requests, line.unpriced_requests, line.cost) == (4, 1, pytest.approx(2 * 0.0001 + 7 * 0.001))
