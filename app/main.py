@@ -28,6 +28,7 @@ from slackwater.app.routes import (
     run,
     subscriptions,
     tokenization,
+    usage,
     webhooks,
 )
 from slackwater.core.addresses import AddressGuard
@@ -66,6 +67,7 @@ def create_app(settings: Settings, store: Store) -> FastAPI:
     for prefix in ("/v1", f"{ACCOUNT}/v1"):  # SGLang has these routes under /v1 too.
         app.include_router(tokenization.router, prefix=prefix, include_in_schema=False)
     app.include_router(batches.router, prefix=ACCOUNT)
+    app.include_router(usage.router, prefix=ACCOUNT)
     app.include_router(models.router, prefix=ACCOUNT)
     app.include_router(models.binding)
     app.include_router(subscriptions.router)

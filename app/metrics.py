@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from slackwater.core.activity import TransferOutcome, Transfers
+from slackwater.core.holds import Cause
 from slackwater.core.requests import Tier
 from slackwater.core.results import Usage
 from slackwater.store import Store, StoreUnavailable
@@ -77,6 +78,9 @@ class _StoreCollector:
         ):
             yield _gauge(name, text, ["model"], zip(zip(backlogs), values, strict=True))
 
+        yield from self._hold_metrics(backlogs)
+        yield from self._budget_metrics()
+
         replicas = [(worker.model, worker.name) for worker in live]
         for name, text, values in (
             ("gate_closed", "1 while other programs have the device.", (worker.gate_closed for worker in live)),
@@ -101,6 +105,22 @@ class _StoreCollector:
             ("store_free_bytes", "Room for the SQLite database.", figures.free_bytes),
         ):
             yield _gauge(name, text, [], [] if value is None else [((), value)])
+
+    def _hold_metrics(self, models: Iterable[str]) -> Iterator[Metric]:
+        held = {(each.model, each.hold.cause): each for each in self.store.outlook.holds_by_model()}
+        now, labels = self.store.history.now(), ["model", "cause"]
+        every = [(model, cause) for model in models for cause in get_args(Cause)]
+        items = ((key, held[key].items if key in held else 0) for key in every)
+        yield _gauge("held_items", "Items of the batches that are not moving, by cause.", labels, items)
+        ages = ((key, max(now - held[key].hold.since, 0) if key in held else 0) for key in every)
+        yield _gauge("held_seconds", "For how long the cause has held a batch.", labels, ages)
+
+    def _budget_metrics(self) -> Iterator[Metric]:
+        budgeted = [each for each in self.store.accounts.all() if each.monthly_budget is not None]
+        budgets = (([each.name], each.monthly_budget or 0) for each in budgeted)
+        yield _gauge("monthly_budget_dollars", "An account's monthly budget.", ["account"], budgets)
+        spent = (([each.name], each.spent_this_month) for each in budgeted)
+        yield _gauge("month_spent_dollars", "What an account that has a budget has spent of it.", ["account"], spent)
 
 
 def _layout_metrics(live: Sequence[Worker]) -> Iterator[Metric]:

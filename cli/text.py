@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from slackwater.core.units import duration as duration
+
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     cells = [[f"{cell:,}" if isinstance(cell, int) else one_line(str(cell)) for cell in row] for row in (header, *rows)]
@@ -13,12 +15,6 @@ def one_line(text: str, limit: int = 200) -> str:
     """Shorten the text and blank its control characters, so that it cannot send escape codes to the terminal."""
     shown = "".join(char if char.isprintable() else " " for char in text[: limit + 1])
     return shown if len(shown) <= limit else shown[: limit - 1] + "…"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
 
 
 def dollars(cost: float | None) -> str:

@@ -7,6 +7,9 @@ Preemption = Literal["plugin", "abort"]
 """How queued requests give way on an attached server: our plug-in holds them back, or we abort them."""
 TransferOutcome = Literal["ok", "late", "failed", "refused", "incompatible", "no_room", "abandoned"]
 
+SATURATED_SYNC_SHARE = 0.9
+"""When live traffic takes more of a device than this, it leaves the queue next to nothing."""
+
 
 @dataclass(frozen=True, slots=True)
 class Transfers:
@@ -73,6 +76,8 @@ class Activity(NamedTuple):
     utilized_s: float = 0.0
     items: float = 0.0
     queued_tokens: float = 0.0
+    work: float = 0.0
+    """Of the items that finished, as store/queue/work.py counts it."""
 
     def since(self, earlier: "Activity") -> "Activity":
         return Activity(*(now - then for now, then in zip(self, earlier, strict=True)))

@@ -1,4 +1,4 @@
-"""The events in a batch's life that webhooks announce."""
+"""The events that webhooks announce: those in a batch's life, and those of an account's budget."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -21,13 +21,26 @@ class EventType(StrEnum):
     RESPONSE_FAILED = "response.failed"
     RESPONSE_CANCELLED = "response.cancelled"
     RESPONSE_INCOMPLETE = "response.incomplete"
+    BUDGET_WARNING = "slackwater.budget.warning"
+    BUDGET_EXHAUSTED = "slackwater.budget.exhausted"
 
 
 BATCH_EVENTS = (EventType.QUEUED, EventType.SUCCEEDED, EventType.FAILED)
 """Workers AI's event types, which every batch emits."""
 OPENAI_EVENTS = tuple(kind for kind in EventType if kind.startswith(("batch.", "response.")))
 """A batch that was made through OpenAI's API also emits one of these when it ends."""
-ENDPOINT_EVENTS = (*BATCH_EVENTS, *OPENAI_EVENTS)
+BUDGET_EVENTS = (EventType.BUDGET_WARNING, EventType.BUDGET_EXHAUSTED)
+ENDPOINT_EVENTS = (*BATCH_EVENTS, *OPENAI_EVENTS, *BUDGET_EVENTS)
+
+
+@dataclass(frozen=True, slots=True)
+class BudgetState:
+    """An account's month, in dollars. The field names are both the stored format and the webhook's."""
+
+    account: str
+    month: str
+    monthly_budget: float
+    spent: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,3 +52,5 @@ class Event:
     created_at: float
     failure: Failure | None = None
     """Why the batch failed; set for `FAILED` alone."""
+    budget: BudgetState | None = None
+    """Set for `BUDGET_EVENTS`, unless the event is a test."""

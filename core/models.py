@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from slackwater.core.hours import Hours, parse_hours
 from slackwater.core.requests import Tier
 from slackwater.core.results import Usage
 
@@ -61,6 +62,17 @@ class Controls:
     """The gate opens again when other processes use less than this share."""
     token_target_ms: float | None = None
     """Queued tokens may fill a step that has sync work up to this time, if that is more than `slack` allows."""
+    hours: str | None = None
+    """When queued work may run, such as `Mon-Fri 19:00-07:00`; None is always."""
+    time_zone: str = "UTC"
+
+    @property
+    def open_hours(self) -> Hours | None:
+        return parse_hours(self.hours, self.time_zone) if self.hours else None
+
+    def allows_queued_work(self, now: float) -> bool:
+        """`now` is in seconds since the epoch."""
+        return not self.paused and ((hours := self.open_hours) is None or hours.contains(now))
 
 
 @dataclass(frozen=True, slots=True)

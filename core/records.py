@@ -463,6 +463,8 @@ class ControlsRecord:
     gate_close: float = _CONTROLS.gate_close
     gate_open: float = _CONTROLS.gate_open
     token_target_ms: float | None = versions.since(2, None)
+    hours: str | None = versions.since(2, None)
+    time_zone: str = versions.since(2, "UTC")
 
     @classmethod
     def of(cls, value: Controls) -> Self:
@@ -475,6 +477,8 @@ class ControlsRecord:
             value.gate_close,
             value.gate_open,
             value.token_target_ms,
+            value.hours,
+            value.time_zone,
         )
 
     def load(self) -> Controls:
@@ -487,6 +491,8 @@ class ControlsRecord:
             gate_close=self.gate_close,
             gate_open=self.gate_open,
             token_target_ms=self.token_target_ms,
+            hours=self.hours,
+            time_zone=self.time_zone,
         )
 
 

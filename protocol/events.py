@@ -5,16 +5,18 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from slackwater.core.events import OPENAI_EVENTS, Event
+from slackwater.core.events import BUDGET_EVENTS, OPENAI_EVENTS, BudgetState, Event
 from slackwater.protocol.common.errors import workers_ai_error
 from slackwater.protocol.openai.ids import openai_id
 
 
 def encode_event(event: Event, subscription: str) -> bytes:
     """The same event and subscription always give the same bytes, so every attempt carries one body."""
-    if event.type in OPENAI_EVENTS:
+    if event.type in (*OPENAI_EVENTS, *BUDGET_EVENTS):
         own_id = uuid.uuid5(uuid.UUID(event.batch), event.type).hex
-        data = {"id": openai_id("batch" if event.type.startswith("batch") else "resp", event.batch)}
+        data: object = event.budget or BudgetState("test", "", 0.0, 0.0)
+        if event.type in OPENAI_EVENTS:
+            data = {"id": openai_id("batch" if event.type.startswith("batch") else "resp", event.batch)}
         when = int(event.created_at)
         return msgspec.json.encode(
             {"id": f"evt_{own_id}", "object": "event", "type": event.type, "created_at": when, "data": data}

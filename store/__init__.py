@@ -20,9 +20,11 @@ from slackwater.store.queue.doorbell import Doorbell
 from slackwater.store.queue.ingest import Ingest
 from slackwater.store.queue.items import Queue
 from slackwater.store.queue.retention import Retention
+from slackwater.store.queue.timekeeping import Timekeeping
 from slackwater.store.queue.validation import Validation
 from slackwater.store.reporting.history import History
 from slackwater.store.reporting.inspection import Inspection
+from slackwater.store.reporting.outlook import Outlooks
 from slackwater.store.reporting.overview import Overview
 from slackwater.store.tables import metadata
 from slackwater.store.webhooks.delivery_log import DeliveryLog
@@ -56,6 +58,8 @@ class Store:
         self.usage = UsageLedger(self.database)
         self.endpoints = Endpoints(self.database)
         self.outbox = Outbox(self.database)
+        self.timekeeping = Timekeeping(self.database, self.doorbell)
+        self.outlook = Outlooks(self.database)
         self.retention = Retention(self.database)
         self.overview = Overview(self.database)
         self.accounts = Accounts(self.database)

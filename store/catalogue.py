@@ -78,8 +78,9 @@ class Catalogue:
             row = sa.select(models.c.controls).where(models.c.name == model).with_for_update(key_share=True)
             if (stored := connection.scalar(row)) is None:
                 raise _unknown(model)
-            changed = change(decode_controls(stored))
-            connection.execute(models.update().where(models.c.name == model), {"controls": encode_controls(changed)})
+            changed = change(before := decode_controls(stored))
+            update = models.update().where(models.c.name == model).values(controls=encode_controls(changed))
+            connection.execute(update.values(paused_at=Now()) if changed.paused and not before.paused else update)
         return changed
 
     def set_prices(self, model: str, prices: Prices | None) -> None:

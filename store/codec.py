@@ -11,6 +11,7 @@ import msgspec
 from slackwater.core import records
 from slackwater.core.activity import Snapshot
 from slackwater.core.errors import Failure, Kind, SlackwaterError
+from slackwater.core.events import BudgetState
 from slackwater.core.models import Capabilities, Controls, Prices
 from slackwater.core.records import REQUEST_VERSION as REQUEST_VERSION
 from slackwater.core.records import request_version as request_version
@@ -167,6 +168,14 @@ def encode_snapshot(snapshot: Snapshot) -> bytes:
 
 def decode_snapshot(stored: bytes | None) -> Snapshot | None:
     return msgspec.json.decode(stored, type=records.SnapshotRecord).load() if stored else None
+
+
+def encode_budget_state(state: BudgetState) -> bytes:
+    return msgspec.json.encode(state)
+
+
+def decode_budget_state(stored: bytes | None) -> BudgetState | None:
+    return msgspec.json.decode(stored, type=BudgetState) if stored else None
 
 
 def encode_text(text: str) -> bytes:

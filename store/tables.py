@@ -43,6 +43,11 @@ accounts = sa.Table(
     _required("name", sa.Text, unique=True),
     _required("webhook_secret", sa.Text),
     _required("created_at", sa.Double),
+    _required("weight", sa.Double, server_default="1"),
+    sa.Column("monthly_budget", sa.BigInteger),  # In nanodollars.
+    # The highest threshold of the budget that has been announced, and for which month.
+    sa.Column("announced_month", sa.Date),
+    _required("announced_percent", sa.Integer, server_default="0"),
 )
 
 api_keys = sa.Table(
@@ -64,6 +69,8 @@ api_keys = sa.Table(
     sa.Column("max_queued_items", sa.BigInteger),
     sa.Column("tier", sa.Text),
 )
+_HAS_BUDGET: dict[str, Any] = dict.fromkeys(("sqlite_where", "postgresql_where"), sa.text("token_budget IS NOT NULL"))
+sa.Index("ix_api_keys_budgeted", api_keys.c.account, **_HAS_BUDGET)
 
 sessions = sa.Table(
     "sessions",
@@ -101,6 +108,8 @@ models = sa.Table(
     _required("created_at", sa.Double),
     sa.Column("prices", sa.LargeBinary),
     sa.Column("abilities", sa.LargeBinary),  # `Capabilities`, as JSON.
+    sa.Column("paused_at", sa.Double),
+    sa.Column("worker_left_at", sa.Double),
 )
 
 aliases = sa.Table(
@@ -127,11 +136,15 @@ workers = sa.Table(
     _required("gate_closed", sa.Boolean, server_default=sa.false()),
     sa.Column("snapshot", sa.LargeBinary),
     _required("role", sa.Text, server_default="both"),
+    sa.Column("gate_closed_at", sa.Double),
+    _required("request_version", sa.Integer, server_default="1"),  # The newest that it can run.
 )
 
 IS_LIVE = workers.c.expires_at > Now()
 
-ACTIVITY_SUMS = ("seconds", "sync_s", "queued_s", "probed_s", "others_s", "utilized_s", "items", "queued_tokens")
+ACTIVITY_SLOT_S = 10
+_RELEASED_SUMS = ("seconds", "sync_s", "queued_s", "probed_s", "others_s", "utilized_s", "items", "queued_tokens")
+ACTIVITY_SUMS = (*_RELEASED_SUMS, "work")
 """The columns for the fields of `Activity`, in the same order."""
 
 # `at` is the start of a slot of time, and each other number is a sum over that slot.
@@ -142,7 +155,8 @@ activity = sa.Table(
     _required("at", sa.BigInteger, primary_key=True, index=True),
     _required("worker", sa.Text, primary_key=True),
     _required("model", sa.Text),
-    *(_required(name, sa.Double) for name in ACTIVITY_SUMS),
+    *(_required(name, sa.Double) for name in _RELEASED_SUMS),
+    _required("work", sa.Double, server_default="0"),
     sqlite_with_rowid=False,
 )
 
@@ -207,10 +221,20 @@ batches = sa.Table(
     sa.Column("input_file", sa.BigInteger),
     sa.Column("validated_at", sa.Double),  # When validation of the input file last made progress.
     _required("request_version", sa.Integer, server_default="1"),  # The oldest that can run all of its items.
+    _required("priority", sa.Integer, server_default="0"),
+    _counter("order_key"),  # See store/queue/order.py.
+    sa.Column("not_before", sa.Double),
+    sa.Column("held_at", sa.Double),  # Set while its ranges are hidden from claims; see store/queue/filing.py.
+    sa.Column("progressed_at", sa.Double),  # When its latest result was stored.
+    _required("item_estimate", sa.Integer, server_default="512"),  # The mean of its items' estimates.
+    sa.Column("max_sequence_tokens", sa.BigInteger),  # See store/queue/reservations.py.
+    sa.Column("nanodollars", sa.BigInteger),  # NULL until a result is stored while its model has prices.
+    sa.Column("retry_of", sa.Text),  # The public id of the batch whose failed items it runs again.
     sa.UniqueConstraint("account", "idempotency_key"),
     sa.Index(None, "account", "id"),
     sa.Index(None, "ended_at", "model"),
     _index_where_set("ix_batches_staging", "staged_at"),
+    _index_where_set("ix_batches_retries", "retry_of"),
     sqlite_autoincrement=True,
 )
 
@@ -277,13 +301,14 @@ ranges = sa.Table(
     metadata,
     _required("id", Serial, primary_key=True),
     _required("model", sa.Text),
-    _required("account", sa.Text),  # A trigger may add a suffix to it; see store/queue/versions.py.
+    _required("account", sa.Text),  # A trigger may add a suffix to it; see store/queue/filing.py.
     _required("batch", sa.BigInteger, sa.ForeignKey("batches.id"), index=True),
     _required("start", sa.Integer),
     _required("stop", sa.Integer),
     _counter("turn"),
     sa.Column("one_sequence_each", sa.Boolean),  # If true, a claim can count its items without reading them.
-    sa.Index(None, "model", "account", "turn", "id"),
+    _counter("order_key"),  # Its batch's, which the same trigger copies.
+    sa.Index("ix_ranges_claim_order", "model", "account", "order_key", "turn", "id"),
     sa.Index(None, "model", "id"),
     sqlite_autoincrement=True,
 )
@@ -319,6 +344,7 @@ usage = sa.Table(
     _counter("completion_tokens"),
     _counter("priced_requests"),  # Requests whose model had prices at the time.
     _counter("nanodollars"),
+    sa.Index(None, "account", "day"),
 )
 
 endpoints = sa.Table(

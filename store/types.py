@@ -34,6 +34,9 @@ class Key:
     tier: Tier | None = None
     """The tier at which the key's sync and flex requests run, whichever they ask for."""
     budget_spent: bool = False
+    """Its own budget, in tokens."""
+    monthly_budget_spent: bool = False
+    """Its account's budget, in money."""
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -99,7 +102,6 @@ class OpenAIOrigin(NamedTuple):
 
     api: Literal["batch", "response"]
     details: bytes
-    window_s: float | None = None
 
 
 class EndReason(StrEnum):
@@ -142,6 +144,11 @@ class Batch:
     ending: EndReason | None = None
     errors: bytes | None = None
     validated_at: float | None = None
+    priority: int = 0
+    not_before: float | None = None
+    cost: float | None = None
+    """In dollars, at the prices that were in force as its results were stored. None if there were none."""
+    retry_of: str | None = None
 
     @property
     def pending(self) -> int:
@@ -204,6 +211,8 @@ class UsageRecord:
     tier: Tier
     usage: Usage
     requests: int = 1
+    nanodollars: int | None = None
+    """What the requests cost. None if their model had no prices."""
 
 
 @dataclass(frozen=True, slots=True)

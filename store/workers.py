@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from slackwater.core.models import Device, ModelInfo
 from slackwater.store.catalogue import register_model
-from slackwater.store.codec import decode_controls, decode_snapshot
+from slackwater.store.codec import REQUEST_VERSION, decode_controls, decode_snapshot
 from slackwater.store.database import Database, Now, upsert
 from slackwater.store.queue.items import Queue
 from slackwater.store.queue.losses import DEAD_LEASES, DELETE_OBSOLETE
@@ -97,7 +97,8 @@ class Workers:
             count = connection.execute(sa.select(sa.func.count()).where(available)).scalar_one()
             if count < 2:
                 return most
-            enough = sa.select(PENDING).where(IS_OPEN, batches.c.model == worker.model).limit(most * count)
+            unheld = (IS_OPEN, batches.c.model == worker.model, batches.c.held_at.is_(None))
+            enough = sa.select(PENDING).where(*unheld).limit(most * count)
             pending: int = sum(connection.scalars(enough))
         return min(most, -(-pending // count))
 
@@ -110,6 +111,7 @@ class Workers:
         """Leave cleanly: whatever the worker still holds goes back to the queue."""
         self._queue.give_back(self._lease_ages(worker))
         with self._database.write() as connection:
+            connection.execute(models.update().where(models.c.name == worker.model).values(worker_left_at=Now()))
             connection.execute(_FORGET_LOSSES, {"returned": worker.id})
             connection.execute(workers.delete().where(workers.c.id == worker.id))
 
@@ -157,16 +159,19 @@ def _save(connection: sa.Connection, worker: Worker, *, take_over: bool) -> bool
         "slots": worker.slots,
         "role": worker.role,
         "gate_closed": worker.gate_closed,
+        "gate_closed_at": Now() if worker.gate_closed else None,
+        "request_version": REQUEST_VERSION,
     }
     if take_over or worker.draining:  # A renewal must not undo an operator's `drain`.
         values["draining"] = worker.draining
     if take_over:
         values["snapshot"] = None
+    still_closed = {"gate_closed_at": sa.func.coalesce(workers.c.gate_closed_at, Now())} if worker.gate_closed else {}
     statement = (
         upsert(connection, workers)
         .values(name=worker.name, **values)
         .on_conflict_do_update(
-            index_elements=["name"], set_=values, where=None if take_over else workers.c.id == worker.id
+            index_elements=["name"], set_=values | still_closed, where=None if take_over else workers.c.id == worker.id
         )
     )
     return connection.scalar(statement.returning(workers.c.id)) is not None

@@ -1,6 +1,7 @@
-"""Joins the operator's controls and the gate into the controls that the backend obeys."""
+"""Joins the operator's controls, the model's hours and the gate into the controls that the backend obeys."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
@@ -16,9 +17,9 @@ class BackendControls:
         self._backend = backend
         self._gate = gate
         self.requested = controls
-        self.effective = controls
-        """Paused if the operator says so or the gate is not open."""
-        backend.apply_controls(controls)
+        self.effective = replace(controls, paused=not controls.allows_queued_work(time.time()))
+        """Paused if the operator says so, outside the model's hours, or if the gate is not open."""
+        backend.apply_controls(self.effective)
 
     @property
     def gate_closed(self) -> bool:
@@ -31,14 +32,14 @@ class BackendControls:
     async def follow_gate(self, probe: AsyncProbe, on_change: Callable[[], None]) -> NoReturn:
         while True:
             await asyncio.sleep(SAMPLE_S)
-            reading, was_open = await probe.sample(), self._gate.open
-            self._gate.update(reading, self.requested)
-            if self._gate.open != was_open:
-                self._apply()
+            self._gate.update(await probe.sample(), self.requested)
+            if self._apply():
                 on_change()
 
-    def _apply(self) -> None:
-        controls = replace(self.requested, paused=self.requested.paused or not self._gate.open)
-        if controls != self.effective:
+    def _apply(self) -> bool:
+        """True if the backend's controls have changed."""
+        may_run = self._gate.open and self.requested.allows_queued_work(time.time())
+        if changed := (controls := replace(self.requested, paused=not may_run)) != self.effective:
             self.effective = controls
             self._backend.apply_controls(controls)
+        return changed

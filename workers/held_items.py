@@ -9,6 +9,7 @@ from slackwater.core.errors import Failure, Kind, RequestError
 from slackwater.core.logs import request_id
 from slackwater.core.requests import Tier
 from slackwater.core.results import collect_output
+from slackwater.store.queue.work import work_of
 from slackwater.store.types import ClaimedItem, Lease, Outcome
 from slackwater.workers.backends.interface import Backend
 
@@ -33,6 +34,8 @@ class HeldItems:
         self.to_give_back: set[Lease] = set()
         self.running_sequences = 0
         """An item has one sequence for each choice that it asks for."""
+        self.finished_work = 0.0
+        """The work of every item that has succeeded here."""
         self._backend = backend
         self._on_finished = on_finished
         self._on_engine_died = on_engine_died
@@ -102,6 +105,8 @@ class HeldItems:
             self.give_back([item.lease])
         elif self._stop_counting(item.lease):
             self.finished[item.lease] = outcome
+            if not isinstance(outcome, Failure):
+                self.finished_work += work_of(outcome.usage, 1)
             self._on_finished()
 
     def _stop_counting(self, lease: Lease) -> bool:

@@ -65,6 +65,10 @@ class Puller:
     def has_items(self) -> bool:
         return bool(self._held.running)
 
+    @property
+    def finished_work(self) -> float:
+        return self._held.finished_work
+
     def ring(self) -> None:
         """There may be something to claim."""
         self._claim_at = 0.0
@@ -146,6 +150,7 @@ class Puller:
             await asyncio.to_thread(queue.complete, finished)
             for lease in finished:
                 del held.finished[lease]
+            self._claim_at = 0.0  # The items no longer reserve a part of their budgets, which may let others start.
         report_crash = queue.report_rank_loss if held.crashed and self._backend.status().ranks else queue.report_crash
         for leases, release in ((held.crashed, report_crash), (held.to_give_back, queue.give_back)):
             if released := set(leases):

@@ -43,6 +43,7 @@ async def report(
             utilized_s=gate.utilized_s,
             items=puller.finished_items,
             queued_tokens=status.queued_tokens + status.flex_tokens - status.recomputed_tokens,
+            work=puller.finished_work,
         )
 
     before = so_far()

@@ -10,7 +10,7 @@ from slackwater.protocol.openai.completion_objects import ResponseMeta
 from slackwater.protocol.workers_ai.batches import BatchState, Progress, item_response
 from slackwater.store import Store
 from slackwater.store.queue.batches import UnreadPage
-from slackwater.store.types import Batch, BatchStatus, EndReason, Result
+from slackwater.store.types import Batch, BatchStatus, EndReason, Key, Result
 
 _COPIES = 4
 """A page is held as its rows, as objects, and in part as text."""
@@ -54,6 +54,12 @@ def response_meta_of(batch: Batch) -> ResponseMeta:
 
 def progress_of(batch: Batch) -> Progress:
     return Progress(batch.total, batch.succeeded, batch.failed, batch.cancelled, batch.pending)
+
+
+def budget_warning(key: Key) -> str | None:
+    """What a submit's answer says if the batch will wait for its account's budget."""
+    waits = "This account has spent its monthly budget, so the batch waits for next month or for a higher budget."
+    return waits if key.monthly_budget_spent else None
 
 
 def state_of(batch: Batch) -> BatchState:

@@ -1,21 +1,25 @@
 """OpenAI's batches."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
+from slackwater.app.batches.results import budget_warning
 from slackwater.app.bodies import read_body
 from slackwater.app.http_io import Caller, idempotency_of, json_response, threaded
 from slackwater.app.openapi import route_spec
 from slackwater.core.errors import Kind, RequestError
 from slackwater.protocol.common.errors import OpenAIErrorBody
 from slackwater.protocol.common.forwarding import trace_headers
+from slackwater.protocol.common.schedule import PriorityPatch
 from slackwater.protocol.openai.batch_objects import BatchDetails, BatchObject, LineErrors, NewBatch, RequestCounts
 from slackwater.protocol.openai.ids import batch_id_of, openai_id
 from slackwater.protocol.openai.pagination import Page, page_of
 from slackwater.protocol.openai.response_objects import InputOutputUsage
 from slackwater.store.files import result_file_id
+from slackwater.store.reporting.outlook import Outlook
 from slackwater.store.types import Batch, BatchStatus, EndReason, OpenAIOrigin
 
 router = APIRouter(prefix="/v1/batches", tags=["OpenAI"])
@@ -36,16 +40,14 @@ async def create_batch(request: Request) -> Response:
     details = msgspec.json.encode(BatchDetails(new.input_file_id, new.endpoint, new.completion_window, new.metadata))
     requested_s = new.output_expires_after.seconds if new.output_expires_after else None
     keep_s = min(filter(None, (requested_s, caller.gateway.settings.retention_days * 86400)), default=None)
-    arguments = (
-        new.input_file_id,
-        OpenAIOrigin("batch", details, new.window_s),
-        keep_s,
-        idempotency_of(request, [details]),
-    )
-    batch = await caller.query(caller.gateway.store.validation.open, caller.key, *arguments)
+    # Stored digests of batches without these two fields must still match.
+    timing = [msgspec.json.encode([new.priority, new.not_before])] if new.priority or new.not_before else []
+    origin, idempotency = OpenAIOrigin("batch", details), idempotency_of(request, [details, *timing])
+    arguments = (caller.key, new.input_file_id, origin, keep_s, idempotency, new.schedule())
+    batch = await caller.query(caller.gateway.store.validation.open, *arguments)
     if batch.status is BatchStatus.VALIDATING:
         caller.gateway.validator.start(batch, trace_headers(request.headers))
-    return json_response(_batch_object(batch))
+    return json_response(_batch_object(batch, Outlook(warning=budget_warning(caller.key))))
 
 
 @router.get("", openapi_extra=route_spec(Page[BatchObject], OpenAIErrorBody))
@@ -57,13 +59,28 @@ def list_openai_batches(
     caller = Caller.of(request)
     last = None if after is None else _find(caller, after).id
     batches = caller.gateway.store.batches.list(caller.key.account, limit=limit + 1, after=last, api="batch")
-    return json_response(page_of([_batch_object(batch) for batch in batches[:limit]], len(batches) > limit))
+    return json_response(page_of(_with_outlooks(caller, batches[:limit]), len(batches) > limit))
 
 
 @router.get("/{batch_id}", openapi_extra=route_spec(BatchObject, OpenAIErrorBody))
 @threaded
 def get_openai_batch(batch_id: str, request: Request) -> Response:
-    return json_response(_batch_object(_find(Caller.of(request), batch_id)))
+    caller = Caller.of(request)
+    return json_response(_with_outlooks(caller, [_find(caller, batch_id)])[0])
+
+
+@router.patch("/{batch_id}", openapi_extra=route_spec(BatchObject, OpenAIErrorBody, body=PriorityPatch))
+async def change_openai_batch(batch_id: str, request: Request) -> Response:
+    """Changes the priority of a batch that has not ended. OpenAI has no such route."""
+    caller, patch = Caller.of(request), await read_body(request, PriorityPatch)
+
+    def change() -> BatchObject:
+        batch = caller.gateway.store.batches.set_priority(
+            caller.key.account, _find(caller, batch_id).id, patch.priority
+        )
+        return _with_outlooks(caller, [batch])[0]
+
+    return json_response(await caller.query(change))
 
 
 @router.post("/{batch_id}/cancel", openapi_extra=route_spec(BatchObject, OpenAIErrorBody))
@@ -75,7 +92,7 @@ def cancel_openai_batch(batch_id: str, request: Request) -> Response:
     """
     caller = Caller.of(request)
     before = _find(caller, batch_id)
-    body = _batch_object(caller.gateway.store.batches.cancel(caller.key.account, before.id))
+    body = _batch_object(caller.gateway.store.batches.cancel(caller.key.account, before.id), Outlook())
     if body.status != "cancelled":
         raise RequestError(Kind.CONFLICT, f"The batch cannot be cancelled, because its status is {body.status}.")
     if before.ending is None:
@@ -89,7 +106,12 @@ def _find(caller: Caller, batch_id: str) -> Batch:
     raise RequestError(Kind.NOT_FOUND, "No batch has this id; list the batches to see theirs.")
 
 
-def _batch_object(batch: Batch) -> BatchObject:
+def _with_outlooks(caller: Caller, batches: Sequence[Batch]) -> list[BatchObject]:
+    outlooks = caller.gateway.store.outlook.of(batches)
+    return [_batch_object(batch, outlooks[batch.id]) for batch in batches]
+
+
+def _batch_object(batch: Batch, outlook: Outlook) -> BatchObject:
     failed = batch.failed + batch.cancelled
     body = BatchObject(
         **msgspec.json.decode(batch.details or b""),
@@ -104,6 +126,11 @@ def _batch_object(batch: Batch) -> BatchObject:
         created_at=int(batch.created_at),
         expires_at=int(batch.deadline) if batch.deadline else None,
         in_progress_at=int(batch.validated_at) if batch.validated_at and batch.total else None,
+        priority=batch.priority,
+        not_before=None if batch.not_before is None else int(batch.not_before),
+        hold=outlook.hold,
+        seconds_left=outlook.seconds_left,
+        warning=outlook.warning,
     )
     if batch.ended_at is not None:
         for status in _END_STATUSES[batch.ending]:

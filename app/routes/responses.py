@@ -12,6 +12,7 @@ from slackwater.core.errors import Kind, RequestError
 from slackwater.core.records import request_record
 from slackwater.core.requests import Request as ModelRequest
 from slackwater.core.results import PoolingOutput
+from slackwater.core.schedule import Schedule
 from slackwater.protocol.common.errors import OpenAIErrorBody
 from slackwater.protocol.common.field_errors import field_error
 from slackwater.protocol.common.forwarding import trace_headers
@@ -64,7 +65,8 @@ async def create_response(request: Request) -> Response:
                 requested_model=parsed.model,
                 idempotency=idempotency_of(request, parts),
                 reserve_bytes=gateway.settings.min_free_mb * MB,
-                origin=OpenAIOrigin("response", details, parsed.window_s),
+                origin=OpenAIOrigin("response", details),
+                schedule=Schedule(window_s=parsed.window_s),
             )
             return _stored_response(gateway.store, batch)
 

@@ -1,11 +1,14 @@
 """Workers AI's `ai/run`, over REST and from the binding."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from fastapi import APIRouter, Request, Response
+from msgspec import UNSET
 
 from slackwater.app.batches.pacing import Pause
+from slackwater.app.batches.results import budget_warning
 from slackwater.app.bodies import RequestBody
 from slackwater.app.http_io import Caller, DeltaResponse, idempotency_of, json_response, request_options
 from slackwater.app.openapi import parameter, route_spec
@@ -34,6 +37,7 @@ from slackwater.protocol.workers_ai.run import (
     run_output,
 )
 from slackwater.protocol.workers_ai.streams import LegacyWriter, ResponseChunk
+from slackwater.store import StoreUnavailable
 from slackwater.store.types import Batch, NewItem, Webhook
 
 router = APIRouter(tags=["Workers AI"])
@@ -98,12 +102,21 @@ async def _run(request: Request, name: str, wrap: Wrap, within: str | None = Non
         parsed = await body.parse(lambda chunks, pause: parse_run(chunks, query, settings, pause, within))
         if isinstance(parsed, ParsedSubmit):
             batch = await _submit(request, name, parsed, body)
-            return json_response(wrap(Queued("queued", batch.id, batch.requested_model)), 202)
+            warning = budget_warning(caller.key) or await _deadline_warning(caller, batch)
+            return json_response(wrap(Queued("queued", batch.id, batch.requested_model, warning or UNSET)), 202)
         await body.keep(parsed)
     if isinstance(parsed, ParsedPoll):
         return await poll(caller, parsed.request_id, wrap)
     options = request_options(request, parsed.request_options)
     return await _answer(caller, name, parsed, options, trace_headers(request.headers), wrap)
+
+
+async def _deadline_warning(caller: Caller, batch: Batch) -> str | None:
+    """The batch is stored, so its submit must succeed even if the store now fails."""
+    if batch.deadline is not None:
+        with suppress(StoreUnavailable):
+            return (await caller.query(caller.gateway.store.outlook.of, [batch]))[batch.id].warning
+    return None
 
 
 async def _answer(
@@ -153,6 +166,7 @@ async def _submit(request: Request, name: str, submit: ParsedSubmit, body: Reque
             pause=pause,
             reserve_bytes=gateway.settings.min_free_mb * MB,
             task=model.capabilities.task,
+            schedule=submit.schedule,
         )
 
     batch = await body.store(store)

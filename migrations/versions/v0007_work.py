@@ -6,7 +6,7 @@ from alembic import op
 revision = "0007"
 down_revision = "0006"
 
-# See store/queue/versions.py.
+# See store/queue/filing.py.
 _FILED_UNDER = "SELECT account || '/' || request_version FROM batches WHERE id = NEW.batch AND request_version > 1"
 _TRIGGERS = {
     "sqlite": [

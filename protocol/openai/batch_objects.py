@@ -4,7 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from slackwater.core.holds import Hold
 from slackwater.protocol.common.body import Body, optional, required
+from slackwater.protocol.common.schedule import WINDOW, WINDOW_PATTERN, ScheduleFields
 from slackwater.protocol.openai.response_objects import InputOutputUsage
 from slackwater.protocol.openai.responses import METADATA, Metadata
 
@@ -13,7 +15,6 @@ MAX_LINES = 1_000_000
 EXPIRY_RANGE_S = range(3600, 2_592_001)
 
 Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings"]
-_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class ExpiresAfter(Body):
@@ -21,19 +22,12 @@ class ExpiresAfter(Body):
     seconds: int = required("a whole number from 3,600 to 2,592,000", ge=EXPIRY_RANGE_S[0], le=EXPIRY_RANGE_S[-1])
 
 
-class NewBatch(Body):
+class NewBatch(ScheduleFields):
     input_file_id: str = required("the id of an uploaded file", max_length=256)
     endpoint: Endpoint = required("one of /v1/chat/completions, /v1/completions, /v1/responses and /v1/embeddings")
-    completion_window: str = required(
-        'a time such as "24h", "90m" or "7d"; lines that have not finished by then expire',
-        pattern=r"^[1-9][0-9]{0,3}[smhd]$",
-    )
+    completion_window: str = required(WINDOW, pattern=WINDOW_PATTERN)
     metadata: Metadata | None = optional(METADATA)
     output_expires_after: ExpiresAfter | None = optional('an object such as {"anchor": "created_at", "seconds": 3600}')
-
-    @property
-    def window_s(self) -> int:
-        return int(self.completion_window[:-1]) * _UNITS_S[self.completion_window[-1]]
 
 
 class BatchDetails(Struct):
@@ -86,6 +80,12 @@ class BatchObject(BatchDetails, tag_field="object", tag="batch"):
     expired_at: int | None = None
     cancelling_at: int | None = None
     cancelled_at: int | None = None
+    priority: int = 0
+    """This and the fields after it are additions to OpenAI's."""
+    not_before: int | None = None
+    hold: Hold | None = None
+    seconds_left: float | None = None
+    warning: str | None = None
 
 
 class FileObject(Struct, tag_field="object", tag="file"):

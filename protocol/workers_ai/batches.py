@@ -1,13 +1,14 @@
 """What a client reads about a batch: Workers AI's submit and poll answers, and our additions to them."""
 
 from collections.abc import Callable
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from slackwater.core.errors import Failure
+from slackwater.core.holds import Cause, Hold
 from slackwater.core.results import RequestOutput, Usage
 from slackwater.protocol.common.errors import WorkersAIError
 from slackwater.protocol.openai.completion_objects import ResponseMeta, TokenUsage
@@ -22,12 +23,35 @@ class Progress(Struct):
     pending: int
 
 
+def moment(seconds: float | None) -> datetime | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+
+
+class BatchHold(Struct):
+    """Why a batch is not moving."""
+
+    cause: Cause
+    message: str
+    remedy: str
+    since: datetime
+    until: datetime | None
+    """When the hold ends by itself, if that is known."""
+
+    @classmethod
+    def of(cls, hold: Hold | None) -> "BatchHold | None":
+        if hold is None:
+            return None
+        return cls(hold.cause, hold.message, hold.remedy, datetime.fromtimestamp(hold.since, UTC), moment(hold.until))
+
+
 class Queued(Struct):
     """The response to a submit."""
 
     status: Literal["queued"]
     request_id: str
     model: str
+    warning: str | UnsetType = UNSET
+    """Present if the batch is not expected to meet its deadline, or if its account's budget is spent."""
 
 
 class Pending(Struct):
@@ -37,6 +61,11 @@ class Pending(Struct):
     request_id: str
     model: str
     progress: Progress
+    hold: BatchHold | UnsetType = UNSET
+    """Present while the batch is not moving."""
+    seconds_left: float | UnsetType = UNSET
+    """An estimate. A held batch has none."""
+    warning: str | UnsetType = UNSET
 
 
 # A failed item's `result` is `{}`, because typed clients need an object. msgspec cannot describe that union itself.
@@ -91,7 +120,17 @@ class BatchInfo(Struct):
     started_at: datetime | None
     ended_at: datetime | None
     cost: float | None = None
-    """In dollars, at the model's current prices. Null if the model has no prices."""
+    """In dollars, as it was billed. Null if the model had no prices."""
+    priority: int = 0
+    not_before: datetime | None = None
+    deadline: datetime | None = None
+    expired: bool = False
+    """The deadline ended the batch. Its `status` is then `cancelled`."""
+    hold: BatchHold | None = None
+    seconds_left: float | None = None
+    """An estimate. A held batch has none."""
+    warning: str | None = None
+    """Set if the batch is not expected to meet its deadline."""
 
 
 class Deleted(Struct):

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from slackwater.core.requests import EncodeRequest, Forwarded, GenerateRequest, Image, Request
 from slackwater.core.results import Choice, PoolingOutput, RequestOutput
+from slackwater.core.schedule import Schedule
 from slackwater.core.settings import Settings
 from slackwater.protocol.common.body import Body, optional, required, validate
 from slackwater.protocol.common.field_errors import FieldPath, field_error, printable
@@ -18,6 +19,7 @@ from slackwater.protocol.common.images import data_of, data_url, is_data_url, si
 from slackwater.protocol.common.json_reader import read_object
 from slackwater.protocol.common.messages import MESSAGES, Message, Messages
 from slackwater.protocol.common.options import CallOptions, RequestOptions
+from slackwater.protocol.common.schedule import ScheduleFields
 from slackwater.protocol.common.tools import read_schema
 from slackwater.protocol.openai.completion_objects import ChatCompletion, ResponseMeta, TokenUsage, chat_choices
 from slackwater.protocol.openai.extra_fields import with_extra_fields
@@ -26,6 +28,8 @@ from slackwater.protocol.workers_ai.embeddings import EncodeInput, encode_output
 T = TypeVar("T")
 
 _DEFAULT_TEMPERATURE = 0.6
+_ONLY_FOR_BATCHES = ("not_before", "completion_window")
+"""Clients of vLLM also send a `priority` with single requests, where it is ignored."""
 
 
 class RunInput(ChatFields):
@@ -48,7 +52,7 @@ class _Flags(Body):
     webhook_secret: str | None = optional("a string that starts with whsec_; without it, the account's secret signs")
 
 
-class SubmitBody(_Flags):
+class SubmitBody(_Flags, ScheduleFields):
     """A batch to queue. It needs `queueRequest=true`."""
 
     requests: list[RunInput | EncodeInput] = required('a list of one or more requests such as {"prompt": "Hello"}')
@@ -110,6 +114,7 @@ class ParsedSubmit:
     items: SubmittedItems
     webhook_url: str | None = field(repr=False)
     webhook_secret: str | None = field(repr=False)
+    schedule: Schedule
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +138,9 @@ def parse_run(
 
     def add(index: int, value: Any) -> None:
         items.add(value, ("requests", index))
+        for name in _ONLY_FOR_BATCHES:
+            if value.get(name) is not None:
+                raise field_error(("requests", index, name), "is for the whole batch; move it beside `requests`")
         pause()
 
     fields = read_object(chunks, settings, add, within)
@@ -141,14 +149,15 @@ def parse_run(
 
     flags = validate(_Flags, fields)
     if not (query_flag(query, "queueRequest") or flags.queueRequest or (flags.options and flags.options.queueRequest)):
-        for name in ("requests", "webhook_url", "webhook_secret"):
+        for name in ("requests", "webhook_url", "webhook_secret", *_ONLY_FOR_BATCHES):
             if fields.get(name) is not None:
                 raise field_error((name,), "is only for queued work; add ?queueRequest=true to the URL")
         body, request = read_request(fields, ())
         return ParsedSync(request, body.request_options)
 
+    schedule = validate(ScheduleFields, fields).schedule()
     if fields.get("requests") is None:
-        items.add(fields, ())
+        items.add({name: value for name, value in fields.items() if name not in ScheduleFields.model_fields}, ())
     else:
         validate(SubmitBody, fields)
         if unsupported := first_unsupported(fields):
@@ -159,7 +168,7 @@ def parse_run(
             raise field_error(("requests",), 'is empty; send at least one request, such as {"prompt": "Hello"}')
     if flags.webhook_secret is not None and flags.webhook_url is None:
         raise field_error(("webhook_secret",), "needs `webhook_url`; send both or neither")
-    return ParsedSubmit(items, flags.webhook_url, flags.webhook_secret)
+    return ParsedSubmit(items, flags.webhook_url, flags.webhook_secret, schedule)
 
 
 def query_flag(query: Mapping[str, str], name: str) -> bool:

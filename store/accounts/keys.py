@@ -10,24 +10,20 @@ import sqlalchemy as sa
 
 from slackwater.core.errors import Kind, RequestError, StartupError
 from slackwater.core.requests import Tier
+from slackwater.store.accounts.budgets import MONTHLY_BUDGET_SPENT, TOKEN_BUDGET_SPENT
 from slackwater.store.codec import encode_text
 from slackwater.store.database import Database, Now, upsert
-from slackwater.store.tables import accounts, api_keys, internal_secrets, usage
+from slackwater.store.tables import accounts, api_keys, internal_secrets
 from slackwater.store.types import Key
 
 ADMIN_ACCOUNT = "admin"
 _ADMIN_KEY_ID = "key_admin"
 
-TOKENS_USED = (
-    sa.select(
-        sa.cast(sa.func.coalesce(sa.func.sum(usage.c.prompt_tokens + usage.c.completion_tokens), 0), sa.BigInteger)
-    )
-    .where(usage.c.account == api_keys.c.account, usage.c.key_id == api_keys.c.id)
-    .scalar_subquery()
+_OVER_MONTHLY_BUDGET = api_keys.c.account.in_(sa.select(accounts.c.id).where(MONTHLY_BUDGET_SPENT))
+_KEYS = sa.select(
+    api_keys, TOKEN_BUDGET_SPENT.label("budget_spent"), _OVER_MONTHLY_BUDGET.label("monthly_budget_spent")
 )
-# The CASE keeps the sum from being worked out for a key that has no budget.
-BUDGET_SPENT = sa.case((api_keys.c.token_budget.is_(None), False), else_=api_keys.c.token_budget <= TOKENS_USED)
-_USABLE = sa.select(api_keys, BUDGET_SPENT.label("budget_spent")).where(api_keys.c.revoked_at.is_(None))
+_USABLE = _KEYS.where(api_keys.c.revoked_at.is_(None))
 
 
 def new_key_secret() -> str:
@@ -49,9 +45,8 @@ class Keys:
 
     def get(self, key_id: str) -> Key:
         """Revoked keys are returned too, because the batches that they submitted still run."""
-        query = sa.select(api_keys, BUDGET_SPENT.label("budget_spent")).where(api_keys.c.id == key_id)
         with self._database.read() as connection:
-            return _to_key(connection.execute(query).one())
+            return _to_key(connection.execute(_KEYS.where(api_keys.c.id == key_id)).one())
 
     def by_digest(self) -> dict[bytes, Key]:
         """Every key that is not revoked, under the `key_digest` of its secret."""
@@ -110,6 +105,14 @@ class Keys:
 
 
 def require_budget(key: Key) -> None:
+    """For a request that someone waits for. A submit past the monthly budget is accepted, and waits."""
+    require_token_budget(key)
+    if key.monthly_budget_spent:
+        fix = "ask the operator to raise it, or queue the request to run next month"
+        raise RequestError(Kind.OVER_QUOTA, f"This account has spent its monthly budget; {fix}.")
+
+
+def require_token_budget(key: Key) -> None:
     if key.budget_spent:
         raise RequestError(Kind.OVER_QUOTA, "This key has spent its token budget; ask the operator to raise it.")
 
@@ -135,6 +138,7 @@ def _to_key(row: sa.Row[Any]) -> Key:
         max_queued_items=row.max_queued_items,
         tier=row.tier and Tier(row.tier),
         budget_spent=bool(row.budget_spent),
+        monthly_budget_spent=bool(row.monthly_budget_spent),
     )
 
 

@@ -3,21 +3,21 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import date
 from typing import Any
 
 import sqlalchemy as sa
 
 from slackwater.core.requests import Tier
 from slackwater.core.results import Usage
-from slackwater.store.codec import decode_prices
+from slackwater.store.accounts import budgets
 from slackwater.store.database import Database, upsert_sums
-from slackwater.store.tables import accounts, api_keys, models, usage
+from slackwater.store.tables import accounts, api_keys, usage
 from slackwater.store.types import Key, UsageRecord
 
 _COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 _SUMMED = (*_COUNTS, "priced_requests", "nanodollars")
-_MAX_COUNT = 2**53
+MAX_COUNT = 2**53
 """A day's counter stops here, which for a cost is $9 million, so that neither it nor a report's sum can overflow."""
 GROUPS: dict[str, tuple[sa.ColumnElement[Any], ...]] = {
     "day": (usage.c.day,),
@@ -80,14 +80,17 @@ class UsageLedger:
                 for row in connection.execute(query)
             ]
 
-    def report(self, by: Sequence[str], first: date | None = None, last: date | None = None) -> list[UsageLine]:
-        """`by` has names from `GROUPS`. The days are UTC's, and both are included."""
+    def report(
+        self, by: Sequence[str], first: date | None = None, last: date | None = None, account: str | None = None
+    ) -> list[UsageLine]:
+        """`by` has names from `GROUPS`. The days are UTC's, and both are included. `account` is an account's id."""
         groups = [column for name in by for column in GROUPS[name]]
         query = (
             sa.select(*groups, *(sa.cast(sa.func.sum(usage.c[name]), sa.BigInteger).label(name) for name in _SUMMED))
             .join_from(usage, accounts, accounts.c.id == usage.c.account)
             .join(api_keys, api_keys.c.id == usage.c.key_id)
             .where(usage.c.day.between(first or date.min, last or date.max))
+            .where(sa.true() if account is None else usage.c.account == account)
             .group_by(*groups)
             .order_by(*groups)
         )
@@ -102,25 +105,20 @@ def _to_line(*, priced_requests: int, nanodollars: int, **fields: Any) -> UsageL
 
 def add_usage(connection: sa.Connection, records: Iterable[UsageRecord]) -> None:
     sums: dict[tuple[str, str, str, str], Counter[str]] = defaultdict(Counter)
-    if not (records := list(records)):
-        return
-    priced = sa.select(models.c.name, models.c.prices).where(models.c.name.in_({record.model for record in records}))
-    prices_of = {name: decode_prices(stored) for name, stored in connection.execute(priced)}
     for record in records:
-        prices = prices_of.get(record.model)
         sums[record.key.account, record.key.id, record.model, record.tier.value].update(
             requests=record.requests,
             prompt_tokens=record.usage.prompt_tokens,
             cached_tokens=record.usage.cached_tokens,
             completion_tokens=record.usage.completion_tokens,
-            priced_requests=record.requests if prices else 0,
-            nanodollars=prices.nanodollars(record.usage, record.tier) if prices else 0,
+            priced_requests=0 if record.nanodollars is None else record.requests,
+            nanodollars=record.nanodollars or 0,
         )
-    add = upsert_sums(connection, usage, _SUMMED, cap=_MAX_COUNT)
-    day = datetime.now(UTC).date()
+    add = upsert_sums(connection, usage, _SUMMED, cap=MAX_COUNT)
+    day = budgets.today()
     # Rows are locked in one order, or two flushes would deadlock.
     for (account, key_id, model, tier), counts in sorted(sums.items()):
-        capped = {name: min(max(count, 0), _MAX_COUNT) for name, count in counts.items()}
+        capped = {name: min(max(count, 0), MAX_COUNT) for name, count in counts.items()}
         connection.execute(
             add, {"account": account, "key_id": key_id, "model": model, "tier": tier, "day": day, **capped}
         )

@@ -13,10 +13,10 @@ from slackwater.core.results import Usage
 from slackwater.store.codec import decode_outcome, decode_text
 from slackwater.store.database import Database, Now
 from slackwater.store.queue.endings import announce_end
-from slackwater.store.queue.fairness import URGENT
 from slackwater.store.queue.leases import end_leases
+from slackwater.store.queue.order import is_near_deadline, order_key, set_order_keys
 from slackwater.store.queue.retention import abandon
-from slackwater.store.tables import IS_LEASED, IS_OPEN, PENDING, batches, items, payloads, ranges, results
+from slackwater.store.tables import IS_LEASED, PENDING, batches, items, payloads, ranges, results
 from slackwater.store.types import Batch, BatchStatus, EndReason, Lease, Result, ResultPage
 
 # The one result of each item that a cancel or the deadline left unfinished. It is implied by the batch's row, not
@@ -159,24 +159,16 @@ class Batches:
             batch = end_early(connection, find_batch(connection, account, batch_id, lock=True))
             abandon(connection, batches.c.id == batch.id)
 
-    def enforce_deadlines(self) -> None:
-        """End overdue batches. One with under half of its window left moves to the front of its account's queue."""
-        near = IS_OPEN & (batches.c.deadline + batches.c.created_at <= 2 * Now())
-        not_yet_urgent = sa.exists().where(ranges.c.batch == batches.c.id, ranges.c.turn >= 0)
-        past = batches.c.deadline <= Now()
-        with self._database.read() as connection:
-            due = connection.execute(
-                sa.select(batches.c.id, past).where(near, past | not_yet_urgent).limit(_PAGE_ROWS)
-            ).all()
-        for batch_id, expired in due:
-            with self._database.write() as connection:
-                locked = sa.select(batches).where(batches.c.id == batch_id, IS_OPEN).with_for_update(key_share=True)
-                if (batch := connection.execute(locked).first()) and expired:
-                    end_early(connection, batch, EndReason.EXPIRED, Failure(Kind.EXPIRED, "The batch's window closed."))
-                elif batch:
-                    connection.execute(
-                        ranges.update().where(ranges.c.batch == batch_id), {"turn": URGENT + int(batch.deadline)}
-                    )
+    def set_priority(self, account: str, batch_id: str, priority: int) -> Batch:
+        """Items that are running go on. A batch that is near its deadline stays ahead for as long as it is."""
+        with self._database.write() as connection:
+            batch = find_batch(connection, account, batch_id, lock=True)
+            if batch.ended_at is not None:
+                raise RequestError(Kind.CONFLICT, "The batch has ended, so its priority cannot be changed.", "priority")
+            connection.execute(batches.update().where(batches.c.id == batch.id), {"priority": priority})
+            if not is_near_deadline(batch.order_key):
+                set_order_keys(connection, {batch.id: order_key(priority)})
+            return to_batch(find_batch(connection, account, batch_id))
 
 
 def pages_of(sizes: Iterable[sa.Row[Any]]) -> Iterator[list[sa.Row[Any]]]:
@@ -278,6 +270,10 @@ def to_batch(row: sa.Row[Any]) -> Batch:
         ending=EndReason(row.ending) if row.ending else EndReason.CANCELLED if row.cancelled else None,
         errors=row.errors,
         validated_at=row.validated_at,
+        priority=row.priority,
+        not_before=row.not_before,
+        cost=None if row.nanodollars is None else row.nanodollars / 1e9,
+        retry_of=row.retry_of,
     )
 
 

@@ -1,7 +1,7 @@
 """Stores results with their counts, and ends a batch with its last one. Many batches share each statement."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -9,9 +9,10 @@ import sqlalchemy as sa
 from slackwater.core.errors import Failure
 from slackwater.core.requests import Tier
 from slackwater.core.results import Generation, Usage
+from slackwater.store.accounts.usage import MAX_COUNT
 from slackwater.store.bulk import InKeys, pack_keys, update_columns
-from slackwater.store.codec import decode_failure
-from slackwater.store.database import Now, insert_columns
+from slackwater.store.codec import decode_failure, decode_prices
+from slackwater.store.database import insert_columns
 from slackwater.store.queue.endings import Ending, announce_ends
 from slackwater.store.tables import batches, results
 from slackwater.store.types import BatchStatus, Key, Outcome, UsageRecord
@@ -20,7 +21,8 @@ Outcomes = Mapping[int, tuple[Outcome, bytes]]
 """Outcomes with their bytes, by item number."""
 
 _RESULT = ("batch", "number", "sequence", "body", "failed")
-_COUNTS = ("succeeded", "failed", "prompt_tokens", "cached_tokens", "completion_tokens")
+_TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens")
+_PROGRESS = ("succeeded", "failed", *_TOKENS, "nanodollars", "progressed_at")
 _STORED = sa.select(results.c.batch, results.c.body).where(InKeys(results.c.batch, results.c.number))
 
 
@@ -31,11 +33,12 @@ def finish(connection: sa.Connection, batch: sa.Row[Any], outcomes: Outcomes) ->
 def finish_batches(connection: sa.Connection, finished: Iterable[tuple[sa.Row[Any], Outcomes]]) -> list[UsageRecord]:
     """Write the results of locked batches' items, and end each batch whose last results they are."""
     rows: list[tuple[Any, ...]] = []
-    running: dict[int, tuple[int, ...]] = {}
-    ended: dict[int, tuple[int, ...]] = {}
+    running: dict[int, tuple[Any, ...]] = {}
+    ended: dict[int, tuple[Any, ...]] = {}
     endings: list[Ending] = []
     all_failed: list[sa.Row[Any]] = []
-    used: dict[tuple[str, str, str], list[Usage]] = defaultdict(list)
+    used: list[UsageRecord] = []
+    prices_of = cache(decode_prices)
     for batch, outcomes in finished:
         sequence, answers = batch.succeeded + batch.failed, []
         for number, (outcome, body) in outcomes.items():
@@ -43,13 +46,26 @@ def finish_batches(connection: sa.Connection, finished: Iterable[tuple[sa.Row[An
             rows.append((batch.id, number, sequence, body, isinstance(outcome, Failure) or None))
             if not isinstance(outcome, Failure):
                 answers.append(outcome)
-        usages = [answer.usage for answer in answers]
-        used[batch.key_id, batch.account, batch.model] += usages
+        usage, prices = _sum(answer.usage for answer in answers), prices_of(batch.prices)
+        cost = prices.nanodollars(usage, Tier.BATCH) if prices else None
+        if answers:
+            used.append(
+                UsageRecord(Key(batch.key_id, batch.account), batch.model, Tier.BATCH, usage, len(answers), cost)
+            )
         succeeded = batch.succeeded + len(answers)
-        tokens = _add_tokens(batch.prompt_tokens, batch.cached_tokens, batch.completion_tokens, usages)
-        (running if sequence < batch.total else ended)[batch.id] = (succeeded, sequence - succeeded, *tokens)
+        progress = (
+            succeeded,
+            sequence - succeeded,
+            batch.prompt_tokens + usage.prompt_tokens,
+            batch.cached_tokens + usage.cached_tokens,
+            batch.completion_tokens + usage.completion_tokens,
+            batch.nanodollars if cost is None else min((batch.nanodollars or 0) + cost, MAX_COUNT),
+            batch.now,
+        )
         if sequence < batch.total:
+            running[batch.id] = progress
             continue
+        ended[batch.id] = (*progress, BatchStatus.ENDED.value, batch.now)
         if succeeded:
             choices = (choice for answer in answers if isinstance(answer, Generation) for choice in answer.choices)
             endings.append(Ending(batch, None, any(choice.finish_reason == "length" for choice in choices)))
@@ -58,20 +74,11 @@ def finish_batches(connection: sa.Connection, finished: Iterable[tuple[sa.Row[An
     if rows:
         insert_columns(connection, results, _by_column(_RESULT, rows))
     if running:
-        update_columns(connection, batches, list(running), _by_column(_COUNTS, running.values()))
+        update_columns(connection, batches, list(running), _by_column(_PROGRESS, running.values()))
     if ended:
-        now = connection.execute(sa.select(Now())).scalar_one()
-        end: dict[str, Sequence[Any]] = {
-            "state": [BatchStatus.ENDED.value] * len(ended),
-            "ended_at": [now] * len(ended),
-        }
-        update_columns(connection, batches, list(ended), {**_by_column(_COUNTS, ended.values()), **end})
+        update_columns(connection, batches, list(ended), _by_column((*_PROGRESS, "state", "ended_at"), ended.values()))
         announce_ends(connection, endings + _failed_endings(connection, all_failed))
-    return [
-        UsageRecord(Key(key_id, account), model, Tier.BATCH, Usage(*_add_tokens(0, 0, 0, usages)), len(usages))
-        for (key_id, account, model), usages in used.items()
-        if usages
-    ]
+    return used
 
 
 def _failed_endings(connection: sa.Connection, failed: list[sa.Row[Any]]) -> list[Ending]:
@@ -82,12 +89,13 @@ def _failed_endings(connection: sa.Connection, failed: list[sa.Row[Any]]) -> lis
     return [Ending(batch, decode_failure(first[batch.id])) for batch in failed]
 
 
-def _add_tokens(prompt: int, cached: int, completion: int, usages: list[Usage]) -> tuple[int, int, int]:
+def _sum(usages: Iterable[Usage]) -> Usage:
+    prompt = cached = completion = 0
     for usage in usages:
         prompt += usage.prompt_tokens
         cached += usage.cached_tokens
         completion += usage.completion_tokens
-    return prompt, cached, completion
+    return Usage(prompt, cached, completion)
 
 
 def _by_column(names: Sequence[str], rows: Iterable[tuple[Any, ...]]) -> dict[str, Sequence[Any]]:

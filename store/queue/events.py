@@ -14,9 +14,10 @@ from slackwater.store.accounts.keys import default_webhook_secret
 from slackwater.store.bulk import InIds, pack_ids
 from slackwater.store.codec import encode_outcome
 from slackwater.store.database import Now, insert_columns
-from slackwater.store.tables import deliveries, endpoints, events
+from slackwater.store.tables import ABANDONED, batches, deliveries, endpoints, events
 from slackwater.store.webhooks.outbox import batch_subscription_id, pulled_url, route_to
 
+_HIDDEN_KEPT_S = 86400
 _NOW = sa.select(Now())
 _ENDPOINTS = sa.select(endpoints).where(endpoints.c.account.in_(sa.bindparam("accounts", expanding=True)))
 _WRITTEN = sa.select(events.c.batch, events.c.type, events.c.id).where(InIds(events.c.batch))
@@ -35,6 +36,21 @@ class Target(NamedTuple):
     url: str
     secret: str
     trusted: bool
+
+
+def hidden_batch(connection: sa.Connection, account: str, name: str, **columns: Any) -> sa.Row[Any]:
+    """Events belong to batches, so one that is about no batch gets an empty, hidden one that is purged in a day."""
+    names = dict.fromkeys(("key_id", "model", "requested_model", "task"), name) | columns
+    empty = batches.insert().values(
+        **names,
+        public_id=str(uuid.uuid4()),
+        account=account,
+        trusted=False,
+        state=ABANDONED,
+        created_at=Now(),
+        staged_at=Now() + _HIDDEN_KEPT_S,
+    )
+    return connection.execute(empty.returning(batches)).one()
 
 
 def announce(connection: sa.Connection, new: Sequence[NewEvent], only_to: Target | None = None) -> None:

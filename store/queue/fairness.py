@@ -1,24 +1,23 @@
-"""Which items a claim takes: each comes from the waiting account that has had the least work, counting leased items.
+"""Which items a claim takes: each comes from the waiting account that has had the least work for its weight.
 
-A model's *virtual time* is the lowest counter among the accounts that were waiting at its latest claim. An account
-that is below it has been idle, and is lifted to the others' level, so that it has no credit for the time it was away.
+Leased items count too. A model's *virtual time* is the lowest counter among the accounts that were waiting at its
+latest claim. An account that is below it has been idle or held, and is lifted to the others' level, so that it has no
+credit for the time it was away.
 """
 
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from slackwater.store.bulk import InIds, pack_ids, update_columns
-from slackwater.store.queue import work
-from slackwater.store.queue.ready import ReadyItem, ready_items
-from slackwater.store.queue.versions import suffixes
-from slackwater.store.tables import account_turns, models, ranges
-
-URGENT = -(1 << 40)
-"""A range whose batch is near its deadline has the turn `URGENT + deadline`, which keeps it first in its account."""
+from slackwater.store.queue import reservations, work
+from slackwater.store.queue.filing import suffixes
+from slackwater.store.queue.ready import CLAIM_ORDER, ReadyItem, ready_items
+from slackwater.store.tables import account_turns, accounts, models, ranges
 
 _DELETE_RANGES = ranges.delete().where(InIds(ranges.c.id))
 _SERVED = (
@@ -29,25 +28,38 @@ _SERVED = (
 _SET_VIRTUAL_TIME = models.update().where(models.c.name == sa.bindparam("model"))
 
 
+class Waiting(NamedTuple):
+    """An account that has ready items."""
+
+    turn: int
+    """The turn at which it was last served."""
+    weight: float
+    has_budget: bool
+
+
 @cache
-def _waiting_accounts(known: tuple[str, ...]) -> sa.Select[str, int]:
+def _waiting_accounts(known: tuple[str, ...]) -> sa.Select[*tuple[Any, ...]]:
     # As a scalar subquery this is one index probe per account; PostgreSQL may turn EXISTS into a scan of ranges.
     has_range = (
         sa.select(ranges.c.id)
         .where(ranges.c.model == account_turns.c.model, ranges.c.account == account_turns.c.account + suffix)
-        .order_by(ranges.c.turn, ranges.c.id)
+        .order_by(*CLAIM_ORDER)
         .limit(1)
         .scalar_subquery()
         .is_not(None)
         for suffix in known
     )
-    of_model = account_turns.c.model == sa.bindparam("model")
-    return sa.select(account_turns.c.account, account_turns.c.turn).where(of_model, sa.or_(*has_range))
+    return (
+        sa.select(account_turns.c.account, account_turns.c.turn, accounts.c.weight, reservations.HAS_BUDGET)
+        .where(account_turns.c.model == sa.bindparam("model"), accounts.c.id == account_turns.c.account)
+        .where(sa.or_(*has_range))
+    )
 
 
-def waiting_accounts(connection: sa.Connection, model: str) -> dict[str, int]:
-    """The accounts with ready items that this release can run, and the turn at which each was last served."""
-    return dict(connection.execute(_waiting_accounts(suffixes()), {"model": model}).all())
+def waiting_accounts(connection: sa.Connection, model: str) -> dict[str, Waiting]:
+    """The accounts with ready items that this release can run."""
+    rows = connection.execute(_waiting_accounts(suffixes()), {"model": model})
+    return {account: Waiting(*rest) for account, *rest in rows}
 
 
 @dataclass(slots=True)
@@ -67,13 +79,16 @@ def allocate(connection: sa.Connection, model: str, limit: int, turn: int, virtu
     allocation = Allocation()
     if not (waiting := waiting_accounts(connection, model)):
         return allocation
+    budgeted = [account for account, each in waiting.items() if each.has_budget]
+    budgets = reservations.lock_and_read(connection, budgeted, model)
     counters = work.Counters(connection, model)
     contended = len(waiting) > 1
-    leased = work.leased_work(connection, model, counters) if contended else {}
+    leased_work = work.leased_work(connection, model, counters) if contended else {}
+    leased = {account: leased_work.get(account, 0.0) / each.weight for account, each in waiting.items()}
     settled = {account: counters.settled.get(account, 0.0) for account in waiting}
     if active := [account for account in waiting if virtual_time is not None and settled[account] >= virtual_time]:
         # Not to an expected figure that may prove too high, nor to the counter of an account that is far ahead.
-        least_expected = min(settled[account] + leased.get(account, 0.0) for account in active)
+        least_expected = min(settled[account] + leased[account] for account in active)
         level = min(least_expected, max(settled[account] for account in active))
     else:
         # What an account used while no other was waiting is not held against it. 1 is above a new account's counter.
@@ -82,16 +97,20 @@ def allocate(connection: sa.Connection, model: str, limit: int, turn: int, virtu
     allocation.lifts = {account: level - settled[account] for account in behind}
     settled |= dict.fromkeys(behind, level)
 
-    order = [(settled[account] + leased.get(account, 0.0), served, account) for account, served in waiting.items()]
+    order = [(settled[account] + leased[account], each.turn, account) for account, each in waiting.items()]
     heapq.heapify(order)
     ready: dict[str, Iterator[ReadyItem]] = {}
     room = limit
     while order:
         expected, _, account = order[0]
+        budget = budgets.get(account)
         if account not in ready:
-            ready[account] = ready_items(connection, model, account, room // len(order) + 1, estimates=contended)
-        if (item := next(ready[account], None)) is None:
+            page, blocked_keys = room // len(order) + 1, budget.blocked_keys if budget else None
+            ready[account] = ready_items(connection, model, account, page, blocked_keys, estimates=contended)
+        if (budget and budget.account_blocked) or (item := next(ready[account], None)) is None:
             heapq.heappop(order)
+            if budget and (budget.account_blocked or budget.blocked_keys):
+                del settled[account]  # It must not hold the virtual time back while its budget keeps it waiting.
             continue
         # The claim ends at an item that does not fit. If smaller items could pass it, it might never run.
         if item.sequences > room and allocation.items:
@@ -100,8 +119,11 @@ def allocate(connection: sa.Connection, model: str, limit: int, turn: int, virtu
         room = max(room - item.sequences, 0)
         allocation.items.append(item)
         allocation.account_turns[account] = turn = turn + 1
+        if budget:
+            budget.reserve(item.range.key_id, model, item.range.max_sequence_tokens, item.sequences)
         if contended:
-            heapq.heapreplace(order, (expected + counters.expected(account, item.estimate), turn, account))
+            expected += counters.expected(account, item.estimate) / waiting[account].weight
+            heapq.heapreplace(order, (expected, turn, account))
     return allocation
 
 

@@ -4,7 +4,7 @@ import uuid
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,14 +12,17 @@ import sqlalchemy as sa
 from slackwater.core.addresses import parse_url
 from slackwater.core.errors import Failure, Kind, RequestError
 from slackwater.core.events import EventType
+from slackwater.core.schedule import UNSCHEDULED, Schedule
 from slackwater.store import tables
-from slackwater.store.accounts.keys import key_digest, require_budget
+from slackwater.store.accounts.keys import key_digest, require_token_budget
 from slackwater.store.codec import REQUEST_VERSION, encode_request, encode_text, request_version
 from slackwater.store.database import Database, Now, StoreUnavailable, advisory_lock, insert_columns, upsert
 from slackwater.store.queue.batches import to_batch
 from slackwater.store.queue.doorbell import Doorbell
 from slackwater.store.queue.events import NewEvent, announce
+from slackwater.store.queue.order import ALWAYS_NEAR_S, NEAR_DEADLINE, order_key
 from slackwater.store.queue.prefixes import PrefixOrder
+from slackwater.store.queue.reservations import max_sequence_tokens
 from slackwater.store.queue.retention import abandon
 from slackwater.store.queue.work import estimate_work
 from slackwater.store.tables import IS_OPEN, PENDING, STAGING, account_turns, batches, models, payloads, ranges
@@ -28,6 +31,7 @@ from slackwater.store.webhooks.endpoints import check_webhook_secret
 
 CHUNK_ROWS = 1000
 CHUNK_BYTES = 2 << 20
+_MAX_SEQUENCE_TOKENS = 1 << 40
 
 # Building a statement takes longer than running it, which is most of the cost of a small batch.
 _CREATE = batches.insert().values(state=STAGING, staged_at=Now(), created_at=Now()).returning(batches.c.id)
@@ -55,6 +59,8 @@ class Chunk:
     """The oldest version that can run every item that has been read so far."""
     one_sequence_each: bool
     """No item that has been read so far has more than one choice."""
+    totals: Mapping[str, Any] = field(default_factory=dict)
+    """Columns of the batch that depend on all of its items. They are known once every payload has been read."""
 
 
 class Ingest:
@@ -75,6 +81,8 @@ class Ingest:
         reserve_bytes: int = 0,
         task: str = "generate",
         origin: OpenAIOrigin | None = None,
+        schedule: Schedule = UNSCHEDULED,
+        retry_of: str | None = None,
     ) -> Batch:
         """Queue a batch, whole or not at all. `model` is a catalogue name; `requested_model`, the client's name for it.
 
@@ -90,9 +98,10 @@ class Ingest:
             with self._database.read() as connection:
                 if earlier := earlier_batch(connection, key, idempotency):
                     return earlier
-        require_budget(key)
+        require_token_budget(key)
         header = {
-            **new_header(key, origin),
+            **new_header(key, origin, schedule),
+            "retry_of": retry_of,
             "model": model,
             "requested_model": requested_model or model,
             "task": task,
@@ -133,19 +142,24 @@ class Ingest:
         return batch
 
 
-def new_header(key: Key, origin: OpenAIOrigin | None) -> dict[str, Any]:
+def new_header(key: Key, origin: OpenAIOrigin | None, schedule: Schedule) -> dict[str, Any]:
+    """The columns of a new batch. Those that depend on the database's clock are SQL expressions."""
     header: dict[str, Any] = {
         "public_id": str(uuid.uuid4()),
         "account": key.account,
         "key_id": key.id,
         "trusted": key.admin,
+        "priority": schedule.priority,
+        "order_key": order_key(schedule.priority),
     }
     if origin:
-        header |= {
-            "api": origin.api,
-            "details": origin.details,
-            "deadline": origin.window_s and Now() + origin.window_s,
-        }
+        header |= {"api": origin.api, "details": origin.details}
+    if schedule.not_before is not None:
+        header |= {"not_before": schedule.not_before, "held_at": sa.case((Now() < schedule.not_before, Now()))}
+    if schedule.window_s:
+        header["deadline"] = Now() + schedule.window_s
+        if schedule.window_s <= ALWAYS_NEAR_S:  # It cannot wait for the tasks process to find that out.
+            header["order_key"] = sa.cast(header["deadline"], sa.BigInteger) + NEAR_DEADLINE
     return header
 
 
@@ -157,7 +171,7 @@ def chunks_of(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[Chunk]:
     """The payloads as they come, then the item rows, whose order is known only once every payload has been seen."""
     rows: list[tuple[int, bytes | None, bytes]] = []
     sequences, estimates = array("i"), array("i")
-    size, version, one_each = 0, 1, True
+    size, version, one_each, most_tokens = 0, 1, True, 0.0
 
     def of_payloads(*, full: bool) -> Chunk:
         columns = dict(zip(("number", "external_reference", "body"), zip(*rows, strict=True), strict=True))
@@ -172,6 +186,7 @@ def chunks_of(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[Chunk]:
         reference = None if item.external_reference is None else encode_text(item.external_reference)
         order.add(body)
         estimates.append(estimate_work(item.request))
+        most_tokens = max(most_tokens, max_sequence_tokens(item.request, len(body)))
         if isinstance(item.request, Failure):
             sequences.append(1)
         else:
@@ -189,6 +204,10 @@ def chunks_of(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[Chunk]:
     numbers = order.numbers()
     if not numbers:
         raise RequestError(Kind.INVALID_REQUEST, "`requests` is empty; send at least one request.", "requests")
+    totals = {
+        "item_estimate": sum(estimates) // len(estimates),
+        "max_sequence_tokens": int(most_tokens) if most_tokens < _MAX_SEQUENCE_TOKENS else None,
+    }
     for start in range(0, len(numbers), CHUNK_ROWS):
         part = numbers[start : start + CHUNK_ROWS]
         columns = {
@@ -197,7 +216,7 @@ def chunks_of(items: Iterable[NewItem], order: PrefixOrder) -> Iterator[Chunk]:
             "sequences": [sequences[number] for number in part],
             "estimate": [estimates[number] for number in part],
         }
-        yield Chunk(tables.items, columns, len(part) == CHUNK_ROWS, version, one_each)
+        yield Chunk(tables.items, columns, len(part) == CHUNK_ROWS, version, one_each, totals)
 
 
 def check_queue_cap(connection: sa.Connection, key: Key, more: int) -> None:
@@ -212,10 +231,11 @@ def check_queue_cap(connection: sa.Connection, key: Key, more: int) -> None:
 
 def _stage(connection: sa.Connection, batch: int | None, header: dict[str, Any], chunks: list[Chunk]) -> int:
     if batch is None:
-        values = dict(header)
-        deadline = values.pop("deadline", None)  # An SQL expression, so it cannot be a parameter.
-        create = _CREATE if deadline is None else _CREATE.values(deadline=deadline)
-        batch = int(connection.execute(create, values).scalar_one())
+        expressions = {name: value for name, value in header.items() if isinstance(value, sa.ColumnElement)}
+        parameters = {name: value for name, value in header.items() if name not in expressions}
+        batch = int(
+            connection.execute(_CREATE.values(expressions) if expressions else _CREATE, parameters).scalar_one()
+        )
     else:
         touch = batches.update().where(batches.c.id == batch, batches.c.state == STAGING).values(staged_at=Now())
         if not connection.execute(touch).rowcount:
@@ -227,7 +247,7 @@ def _stage(connection: sa.Connection, batch: int | None, header: dict[str, Any],
 
 def publish(connection: sa.Connection, batch: int, total: int, last: Chunk, columns: Mapping[str, Any]) -> Batch:
     """Make a batch visible and ready to be claimed, once its `last` chunk is stored."""
-    values = {"batch": batch, "total": total, "request_version": last.request_version, **columns}
+    values = {"batch": batch, "total": total, "request_version": last.request_version, **last.totals, **columns}
     row = connection.execute(_PUBLISH, values).one()
     owner = {"model": row.model, "account": row.account}
     connection.execute(upsert(connection, account_turns).on_conflict_do_nothing(), owner)

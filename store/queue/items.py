@@ -10,10 +10,11 @@ from slackwater.store.database import Database
 from slackwater.store.queue.claims import can_claim, lease_items
 from slackwater.store.queue.completion import finish_batches
 from slackwater.store.queue.doorbell import Doorbell
+from slackwater.store.queue.fairness import waiting_accounts
+from slackwater.store.queue.filing import leave_for_newer_workers
 from slackwater.store.queue.leases import end_leases
 from slackwater.store.queue.losses import DEAD_LEASES, count_losses, release_after_rank_loss, release_lost, start_alone
 from slackwater.store.queue.release import ALONE_AFTER_CRASHES, release
-from slackwater.store.queue.versions import leave_for_newer_workers
 from slackwater.store.types import ClaimedItem, Lease, Outcome, Worker
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,11 @@ class Queue:
             if (claimed := self._claim(worker, limit)) is not None:
                 return claimed
         return []
+
+    def has_ready_items(self, model: str) -> bool:
+        """Whether a claim would find items. Those of batches that are not due or are past a budget do not count."""
+        with self._database.read() as connection:
+            return bool(waiting_accounts(connection, model))
 
     def _claim(self, worker: Worker, limit: int) -> list[ClaimedItem] | None:
         """None if every item that it leased was invalid or needs a newer worker, so the caller should claim again."""
@@ -63,7 +69,7 @@ class Queue:
         self.complete(unreadable)
         if too_new:
             with self._database.write() as connection:
-                leave_for_newer_workers(connection, too_new)
+                leave_for_newer_workers(connection, worker.model, too_new)
             self.give_back([item.lease for item, batch, _ in leased if batch.id in too_new])
             claimed = [item for item in claimed if item.lease.batch not in too_new]
             for message in too_new.values():

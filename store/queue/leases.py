@@ -13,8 +13,9 @@ import sqlalchemy as sa
 
 from slackwater.core.results import Usage
 from slackwater.store.bulk import InIds, InKeys, pack_ids, pack_keys
+from slackwater.store.database import Now
 from slackwater.store.queue import work
-from slackwater.store.tables import batches, items
+from slackwater.store.tables import batches, items, models
 from slackwater.store.types import Lease
 
 
@@ -26,9 +27,13 @@ def lock_query(*columns: sa.ColumnElement[Any]) -> sa.Select[Any]:
 
 ITEM_COLUMNS = (items.c.batch, items.c.position, items.c.token, items.c.number, items.c.crashes)
 _OWNER = ("id", "public_id", "account", "key_id", "model")
-_COUNTS = ("total", "succeeded", "failed", "prompt_tokens", "cached_tokens", "completion_tokens")
+_COUNTS = ("total", "succeeded", "failed", "prompt_tokens", "cached_tokens", "completion_tokens", "nanodollars")
 _FOR_EVENTS = ("requested_model", "api", "ending", "webhook_url", "webhook_secret", "trusted")
-_LOCK_BATCHES = lock_query(*(batches.c[name] for name in (*_OWNER, *_COUNTS, *_FOR_EVENTS)))
+_LOCK_BATCHES = lock_query(
+    *(batches.c[name] for name in (*_OWNER, *_COUNTS, *_FOR_EVENTS)),
+    sa.select(models.c.prices).where(models.c.name == batches.c.model).scalar_subquery().label("prices"),
+    Now().label("now"),
+)
 # The fencing check. COALESCE stands for IS NOT NULL, which would draw the query planner away from the primary key.
 _END_LEASES = (
     items.update()

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from slackwater.core.errors import Failure
+from slackwater.core.schedule import UNSCHEDULED, Schedule
 from slackwater.store import tables
-from slackwater.store.accounts.keys import require_budget
+from slackwater.store.accounts.keys import require_token_budget
 from slackwater.store.database import Database, Now, advisory_lock, insert_columns
 from slackwater.store.files import add_result_files, find_upload
 from slackwater.store.queue.batches import end_early, find_batch, to_batch
@@ -50,7 +51,13 @@ class Validation:
         self._doorbell = doorbell
 
     def open(
-        self, key: Key, file_id: str, origin: OpenAIOrigin, keep_s: float | None, idempotency: Idempotency | None
+        self,
+        key: Key,
+        file_id: str,
+        origin: OpenAIOrigin,
+        keep_s: float | None,
+        idempotency: Idempotency | None,
+        schedule: Schedule = UNSCHEDULED,
     ) -> Batch:
         """`keep_s` is for the result files. With no such input file the batch is still made, and will fail."""
         with self._database.write() as connection:
@@ -58,9 +65,9 @@ class Validation:
                 advisory_lock(connection, f"idempotency {key.account}")
                 if earlier := earlier_batch(connection, key, idempotency):
                     return earlier
-            require_budget(key)
+            require_token_budget(key)
             create = batches.insert().values(
-                **new_header(key, origin),
+                **new_header(key, origin, schedule),
                 **idempotency_columns(idempotency),
                 model="",
                 requested_model="",

@@ -1,7 +1,8 @@
 """How much of a model's time each account has had: the virtual token counter that `fairness` orders accounts by.
 
-*Work* is counted in prompt tokens. An account's counter holds the work of its ended leases, and only grows. What its
-leased items are expected to add is summed from those items when a claim needs it, so no crash can leave it wrong.
+*Work* is counted in prompt tokens. An account's counter holds the work of its ended leases, divided by the account's
+weight, and only grows. What its leased items are expected to add is summed from those items when a claim needs it, so
+no crash can leave it wrong.
 """
 
 from collections import defaultdict
@@ -10,13 +11,14 @@ from dataclasses import asdict, dataclass
 from functools import cache, partial
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
 
 from slackwater.core.errors import Failure
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.core.requests import EncodeRequest, Request
 from slackwater.core.results import Usage
 from slackwater.store.database import Now, upsert
-from slackwater.store.tables import IS_LEASED, account_work, batches, items
+from slackwater.store.tables import IS_LEASED, account_work, accounts, batches, items
 
 OUTPUT_WEIGHT, CACHED_WEIGHT = 2.0, 0.1
 """The work of a generated token, and of a prompt token that was read from the prefix cache."""
@@ -104,7 +106,7 @@ EndedLease = tuple[int, int, float, Usage | None]
 
 @dataclass(slots=True)
 class _Charge:
-    work: float = 0.0
+    amount: float = 0.0
     recent_work: float = 0.0
     recent_estimate: float = 0.0
     recent_held_s: float = 0.0
@@ -125,27 +127,32 @@ def settle(connection: sa.Connection, ended: Mapping[tuple[str, str], list[Ended
                 charge.recent_estimate += estimate
                 charge.recent_held_s += held_s
             else:
-                charge.work += counters(model).expected(account, estimate) + counters(model).done_in(held_s)
-        charge.work += charge.recent_work
-    _add(connection, charges)
+                charge.amount += counters(model).expected(account, estimate) + counters(model).done_in(held_s)
+        charge.amount += charge.recent_work
+    _add(connection, charges, weighted=True)
 
 
 def lift(connection: sa.Connection, model: str, amounts: Mapping[str, float]) -> None:
     """Raise the counters of accounts that come back from being idle."""
-    _add(connection, {(model, account): _Charge(amount) for account, amount in amounts.items()})
+    _add(connection, {(model, account): _Charge(amount) for account, amount in amounts.items()}, weighted=False)
 
 
-def _add(connection: sa.Connection, charges: Mapping[tuple[str, str], _Charge]) -> None:
-    if not charges:
-        return
-    insert = upsert(connection, account_work)
-    decay = sa.case((insert.excluded.recent_estimate > 0, _DECAY), else_=1.0)
-    sums = {name: account_work.c[name] * decay + insert.excluded[name] for name in _RECENT}
-    add = insert.on_conflict_do_update(
-        index_elements=list(account_work.primary_key), set_=sums | {"work": account_work.c.work + insert.excluded.work}
-    )
+def _add(connection: sa.Connection, charges: Mapping[tuple[str, str], _Charge], *, weighted: bool) -> None:
     # Rows are locked in one order, or two transactions would deadlock.
     rows = [
-        {"model": model, "account": account, **asdict(charge)} for (model, account), charge in sorted(charges.items())
+        {"model": model, "account": account, "owner": account, **asdict(charge)}
+        for (model, account), charge in sorted(charges.items())
     ]
-    connection.execute(add, rows)
+    if rows:
+        connection.execute(_add_statement(upsert(connection, account_work), weighted), rows)
+
+
+@cache
+def _add_statement(insert: postgresql.Insert | sqlite.Insert, weighted: bool) -> sa.Insert:
+    weight = sa.select(accounts.c.weight).where(accounts.c.id == sa.bindparam("owner")).scalar_subquery()
+    amount = sa.bindparam("amount", type_=sa.Double)
+    decay = sa.case((insert.excluded.recent_estimate > 0, _DECAY), else_=1.0)
+    sums = {name: account_work.c[name] * decay + insert.excluded[name] for name in _RECENT}
+    return insert.values(work=amount / weight if weighted else amount).on_conflict_do_update(
+        index_elements=list(account_work.primary_key), set_=sums | {"work": account_work.c.work + insert.excluded.work}
+    )

@@ -11,10 +11,10 @@ import sqlalchemy as sa
 from slackwater.core.activity import Activity, Snapshot, Timing
 from slackwater.store.codec import encode_snapshot
 from slackwater.store.database import Database, Now, upsert_sums
-from slackwater.store.tables import ACTIVITY_SUMS, activity, latencies, workers
+from slackwater.store.tables import ACTIVITY_SLOT_S, ACTIVITY_SUMS, activity, latencies, workers
 from slackwater.store.types import Worker
 
-SLOT_S = 10
+SLOT_S = ACTIVITY_SLOT_S
 LATENCY_SLOT_S = 300
 KEEP_S = 25 * 3600
 MEASURES = ("first_token", "per_token")
@@ -97,17 +97,6 @@ class History:
             at: Activity(*(reduce(column) for reduce, column in zip(reducers, zip(*parts, strict=True), strict=True)))
             for at, parts in sorted(by_step.items())
         }
-
-    def items_per_second(self, model: str, since: float) -> float:
-        """Items per second, over the slots in which each of the model's workers ran queued work."""
-        worked = (activity.c.queued_s > 0) | (activity.c["items"] > 0)
-        query = (
-            sa.select(sa.func.sum(activity.c["items"]) / sa.func.sum(activity.c.seconds))
-            .where(activity.c.at >= _floor(since, SLOT_S), activity.c.model == model, worked)
-            .group_by(activity.c.worker)
-        )
-        with self._database.read() as connection:
-            return float(sum(connection.scalars(query)))
 
     def latency(self, since: float) -> dict[tuple[str, str, bool], Percentiles]:
         """Latency percentiles by model, measure, and whether queued work was running."""

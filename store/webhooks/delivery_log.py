@@ -1,6 +1,5 @@
 """Webhook deliveries as an operator sees them: each attempt with its answer, and the means to send again."""
 
-import uuid
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,8 +10,8 @@ from slackwater.core.addresses import redact_url
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.events import EventType
 from slackwater.store.database import Database, Now
-from slackwater.store.queue.events import NewEvent, Target, announce
-from slackwater.store.tables import ABANDONED, accounts, attempts, batches, deliveries, endpoints, events
+from slackwater.store.queue.events import NewEvent, Target, announce, hidden_batch
+from slackwater.store.tables import accounts, attempts, batches, deliveries, endpoints, events
 from slackwater.store.types import DeliveryState
 from slackwater.store.webhooks.endpoints import ENDPOINT_DELETED
 from slackwater.store.webhooks.outbox import PULLED, batch_subscription_id
@@ -108,23 +107,10 @@ class DeliveryLog:
         return str(row.webhook_id)
 
     def send_test(self, endpoint_id: str, imitated: str = "test") -> str:
-        """Queue a test event. Events belong to batches, so it gets an empty, hidden batch that is purged in a day.
-
-        Returns that batch's id.
-        """
+        """Queue a test event, and return the id of the hidden batch that it belongs to."""
         with self._database.write() as connection:
             endpoint = connection.execute(sa.select(endpoints).where(endpoints.c.id == endpoint_id)).one()
-            names = dict.fromkeys(("key_id", "model", "requested_model"), "test") | {"task": imitated}
-            empty = batches.insert().values(
-                **names,
-                public_id=str(uuid.uuid4()),
-                account=endpoint.account,
-                trusted=False,
-                state=ABANDONED,
-                created_at=Now(),
-                staged_at=Now() + _DAY_S,
-            )
-            batch = connection.execute(empty.returning(batches)).one()
+            batch = hidden_batch(connection, endpoint.account, "test", task=imitated)
             target = Target(endpoint.id, endpoint.url, endpoint.secret, endpoint.trusted)
             announce(connection, [NewEvent(batch, EventType.TEST)], only_to=target)
         return str(batch.public_id)

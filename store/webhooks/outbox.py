@@ -6,8 +6,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from slackwater.core.addresses import parse_url
-from slackwater.core.events import ENDPOINT_EVENTS, Event, EventType
-from slackwater.store.codec import decode_failure
+from slackwater.core.events import BUDGET_EVENTS, ENDPOINT_EVENTS, Event, EventType
+from slackwater.store.codec import decode_budget_state, decode_failure
 from slackwater.store.database import Database, Now, advisory_lock
 from slackwater.store.tables import attempts, batches, deliveries, endpoints, events
 from slackwater.store.types import Delivery, DeliveryAttempt, DeliveryLease, DeliveryState
@@ -17,6 +17,7 @@ PULLED = "queue://"
 EVENT_COLUMNS = (
     *(events.c[name] for name in ("type", "failure", "created_at")),
     *(batches.c[name] for name in ("account", "requested_model", "public_id", "task")),
+    sa.case((events.c.type.in_([kind.value for kind in BUDGET_EVENTS]), batches.c.details)).label("budget"),
 )
 _ANY_DUE = sa.select(sa.func.min(deliveries.c.due_at) <= Now()).where(deliveries.c.due_at.is_not(None))
 
@@ -29,7 +30,8 @@ def to_event(row: Any) -> Event:
     """The event in a row of `EVENT_COLUMNS`. A test event keeps the type that it imitates in its batch's `task`."""
     kind = EventType(row.task if row.type == EventType.TEST and row.task in ENDPOINT_EVENTS else row.type)
     failure = decode_failure(row.failure) if row.failure else None
-    return Event(kind, row.account, row.requested_model, row.public_id, row.created_at, failure)
+    budget = decode_budget_state(row.budget)
+    return Event(kind, row.account, row.requested_model, row.public_id, row.created_at, failure, budget)
 
 
 def batch_subscription_id(batch_id: str) -> str:

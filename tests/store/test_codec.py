@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from slackwater.core.errors import Failure, Kind
-from slackwater.core.models import ModelInfo, Prices
+from slackwater.core.models import Prices
 from slackwater.core.requests import Tier
 from slackwater.core.results import MAX_RESULT_TOKENS, Choice, Generation, PoolingOutput, TokenLogprob, ToolCall, Usage
 from slackwater.protocol.internal import decode_call, encode_call
@@ -104,9 +104,8 @@ def test_a_failure_of_a_kind_from_a_newer_release_keeps_its_message():
 
 
 def test_the_ledgers_counters_stop_before_they_overflow(store):
-    store.catalogue.register(ModelInfo(s.MODEL, 64))
-    store.catalogue.set_prices(s.MODEL, Prices(10_000, 10_000, 10_000))
-    records = [UsageRecord(s.new_key(store), s.MODEL, Tier.SYNC, Usage(MAX_RESULT_TOKENS))] * 500
+    cost = Prices(10_000, 10_000, 10_000).nanodollars(usage := Usage(MAX_RESULT_TOKENS), Tier.SYNC)
+    records = [UsageRecord(s.new_key(store), s.MODEL, Tier.SYNC, usage, nanodollars=cost)] * 500
     store.usage.add(records)
     store.usage.add(records)
     (line,) = store.usage.report([])

@@ -1,4 +1,4 @@
-"""Periodic maintenance: expired leases, deadlines, retention, and this process's own heartbeat."""
+"""Periodic maintenance: leases, start times, deadlines, budgets, retention, and this process's own heartbeat."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ import time
 
 from slackwater.core.settings import Settings
 from slackwater.store import Store
+from slackwater.store.accounts.budget_events import announce_budgets
 
 log = logging.getLogger(__name__)
 
@@ -14,6 +15,8 @@ SWEEP_S = 2.0
 HEARTBEAT_S = 10.0
 GRACE_S = 5.0
 """After an outage of the store every lease looks dead. Workers get this long to reconnect."""
+_REST_PER_REORDER, _MAX_REST_S = 50, 20.0
+"""Planning for thousands of deadlines takes a while, and is then done less often."""
 
 
 class Sweeper:
@@ -21,7 +24,7 @@ class Sweeper:
         self._store = store
         self._keep_s = settings.retention_days * 86400 or None
         self._name = f"{socket.gethostname()}/{os.getpid()}"
-        self._sweep_at = self._heartbeat_at = 0.0
+        self._sweep_at = self._reorder_at = self._heartbeat_at = 0.0
         self._purging = False
         self._silent: set[str] = set()
 
@@ -30,9 +33,15 @@ class Sweeper:
         store, now = self._store, time.monotonic()
         if now >= self._sweep_at:
             self._release_silent_workers()
-            store.batches.enforce_deadlines()
+            store.timekeeping.expire()
+            store.timekeeping.update_holds()
+            announce_budgets(store.database)
             store.retention.expire(self._keep_s)
             self._sweep_at, self._purging = time.monotonic() + SWEEP_S, True
+        if now >= self._reorder_at:
+            began = time.monotonic()
+            store.timekeeping.reorder()
+            self._reorder_at = began + min(max(SWEEP_S, _REST_PER_REORDER * (time.monotonic() - began)), _MAX_REST_S)
         if now >= self._heartbeat_at:
             store.workers.delete_stale()
             store.history.delete_old()
