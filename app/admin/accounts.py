@@ -1,6 +1,7 @@
 """Each account's weight and monthly budget. An account is made with its first key."""
 
 import asyncio
+from dataclasses import asdict
 
 from fastapi import APIRouter, Request, Response
 
@@ -9,6 +10,7 @@ from slackwater.app.bodies import read_json
 from slackwater.app.http_io import Caller, json_response
 from slackwater.protocol.admin import AccountPatch
 from slackwater.protocol.common.body import validated_fields
+from slackwater.store.accounts.audit import describe_change
 from slackwater.store.accounts.management import AccountDetails
 
 router = APIRouter(prefix="/accounts")
@@ -23,6 +25,8 @@ def list_accounts(request: Request) -> Response:
 async def change_account(name: Id, request: Request) -> Response:
     """Work that waited for a higher budget goes on within a few seconds."""
     changes = await read_json(request, lambda value: validated_fields(AccountPatch, value))
-    details = await asyncio.to_thread(store_of(request).accounts.change, name, **changes)
+    accounts = store_of(request).accounts
+    before = await asyncio.to_thread(accounts.named, name)
+    after = await asyncio.to_thread(accounts.change, name, **changes)
     await Caller.of(request).gateway.keys.refresh()
-    return await audited_response(request, f"Changed the account {name}: {changes}", details)
+    return await audited_response(request, describe_change(f"the account {name}", asdict(before), changes), after)

@@ -1,38 +1,27 @@
-"""Accounts and keys. A change holds at once on this gateway, and within two seconds on the others."""
+"""Keys. A change holds at once on this gateway, and within two seconds on the others."""
 
 import asyncio
-import json
+from dataclasses import asdict
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
-from slackwater.app.admin.support import Id, admin_spec, audit_source, audited_response, store_of
+from slackwater.app.admin.support import Id, admin_spec, audited_response, store_of
 from slackwater.app.bodies import read_json
 from slackwater.app.http_io import Caller, json_response
-from slackwater.app.keys import issue_key
 from slackwater.protocol.admin import KeyRules, NewKey
 from slackwater.protocol.common.body import validated_fields
+from slackwater.store.accounts.audit import describe_change, describe_key, describe_new_key
 from slackwater.store.accounts.management import KeyDetails
 
 router = APIRouter()
-
-
-class AccountName(Struct):
-    id: str
-    name: str
 
 
 class CreatedKey(Struct):
     secret: str
     """The secret is shown only this once."""
     key: KeyDetails
-
-
-@router.get("/accounts", openapi_extra=admin_spec(list[AccountName]))
-def list_accounts(request: Request) -> Response:
-    """An account is made with its first key."""
-    return json_response([AccountName(*each) for each in store_of(request).accounts.names().items()])
 
 
 @router.get("/keys", openapi_extra=admin_spec(list[KeyDetails]))
@@ -43,26 +32,35 @@ def list_keys(request: Request) -> Response:
 @router.post("/keys", openapi_extra=admin_spec(CreatedKey, NewKey))
 async def create_key(request: Request) -> Response:
     store, rules = store_of(request), await _rules(request, NewKey)
-    key, secret = await asyncio.to_thread(issue_key, store, rules, audit_source(request))
-    return json_response(CreatedKey(secret, await asyncio.to_thread(store.accounts.key, key.id)))
+    account = rules.pop("account")
+    key, secret = await asyncio.to_thread(store.keys.create, account, **rules)
+    created = CreatedKey(secret, await asyncio.to_thread(store.accounts.key, key.id))
+    return await audited_response(request, describe_new_key(key.id, account, rules), created)
 
 
 @router.patch("/keys/{key_id}", openapi_extra=admin_spec(KeyDetails, KeyRules))
 async def change_key(key_id: Id, request: Request) -> Response:
-    rules = await _rules(request, KeyRules)
-    details = await asyncio.to_thread(store_of(request).accounts.change_key, key_id, **rules)
+    accounts, rules = store_of(request).accounts, await _rules(request, KeyRules)
+    before = await asyncio.to_thread(accounts.key, key_id)
+    after = await asyncio.to_thread(accounts.change_key, key_id, **rules)
     await Caller.of(request).gateway.keys.refresh()
-    return await audited_response(
-        request, f"Changed the key {key_id} of {details.account}: {json.dumps(rules)}", details
-    )
+    return await audited_response(request, describe_change(_described(before), asdict(before), rules), after)
 
 
 @router.post("/keys/{key_id}/revoke", openapi_extra=admin_spec(KeyDetails))
 async def revoke_key(key_id: Id, request: Request) -> Response:
     """Revoking cannot be undone. The key's batches still run."""
-    details = await asyncio.to_thread(store_of(request).accounts.revoke_key, key_id)
+    accounts = store_of(request).accounts
+    before = await asyncio.to_thread(accounts.key, key_id)
+    after = await asyncio.to_thread(accounts.revoke_key, key_id)
     await Caller.of(request).gateway.keys.refresh()
-    return await audited_response(request, f"Revoked the key {key_id} of {details.account}", details)
+    key = _described(after)
+    action = f"Did not revoke {key}: it was already revoked" if before.revoked_at else f"Revoked {key}"
+    return await audited_response(request, action, after)
+
+
+def _described(key: KeyDetails) -> str:
+    return describe_key(key.id, key.account, key.name)
 
 
 async def _rules(request: Request, body: type[KeyRules]) -> dict[str, Any]:

@@ -7,11 +7,12 @@ from fastapi import APIRouter, Query, Request, Response
 from msgspec import Struct
 
 from slackwater.app.admin.batches import BatchSummary, summaries
-from slackwater.app.admin.diagnosis import Alert, Tone, describe_replica, find_alerts
+from slackwater.app.admin.diagnosis import BATCH_CAUSES, Alert, Tone, describe_replica, find_alerts
 from slackwater.app.admin.support import Id, Text, admin_spec, audited_response, store_of
 from slackwater.app.http_io import Caller, json_response
 from slackwater.core.activity import Activity, Snapshot
 from slackwater.core.errors import Kind, RequestError
+from slackwater.core.holds import Hold
 from slackwater.store.reporting.history import MEASURES, SLOT_S, Percentiles
 
 router = APIRouter()
@@ -41,6 +42,8 @@ class QueueState(Struct):
     model: str
     paused: bool
     backlog: int
+    hold: Hold | None = None
+    """What holds the whole queue, if it has work."""
 
 
 class Overview(Struct):
@@ -96,20 +99,25 @@ def get_overview(request: Request) -> Response:
     store, settings = store_of(request), Caller.of(request).gateway.settings
     workers, models, leased = store.workers.known(), store.catalogue.models(), store.overview.leased()
     backlogs = {model: backlog.items for model, backlog in store.overview.backlogs().items()}
+    now, held_work = store.history.now(), store.outlook.holds_by_model()
+    holds = {each.model: each.hold for each in held_work if each.hold.cause not in BATCH_CAUSES}
     controls, replicas = {model.name: model.controls for model in models}, []
     for each in workers:
         held = leased.get(each.id, 0)
-        status = describe_replica(each, controls[each.model], backlogs.get(each.model, 0), held)
+        status = describe_replica(each, controls[each.model], backlogs.get(each.model, 0), held, now)
         details = each.live, each.draining, each.gate_closed, *status, each.snapshot, each.role
         replicas.append(ReplicaState(each.id, each.name, each.model, each.url, each.slots, held, *details))
     newest = store.inspection.search(_SHOWN_BATCHES, status="open") + store.inspection.search(_SHOWN_BATCHES)
     key_file = settings.data_dir / "admin.key"
     state = Overview(
-        now=store.history.now(),
-        queues=[QueueState(model.name, model.controls.paused, backlogs.get(model.name, 0)) for model in models],
+        now=now,
+        queues=[
+            QueueState(model.name, model.controls.paused, backlogs.get(model.name, 0), holds.get(model.name))
+            for model in models
+        ],
         replicas=replicas,
         batches=summaries(store, list({batch.id: batch for batch in newest}.values())[:_SHOWN_BATCHES]),
-        concerns=list(find_alerts(store, settings, workers, backlogs)),
+        concerns=list(find_alerts(store, settings, workers, held_work)),
         unused=store.overview.is_unused(),
         admin_key_file=str(key_file) if settings.admin_key is None and key_file.exists() else None,
     )
@@ -154,7 +162,9 @@ async def drain_worker(worker_id: Id, request: Request) -> Response:
     if not (found := [worker for worker in await asyncio.to_thread(workers.live) if worker.id == worker_id]):
         raise RequestError(Kind.NOT_FOUND, "No live worker has this id; it may have left or restarted.")
     await asyncio.to_thread(workers.drain, [worker_id])
-    return await audited_response(request, f"Drained the worker {found[0].name}", None)
+    worker = f"the worker {found[0].name}"
+    action = f"Left {worker} to drain, as it already was" if found[0].draining else f"Told {worker} to drain"
+    return await audited_response(request, action, None)
 
 
 def _shares(at: int, activity: Activity) -> DeviceTime:
@@ -163,6 +173,7 @@ def _shares(at: int, activity: Activity) -> DeviceTime:
     sync, queued = activity.sync_s / seconds, activity.queued_s / seconds
     if not activity.probed_s:
         return DeviceTime(at, sync, queued, None, None, None)
-    rest = max(1 - sync - queued, 0.0)
-    others = min(activity.others_s / activity.probed_s, rest)
-    return DeviceTime(at, sync, queued, others, rest - others, activity.utilized_s / activity.probed_s)
+    rest, utilization = max(1 - sync - queued, 0.0), activity.utilized_s / activity.probed_s
+    # The gate does not count the gateway, the database or another Slackwater as other programs, yet they use time.
+    others = min(max(activity.others_s / activity.probed_s, utilization - sync - queued), rest)
+    return DeviceTime(at, sync, queued, others, rest - others, utilization)

@@ -35,3 +35,7 @@ async def audited_response(request: Request, action: str, body: object) -> Respo
     """Record `action` in the audit log, and respond with `body`."""
     await asyncio.to_thread(store_of(request).audit.record, audit_source(request), action)
     return json_response(body)
+
+
+def count_of(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

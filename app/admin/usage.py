@@ -4,13 +4,14 @@ import csv
 import io
 from dataclasses import asdict, fields
 from datetime import date
-from typing import Annotated, Literal
+from typing import Literal
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 
 from slackwater.app.admin.support import admin_spec, store_of
 from slackwater.app.http_io import json_response
-from slackwater.protocol.common.field_errors import field_error
+from slackwater.app.routes.usage import By, FirstDay, LastDay, report_groups
+from slackwater.store.accounts.budgets import today
 from slackwater.store.accounts.usage import GROUPS, UsageLine
 
 router = APIRouter()
@@ -19,21 +20,23 @@ router = APIRouter()
 @router.get("/usage", openapi_extra=admin_spec(list[UsageLine]))
 def get_usage(
     request: Request,
-    by: Annotated[str, Query(description=f"Any of {', '.join(GROUPS)}, joined by commas.")] = "account,key,model,tier",
-    first: Annotated[date | None, Query(alias="from", description="The first day, in UTC.")] = None,
-    last: Annotated[date | None, Query(alias="to", description="The last day, which is included.")] = None,
+    by: By = "account,key,model,tier",
+    first: FirstDay = None,
+    last: LastDay = None,
     format: Literal["json", "csv"] = "json",
 ) -> Response:
-    groups = list(dict.fromkeys(filter(None, map(str.strip, by.lower().split(",")))))
-    if not set(groups) <= GROUPS.keys():
-        raise field_error(("by",), f"in the URL must list only {', '.join(GROUPS)}")
-    if first and last and first > last:
-        raise field_error(("from",), "in the URL is after `to`; swap them")
+    groups = report_groups(by, first, last)
     lines = store_of(request).usage.report(groups, first, last)
     if format == "json":
         return json_response(lines)
-    headers = {"content-disposition": 'attachment; filename="slackwater-usage.csv"'}
+    headers = {"content-disposition": f'attachment; filename="{_file_name(first, last)}"'}
     return Response(_as_csv(lines, groups), headers=headers, media_type="text/csv")
+
+
+def _file_name(first: date | None, last: date | None) -> str:
+    """Names the period. One that includes today is still growing, so its file is marked as partial."""
+    end = last or max(today(), first or date.min)
+    return f"slackwater-usage-{first or 'start'}-to-{end}{'-partial' if end >= today() else ''}.csv"
 
 
 def _as_csv(lines: list[UsageLine], groups: list[str]) -> bytes:

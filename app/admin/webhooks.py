@@ -13,6 +13,7 @@ from slackwater.app.http_io import Caller, json_response
 from slackwater.core.addresses import redact_url
 from slackwater.protocol.admin import NewAccountEndpoint, Rotation
 from slackwater.protocol.common.field_errors import field_error
+from slackwater.store.accounts.audit import quoted
 from slackwater.store.types import Endpoint
 from slackwater.store.webhooks.delivery_log import DeliveryRecord, Filter
 
@@ -49,17 +50,15 @@ async def create_account_endpoint(request: Request) -> Response:
     created = await asyncio.to_thread(
         store.endpoints.create, owner, new.url, name=new.name, event_types=new.event_types
     )
-    return await audited_response(
-        request,
-        f"Created the endpoint {created.id} for {new.account}",
-        _endpoint_object(created, names, created.secret),
-    )
+    shown = _endpoint_object(created, names, created.secret)
+    return await audited_response(request, f"Created {_described(shown)}", shown)
 
 
 @router.delete("/endpoints/{endpoint_id}", openapi_extra=admin_spec(None))
 async def delete_account_endpoint(endpoint_id: Id, request: Request) -> Response:
-    await asyncio.to_thread(store_of(request).endpoints.delete, None, endpoint_id)
-    return await audited_response(request, f"Deleted the endpoint {endpoint_id}", None)
+    endpoint = await _find_endpoint(request, endpoint_id)
+    await asyncio.to_thread(store_of(request).endpoints.delete, None, endpoint.id)
+    return await audited_response(request, f"Deleted {_described(endpoint)}", None)
 
 
 @router.post("/endpoints/{endpoint_id}/rotate", openapi_extra=admin_spec(AccountEndpoint, Rotation))
@@ -68,15 +67,15 @@ async def rotate_secret(endpoint_id: Id, request: Request) -> Response:
     rotate = store.endpoints.rotate_secret
     endpoint = await asyncio.to_thread(rotate, None, endpoint_id, keep_old=rotation.keep_old is not False)
     shown = _endpoint_object(endpoint, await asyncio.to_thread(store.accounts.names), endpoint.secret)
-    return await audited_response(request, f"Rotated the secret of the endpoint {endpoint_id}", shown)
+    return await audited_response(request, f"Rotated the secret of {_described(shown)}", shown)
 
 
 @router.post("/endpoints/{endpoint_id}/test", openapi_extra=admin_spec(None))
 async def send_test(endpoint_id: Id, request: Request) -> Response:
     """Send a `slackwater.webhook.test` event. It is tried once, and is listed among the deliveries."""
-    store = store_of(request)
-    await asyncio.to_thread(lambda: store.delivery_log.send_test(store.endpoints.get(None, endpoint_id).id))
-    return await audited_response(request, f"Sent a test to the endpoint {endpoint_id}", None)
+    endpoint = await _find_endpoint(request, endpoint_id)
+    await asyncio.to_thread(store_of(request).delivery_log.send_test, endpoint.id)
+    return await audited_response(request, f"Queued a test event for {_described(endpoint)}", None)
 
 
 @router.get("/deliveries", openapi_extra=admin_spec(list[DeliveryRecord]))
@@ -91,7 +90,18 @@ def list_deliveries(
 async def redeliver(delivery_id: Annotated[int, Path(ge=1, lt=2**63)], request: Request) -> Response:
     """Send the delivery again now, with the same `webhook-id` and body."""
     webhook_id = await asyncio.to_thread(store_of(request).delivery_log.redeliver, delivery_id)
-    return await audited_response(request, f"Redelivered the webhook {webhook_id}", None)
+    return await audited_response(request, f"Queued the webhook {webhook_id} to be sent again", None)
+
+
+async def _find_endpoint(request: Request, endpoint_id: str) -> AccountEndpoint:
+    store = store_of(request)
+    return await asyncio.to_thread(
+        lambda: _endpoint_object(store.endpoints.get(None, endpoint_id), store.accounts.names())
+    )
+
+
+def _described(endpoint: AccountEndpoint) -> str:
+    return f"the endpoint {quoted(endpoint.name)} ({endpoint.id}) of {endpoint.account}"
 
 
 def _endpoint_object(endpoint: Endpoint, names: dict[str, str], secret: str | UnsetType = UNSET) -> AccountEndpoint:

@@ -1,5 +1,18 @@
 // Calls to the server. The login is a cookie that scripts cannot read; the header shows that a call is this page's.
 
+const TIMEOUT_MS = 30_000;
+
+/** The server answered, with an error. */
+export class Refusal extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** No answer came. A change that was sent may have been made all the same. */
+export class NoAnswer extends Error {}
+
 export async function send(method, path, body, signal) {
   const answer = await fetch(path, {
     method,
@@ -11,10 +24,19 @@ export async function send(method, path, body, signal) {
   if (answer.ok) return answer;
   const told = await answer.json().catch(() => ({}));
   const message = told.messages?.[0] ?? told.errors?.[0].message ?? told.error?.message;
-  throw new Error(message ?? `The server answered ${answer.status}.`);
+  throw new Refusal(message ?? `The server answered ${answer.status}.`, answer.status);
 }
 
-export const admin = async (method, path, body) => (await send(method, `/admin/${path}`, body)).json();
+export async function admin(method, path, body) {
+  const reads = method === "GET";
+  try {
+    return await (await send(method, `/admin/${path}`, body, AbortSignal.timeout(reads ? TIMEOUT_MS : 4 * TIMEOUT_MS))).json();
+  } catch (error) {
+    if (error instanceof Refusal) throw error;
+    throw new NoAnswer(reads ? "The server does not answer." : "The server did not answer, so this may or may not have been done.");
+  }
+}
+
 export const get = (path, query = {}) => admin("GET", `${path}?${search(query)}`);
 export const search = (query) => new URLSearchParams(Object.entries(query).filter(([, value]) => value));
 export const modelPath = (model, part) => `models/${encodeURIComponent(model)}/${part}`;

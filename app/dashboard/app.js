@@ -1,6 +1,6 @@
-// The app shell: navigation, and refreshing the open page.
+// The app shell: navigation, the theme and logging out.
 
-import { admin, search } from "./api.js";
+import { admin } from "./api.js";
 import { h, update } from "./dom.js";
 import { actions } from "./pages/actions.js";
 import { batch } from "./pages/batch.js";
@@ -12,8 +12,11 @@ import { playground } from "./pages/playground.js";
 import { usage } from "./pages/usage.js";
 import { webhooks } from "./pages/webhooks.js";
 import { workers } from "./pages/workers.js";
+import { toast } from "./parts.js";
 import { switchTheme, theme } from "./theme.js";
+import { View } from "./view.js";
 
+// A page reads from the server only inside `view.live`, which tries again until the server answers.
 const PAGES = {
   overview: ["Overview", overview],
   batches: ["Batches", (view) => (view.id ? batch(view) : batches(view))],
@@ -25,78 +28,30 @@ const PAGES = {
   playground: ["Playground", playground],
   actions: ["Admin log", actions],
 };
-const [main, trouble] = [document.querySelector("main"), document.querySelector("#trouble")];
+const main = document.querySelector("main");
 let leaving = new AbortController();
-
-/** The context that a page renders with. Its filters live in the URL, so that a link or a reload shows the same thing. */
-class View {
-  #loads = [];
-
-  constructor(signal) {
-    const [path, query] = location.hash.slice(2).split("?");
-    const [name, id] = path.split("/");
-    Object.assign(this, { signal, path, id: id && encodeURIComponent(id), name: Object.hasOwn(PAGES, name) ? name : "overview" });
-    this.query = Object.fromEntries(new URLSearchParams(query));
-    addEventListener("refresh", () => this.load(), { signal });
-    document.addEventListener("visibilitychange", () => document.hidden || this.load(), { signal });
-  }
-
-  choose(changes) {
-    Object.assign(this.query, changes);
-    history.replaceState(null, "", `#/${this.path}?${search(this.query)}`);
-    this.load();
-  }
-
-  load() {
-    return Promise.all(this.#loads.map((load) => load()));
-  }
-
-  /** An element that shows what `render` resolves to, and again every `everyS` seconds while the tab is in view. */
-  live(render, everyS = 2) {
-    const region = h("div.live");
-    let [latest, timer] = [0, null];
-    const load = async () => {
-      const turn = ++latest;
-      clearTimeout(timer);
-      if (this.signal.aborted) return;
-      const outcome = await render().catch((error) => error);
-      if (turn !== latest || this.signal.aborted) return;
-      showTrouble(outcome instanceof Error && outcome);
-      region.classList.toggle("stale", outcome instanceof Error);
-      if (!(outcome instanceof Error)) update(region, outcome);
-      timer = setTimeout(() => document.hidden || load(), 1000 * everyS);
-    };
-    this.#loads.push(load);
-    return region;
-  }
-}
-
-function showTrouble(error) {
-  trouble.hidden = !error;
-  if (error) trouble.textContent = error instanceof TypeError ? "The server cannot be reached, so this page is out of date." : error.message;
-}
 
 async function open() {
   leaving.abort();
   const view = new View((leaving = new AbortController()).signal);
-  const [title, page] = PAGES[view.name];
-  const link = ([name, [text]]) => h("a", { href: `#/${name}`, "aria-current": name === view.name && "page" }, text);
+  const current = Object.hasOwn(PAGES, view.name) ? view.name : "overview";
+  const [title, page] = PAGES[current];
+  const link = ([name, [text]]) => h("a", { href: `#/${name}`, "aria-current": name === current && "page" }, text);
   update(document.querySelector("nav"), Object.entries(PAGES).map(link));
   document.title = `${title} · Slackwater`;
   document.querySelector("dialog")?.close();
   main.setAttribute("aria-busy", "true");
-  showTrouble(null);
-  let content = [];
-  try {
-    content = await page(view);
-    await view.load();
-  } catch (error) {
-    showTrouble(error);
-  }
-  if (view.signal.aborted) return;
-  main.replaceChildren(h("div.live", content));
-  main.setAttribute("aria-busy", "false");
+  main.replaceChildren(h("div.live", page(view)));
   scrollTo(0, 0);
+  await view.load();
+  if (!view.signal.aborted) main.setAttribute("aria-busy", "false");
+}
+
+/** A double click counts once. Its second click would repeat the action, or hit the button that replaced the first. */
+function ignoreSecondClick(event) {
+  if (event.detail < 2 || !event.target.closest("button") || event.target.closest(".pager")) return;
+  event.preventDefault();
+  event.stopPropagation();
 }
 
 const themeButton = document.querySelector("#theme");
@@ -105,7 +60,12 @@ themeButton.onclick = () => {
   switchTheme();
   nameOtherTheme();
 };
-document.querySelector("#log-out").onclick = () => admin("DELETE", "session").then(() => location.reload(), showTrouble);
+document.querySelector("#log-out").onclick = () =>
+  admin("DELETE", "session").then(
+    () => location.reload(),
+    (error) => toast(error.message, "bad"),
+  );
+addEventListener("click", ignoreSecondClick, { capture: true });
 addEventListener("hashchange", open);
 nameOtherTheme();
 open();

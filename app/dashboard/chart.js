@@ -3,7 +3,7 @@
 import { h, update } from "./dom.js";
 import { clock, percent } from "./format.js";
 
-const LAYERS = [["sync", "Sync"], ["queued", "Queued"], ["others", "Other processes"], ["idle", "Idle"]];
+const LAYERS = [["sync", "Live"], ["queued", "Queued"], ["others", "Other processes"], ["idle", "Idle"]];
 
 export function deviceChart(past) {
   const utilization = past.device?.startsWith("GPU-") ? "NVML utilization" : "CPU utilization";

@@ -19,19 +19,29 @@ export function h(selector, ...rest) {
   return node;
 }
 
-/** Makes `parent` hold `children`, changing only what differs, so that focus, selection and scrolling survive. */
+/**
+ * Makes `parent` hold `children`, changing only what differs, so that focus, selection and scrolling survive. A node
+ * is matched with the next old one that has the same tag and `data-key`, so a row stays itself when others come and go.
+ */
 export function update(parent, ...children) {
+  const focused = document.activeElement;
   const wanted = shown(children).map((child) => (child instanceof Node ? child : new Text(child)));
-  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
-  wanted.forEach((node, index) => {
-    const current = parent.childNodes[index];
-    if (!current) parent.append(node);
-    else if (current.nodeName !== node.nodeName) current.replaceWith(node);
-    else if (node instanceof Text) {
-      if (current.data !== node.data) current.data = node.data;
-    } else updateElement(current, node);
+  const old = new Map();
+  for (const node of parent.childNodes) old.set(identity(node), [...(old.get(identity(node)) ?? []), node]);
+  const kept = wanted.map((node) => old.get(identity(node))?.shift() ?? node);
+  for (const node of [...old.values()].flat()) node.remove();
+  kept.forEach((current, index) => {
+    const node = wanted[index];
+    if (parent.childNodes[index] !== current) parent.insertBefore(current, parent.childNodes[index] ?? null);
+    if (current === node) return;
+    if (!(node instanceof Text)) updateElement(current, node);
+    else if (current.data !== node.data) current.data = node.data;
   });
+  // An element that is moved loses the focus.
+  if (focused !== document.activeElement && focused?.isConnected) focused.focus({ preventScroll: true });
 }
+
+const identity = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
 
 function updateElement(current, node) {
   for (const name of new Set([...current.getAttributeNames(), ...node.getAttributeNames()])) {

@@ -7,7 +7,8 @@ const known = (format) => (value) => (value === null || value === undefined ? un
 const digits = (value, most) => value.toLocaleString("en-US", { maximumFractionDigits: most });
 
 export const count = known((value) => digits(value, 0));
-export const compact = known((value) => value.toLocaleString("en-US", { notation: "compact", maximumFractionDigits: 1 }));
+export const exact = (value) => value.toLocaleString("en-US", { maximumSignificantDigits: 16 });
+export const countOf = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const percent = known((share) => (share > 0 && share < 0.005 ? "<1%" : `${digits(100 * share, 0)}%`));
 export const gigabytes = known((bytes) => `${digits(bytes / 2 ** 30, 1)} GB`);
 export const milliseconds = known((ms) => (ms < 1000 ? `${digits(ms, ms < 100 ? 1 : 0)} ms` : `${digits(ms / 1000, 2)} s`));
@@ -24,10 +25,15 @@ export const duration = known((seconds) => {
 
 export const clock = (at, options) => new Date(at * 1000).toLocaleTimeString([], { timeStyle: "short", ...options });
 
+export const dateTime = (at) => new Date(at * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+
 export const when = known((at) => {
   const ago = Date.now() / 1000 - at;
   const text = Math.abs(ago) < 2 ? "now" : ago < 0 ? `in ${duration(-ago)}` : `${duration(ago)} ago`;
-  return h("time", { title: new Date(at * 1000).toLocaleString() }, text);
+  return h("time", { title: dateTime(at) }, text);
 });
+
+/** The pages name a batch by the first eight digits of its id. */
+export const shortIds = (text) => text.replace(/\b([0-9a-f]{8})(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b/g, "$1");
 
 export const shortModel = (name) => h("span.model", { title: name }, name.split("/").at(-1));

@@ -8,11 +8,11 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium
+from tests.support.dashboard import open_page, press
 from tests.support.services import Reply, wait_for
 from tests.support.serving import MODEL, Serve, environment
 
 MARKUP = "<img src=x onerror=alert(1)>"
-expect.set_options(timeout=90_000)
 
 
 @pytest.fixture(scope="module")
@@ -43,16 +43,6 @@ def page(browser, server):
         assert errors == []
 
 
-def press(within, name):
-    within.get_by_role("button", name=name, exact=True).click()
-
-
-def open_page(page, name):
-    page.get_by_role("navigation").get_by_role("link", name=name).click()
-    expect(page).to_have_title(f"{name} · Slackwater")
-    expect(page.locator("main")).to_have_attribute("aria-busy", "false")
-
-
 def test_a_new_installation_reads_unknown_and_shows_a_command_that_works(page):
     """First, while the installation is new."""
     expect(page.get_by_role("row", name="First token")).to_have_text(re.compile("First token(unknown){3}"))
@@ -76,7 +66,7 @@ def test_a_batch_waits_while_paused_and_is_watched_to_its_end(page, server):
     question = {"prompt": f"What is the capital of France? {MARKUP}", "temperature": 0, "max_tokens": 12}
     batch = server.submit([question | {"external_reference": MARKUP}] * 5 + [{"prompt": "fig " * 9000}])
     expect(page.get_by_text("0 of 6")).to_be_visible()
-    press(page, "Resume")
+    press(page.locator("li.batch"), "Resume")
     page.get_by_role("link", name=batch[:8]).click()
 
     expect(page.get_by_text("6 of 6 · 1 failed")).to_be_visible()
@@ -97,7 +87,7 @@ def test_a_batch_waits_while_paused_and_is_watched_to_its_end(page, server):
 def test_a_key_is_made_shown_once_and_revoked(page, server):
     open_page(page, "Keys")
     press(page, "Create key")
-    page.get_by_label("Account").fill(MARKUP)
+    page.locator("dialog").get_by_label("Account").fill(MARKUP)
     page.get_by_label("Token budget").fill("5000")
     press(page, "Create")
     secret = page.locator("dialog pre").inner_text()
@@ -108,8 +98,8 @@ def test_a_key_is_made_shown_once_and_revoked(page, server):
             f"{server.url}/v1/models", headers={"authorization": f"Bearer {secret}"}, trust_env=False
         ).status_code
 
-    row = page.get_by_role("row").filter(has_text=MARKUP)
-    expect(row).to_contain_text("0 of 5K")
+    row = page.get_by_role("row").filter(has_text=MARKUP).first
+    expect(row).to_contain_text("0 of 5,000")
     assert (status(), secret in page.content()) == (200, False)
     press(row, "Revoke")
     press(page.locator("dialog"), "Revoke")
@@ -122,7 +112,7 @@ def test_a_key_is_made_shown_once_and_revoked(page, server):
 def test_a_webhook_that_was_given_up_is_flagged_and_redelivered(page, server, receiver):
     receiver.respond = lambda post: Reply(410, body=MARKUP.encode()) if "succeeded" in post.event["type"] else Reply()
     server.submit([{"prompt": "Hi", "max_tokens": 1}], webhook_url=receiver.url)
-    page.locator(".attention p").filter(has_text="could not be delivered").get_by_role("link").click()
+    page.locator(".alert").filter(has_text="could not be delivered").get_by_role("link").click()
     row = page.get_by_role("row").filter(has_text="succeeded")
     press(row, "Attempts (1)")
     expect(page.locator("dialog")).to_contain_text(re.compile(f"HTTP 410.*{re.escape(MARKUP)}"))
@@ -183,7 +173,7 @@ def test_a_token_target_is_set_and_cleared_beside_its_estimates(page, server):
         with page.expect_response(lambda response: response.request.method == "PATCH") as saved:
             press(page, "Save controls")
         saved.value.finished()
-        expect(page.get_by_text("The controls are in force.").last).to_be_visible()
+        expect(page.get_by_text("Saved: “Token target, ms” is").last).to_be_visible()
         assert target() == stored
 
 

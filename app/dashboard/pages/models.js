@@ -1,76 +1,98 @@
 // Each model's scheduler controls and prices.
 
 import { admin, get, modelPath } from "../api.js";
-import { h } from "../dom.js";
+import { h, update } from "../dom.js";
 import { count, milliseconds } from "../format.js";
-import { action, badge, card, field, form, heading, numberInput, numberOf, table, toast } from "../parts.js";
+import { Fields, numberField, percentField, textField } from "../forms.js";
+import { holdBadge, holdTimes, pauseButton } from "../holds.js";
+import { badge, card, form, heading, refresh, table, toast } from "../parts.js";
 import { noWorkers } from "./workers.js";
 
-// [name, label, hint, what the form multiplies it by]
-const CONTROLS = [
-  ["slack", "Slack, %", "How much queued tokens may lengthen a step that has live work.", 100],
-  ["token_target_ms", "Token target, ms", "Queued work may fill each live token's time up to this, if that is more than slack allows. Empty sets none.", 1],
-  ["max_queued", "Cap on queued items", "How many may run at once on a replica. Empty leaves it to the slots.", 1],
-  ["min_share", "Least share, %", "What a starved queue gets of the device. 0 makes priority strict.", 100],
-  ["max_wait_s", "Longest wait, s", "How long the queue may get less than that.", 1],
-  ["gate_close", "Gate closes above, %", "Other processes' load that pauses the queue. 100 never does.", 100],
-  ["gate_open", "Gate opens below, %", "The load at which it goes on.", 100],
-];
-const PRICES = [
-  ["input", "Input, $", "Per million tokens.", 1],
-  ["cached_input", "Cached input, $", "Per million read from the prefix cache.", 1],
-  ["output", "Output, $", "Per million tokens.", 1],
-  ["queued_discount", "Queued discount, %", "Taken off flex and batch work.", 100],
+const NO_PRICES = { queued_discount: 0.5 };
+
+const controlFields = (generates) =>
+  [
+    percentField("slack", "Slack", "How much queued tokens may lengthen a step that has live work."),
+    generates && numberField("token_target_ms", "Token target, ms", "Queued work may fill each live token's time up to this, if that is more than slack allows. Empty sets none."),
+    numberField("max_queued", "Cap on queued items", "How many may run at once on a replica. Empty leaves it to the slots."),
+    percentField("min_share", "Least share", "What a starved queue gets of the device. 0 makes priority strict."),
+    numberField("max_wait_s", "Longest wait, s", "How long the queue may get less than that."),
+    percentField("gate_close", "Gate closes above", "Other processes' load that pauses the queue. 100 never does."),
+    percentField("gate_open", "Gate opens below", "The load at which it goes on."),
+    textField("hours", "Hours", "When queued work may run, such as Mon-Fri 19:00-07:00, Sat-Sun 00:00-24:00.", { empty: null, placeholder: "Always" }),
+    textField("time_zone", "Time zone", "The zone of those hours, such as Europe/Paris.", { empty: "UTC" }),
+  ].filter(Boolean);
+
+const priceFields = () => [
+  numberField("input", "Input, $", "Per million tokens. Empty all three prices to remove them."),
+  numberField("cached_input", "Cached input, $", "Per million read from the prefix cache."),
+  numberField("output", "Output, $", "Per million tokens."),
+  percentField("queued_discount", "Queued discount", "Taken off flex and batch work."),
 ];
 
-export function pauseButton(model, paused) {
-  const change = () => admin("PATCH", modelPath(model, "controls"), { paused: !paused });
-  const told = paused ? "Queued work goes on." : "Queued work is paused.";
-  return action(paused ? "Resume" : "Pause", () => change().then(() => told), paused ? "primary" : "plain");
-}
-
-export async function models(view) {
-  const listed = await get("models");
+export function models(view) {
+  // A card outlasts the refreshes, so that what is being typed in it does too.
+  const cards = new Map();
+  let wanted = [view.take("model"), view.take("edit")];
   return [
     heading("Models", "How much of its device each model's queue may take, and what its tokens cost."),
-    listed.length ? listed.map((model) => ofModel(view, model)) : card(null, null, noWorkers()),
+    view.live(async () => {
+      const [listed, state] = await Promise.all([get("models"), get("overview")]);
+      for (const model of listed) {
+        if (!cards.has(model.name)) cards.set(model.name, modelCard(model));
+        cards.get(model.name).show(model, state);
+      }
+      const [model, control] = wanted;
+      wanted = [];
+      setTimeout(() => cards.get(model)?.focus(control));
+      return listed.length ? listed.map(({ name }) => cards.get(name).node) : card(null, null, noWorkers());
+    }, 3),
   ];
 }
 
-function ofModel(view, { name, aliases, context_length: context, controls, prices, abilities }) {
+function modelCard({ name, abilities }) {
   const generates = abilities.task === "generate";
-  const shown = CONTROLS.filter(([control]) => generates || control !== "token_target_ms");
-  const estimates = generates && view.live(async () => targetEstimates(name, (await get("overview")).replicas), 5);
-  const pausing = view.live(async () => {
-    const { paused } = await get(modelPath(name, "controls"));
-    return h("div.actions", paused && badge("paused", "held"), pauseButton(name, paused));
-  }, 5);
+  const [controls, prices] = [new Fields(controlFields(generates)), new Fields(priceFields())];
+  const [header, estimates] = [h("header"), h("div.estimates")];
 
-  async function saveControls(data) {
-    // Only what was edited, so that a change made elsewhere since the page loaded stays.
-    const edited = Object.entries(read(shown, data)).filter(([control, value]) => value !== controls[control]);
-    await admin("PATCH", modelPath(name, "controls"), Object.fromEntries(edited));
-    Object.assign(controls, Object.fromEntries(edited));
-    toast("The controls are in force.");
+  const saver = (fields, send) => async () => {
+    try {
+      toast(await fields.save(send));
+    } finally {
+      refresh();
+    }
+  };
+  const sendControls = (edits) => admin("PATCH", modelPath(name, "controls"), edits);
+
+  async function sendPrices(edits) {
+    const cleared = ["input", "cached_input", "output"].every((price) => edits[price] === null);
+    return (await (cleared ? admin("DELETE", modelPath(name, "prices")) : admin("PATCH", modelPath(name, "prices"), edits))) ?? NO_PRICES;
   }
 
-  async function savePrices(data) {
-    const given = read(PRICES, data);
-    const none = [given.input, given.cached_input, given.output].every((price) => price === null);
-    await (none ? admin("DELETE", modelPath(name, "prices")) : admin("PUT", modelPath(name, "prices"), given));
-    toast(none ? "The model has no prices." : "The prices apply from now on. Past cost stays as it was.");
+  function show(model, { queues, replicas }) {
+    const about = [`Context of ${count(model.context_length)} tokens`, ...model.aliases.map((alias) => `also ${alias}`)].join(" · ");
+    const [{ paused }, hold] = [model.controls, queues.find((queue) => queue.model === name)?.hold];
+    update(
+      header,
+      h("div", h("h2", name), h("small", about), hold && [h("small", hold.message), holdTimes(hold)]),
+      h("div.actions", hold ? holdBadge(hold) : paused && badge("paused", "held"), pauseButton(name, paused)),
+    );
+    update(estimates, generates && targetEstimates(name, replicas));
+    controls.show(model.controls);
+    prices.show(model.prices ?? NO_PRICES);
   }
 
-  const about = [`Context of ${count(context)} tokens`, ...aliases.map((alias) => `also ${alias}`)].join(" · ");
-  return h(
+  const node = h(
     "section.card",
-    h("header", h("div", h("h2", name), h("small", about)), pausing),
+    { "data-key": name },
+    header,
     h(
       "div.halves",
-      form(saveControls, [h("h3", "Scheduler"), h("div.controls", inputs(shown, controls), estimates)], h("button", "Save controls")),
-      form(savePrices, [h("h3", "Prices"), inputs(PRICES, prices ?? { queued_discount: 0.5 })], h("button", "Save prices")),
+      form(saver(controls, sendControls), [h("h3", "Scheduler"), h("div.controls", controls.node, estimates)], h("button", "Save controls")),
+      form(saver(prices, sendPrices), [h("h3", "Prices, from now on"), prices.node], h("button", "Save prices")),
     ),
   );
+  return { node, show, focus: (control) => controls.focus(control) };
 }
 
 /** A replica's first estimate is for slack alone. */
@@ -87,13 +109,5 @@ function targetEstimates(model, replicas) {
   const about = rows.length
     ? "Estimates, from measured step times and the latest live traffic."
     : "There is no estimate until a replica has timed live tokens.";
-  return h("div.estimates", h("h3", "What a token target would buy"), h("small", about), table(columns.filter(Boolean), rows, null));
+  return [h("h3", "What a token target would buy"), h("small", about), table(columns.filter(Boolean), rows, null)];
 }
-
-const scaled = (value, by) => (value === null || value === undefined ? null : Number((value * by).toPrecision(12)));
-
-const inputs = (fields, values) =>
-  h("div.fields", fields.map(([name, label, hint, by]) => field(label, numberInput(name, scaled(values[name], by)), hint)));
-
-const read = (fields, data) =>
-  Object.fromEntries(fields.map(([name, , , by]) => [name, scaled(numberOf(data.get(name)), 1 / by)]));

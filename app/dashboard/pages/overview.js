@@ -1,17 +1,18 @@
 // The first screen: five questions, answered live.
 
-import { admin, get, runPath } from "../api.js";
+import { admin, get, runPath, search } from "../api.js";
 import { deviceChart } from "../chart.js";
 import { h } from "../dom.js";
-import { compact, count, duration, milliseconds, shortModel, unknown } from "../format.js";
+import { count, countOf, duration, milliseconds, shortModel, unknown } from "../format.js";
+import { holdBadge, holdTimes, pauseButton, remedyButtons } from "../holds.js";
 import { action, badge, card, copyable, empty, heading, select, stat, table, tabs } from "../parts.js";
-import { batchLink, finish, progress } from "./batches.js";
-import { pauseButton } from "./models.js";
+import { batchBadge, batchLink, finish, heldBy, progress } from "./batches.js";
 import { noWorkers, replicaLine } from "./workers.js";
 
 const RANGES = [["15", "15 min"], ["60", "1 h"], ["360", "6 h"], ["1440", "24 h"]];
 const MEASURES = { first_token: "First token", per_token: "Per token" };
 const ENOUGH_REQUESTS = 10;
+const P99_REQUESTS = 100;
 
 export function overview(view) {
   let [remembered, madeKey] = [{}, null];
@@ -38,16 +39,24 @@ export function overview(view) {
       heading("Overview", null, tabs(RANGES, minutes, (chosen) => view.choose({ minutes: chosen }))),
       attention(state.concerns),
       state.unused && state.queues.length > 0 && firstRequest(state, madeKey, makeKey),
-      h("div.columns", h("div.live", latency(state.queues, past.latency), moving(state)), finishing(state.batches)),
+      h("div.columns", h("div.live", latency(state, past.latency), moving(state)), finishing(state.batches)),
       yielded(past, (device) => view.choose({ device })),
     ];
   });
 }
 
 function attention(concerns) {
-  if (!concerns.length) return h("section.attention", h("p", h("i.dot.working"), h("strong", "Nothing needs you now.")));
-  const line = ({ urgent, message, page }) =>
-    h("p", h(`i.dot.${urgent ? "broken" : "held"}`), h("span", message), h("a", { href: `#/${page}` }, "View"));
+  if (!concerns.length) return h("section.attention", h("div.alert", h("i.dot.working"), h("strong", "Nothing needs you now.")));
+  function line({ urgent, message, page, model, hold, query }) {
+    const view = h("a.button", { href: `#/${page}?${search(query)}` }, "View");
+    return h(
+      "div.alert",
+      { "data-key": `${page} ${model} ${hold?.cause} ${search(query)}` },
+      h(`i.dot.${urgent ? "broken" : "held"}`),
+      h("div", message, hold && holdTimes(hold)),
+      h("div.actions", (hold && remedyButtons(hold, model)) || view),
+    );
+  }
   const tone = concerns.some((concern) => concern.urgent) ? "broken" : "held";
   return h(`section.attention.${tone}`, h("h2", "What needs me now?"), concerns.map(line));
 }
@@ -68,11 +77,11 @@ function firstRequest({ queues, admin_key_file: file }, madeKey, makeKey) {
   );
 }
 
-function latency(queues, measured) {
+function latency({ queues, replicas }, measured) {
   const cell = (timed) =>
-    timed ? [h("b", milliseconds(timed.p50_ms)), h("small", "p99 ", milliseconds(timed.p99_ms))] : unknown();
+    timed ? [h("b", milliseconds(timed.p50_ms)), h("small", timed.p99_ms === null ? `p99 needs ${P99_REQUESTS} requests` : `p99 ${milliseconds(timed.p99_ms)}`)] : unknown();
 
-  function ofModel({ model, paused, backlog }) {
+  function ofModel({ model, paused, backlog, hold }) {
     const rows = Object.keys(MEASURES).map(
       (measure) => measured.find((each) => each.model === model && each.measure === measure) ?? { measure },
     );
@@ -82,15 +91,27 @@ function latency(queues, measured) {
       ["Queue running", (row) => cell(row.beside_queue), "number"],
       ["Change", change, "number"],
     ];
-    const [alone, beside] = [rows[0].alone, rows[0].beside_queue].map((timed) => count(timed?.requests ?? 0));
+    const [alone, beside] = [rows[0].alone, rows[0].beside_queue].map((timed) => timed?.requests ?? 0);
+    const gateClosed = replicas.some((each) => each.model === model && each.live && each.gate_closed);
     return h(
       "div.queue",
-      h("header", h("div", h("h3", shortModel(model)), h("small", `${count(backlog)} queued`)), paused && badge("paused", "held"), pauseButton(model, paused)),
+      { "data-key": model },
+      h("header", h("div", h("h3", shortModel(model)), h("small", `${count(backlog)} queued`)), hold ? holdBadge(hold) : paused && badge("paused", "held"), pauseButton(model, paused)),
       table(columns, rows),
-      h("p.foot", `From ${alone} live requests with the queue idle, and ${beside} with it running.`),
+      h("p.foot", sampleNote(alone, beside, gateClosed)),
     );
   }
   return card("Is the queue hurting live users?", null, queues.length ? queues.map(ofModel) : noWorkers());
+}
+
+function sampleNote(alone, beside, gateClosed) {
+  const from = `From ${countOf(alone, "live request")} with the queue idle, and ${count(beside)} with it running.`;
+  const missing = [[alone, "the queue idle"], [beside, "the queue running"]]
+    .filter(([requests]) => requests < ENOUGH_REQUESTS)
+    .map(([requests, state]) => `${ENOUGH_REQUESTS - requests} more with ${state}`);
+  if (!missing.length) return from;
+  const gate = `${gateClosed ? "The gate is closed now. " : ""}No request counts while the gate is closed, because another program slows it.`;
+  return `${from} A comparison needs ${missing.join(", and ")}. ${gate}`;
 }
 
 function change({ alone, beside_queue: beside }) {
@@ -100,11 +121,17 @@ function change({ alone, beside_queue: beside }) {
 }
 
 const moving = ({ replicas }) =>
-  card("Is work moving?", h("a", { href: "#/workers" }, "Workers"), replicas.length ? h("ul.rows", replicas.map((each) => h("li", replicaLine(each)))) : noWorkers());
+  card("Is work moving?", h("a", { href: "#/workers" }, "Workers"), replicas.length ? h("ul.rows", replicas.map((each) => h("li", { "data-key": each.name }, replicaLine(each)))) : noWorkers());
 
 function finishing(batches) {
   const row = (batch) =>
-    h("li.batch", h("div.split", h("span", batchLink(batch.id), h("span.muted", ` ${batch.account}`)), finish(batch)), progress(batch));
+    h(
+      "li.batch",
+      { "data-key": batch.id },
+      h("div.split", h("span", batchLink(batch.id), " ", batchBadge(batch), h("span.muted", ` ${batch.account}`)), finish(batch)),
+      progress(batch),
+      heldBy(batch),
+    );
   const none = empty("No batches yet", "Submit one with ?queueRequest=true, or from the playground.");
   return card("When will my batch finish?", h("a", { href: "#/batches" }, "Batches"), batches.length ? h("ul.rows", batches.map(row)) : none);
 }
@@ -117,7 +144,7 @@ function yielded(past, chooseDevice) {
     h(
       "dl.stats",
       stat("Device time put to work", duration(past.queued_s)),
-      stat("Queued tokens", compact(past.queued_tokens)),
+      stat("Queued tokens", count(past.queued_tokens)),
       stat("Items finished", count(past.items)),
     ),
     deviceChart(past),

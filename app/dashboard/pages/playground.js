@@ -3,29 +3,44 @@
 import { get, runPath, send } from "../api.js";
 import { h, update } from "../dom.js";
 import { count, milliseconds } from "../format.js";
-import { badge, card, empty, field, heading, numberInput, numberOf, select } from "../parts.js";
+import { Fields, numberField, selectField, textArea } from "../forms.js";
+import { badge, card, empty, heading } from "../parts.js";
 import { batchLink } from "./batches.js";
-import { noWorkers } from "./workers.js";
 
 const POLL_MS = 200;
 
-export async function playground(view) {
-  const models = (await get("models")).map((model) => model.name);
-  const title = heading("Playground", "Stream an answer, or queue the same prompt, and compare.");
-  if (!models.length) return [title, card(null, null, noWorkers())];
+/** There is one chat until the browser tab reloads, so it is still there, and still answering, after a visit elsewhere. */
+let chat;
 
+export function playground(view) {
+  chat ??= newChat();
+  const none = empty("No model generates text", "Start one with slackwater serve or slackwater worker.");
+  return [
+    heading("Playground", "Stream an answer, or queue the same prompt, and compare."),
+    view.live(async () => {
+      const names = (await get("models")).filter((model) => model.abilities.task === "generate").map((model) => model.name);
+      update(chat.models, names.map((name) => h("option", { value: name, "data-key": name }, name)));
+      return names.length ? chat.node : card(null, null, none);
+    }, 5),
+  ];
+}
+
+function newChat() {
   let [turns, running] = [[], null];
   const session = String(Math.random());
   const log = h("div.chat", { "aria-live": "polite" });
   const prompt = h("textarea", { rows: 3, "aria-label": "Message", placeholder: "Write a message. Enter sends it." });
-  const buttons = h("div.actions");
-  const options = h(
-    "form.body",
-    field("Model", select({ name: "model" }, models)),
-    field("System prompt", h("textarea", { name: "system", rows: 4 })),
-    field("Most tokens", numberInput("max_tokens", 128, { step: 1, min: 1 })),
-    field("Temperature", numberInput("temperature", 0.6, { max: 2 })),
+  const [buttons, models] = [h("div.actions"), h("select")];
+  const fields = new Fields(
+    [
+      selectField("model", "Model", models),
+      textArea("system", "System prompt"),
+      numberField("max_tokens", "Most tokens", null, { step: 1, min: 1 }),
+      numberField("temperature", "Temperature", null, { min: 0, max: 2 }),
+    ],
+    { max_tokens: 128, temperature: 0.6 },
   );
+  const options = h("form.body", fields.node);
 
   function draw() {
     update(log, turns.length ? turns.map(shown) : empty("Nothing asked yet", "A second turn shows how much of the prompt the cache remembered."));
@@ -50,18 +65,16 @@ export async function playground(view) {
     if (prompt.value.trim()) turns.push({ question: prompt.value, answers: [] });
     if (!turns.length) return;
     prompt.value = "";
-    const { model, system, max_tokens: most, temperature } = Object.fromEntries(new FormData(options));
-    const said = turns.flatMap(({ question, answers }) => [["user", question], ["assistant", answers.at(-1)?.text ?? ""]]);
-    const messages = [...(system ? [["system", system]] : []), ...said.slice(0, -1)].map(([role, content]) => ({ role, content }));
-    const body = { messages, max_tokens: numberOf(most), temperature: numberOf(temperature) };
-    const answer = { text: "", began: performance.now(), way: answerer === queued ? "queued" : "sync" };
+    const { model, system, ...sampling } = fields.values;
+    const body = { messages: messagesOf(system, turns), ...sampling };
+    const answer = { text: "", began: performance.now(), way: answerer === queued ? "queued" : "live" };
     turns.at(-1).answers.push(answer);
     running = new AbortController();
     draw();
     try {
-      await answerer({ model, body, session, signal: AbortSignal.any([running.signal, view.signal]) }, answer, draw);
+      await answerer({ model, body, session, signal: running.signal }, answer, draw);
     } catch (error) {
-      answer.error = error.name === "AbortError" ? (answer.batch ? "No longer waiting. It stays queued." : "Stopped.") : error.message;
+      answer.error = whyUnanswered(fields.reworded(error), answer);
     }
     [answer.ended, running] = [performance.now(), null];
     draw();
@@ -74,7 +87,22 @@ export async function playground(view) {
     ask(streamed);
   };
   draw();
-  return [title, h("div.playground", card(null, null, log, h("div.composer", prompt, buttons)), card("Options", null, options))];
+  return { models, node: h("div.playground", card(null, null, log, h("div.composer", prompt, buttons)), card("Options", null, options)) };
+}
+
+/** An earlier turn that got no answer is left out, or whatever the server refused in it would be refused again. */
+function messagesOf(system, turns) {
+  const earlier = turns.slice(0, -1).flatMap(({ question, answers }) => {
+    const reply = answers.findLast((answer) => answer.text)?.text;
+    return reply ? [["user", question], ["assistant", reply]] : [];
+  });
+  return [...(system ? [["system", system]] : []), ...earlier, ["user", turns.at(-1).question]].map(([role, content]) => ({ role, content }));
+}
+
+function whyUnanswered(error, { batch }) {
+  const stays = batch ? " The request is still in its batch." : "";
+  if (error.name === "AbortError") return batch ? `No longer waiting.${stays}` : "Stopped.";
+  return error instanceof TypeError ? `The connection to the server was lost.${stays}` : error.message;
 }
 
 async function streamed({ model, body, session, signal }, answer, draw) {
@@ -99,6 +127,8 @@ async function queued({ model, body, signal }, answer, draw) {
   draw();
   let polled;
   while (!(polled = await run({ request_id: answer.batch })).responses) {
+    answer.hold = polled.hold?.message;
+    draw();
     await new Promise((resolve) => setTimeout(resolve, POLL_MS));
   }
   const [{ result, error }] = polled.responses;
@@ -109,11 +139,16 @@ async function queued({ model, body, signal }, answer, draw) {
 const shown = ({ question, answers }) => [
   h("p.message.user", question),
   answers.map((answer) =>
-    h("div.message", h("p", answer.text || (!answer.ended && "…")), answer.error && h("p.bad", answer.error), h("div.chips", figures(answer))),
+    h(
+      "div.message",
+      h("p", answer.text || (!answer.ended && (answer.hold ?? "…"))),
+      answer.error && h("p.bad", answer.error),
+      h("div.chips", figures(answer)),
+    ),
   ),
 ];
 
-function figures({ way, batch, began, first, ended, usage }) {
+function figures({ way, batch, began, first, ended, usage, error }) {
   const all = [
     first && `first token ${milliseconds(first - began)}`,
     first && ended && usage?.completion_tokens > 1 && `${milliseconds((ended - first) / (usage.completion_tokens - 1))} per token`,
@@ -121,5 +156,5 @@ function figures({ way, batch, began, first, ended, usage }) {
     usage && `${count(usage.prompt_tokens)} in, ${count(usage.prompt_tokens_details.cached_tokens)} cached, ${count(usage.completion_tokens)} out`,
     batch && batchLink(batch),
   ];
-  return [badge(way, way === "sync" ? "active" : "working"), all.filter(Boolean).map((figure) => h("span", figure))];
+  return [badge(way, ended && !error ? "working" : "idle"), all.filter(Boolean).map((figure) => h("span", figure))];
 }

@@ -1,6 +1,6 @@
 import { admin, get } from "../api.js";
 import { h } from "../dom.js";
-import { compact, count, gigabytes, milliseconds, percent, shortModel, unknown } from "../format.js";
+import { count, gigabytes, milliseconds, percent, shortModel, unknown } from "../format.js";
 import { bar, card, dangerous, empty, heading, stat } from "../parts.js";
 
 export const noWorkers = () => empty("No worker is up", "Start one with slackwater serve or slackwater worker.");
@@ -12,18 +12,28 @@ export const workers = (view) => [
   heading("Workers", "One for each model on each device."),
   view.live(async () => {
     const { replicas } = await get("overview");
-    return replicas.length ? replicas.map(worker) : card(null, null, noWorkers());
+    return replicas.length ? replicas.map((each) => worker(each, replicas)) : card(null, null, noWorkers());
   }),
 ];
 
-function worker(replica) {
+function drainWarning({ id, model }, replicas) {
+  const others = replicas.filter((each) => each.id !== id && each.live && !each.draining);
+  const only = !others.some((each) => each.model === model);
+  return [
+    only && h("strong.bad", `This is the only worker of ${model}. Until another starts, its live requests are refused and its queued work waits.`),
+    !others.length && h("strong.bad", "If slackwater serve started it, the whole server stops, and this dashboard with it."),
+    "The worker gives its queued items back, finishes its live requests, and exits. It can be started again only on its machine.",
+  ];
+}
+
+function worker(replica, replicas) {
   const now = (replica.live && replica.snapshot) || {};
-  const drain = () => admin("POST", `workers/${replica.id}/drain`).then(() => "The worker is draining.");
-  const consequence = "It gives its queued items back, finishes its live requests, and exits. If it is the last worker of its command, that command stops, and must be started again on its machine.";
+  const drain = () => admin("POST", `workers/${replica.id}/drain`).then(() => `${replica.name} has been told to drain.`);
   const gate = replica.live ? (replica.gate_closed ? "Closed" : "Open") : unknown();
   return h(
     "section.card",
-    h("header", replicaLine(replica), replica.live && !replica.draining && dangerous("Drain", `Drain ${replica.name}?`, consequence, drain)),
+    { "data-key": replica.name },
+    h("header", replicaLine(replica), replica.live && !replica.draining && dangerous("Drain", `Drain ${replica.name}?`, drainWarning(replica, replicas), drain)),
     h(
       "dl.stats.small",
       stat("Device", now.device_label?.replace(/^the /, "") ?? unknown(), now.device_product ?? replica.url),
@@ -34,7 +44,7 @@ function worker(replica) {
       now.preemption === "abort" && stat("Scheduler", "The server's own", "live work aborts queued work"),
       gauge("Memory", now.memory_used, now.memory_total, gigabytes),
       now.sm_activity != null && stat("SM activity", percent(now.sm_activity), "of multiprocessors"),
-      gauge("KV cache in use", now.kv_in_use, now.kv_tokens, compact, " tokens"),
+      gauge("KV cache in use", now.kv_in_use, now.kv_tokens, count, " tokens"),
       stat("Cache hit rate", percent(now.cache_hit_rate), "of prompt tokens"),
       stat("Gate", gate, ["others' load ", percent(now.others)]),
       stat("Live requests", count(now.sync_requests), `${count(replica.leased_items)} queued items held`),
@@ -51,7 +61,7 @@ function transfers({ outcomes, tokens, bytes, nixl_bytes, seconds }) {
   const byOutcome = ended.map(([outcome, number]) => `${count(number)} ${outcome.replace("_", " ")}`).join(", ");
   return [
     stat("KV transfers", count(total), byOutcome),
-    total > 0 && stat("Imported tokens", compact(tokens), `${gigabytes(bytes)}, ${percent(bytes && nixl_bytes / bytes)} by NIXL`),
+    total > 0 && stat("Imported tokens", count(tokens), `${gigabytes(bytes)}, ${percent(bytes && nixl_bytes / bytes)} by NIXL`),
     total > 0 && stat("Transfer time", milliseconds((1000 * seconds) / total), "on average, with the prefill"),
   ];
 }

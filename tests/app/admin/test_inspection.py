@@ -2,8 +2,13 @@
 
 import json
 
+from slackwater.core.errors import Failure, Kind
 from slackwater.core.events import BATCH_EVENTS
+from slackwater.core.schedule import Schedule
+from slackwater.store.queue.batches import end_early, find_batch
 from slackwater.store.reporting import inspection
+from slackwater.store.types import EndReason, NewItem
+from tests.store import support as s
 from tests.support.services import Reply, wait_for
 
 
@@ -20,6 +25,7 @@ def test_batches_are_found_by_id_account_model_and_status_and_paged(site_on_each
     wait_for(lambda: found(status="open") == found(status="running") == [running])
     assert found(q="bob_") == found(q="KIMI") == found(q=his[:13].upper()) == found(status="failed") == [his]
     assert (found(status="succeeded"), found(status="with_failures")) == ([mixed, fine], [his, mixed])
+    assert found(q=f"batch_{his.replace('-', '')}") == found(q=f"resp_{his.replace('-', '')[:12]}") == [his]
     assert (found(q="%"), found(model="other"), found(after=running, limit=1)) == ([], [], [mixed])
 
 
@@ -58,6 +64,48 @@ def test_a_retry_queues_only_the_unanswered_items_for_their_owner_and_only_once(
         (row, "mended") for row in "0246"
     ]
     assert (again, site.get(f"batches/{batch}")["progress"]["failed"]) == (first, 3)
+
+
+def test_cancels_and_retries_report_and_log_what_they_did(site_on_each_database):
+    site = site_on_each_database
+    invalid = NewItem(Failure(Kind.INVALID_REQUEST, "`messages` is missing."))
+    first = site.store.ingest.submit(site.key, "m", [invalid, *s.prompts(1), invalid], schedule=Schedule(priority=4)).id
+
+    def post(batch, verb):
+        change = site.admin.post(f"/admin/batches/{batch}/{verb}").raise_for_status().json()
+        assert site.get("actions")[0]["action"] == change["message"]
+        return change
+
+    assert post(first, "cancel")["message"] == f"Cancelled the batch {first}, with 3 unfinished items."
+    assert post(first, "cancel")["message"] == f"Did not cancel the batch {first}: it had already been cancelled."
+    retry = post(first, "retry")
+    assert retry["message"].startswith(f"Queued 1 item of the batch {first} as the batch {retry['id']}. Items 0, 2 can")
+    assert (retry["retry_of"], retry["priority"]) == (first, 4)
+    assert [each["retried_as"] for each in site.get("batches")] == [None, retry["id"]]
+    post(retry["id"], "cancel")
+    assert post(first, "retry")["message"] == (
+        f"Queued nothing: the batch {first} was already retried as the batch {retry['id']}, which has been cancelled. "
+        "Retry that one to run what is left."
+    )
+    site.admin.delete(f"/admin/batches/{retry['id']}")
+    assert post(first, "retry")["message"].startswith("Queued 1 item")
+
+    hopeless = site.store.ingest.submit(site.key, "m", [invalid]).id
+    post(hopeless, "cancel")
+    refusal = site.admin.post(f"/admin/batches/{hopeless}/retry")
+    assert (refusal.status_code, "Nothing was queued. Item 0 cannot be retried" in refusal.text) == (409, True)
+
+
+def test_expired_and_cancelled_batches_are_told_apart(site_on_each_database):
+    site = site_on_each_database
+    batches = {ending: site.submit("a") for ending in (EndReason.EXPIRED, EndReason.CANCELLED)}
+    for ending, batch in batches.items():
+        with site.store.database.write() as connection:
+            end_early(connection, find_batch(connection, None, batch, lock=True), ending)
+    for ending, batch in batches.items():
+        assert [(each["id"], each["ending"]) for each in site.get("batches", status=ending.value)] == [(batch, ending)]
+        assert site.get(f"batches/{batch}/items")[0]["status"] == ending
+    assert site.get("batches", status="failed") == []
 
 
 def test_a_test_event_a_rotation_and_a_redelivery_reach_the_receiver(site_on_each_database, receiver):

@@ -1,10 +1,7 @@
 """The first screen's five answers."""
 
-from types import SimpleNamespace
-
 import pytest
 
-from slackwater.app.admin import estimates
 from slackwater.core.activity import Activity, Snapshot, Timing
 from slackwater.store import Store, tables
 from slackwater.workers.gate import policy
@@ -103,7 +100,7 @@ def test_device_time_adds_up_over_models_outlasts_restarts_and_is_unknown_where_
 
     past = site.get("history", minutes=1440)
     shares = [past["whole"][name] for name in ("sync", "queued", "others", "idle", "utilization")]
-    assert (shares, past["items"], len(past["points"])) == (pytest.approx([0.2, 0.5, 0.1, 0.2, 0.9]), 6, 1)
+    assert (shares, past["items"], len(past["points"])) == (pytest.approx([0.2, 0.5, 0.2, 0.1, 0.9]), 6, 1)
     blind = site.get("history", minutes=1440, device="GPU-2")["whole"]
     assert [blind[name] for name in ("sync", "others", "idle", "utilization")] == [0.5, None, None, None]
     assert site.get("history", minutes=60)["points"] == []
@@ -116,20 +113,20 @@ def test_device_time_adds_up_over_models_outlasts_restarts_and_is_unknown_where_
     assert s.count(site.store, tables.activity) == 0
 
 
-def test_an_estimate_follows_the_order_of_claims():
-    small, large, other = (SimpleNamespace(account=a, pending=n) for a, n in (("a", 10), ("a", 100), ("b", 1000)))
-    assert [estimates.items_until_done(batch, [small, large, other]) for batch in (small, large, other)] == [
-        40,
-        220,
-        1110,
-    ]
+def test_load_that_the_gate_counts_as_ours_is_not_idle_time(site):
+    done = Activity(10, 0, 6.9, probed_s=10, others_s=0, utilized_s=10)
+    site.store.history.record(s.new_worker(site.store), "host", Snapshot("the CPU"), done, [])
+    whole = site.get("history")["whole"]
+    assert [whole[name] for name in ("queued", "others", "idle", "utilization")] == pytest.approx([0.69, 0.31, 0, 1])
 
 
-def test_a_running_batch_has_an_estimate_and_a_paused_one_has_none(site, monkeypatch):
-    monkeypatch.setattr(estimates, "_MIN_WINDOW_S", 0.5)
+def test_a_running_batch_has_an_estimate_and_a_paused_one_has_its_hold_instead(site):
     batch = site.submit(*["a"] * 900)
     assert site.get(f"batches/{batch}")["seconds_left"] is None
     site.worker(slots=1, token_s=0.1)
-    assert wait_for(lambda: site.get(f"batches/{batch}")["seconds_left"]) > 60
+    assert wait_for(lambda: site.get(f"batches/{batch}")["seconds_left"]) > 0
     site.admin.patch("/admin/models/m/controls", json={"paused": True})
-    assert site.get(f"batches/{batch}")["seconds_left"] is None
+    overview = site.get("overview")
+    (shown,) = overview["batches"]
+    assert (shown["seconds_left"], shown["hold"]["cause"]) == (None, "paused")
+    assert overview["queues"][0]["hold"]["cause"] == overview["concerns"][0]["hold"]["cause"] == "paused"

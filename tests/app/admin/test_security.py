@@ -128,6 +128,7 @@ def test_every_admin_route_that_changes_something_is_logged(site, caplog):
     endpoint = site.store.endpoints.create(site.key, "https://alice.example/hook")
     ids = {
         "model": "m",
+        "name": "alice",
         "key_id": site.key.id,
         "endpoint_id": endpoint.id,
         "delivery_id": 1,
@@ -136,6 +137,7 @@ def test_every_admin_route_that_changes_something_is_logged(site, caplog):
     }
     bodies = {
         "keys": {"account": "a"},
+        "{request_id}": {"priority": 1},
         "prices": {"input": 1, "cached_input": 1, "output": 1},
         "endpoints": {
             "account": "alice",

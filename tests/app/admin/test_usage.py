@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 
 import pytest
 
@@ -79,3 +80,16 @@ def test_the_commands_manage_keys_pause_the_queue_and_show_usage(site):
     for verb, paused in (("pause", True), ("resume", False)):
         command(verb)
         assert json.loads(command("controls", "m"))["paused"] is paused
+
+
+@pytest.mark.parametrize(
+    ("period", "name"),
+    [
+        ("to=2020-01-31", r"start-to-2020-01-31"),
+        ("from=2020-01-01", r"2020-01-01-to-\d{4}-\d\d-\d\d-partial"),
+        ("from=2020-01-01&to=2999-01-01", r"2020-01-01-to-2999-01-01-partial"),
+    ],
+)
+def test_the_csv_is_named_for_its_period(shared, period, name):
+    disposition = shared.admin.get(f"/admin/usage?format=csv&{period}").headers["content-disposition"]
+    assert re.fullmatch(rf'attachment; filename="slackwater-usage-{name}\.csv"', disposition)
