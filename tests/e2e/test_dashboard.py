@@ -178,11 +178,11 @@ def test_a_token_target_is_set_and_cleared_beside_its_estimates(page, server):
 
 
 def test_a_worker_shows_its_figures_and_drains(page, server):
-    """Last, since the service ends with its only worker."""
+    """Last, since it leaves the service without a worker."""
     open_page(page, "Workers")
     expect(page.locator(".stats")).to_contain_text(re.compile(r"GB of .* tokens.*Cache hit rate\d+%"))
     press(page, "Drain")
-    with page.expect_response("**/drain"):
-        press(page.locator("dialog"), "Drain")
-    page.close()
-    assert server.process.wait(60) == 0
+    expect(page.locator("dialog")).to_contain_text(f"This is the only worker of {MODEL}")
+    press(page.locator("dialog"), "Drain")
+    expect(page.get_by_text("No worker is up")).to_be_visible()
+    assert server.process.poll() is None

@@ -17,12 +17,11 @@ export const workers = (view) => [
 ];
 
 function drainWarning({ id, model }, replicas) {
-  const others = replicas.filter((each) => each.id !== id && each.live && !each.draining);
-  const only = !others.some((each) => each.model === model);
+  const only = !replicas.some((each) => each.id !== id && each.model === model && each.live && !each.draining);
   return [
     only && h("strong.bad", `This is the only worker of ${model}. Until another starts, its live requests are refused and its queued work waits.`),
-    !others.length && h("strong.bad", "If slackwater serve started it, the whole server stops, and this dashboard with it."),
-    "The worker gives its queued items back, finishes its live requests, and exits. It can be started again only on its machine.",
+    "The worker gives its queued items back, finishes its live requests, and exits. If its model is on demand, its device loads no other.",
+    "The dashboard cannot bring it back: restart slackwater serve or slackwater worker on its machine. The gateway keeps running.",
   ];
 }
 
