@@ -15,6 +15,7 @@ from slackwater.app.budget import ByteBudget
 from slackwater.app.directory import Directory
 from slackwater.app.keys import KeyCache
 from slackwater.app.metrics import Metrics
+from slackwater.app.sync.cold_start import ColdStarts
 from slackwater.app.sync.dispatch import Dispatcher, worker_client
 from slackwater.app.sync.handler import SyncHandler
 from slackwater.app.sync.meter import UsageMeter
@@ -60,9 +61,8 @@ async def running(settings: Settings, store: Store, guard: AddressGuard) -> Asyn
     await directory.refresh()
     await keys.refresh()
     with closing(worker_client(await asyncio.to_thread(store.keys.internal_token))) as client:
-        sync = SyncHandler(
-            RateLimiter(buckets, settings), Dispatcher(client, directory, replicas), meter, Metrics(store), directory
-        )
+        dispatcher = Dispatcher(client, directory, replicas, ColdStarts(settings, store, directory))
+        sync = SyncHandler(RateLimiter(buckets, settings), dispatcher, meter, Metrics(store), directory)
         pacer = Pacer(lambda: replicas.cpu_calls > 0)
         threads, budget = AccountThreads(), ByteBudget(settings.buffer_mb * MB)
         admission = Admission(guard if settings.image_urls == "remote" else None, CapacityLimiter(_SCHEMA_THREADS))

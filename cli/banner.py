@@ -46,13 +46,14 @@ def banner(
     poll = curl("", r'"{\"request_id\": \"$ID\"}"')
     notes = [f"\n{textwrap.fill(f'Warning: {each}', 100, break_on_hyphens=False)}\n" for each in warnings]
     notes += [_FIRST_RUN_NOTE] * (FIRST_RUN_MODEL in models)
+    listed = ", ".join(model + " (on demand)" * (model in settings.on_demand) for model in models)
     return f"""
 Slackwater is ready.
 
   URL        {url}  (API reference at {url}/docs)
   Dashboard  {url}/dashboard
   Admin key  {shown_key}
-  Model      {", ".join(models)}
+  Model      {listed}
 {"".join(notes)}
 Ask and wait for the answer:
 

@@ -51,6 +51,9 @@ class Child:
             return None
         return message
 
+    def terminate(self) -> None:
+        self.process.terminate()
+
     def reap(self, wait_s: float = 0.0) -> str:
         """Kill the child unless it exits within `wait_s`, and describe how it ended."""
         with suppress(subprocess.TimeoutExpired):

@@ -23,6 +23,10 @@ HELP = {
     "metrics_key": "A key that opens /metrics and nothing else.",
     "log_format": "text, or json, which also logs every request.",
     "model": "A Hugging Face model name or a folder. Repeat it to serve several.",
+    "on_demand": "A model that is loaded only while it has work. Repeat it, and they take turns on each device.",
+    "on_demand_idle_s": "How long an on-demand model stays loaded with nothing to run.",
+    "on_demand_turn_s": "How long a busy on-demand model keeps its device while another has queued work.",
+    "on_demand_wait_s": "How long a sync request waits for an on-demand model before it is told when to come back.",
     "attach": "NAME=URL: serve a model through a running vLLM, SGLang, llama.cpp or Ollama. Repeat it for replicas.",
     "attach_key": "KEY, or NAME=KEY: what an attached server wants as its bearer key. Repeatable.",
     "alias": "NAME=MODEL: another name for a served model, with ?pooling=cls or mean if it embeds. Repeatable.",
@@ -91,6 +95,7 @@ _FORMS = {
     "metrics_key": (r"[!-~]+", "ASCII text without spaces"),
 }
 _RANGES = {"port": (0, 65535), "worker_port": (0, 65535), "retention_days": (0, 2**31), "min_free_mb": (0, 2**31)}
+_RANGES |= {"on_demand_wait_s": (0, 2**31)}
 _RANGES |= {"tensor_parallel": (1, 256), "nnodes": (1, 256), "node_rank": (0, 255), "master_port": (1, 65534)}
 _RANGES |= {"max_step_tokens": (2, 65536), "max_graph_tokens": (1, 2048)}
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
@@ -132,7 +137,7 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> S
             values[name] = tuple(dict.fromkeys(_convert(name, entry, source) for entry in entries))
         else:
             values[name] = _convert(name, value, source)
-    if values.get("attach"):
+    if values.get("attach") or values.get("on_demand"):
         values.setdefault("model", ())
     elif values.get("model") == ():
         raise StartupError(f"{given['model'][1]} must name at least one model.")
@@ -140,11 +145,21 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> S
         _check_role(f"{given['role'][1]} {values['role']}", attached=bool(values.get("attach")))
     if values.get("kv_cache_dtype", "auto") != "auto":
         _check_kv_cache_dtype(f"{given['kv_cache_dtype'][1]} {values['kv_cache_dtype']}", values)
-    return Settings(**values)
+    settings = Settings(**values)
+    if settings.on_demand:
+        _check_on_demand(given["on_demand"][1], settings)
+    return settings
+
+
+def _check_on_demand(source: str, settings: Settings) -> None:
+    if both := set(settings.on_demand) & set(settings.always_on):
+        raise StartupError(f"{min(both)} cannot be both on demand and always on; take it out of {source}.")
+    if settings.role != "both":
+        raise StartupError(f"{source} does not work with --role {settings.role}; give it to another worker.")
 
 
 def _check_kv_cache_dtype(source: str, values: Mapping[str, Any]) -> None:
-    if values.get("model") == ():
+    if values.get("model") == () and not values.get("on_demand"):
         raise StartupError(f"{source} needs Slackwater's own engine. An attached server has its own flag for that.")
     if values.get("device") == "cpu" and not values.get("devices"):
         raise StartupError(f"{source} needs a GPU: on a CPU, the KV cache is float32.")

@@ -54,6 +54,31 @@ def plan_replicas(settings: Settings, instance_name: str) -> list[Replica]:
     return replicas
 
 
+def plan_on_demand(settings: Settings, instance_name: str) -> list[Replica]:
+    """For each group of devices, the replica that on-demand models take turns at. It has no model yet.
+
+    There is none where the devices are those of attached servers, or of a replica on several hosts.
+    """
+    if not (settings.model or settings.on_demand) or settings.nnodes > 1:
+        return []
+    groups, share = device_groups(settings), on_demand_share(settings) or 1 / (len(settings.model) + 1)
+    first = len(plan_replicas(settings, instance_name))
+    if settings.worker_port + first + len(groups) - 1 > 65535:
+        raise StartupError(f"--worker-port must leave room for {first + len(groups)} ports in a row.")
+    replicas = []
+    for at, group in enumerate(groups, first):
+        device, port = group[0], settings.worker_port and settings.worker_port + at
+        name = f"{instance_name}/on-demand" if device == "auto" else f"{instance_name}/{device}/on-demand"
+        ranks = group if settings.tensor_parallel > 1 else ()
+        replicas.append(Replica(name, "", device, port, share, None, ranks, on_demand=True))
+    return replicas
+
+
+def on_demand_share(settings: Settings) -> float | None:
+    """What the always-on models leave of a device's memory, if anything."""
+    return round(1 - sum(_memory_shares(settings).values()), 9) or None
+
+
 def device_groups(settings: Settings) -> list[tuple[str, ...]]:
     """For each replica of a model, the devices of its ranks on this host."""
     if settings.devices and settings.device != "auto":
@@ -89,7 +114,7 @@ def _ranks_on_host(settings: Settings) -> int:
     ranks, hosts = settings.tensor_parallel, settings.nnodes
     if ranks == 1 and settings.expert_parallel:
         raise StartupError("--expert-parallel divides experts among ranks: also set --tensor-parallel above 1.")
-    if ranks > 1 and not settings.model:
+    if ranks > 1 and not (settings.model or settings.on_demand):
         raise StartupError("--tensor-parallel divides a --model. An attached server has its own flag for that.")
     if ranks % hosts:
         raise StartupError(f"--tensor-parallel counts the ranks of all hosts, so it must be a multiple of {hosts}.")
@@ -97,20 +122,24 @@ def _ranks_on_host(settings: Settings) -> int:
         raise StartupError(f"--node-rank counts from 0, so it must be below --nnodes, which is {hosts}.")
     if hosts > 1 and not settings.master_addr:
         raise StartupError("With --nnodes, set --master-addr to an address of host 0 that the other hosts can reach.")
+    if hosts > 1 and settings.on_demand:
+        raise StartupError("--on-demand does not work with --nnodes; give the model as --model.")
     if hosts > 1 and len(settings.served) > 1:
         raise StartupError("With --nnodes, a command runs one model. Start another, with its own --master-port.")
     return ranks // hosts
 
 
 def _memory_shares(settings: Settings) -> dict[str, float]:
-    """The models that were given no share split the rest equally."""
+    """The models that were given no share split the rest equally. All on-demand models together count as one."""
     given: dict[str, float] = {}
     for entry in settings.memory_share:
         model, _, share = entry.rpartition("=")
+        if model in settings.on_demand:
+            raise StartupError(f"--memory-share names {model}, but on-demand models get what each --model leaves.")
         if model not in settings.model:
             raise StartupError(f"--memory-share names {model}, which is not a --model.")
         given[model] = float(share)
-    rest, others = round(1 - sum(given.values()), 9), len(settings.model) - len(given)
+    rest, others = round(1 - sum(given.values()), 9), len(settings.model) + bool(settings.on_demand) - len(given)
     if rest < 0 or (others and not rest) or not all(given.values()):
         raise StartupError("Each --memory-share must be above 0, and together they must leave every model a part of 1.")
     return {model: given.get(model) or rest / others for model in settings.model}

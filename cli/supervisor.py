@@ -19,7 +19,7 @@ STEADY_AFTER_S = 30.0
 FIRST_START_TRIES = 3
 
 
-@dataclass
+@dataclass(eq=False)
 class Service:
     """A supervised service, and the child that runs it now. A child's first message means that it is ready."""
 
@@ -86,7 +86,7 @@ class Supervisor:
     def stop(self, wait_s: float) -> None:
         children = [service.child for service in self.services if service.child]
         for child in children:
-            child.process.terminate()
+            child.terminate()
         deadline = time.monotonic() + wait_s
         for child in children:
             child.reap(wait_s=max(deadline - time.monotonic(), 0))

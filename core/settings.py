@@ -19,6 +19,10 @@ class Settings:
     log_format: str = "text"
 
     model: tuple[str, ...] = (FIRST_RUN_MODEL,)
+    on_demand: tuple[str, ...] = ()
+    on_demand_idle_s: float = 300.0
+    on_demand_turn_s: float = 300.0
+    on_demand_wait_s: float = 120.0
     alias: tuple[str, ...] = ()
     """Each is NAME=MODEL, or NAME=MODEL?pooling=cls."""
     stream_choices: tuple[str, ...] = ("@cf/moonshotai/*",)
@@ -83,6 +87,10 @@ class Settings:
 
     @property
     def served(self) -> list[str]:
+        return [*self.always_on, *self.on_demand]
+
+    @property
+    def always_on(self) -> list[str]:
         return list(dict.fromkeys([*self.model, *(entry.partition("=")[0] for entry in self.attach)]))
 
     @property

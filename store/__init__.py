@@ -15,6 +15,7 @@ from slackwater.store.accounts.usage import UsageLedger
 from slackwater.store.catalogue import Catalogue
 from slackwater.store.database import Database, StoreUnavailable
 from slackwater.store.files import Files
+from slackwater.store.on_demand import OnDemand
 from slackwater.store.queue.batches import Batches
 from slackwater.store.queue.doorbell import Doorbell
 from slackwater.store.queue.ingest import Ingest
@@ -48,6 +49,7 @@ class Store:
         self.doorbell = Doorbell(self.database, redis_url)
         self.keys = Keys(self.database)
         self.catalogue = Catalogue(self.database)
+        self.on_demand = OnDemand(self.database)
         self.ingest = Ingest(self.database, self.doorbell)
         self.files = Files(self.database)
         self.validation = Validation(self.database, self.doorbell)

@@ -15,8 +15,11 @@ from slackwater.store.codec import (
     encode_prices,
 )
 from slackwater.store.database import Database, Now, advisory_lock, upsert
-from slackwater.store.tables import aliases, models
+from slackwater.store.tables import HAS_OPEN_BATCH, aliases, models, on_demand_models
 from slackwater.store.types import Model
+
+_REMOVED = sa.exists().where(on_demand_models.c.name == models.c.name, on_demand_models.c.removed)
+_MODELS = sa.select(models, _REMOVED.label("removed")).where(~_REMOVED | HAS_OPEN_BATCH).order_by(models.c.name)
 
 
 class Catalogue:
@@ -45,7 +48,7 @@ class Catalogue:
     def models(self) -> list[Model]:
         with self._database.read() as connection:
             names = connection.execute(sa.select(aliases).order_by(aliases.c.name)).all()
-            rows = connection.execute(sa.select(models).order_by(models.c.name)).all()
+            rows = connection.execute(_MODELS).all()
         return [
             Model(
                 name=row.name,
@@ -58,6 +61,7 @@ class Catalogue:
                 alias_pooling={
                     alias.name: alias.pooling for alias in names if alias.model == row.name and alias.pooling
                 },
+                removed=row.removed,
             )
             for row in rows
         ]

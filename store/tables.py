@@ -140,6 +140,26 @@ workers = sa.Table(
     _required("request_version", sa.Integer, server_default="1"),  # The newest that it can run.
 )
 
+# A model has a row once it has been added or removed at run time, or was called while it had no worker.
+on_demand_models = sa.Table(
+    "on_demand_models",
+    metadata,
+    _required("name", sa.Text, primary_key=True),
+    sa.Column("added_at", sa.Double),
+    _required("removed", sa.Boolean, server_default=sa.false()),
+    sa.Column("sync_called_at", sa.Double),
+    sa.Column("flex_called_at", sa.Double),
+)
+
+on_demand_devices = sa.Table(
+    "on_demand_devices",
+    metadata,
+    _required("name", sa.Text, primary_key=True),
+    _required("state", sa.LargeBinary),  # `OnDemandDevice`, as JSON.
+    _required("expires_at", sa.Double),
+    _required("draining", sa.Boolean, server_default=sa.false()),
+)
+
 IS_LIVE = workers.c.expires_at > Now()
 
 ACTIVITY_SLOT_S = 10
@@ -239,6 +259,7 @@ batches = sa.Table(
 )
 
 IS_OPEN = batches.c.ended_at.is_(None) & batches.c.staged_at.is_(None)
+HAS_OPEN_BATCH = sa.exists().where(IS_OPEN, batches.c.model == models.c.name)
 PENDING = batches.c.total - batches.c.succeeded - batches.c.failed
 """An open batch's items that are ready or leased."""
 

@@ -50,6 +50,8 @@ class Model(msgspec.Struct, frozen=True):
     prices: Prices | None = None
     capabilities: Capabilities = msgspec.field(default_factory=Capabilities, name="abilities")
     alias_pooling: dict[str, Pooling] = msgspec.field(default_factory=dict)
+    removed: bool = False
+    """It takes no new requests, and is in the catalogue only until its last batch has ended."""
 
     def adapter(self, name: str) -> str | None:
         """The LoRA adapter that a request for `name` means, if any."""

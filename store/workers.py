@@ -115,6 +115,14 @@ class Workers:
             connection.execute(_FORGET_LOSSES, {"returned": worker.id})
             connection.execute(workers.delete().where(workers.c.id == worker.id))
 
+    def forget_under(self, prefix: str) -> None:
+        """Delete the workers whose names are `prefix`, a slash and more. The caller knows that they are dead."""
+        under = sa.func.substr(workers.c.name, 1, len(prefix) + 1) == f"{prefix}/"
+        with self._database.write() as connection:
+            dead = set(connection.scalars(workers.delete().where(under).returning(workers.c.id)))
+        if dead:
+            self._queue.release_dead_leases(dead)
+
     def known(self) -> list[Worker]:
         """Every registered worker, whether its lease is current or not."""
         with self._database.read() as connection:

@@ -9,6 +9,7 @@ from functools import partial
 import msgspec
 
 from slackwater.app.directory import Directory
+from slackwater.app.sync.cold_start import ColdStarts
 from slackwater.app.sync.replicas import ReplicaTracker
 from slackwater.app.sync.routing import RoutingKey, choose_replica
 from slackwater.app.sync.turns import PromptTurns
@@ -48,10 +49,13 @@ def worker_client(token: str) -> HttpClient:
 
 
 class Dispatcher:
-    def __init__(self, client: HttpClient, directory: Directory, replicas: ReplicaTracker) -> None:
+    def __init__(
+        self, client: HttpClient, directory: Directory, replicas: ReplicaTracker, cold_starts: ColdStarts
+    ) -> None:
         self._client = client
         self._directory = directory
         self._replicas = replicas
+        self._cold_starts = cold_starts
 
     def generate(
         self, model: str, calls: Sequence[Call[LiveRequest]], affinity: str | None, accepted: list[WorkerCall]
@@ -87,9 +91,13 @@ class Dispatcher:
         tried: set[str] = set()
         last_error: RequestError | None = None
         deaths, begun = 0, False
-        while deaths < _MAX_WORKER_DEATHS and (
-            worker := await self._next(model, call.tier, tried, routing_key, refresh=last_error is None)
-        ):
+        while deaths < _MAX_WORKER_DEATHS:
+            if not (worker := await self._next(model, call.tier, tried, routing_key, refresh=last_error is None)):
+                is_full = last_error is not None and last_error.failure.kind is Kind.NO_CAPACITY
+                has_worker = partial(self._replicas.candidates, model, tried)
+                if is_full or not await self._cold_starts.wait(model, call, has_worker):
+                    break
+                continue
             tried.add(worker.id)
             prefill = self._prefill_replica(worker, call, routing_key)
             body = encode_call(msgspec.structs.replace(call, prefill_url=prefill.url) if prefill else call)

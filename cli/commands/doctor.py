@@ -47,6 +47,7 @@ class Finding(NamedTuple):
 def doctor(settings: Settings) -> None:
     checks = {"Store": _store(settings), "Redis": _redis(settings), "Device": _devices(settings), "NVML": _nvml()}
     checks |= {f"Model {name}": _model(name, settings) for name in settings.model if name != FIRST_RUN_MODEL}
+    checks |= {f"On-demand model {name}": _model(name, settings) for name in settings.on_demand}
     checks |= {f"{each.name} at {each.root}": _attached(each, settings) for each in attachments(settings)}
     failures = 0
     for title, findings in checks.items():
@@ -103,7 +104,7 @@ def _redis(settings: Settings) -> Iterator[Finding]:
 
 
 def _devices(settings: Settings) -> Iterator[Finding]:
-    if not settings.model:
+    if not (settings.model or settings.on_demand):
         yield Finding("ok", "Every model is attached, so none is needed here.")
         return
     on_gpu = False

@@ -3,9 +3,12 @@
 from dataclasses import dataclass, field
 
 from slackwater.core.attachments import Attachment
+from slackwater.core.models import ModelInfo
 
 DRAINED = "drained"
 """A worker's last report when it has been asked to leave, and so must not be started again."""
+EXIT_GRACE_S = 10.0
+"""The time that a child gets beyond `drain_s`, to write its results and exit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,13 @@ class Prepared:
 
 
 @dataclass(frozen=True, slots=True)
+class Downloaded:
+    info: ModelInfo
+    checkpoint: bytes
+    """Pickled, as in `Prepared`."""
+
+
+@dataclass(frozen=True, slots=True)
 class Replica:
     """One model on one device, or on several ranks."""
 
@@ -35,3 +45,4 @@ class Replica:
     attachment: Attachment | None = None
     rank_devices: tuple[str, ...] = ()
     """The device of each of its ranks on this host, if it has several ranks in all. The first is `device`."""
+    on_demand: bool = False

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from slackwater.cli.child import SendToParent
@@ -14,4 +15,4 @@ def run(report: SendToParent, settings: Settings, log: Path) -> None:
     with log.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
-    serve(settings)
+    serve(replace(settings, on_demand=()), with_loader=False)

@@ -93,7 +93,8 @@ async def _work(
         with Store(settings.store_url, settings.redis_url) as store:
             own = probe_of(backend.device, lambda: backend.status().busy_s, settings, supervisor_pid)
             probe = ReplicaProbe(own, lambda: other_loads)
-            await run_worker(settings, replica.name, store, backend, probe, drain, on_ready)
+            on_use = report if replica.on_demand else None
+            await run_worker(settings, replica.name, store, backend, probe, drain, on_ready, on_use)
     finally:
         ranks.expect_exit()
         await backend.close()

@@ -15,8 +15,10 @@ from slackwater.core.units import utc_time
 from slackwater.store.accounts.budgets import MONTHLY_BUDGET_SPENT, TOKEN_BUDGET_SPENT, next_month_at
 from slackwater.store.codec import decode_controls, decode_snapshot
 from slackwater.store.database import Now
+from slackwater.store.on_demand import live_devices
 from slackwater.store.queue.filing import suffixes
 from slackwater.store.queue.order import is_near_deadline
+from slackwater.store.reporting.loading import loading_hold
 from slackwater.store.tables import (
     IS_LEASED,
     IS_LIVE,
@@ -48,15 +50,13 @@ _ALIKE = (
     batches.c.held_at.is_not(None).label("held"),
 )
 """Batches that agree in all of these are held for the same cause."""
-_TIMES = (_ACTIVE_AT.label("active_at"), batches.c.not_before, batches.c.held_at)
+_OWN = (batches.c.public_id, _ACTIVE_AT.label("active_at"), batches.c.not_before, batches.c.held_at)
 _QUEUED = (IS_OPEN, batches.c.total > 0)
-_EACH = sa.select(batches.c.public_id, *_ALIKE, *_TIMES).where(
-    batches.c.public_id.in_(sa.bindparam("ids", expanding=True)), *_QUEUED
-)
-_ALL = sa.select(*_ALIKE, *_TIMES, PENDING.label("pending")).where(*_QUEUED).subquery()
+_EACH = sa.select(*_ALIKE, *_OWN).where(batches.c.public_id.in_(sa.bindparam("ids", expanding=True)), *_QUEUED)
+_ALL = sa.select(*_ALIKE, *_OWN, PENDING.label("pending")).where(*_QUEUED).subquery()
 _GROUPS = sa.select(
     *(_ALL.c[each.name] for each in _ALIKE),
-    *(sa.func.min(_ALL.c[each.name]).label(each.name) for each in _TIMES),
+    *(sa.func.min(_ALL.c[each.name]).label(each.name) for each in _OWN),
     sa.func.count().label("batches"),
     sa.func.sum(_ALL.c.pending).label("pending"),
 ).group_by(*(_ALL.c[each.name] for each in _ALIKE))
@@ -123,6 +123,7 @@ class _Diagnosis:
         self._budgets = cache(lambda key_id: connection.execute(_BUDGETS, {"key_id": key_id}).one())
         self._model = cache(lambda model: connection.execute(_MODEL, {"model": model}).first())
         self._workers = cache(lambda model: connection.execute(_WORKERS, {"model": model}).all())
+        self._devices = cache(lambda: live_devices(connection))
         self._first_order_key = cache(self._read_first_order_key)
 
     def why(self, batch: sa.Row[Any]) -> Hold | None:
@@ -158,7 +159,8 @@ class _Diagnosis:
         if not (serving := [each for each in known if each.live and not each.draining]):
             since = max([worker_left_at or 0, *(each.expires_at - each.lease_s for each in known if not each.live)])
             remedy = f"An operator can start one: slackwater worker --model {name}"
-            yield Hold("no_worker", f"No worker serves {batch.model}.", remedy, since)
+            no_worker = Hold("no_worker", f"No worker serves {batch.model}.", remedy, since)
+            yield loading_hold(batch.model, self._devices()) or no_worker
             return
         if not (able := [each for each in serving if each.request_version >= batch.request_version]):
             message = f"It uses a request field that the workers of {batch.model} are too old for."
@@ -189,7 +191,7 @@ class _Diagnosis:
             remedy = "Cancel that batch, or submit this one again with a shorter `completion_window`."
             yield Hold("behind", "It is behind a batch of the same account that is near its deadline.", remedy, 0)
         elif first is not None and first < batch.order_key:
-            remedy = f"Raise its priority: slackwater batches priority ID {1 - first}"
+            remedy = f"Raise its priority: slackwater batches priority {batch.public_id} {1 - first}"
             yield Hold("behind", f"It is behind a batch of the same account with priority {-first}.", remedy, 0)
         elif batch.still:
             remedy = "A higher priority puts it ahead of its account's batches, and an operator can add a worker."

@@ -1,7 +1,7 @@
 import pytest
 
 from slackwater.cli.config import load_settings
-from slackwater.cli.replicas import instance_name, plan_replicas
+from slackwater.cli.replicas import instance_name, on_demand_share, plan_on_demand, plan_replicas
 from slackwater.core.errors import StartupError
 from slackwater.core.settings import Settings
 
@@ -44,6 +44,11 @@ def test_a_replica_of_two_ranks_takes_a_device_for_each_that_is_on_this_host(fla
         ({"memory_share": ["a=0.5", "b=0.5"]}, "leave every model a part"),
         ({"memory_share": ["a=0.5", "b=0.5", "c=0.1"]}, "leave every model a part"),
         ({"memory_share": ["a=0"]}, "above 0"),
+        ({"on_demand": ["x"], "memory_share": ["a=0.5", "b=0.3", "c=0.2"]}, "leave every model a part"),
+        ({"on_demand": ["x"], "memory_share": ["x=0.5"]}, "get what each --model leaves"),
+        ({"on_demand": ["a"]}, "both on demand and always on"),
+        ({"on_demand": ["x"], "role": "decode"}, "--on-demand does not work with --role"),
+        ({"on_demand": ["x"], "tensor_parallel": "2", "nnodes": "2", "master_addr": "127.0.0.1"}, "with --nnodes"),
         ({"worker_port": "65534"}, "3 ports"),
         ({"tensor_parallel": "2", "devices": ["0,1,2"]}, "list a multiple of 2"),
         ({"tensor_parallel": "2", "device": "cuda:1"}, "list them in --devices"),
@@ -58,6 +63,31 @@ def test_a_replica_of_two_ranks_takes_a_device_for_each_that_is_on_this_host(fla
 def test_a_plan_that_cannot_work_is_refused(flags, message):
     with pytest.raises(StartupError, match=message):
         plan(**flags)
+
+
+def test_on_demand_models_together_get_one_share_and_one_port_on_each_group_of_devices():
+    flags = {"model": ["a"], "on_demand": ["x", "y", "z"], "devices": ["0,1,2,3"], "tensor_parallel": "2"}
+    settings = load_settings(flags | {"worker_port": "9000"}, {})
+    assert [each.memory_share for each in plan_replicas(settings, "host")] == [0.5, 0.5]
+    assert [
+        (each.name, each.port, each.memory_share, each.rank_devices) for each in plan_on_demand(settings, "host")
+    ] == [
+        ("host/cuda:0/on-demand", 9002, 0.5, ("cuda:0", "cuda:1")),
+        ("host/cuda:2/on-demand", 9003, 0.5, ("cuda:2", "cuda:3")),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "always_on", "share"),
+    [
+        ({"on_demand": ["x"]}, [], 1),
+        ({"model": ["a"]}, ["a"], None),
+        ({"model": ["a"], "memory_share": ["a=0.7"]}, ["a"], 0.3),
+    ],
+)
+def test_on_demand_models_get_what_the_others_leave_and_bring_no_default_model(flags, always_on, share):
+    settings = load_settings(flags, {})
+    assert (settings.always_on, on_demand_share(settings)) == (always_on, share)
 
 
 def test_commands_that_run_together_have_different_names_and_get_them_again(tmp_path):

@@ -17,7 +17,7 @@ from slackwater.store import Store
 from tests.support.services import wait_for
 from tests.support.serving import Serve, gone, slackwater
 
-ROLES = {"gateway", "worker", "engine", "tasks"}
+ROLES = {"gateway", "worker", "engine", "tasks", "loader"}
 QUESTION = {"prompt": "What is the capital of France?", "temperature": 0, "max_tokens": 12}
 LONG = {"prompt": "Count.", "max_tokens": 60, "ignore_eos": True}
 

@@ -36,8 +36,9 @@ def test_one_command_moves_a_whole_installation_and_its_work_goes_on(tmp_path, p
         old.outbox.begin(old.outbox.hand_out(in_flight=1, per_receiver=1, valid_s=1)[0], lease_s=1)
         old.files.append(upload := old.files.begin(key.account), 0, b"{}", 0)
         old.files.finish(upload, "in.jsonl", 2, None)
+        old.on_demand.add("weekly")
         before = contents(old)
-    assert all(rows for name, rows in before.items() if name not in ("task_loops", "sessions"))
+    assert all(rows for name, rows in before.items() if name not in ("task_loops", "sessions", "on_demand_devices"))
 
     with postgres.database() as url:
         done = slackwater("copy-database", "--data-dir", tmp_path, SLACKWATER_DATABASE_URL=url)
