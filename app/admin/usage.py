@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 
 from slackwater.app.admin.support import admin_spec, store_of
 from slackwater.app.http_io import json_response
-from slackwater.app.routes.usage import By, FirstDay, LastDay, report_groups
+from slackwater.app.usage_query import By, FirstDay, LastDay, report_groups
 from slackwater.store.accounts.budgets import today
 from slackwater.store.accounts.usage import GROUPS, UsageLine
 
