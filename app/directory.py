@@ -45,7 +45,6 @@ class Directory:
         return {name: model for name, model in self.models.items() if _allows(key, model) and not model.removed}
 
     async def model(self, name: str, key: Key, *, removed_too: bool = False) -> Model:
-        """`removed_too` is for an operator, who can still steer a removed model's last batches."""
         if name not in self.models or self.models[name].removed:
             await self.refresh()
         if removed_too and name in self.models:

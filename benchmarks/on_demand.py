@@ -99,7 +99,7 @@ async def main(arguments: argparse.Namespace, models: Sequence[str]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--batches", type=int, default=8, help="for each model")
+    parser.add_argument("--batches", type=int, default=4, help="for each model")
     parser.add_argument("--items", type=int, default=16, help="in each batch")
     parser.add_argument("--tokens", type=int, default=32, help="in each answer")
     with tempfile.TemporaryDirectory() as folder:

@@ -72,7 +72,7 @@ class OnDemand:
         )
         with self._database.read() as connection:
             rows = connection.execute(query)
-            return {name: Demand(decode_controls(controls), *rest) for name, controls, *rest in rows}
+            return {row.name: Demand(decode_controls(row.controls), *row[2:]) for row in rows}
 
     def devices(self) -> list[OnDemandDevice]:
         """The devices whose loaders are up."""

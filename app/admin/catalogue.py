@@ -46,14 +46,18 @@ class ModelState(Struct):
     pending_items: int
 
 
-def model_states(store: Store) -> dict[str, ModelState]:
-    devices, workers, listings = store.on_demand.devices(), store.workers.live(), store.on_demand.listings()
-    backlogs, names = store.overview.backlogs(), {model.name for model in store.catalogue.models()}
-    always_on = {
+def _always_on(store: Store) -> set[str]:
+    devices = store.on_demand.devices()
+    return {
         worker.model
-        for worker in workers
+        for worker in store.workers.live()
         if not worker.draining and all(worker.name != each.worker_name(worker.model) for each in devices)
     }
+
+
+def model_states(store: Store) -> dict[str, ModelState]:
+    devices, always_on, listings = store.on_demand.devices(), _always_on(store), store.on_demand.listings()
+    backlogs, names = store.overview.backlogs(), {model.name for model in store.catalogue.models()}
     states = {}
     for name in sorted(names | {name for name, each in listings.items() if each.added_at and not each.removed}):
         listing, pending = listings.get(name, Listing()), backlogs[name].items if name in backlogs else 0
@@ -80,25 +84,36 @@ async def add_model(
     """Offer a model on demand. One that cannot run is refused. The status is 202 if it is still downloading."""
     store, deadline = store_of(request), time.monotonic() + wait_s
     name = (await read_json(request, lambda value: validated_fields(NewModel, value)))["name"]
-    before, added_at = await asyncio.to_thread(_add, store, name, audit_source(request))
-    while not (ready := await asyncio.to_thread(_is_offered, store, name, added_at, before, audit_source(request))):
-        if time.monotonic() >= deadline:
-            break
-        await asyncio.sleep(_POLL_S)
+    source = audit_source(request)
+    if not (ready := await asyncio.to_thread(_restore_always_on, store, name, source)):
+        before, added_at = await asyncio.to_thread(_add, store, name, source)
+        while not (ready := await asyncio.to_thread(_is_offered, store, name, added_at, before, source)):
+            if time.monotonic() >= deadline:
+                break
+            await asyncio.sleep(_POLL_S)
     await Caller.of(request).gateway.directory.refresh()
     if (state := (await asyncio.to_thread(model_states, store)).get(name)) is None:
         raise RequestError(Kind.CONFLICT, f"{name} was removed while it was being added.")
     return json_response(state, 200 if ready else 202)
 
 
+def _restore_always_on(store: Store, name: str, source: str) -> bool:
+    """An always-on model can have been removed while its worker was restarting. Adding it lists it again."""
+    if name not in _always_on(store):
+        return False
+    if not store.on_demand.listings().get(name, Listing()).removed:
+        raise RequestError(Kind.CONFLICT, f"{name} is always on here, so it need not be added.", "name")
+    store.on_demand.set_listing(name, Listing())
+    store.audit.record(source, f"Took back the removal of {name}")
+    return True
+
+
 def _add(store: Store, name: str, source: str) -> tuple[Listing, float | None]:
     """Returns the name's listing as it was, and the time of this addition."""
-    listings, state = store.on_demand.listings(), model_states(store).get(name)
+    listings = store.on_demand.listings()
     before = listings.get(name, Listing())
     if (named := by_name(store.catalogue.models()).get(name)) and named.name != name:
         raise RequestError(Kind.CONFLICT, f"{name} is already another name for {named.name}.", "name")
-    if state and state.state == LoadState.LOADED and not state.on_demand:
-        raise RequestError(Kind.CONFLICT, f"{name} is always on here, so it need not be added.", "name")
     if not store.on_demand.devices():
         message = "No device here loads models on demand; start `slackwater worker --on-demand MODEL` first."
         raise RequestError(Kind.CONFLICT, message)

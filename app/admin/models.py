@@ -35,14 +35,14 @@ def list_models(request: Request) -> Response:
 
 @router.get("/{model:path}/controls", openapi_extra=admin_spec(Controls))
 async def get_controls(model: str, request: Request) -> Response:
-    name = (await Caller.of(request).model(model)).name
+    name = (await _model(request, model)).name
     return json_response(await asyncio.to_thread(store_of(request).catalogue.controls, name))
 
 
 @router.patch("/{model:path}/controls", openapi_extra=admin_spec(Controls, ControlsPatch))
 async def change_controls(model: str, request: Request) -> Response:
     """The model's workers apply the change at their next heartbeat, within half a second."""
-    found, patch = await Caller.of(request).model(model), await read_json(request, dict)
+    found, patch = await _model(request, model), await read_json(request, dict)
     before = found.controls
 
     def change(current: Controls) -> Controls:
@@ -78,7 +78,7 @@ async def remove_prices(model: str, request: Request) -> Response:
 
 async def _change_prices(request: Request, model: str, change: Callable[[Prices | None], Prices | None]) -> Response:
     caller, catalogue = Caller.of(request), store_of(request).catalogue
-    name = (await caller.model(model)).name
+    name = (await _model(request, model)).name
     before = next((each.prices for each in await asyncio.to_thread(catalogue.models) if each.name == name), None)
     await asyncio.to_thread(catalogue.set_prices, name, after := change(before))
     await caller.gateway.directory.refresh()
@@ -90,3 +90,9 @@ async def _change_prices(request: Request, model: str, change: Callable[[Prices 
 
 def _fields_of(prices: Prices | None) -> dict[str, Any]:
     return asdict(prices) if prices else {}
+
+
+async def _model(request: Request, name: str) -> Model:
+    """A removed model still has controls and prices while it finishes its batches."""
+    caller = Caller.of(request)
+    return await caller.gateway.directory.model(name, caller.key, removed_too=True)

@@ -64,7 +64,7 @@ def add_model(
         raise SlackwaterError(f"{model} was removed, or its loader stopped, before the download had finished.")
     if state["state"] == "failed":
         raise SlackwaterError(f"{state['error']} It is tried again until you run `slackwater models remove`.")
-    print(f"Added {model}. It loads when it has work.")
+    print(f"Added {model}." + " It loads when it has work." * state["on_demand"])
 
 
 @commands.command("remove")

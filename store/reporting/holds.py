@@ -39,6 +39,8 @@ STILL_S = 10.0
 _RELEASE_S = 10.0
 """The tasks process releases a held batch well within this time."""
 
+_Row = sa.Row[*tuple[Any, ...]]
+
 _ACTIVE_AT = sa.func.coalesce(batches.c.progressed_at, batches.c.created_at)
 # `+ 0` keeps the query planner off the primary key, by which it would read every item.
 _LEASED_BATCHES = sa.select(items.c.batch + 0).where(IS_LEASED)
@@ -100,7 +102,7 @@ def holds_of(connection: sa.Connection, batch_ids: Collection[str]) -> dict[str,
 
 def holds_by_model(connection: sa.Connection) -> list[HeldWork]:
     why = _Diagnosis(connection).why
-    by_cause: dict[tuple[str, Cause], list[tuple[Hold, sa.Row[Any]]]] = defaultdict(list)
+    by_cause: dict[tuple[str, Cause], list[tuple[Hold, _Row]]] = defaultdict(list)
     for group in connection.execute(_GROUPS).all():
         if hold := why(group):
             by_cause[group.model, hold.cause].append((hold, group))
@@ -126,12 +128,12 @@ class _Diagnosis:
         self._devices = cache(lambda: live_devices(connection))
         self._first_order_key = cache(self._read_first_order_key)
 
-    def why(self, batch: sa.Row[Any]) -> Hold | None:
+    def why(self, batch: _Row) -> Hold | None:
         """The first cause that holds a batch. It has been held no longer than since its last result, or its submit."""
         hold = next(self._causes(batch), None)
         return hold and replace(hold, since=max(hold.since, batch.active_at))
 
-    def _causes(self, batch: sa.Row[Any]) -> Iterator[Hold]:
+    def _causes(self, batch: _Row) -> Iterator[Hold]:
         if batch.not_due:
             remedy = "To run it sooner, cancel it and submit it again."
             yield Hold("not_due", f"It may not start before {utc_time(batch.not_before)}.", remedy, 0, batch.not_before)
@@ -143,7 +145,7 @@ class _Diagnosis:
                 yield Hold("not_due", message, "An operator can start `slackwater tasks`.", batch.not_before)
         yield from self._worker_holds(batch, model.worker_left_at if model else None)
 
-    def _budget_holds(self, batch: sa.Row[Any]) -> Iterator[Hold]:
+    def _budget_holds(self, batch: _Row) -> Iterator[Hold]:
         spent, since = self._budgets(batch.key_id), max(batch.held_at or 0, batch.not_before or 0)
         if spent.tokens:
             remedy = f"An operator can raise it: slackwater keys set {batch.key_id} --token-budget TOKENS"
@@ -154,7 +156,7 @@ class _Diagnosis:
             message = "Its account has spent its monthly budget."
             yield Hold("over_budget", message, remedy, since, next_month_at())
 
-    def _worker_holds(self, batch: sa.Row[Any], worker_left_at: float | None) -> Iterator[Hold]:
+    def _worker_holds(self, batch: _Row, worker_left_at: float | None) -> Iterator[Hold]:
         name, known = shlex.quote(batch.model), self._workers(batch.model)
         if not (serving := [each for each in known if each.live and not each.draining]):
             since = max([worker_left_at or 0, *(each.expires_at - each.lease_s for each in known if not each.live)])
@@ -185,7 +187,7 @@ class _Diagnosis:
         if not batch.leased and any(each.has_items for each, _ in open_):
             yield from self._order_holds(batch)
 
-    def _order_holds(self, batch: sa.Row[Any]) -> Iterator[Hold]:
+    def _order_holds(self, batch: _Row) -> Iterator[Hold]:
         first = self._first_order_key(batch.model, batch.account)
         if first is not None and first < batch.order_key and is_near_deadline(first):
             remedy = "Cancel that batch, or submit this one again with a shorter `completion_window`."
@@ -206,7 +208,7 @@ class _Diagnosis:
         return not self._connection.scalar(sa.select(sa.exists().where(task_loops.c.expires_at > Now())))
 
 
-def _control_holds(name: str, model: sa.Row[Any]) -> Iterator[Hold]:
+def _control_holds(name: str, model: _Row) -> Iterator[Hold]:
     controls = decode_controls(model.controls)
     if controls.paused:
         remedy = f"An operator can resume it: slackwater resume {shlex.quote(name)}"

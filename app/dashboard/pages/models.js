@@ -1,10 +1,11 @@
-// Each model's scheduler controls and prices.
+// Each model's state, scheduler controls and prices.
 
 import { admin, get, modelPath } from "../api.js";
 import { h, update } from "../dom.js";
 import { count, milliseconds } from "../format.js";
 import { Fields, numberField, percentField, textField } from "../forms.js";
 import { holdBadge, holdTimes, pauseButton } from "../holds.js";
+import { addButton, loadBadge, loadNote, removeButton } from "../on_demand.js";
 import { badge, card, form, heading, refresh, table, toast } from "../parts.js";
 import { noWorkers } from "./workers.js";
 
@@ -35,20 +36,31 @@ export function models(view) {
   const cards = new Map();
   let wanted = [view.take("model"), view.take("edit")];
   return [
-    heading("Models", "How much of its device each model's queue may take, and what its tokens cost."),
+    heading("Models", "How much of its device each model's queue may take, and what its tokens cost.", addButton()),
     view.live(async () => {
-      const [listed, state] = await Promise.all([get("models"), get("overview")]);
+      const [listed, state, states] = await Promise.all([get("models"), get("overview"), get("models/states")]);
+      const loads = new Map(states.map((each) => [each.name, each]));
       for (const model of listed) {
         if (!cards.has(model.name)) cards.set(model.name, modelCard(model));
-        cards.get(model.name).show(model, state);
+        cards.get(model.name).show(model, state, loads.get(model.name));
       }
       const [model, control] = wanted;
       wanted = [];
       setTimeout(() => cards.get(model)?.focus(control));
-      return listed.length ? listed.map(({ name }) => cards.get(name).node) : card(null, null, noWorkers());
+      const unchecked = states.filter(({ name }) => !listed.some((each) => each.name === name));
+      const shown = [...unchecked.map(uncheckedCard), ...listed.map(({ name }) => cards.get(name).node)];
+      return shown.length ? shown : card(null, null, noWorkers());
     }, 3),
   ];
 }
+
+/** A model that was added has controls only once it has been downloaded and checked. */
+const uncheckedCard = (load) =>
+  h(
+    "section.card",
+    { "data-key": `unchecked ${load.name}` },
+    h("header", h("div", h("h2", load.name), loadNote(load)), h("div.actions", loadBadge(load), removeButton(load))),
+  );
 
 function modelCard({ name, abilities }) {
   const generates = abilities.task === "generate";
@@ -69,13 +81,13 @@ function modelCard({ name, abilities }) {
     return (await (cleared ? admin("DELETE", modelPath(name, "prices")) : admin("PATCH", modelPath(name, "prices"), edits))) ?? NO_PRICES;
   }
 
-  function show(model, { queues, replicas }) {
+  function show(model, { queues, replicas }, load) {
     const about = [`Context of ${count(model.context_length)} tokens`, ...model.aliases.map((alias) => `also ${alias}`)].join(" · ");
     const [{ paused }, hold] = [model.controls, queues.find((queue) => queue.model === name)?.hold];
     update(
       header,
-      h("div", h("h2", name), h("small", about), hold && [h("small", hold.message), holdTimes(hold)]),
-      h("div.actions", hold ? holdBadge(hold) : paused && badge("paused", "held"), pauseButton(name, paused)),
+      h("div", h("h2", name), h("small", about), load && loadNote(load), hold && [h("small", hold.message), holdTimes(hold)]),
+      h("div.actions", load && loadBadge(load, hold), hold ? holdBadge(hold) : paused && badge("paused", "held"), pauseButton(name, paused), load && removeButton(load)),
     );
     update(estimates, generates && targetEstimates(name, replicas));
     controls.show(model.controls);

@@ -18,7 +18,7 @@ export function playground(view) {
   return [
     heading("Playground", "Stream an answer, or queue the same prompt, and compare."),
     view.live(async () => {
-      const names = (await get("models")).filter((model) => model.abilities.task === "generate").map((model) => model.name);
+      const names = (await get("models")).filter((model) => model.abilities.task === "generate" && !model.removed).map((model) => model.name);
       update(chat.models, names.map((name) => h("option", { value: name, "data-key": name }, name)));
       return names.length ? chat.node : card(null, null, none);
     }, 5),

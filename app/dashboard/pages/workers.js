@@ -3,7 +3,7 @@ import { h } from "../dom.js";
 import { count, gigabytes, milliseconds, percent, shortModel, unknown } from "../format.js";
 import { bar, card, dangerous, empty, heading, stat } from "../parts.js";
 
-export const noWorkers = () => empty("No worker is up", "Start one with slackwater serve or slackwater worker.");
+export const noWorkers = () => empty("No worker is up", "Start one with slackwater serve or slackwater worker. An on-demand model has one only while it is loaded.");
 
 export const replicaLine = ({ name, model, tone, sentence, role }) =>
   h("div.replica", h(`i.dot.${tone}`), h("div", h("b", sentence), h("small", shortModel(model), ` on ${name.replace(`/${model}`, "")}`, role !== "both" && `, for ${role}`)));

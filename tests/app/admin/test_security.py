@@ -147,7 +147,8 @@ def test_every_admin_route_that_changes_something_is_logged(site, caplog):
         },
     }
     changes = [(method, path) for method, path in routes(site) if path.startswith("/admin/") and method != "GET"]
-    changes.remove(("POST", "/admin/models"))  # It needs a device that loads models on demand.
+    # These need a loader, and are checked in tests/cli/on_demand.
+    changes = [each for each in changes if each not in (("POST", "/admin/models"), ("DELETE", "/admin/models/{model}"))]
     with caplog.at_level("INFO", "slackwater"):
         for count, (method, path) in enumerate(sorted(changes, key=lambda route: route[0] == "DELETE"), 1):
             body = bodies.get(path.rpartition("/")[2], {})

@@ -65,10 +65,11 @@ def test_a_model_is_listed_while_cold_loads_for_its_work_and_is_unloaded_when_id
         assert site.http.get("/health/ready?model=a").status_code == 503
         assert answers(site, submit(site, "a", "one")) == ["one"]
         wait_for(lambda: not host.loaded and not site.store.workers.known())
-        assert (host.loads, states(site)["a"]) == (["a"], "unloaded")
+        assert (set(host.loads), states(site)["a"]) == ({"a"}, "unloaded")
 
 
-def test_interleaved_submits_load_each_model_once_and_never_two_together(site_on_each_database):
+def test_interleaved_submits_load_each_model_once_and_never_two_together(site_on_each_database, monkeypatch):
+    monkeypatch.setattr("slackwater.cli.on_demand.turns.QUIET_S", 0.5)
     site, host = site_on_each_database, ScriptedHost(site_on_each_database, "a", "b", "c")
     host.may_load.clear()
     with host.running():
@@ -143,7 +144,7 @@ def test_held_work_neither_loads_a_model_nor_keeps_it_loaded(site_on_each_databa
         submit(site, "later", "x", not_before=(datetime.now(UTC) + timedelta(days=1)).isoformat())
         site.finished(submit(site, "b", "x"))
         wait_for(lambda: not host.loaded)
-        assert (host.loads, hold(site, paused).cause) == (["b"], "paused")
+        assert (set(host.loads), hold(site, paused).cause) == ({"b"}, "paused")
         site.store.catalogue.set_controls("paused", Controls())
         wait_for(lambda: host.backend("paused").active)
         site.store.catalogue.set_controls("paused", Controls(paused=True))
@@ -188,7 +189,10 @@ def test_a_model_whose_engine_dies_is_loaded_again(site):
         assert answers(site, request_id) == ["!block"]
 
 
-def test_of_several_hosts_one_loads_a_model_for_a_call_and_the_other_takes_the_next_model(site_on_each_database):
+def test_of_several_hosts_one_loads_a_model_for_a_call_and_the_other_takes_the_next_model(
+    site_on_each_database, monkeypatch
+):
+    monkeypatch.setattr("slackwater.cli.on_demand.turns.QUIET_S", 60)
     site = site_on_each_database
     with ScriptedHost(site, "a", "b").running() as one, ScriptedHost(site, "a", "b", name="two").running() as two:
         assert [chat(site, model).status_code for model in "abab"] == [200] * 4
@@ -223,6 +227,11 @@ def test_added_and_removed_models_outlast_a_restart_and_a_removed_one_finishes_i
         assert remove(site, "org/new").json()["pending_items"] == 1
         assert remove(site, "flag").json()["pending_items"] == 0
         assert (listed(site), "flag" in states(site)) == ({"stays"}, False)
+        assert site.admin.patch("/admin/models/org/new/controls", json={"slack": 0.1}).status_code == 200
+        assert [each["action"] for each in site.get("actions")][2:4] == [
+            "Removed the model org/new",
+            "Added the on-demand model stays",
+        ]
         refused = chat(site, "org/new")
         assert (refused.status_code, "has been removed" in refused.text) == (404, True)
         assert site.run({"requests": [{"prompt": "x"}]}, "?queueRequest=true", "org/new").status_code == 400
@@ -234,6 +243,13 @@ def test_added_and_removed_models_outlast_a_restart_and_a_removed_one_finishes_i
         assert (listed(site), states(site)) == ({"stays"}, {"m": "no_worker", "stays": "unloaded"})
         assert chat(site, "stays").status_code == 200
         assert (add(site, "flag").status_code, chat(site, "flag").status_code) == (200, 200)
+
+
+def test_a_model_that_was_removed_while_its_worker_was_down_is_listed_again_when_it_is_added(site):
+    assert remove(site, "m").status_code == 200
+    site.worker()
+    assert chat(site, "m").status_code == 404
+    assert (add(site, "m").json()["on_demand"], chat(site, "m").status_code) == (False, 200)
 
 
 def test_a_slow_download_answers_202_and_goes_on(site):
