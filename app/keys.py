@@ -1,13 +1,13 @@
 """Bearer keys. The gateway caches them all, so a request with a valid key does not depend on the store."""
 
 import asyncio
-import json
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from slackwater.core.errors import Kind, RateLimited, RequestError
 from slackwater.store import Store
+from slackwater.store.accounts.audit import describe_new_key
 from slackwater.store.accounts.keys import key_digest
 from slackwater.store.types import Key
 
@@ -81,7 +81,7 @@ def issue_key(store: Store, fields: Mapping[str, Any], source: str) -> tuple[Key
     rules = dict(fields)
     account = rules.pop("account")
     key, secret = store.keys.create(account, **rules)
-    store.audit.record(source, f"Created the key {key.id} for {account}: {json.dumps(rules)}")
+    store.audit.record(source, describe_new_key(key.id, account, rules))
     return key, secret
 
 

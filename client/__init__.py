@@ -1,8 +1,8 @@
 """A client for a running Slackwater. It imports neither torch nor the server."""
 
-from slackwater.client.api import Client
+from slackwater.client.api import BatchWarning, Client
 from slackwater.client.transport import ApiError, Unreachable
-from slackwater.client.types import Answer, Batch, Model, Page, Progress, Result, Usage
+from slackwater.client.types import Answer, Batch, Hold, Model, Page, Progress, Result, Usage, UsageReport
 from slackwater.client.webhooks import BadSignature, verify_webhook
 from slackwater.core.errors import SlackwaterError
 
@@ -11,7 +11,9 @@ __all__ = [
     "ApiError",
     "BadSignature",
     "Batch",
+    "BatchWarning",
     "Client",
+    "Hold",
     "Model",
     "Page",
     "Progress",
@@ -19,5 +21,6 @@ __all__ = [
     "SlackwaterError",
     "Unreachable",
     "Usage",
+    "UsageReport",
     "verify_webhook",
 ]

@@ -3,17 +3,19 @@
 import os
 import time
 import uuid
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
+from datetime import date, datetime
 from pathlib import Path
 from typing import Any, Generic, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import httpx
 import msgspec
 
 from slackwater.client.transport import ApiError, not_slackwater, send, unreachable
-from slackwater.client.types import Answer, Batch, Model, Page, Result
+from slackwater.client.types import Answer, Batch, Model, Page, Result, UsageReport
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import Settings
 
@@ -23,7 +25,12 @@ Request = Mapping[str, Any] | str
 
 PAGE_RESULTS = 1000
 _AI = "/client/v4/accounts/any/ai"
+USAGE_PATH = f"{_AI}/usage"
 _POLL_S = 0.5
+
+
+class BatchWarning(UserWarning):
+    """The server has accepted a batch, but expects it to miss its deadline or to wait for its budget."""
 
 
 class _Envelope(msgspec.Struct, Generic[T]):
@@ -32,6 +39,7 @@ class _Envelope(msgspec.Struct, Generic[T]):
 
 class _Queued(msgspec.Struct):
     request_id: str
+    warning: str | None = None
 
 
 class _Batches(msgspec.Struct):
@@ -99,17 +107,27 @@ class Client:
         idempotency_key: str | None = None,
         webhook_url: str | None = None,
         webhook_secret: str | None = None,
+        priority: int | None = None,
+        not_before: datetime | str | None = None,
+        completion_window: str | None = None,
     ) -> str:
         """Queue a batch, and return its id.
 
         Pass your own `idempotency_key` so that rerunning your program does not queue the batch twice.
+        Among the account's batches, the highest `priority` runs first. `not_before` needs a time zone. What has not
+        finished within `completion_window`, such as "30m", expires. The server's warning comes as a `BatchWarning`.
         """
         if isinstance(requests, str | Mapping):
             requests = [requests]
         body = {"requests": list(map(_fields, requests)), "webhook_url": webhook_url, "webhook_secret": webhook_secret}
+        schedule = {"priority": priority, "not_before": not_before, "completion_window": completion_window}
         headers = {"idempotency-key": idempotency_key or str(uuid.uuid4())}
-        response = self._send("POST", f"{_run_path(model)}?queueRequest=true", body, headers)
-        return self._decode(response, _Envelope[_Queued]).result.request_id
+        given = {name: value for name, value in schedule.items() if value is not None}
+        response = self._send("POST", f"{_run_path(model)}?queueRequest=true", body | given, headers)
+        queued = self._decode(response, _Envelope[_Queued]).result
+        if queued.warning:
+            warnings.warn(queued.warning, BatchWarning, stacklevel=2)
+        return queued.request_id
 
     def batch(self, batch_id: str) -> Batch:
         return self._decode(self._send("GET", _batch_path(batch_id)), _Envelope[Batch]).result
@@ -129,7 +147,8 @@ class Client:
         began = time.monotonic()
         while (batch := self.batch(batch_id)).ended_at is None:
             if timeout_s is not None and time.monotonic() - began >= timeout_s:
-                raise TimeoutError(f"The batch {batch_id} still has {batch.progress.pending:,} items to run.")
+                left = f"The batch {batch_id} still has {batch.progress.pending:,} items to run."
+                raise TimeoutError(f"{left} {batch.hold}" if batch.hold else left)
             time.sleep(_POLL_S)
         return batch
 
@@ -149,6 +168,9 @@ class Client:
         response = self._send("GET", f"{_batch_path(batch_id)}/results?limit={PAGE_RESULTS}&after={cursor}")
         return self._decode(response, _Envelope[Page]).result
 
+    def set_priority(self, batch_id: str, priority: int) -> Batch:
+        return self._decode(self._send("PATCH", _batch_path(batch_id), {"priority": priority}), _Envelope[Batch]).result
+
     def cancel(self, batch_id: str) -> Batch:
         """Cancel the batch. Finished items keep their results."""
         return self._decode(self._send("POST", f"{_batch_path(batch_id)}/cancel"), _Envelope[Batch]).result
@@ -156,6 +178,13 @@ class Client:
     def delete(self, batch_id: str) -> None:
         """Cancel the batch, and remove its prompts and results."""
         self._send("DELETE", _batch_path(batch_id), repeatable=False)
+
+    def usage(self, by: str = "key,model,tier", first: date | None = None, last: date | None = None) -> UsageReport:
+        """The account's own usage and budgets. `by` has any of day, key, model and tier; the days are UTC's."""
+        query = urlencode(
+            {name: value for name, value in {"by": by, "from": first, "to": last}.items() if value is not None}
+        )
+        return self._decode(self._send("GET", f"{USAGE_PATH}?{query}"), _Envelope[UsageReport]).result
 
     def models(self) -> list[Model]:
         return self._decode(self._send("GET", "/v1/models"), _Models).data

@@ -1,9 +1,11 @@
 """What the server answers. Fields that a later server adds are ignored."""
 
-from datetime import datetime
+from datetime import date, datetime
 from typing import Any
 
 from msgspec import Struct, field
+
+from slackwater.core.holds import describe_hold
 
 
 class _PromptDetails(Struct):
@@ -58,6 +60,10 @@ class Result(Struct):
     def cancelled(self) -> bool:
         return self.error is not None and self.error.code == 3008
 
+    @property
+    def expired(self) -> bool:
+        return self.error is not None and self.error.code == 3007
+
 
 class Page(Struct):
     results: list[Result] = field(name="responses")
@@ -73,6 +79,20 @@ class Progress(Struct):
     pending: int
 
 
+class Hold(Struct):
+    """Why a batch is not moving."""
+
+    cause: str
+    """not_due, over_budget, paused, outside_hours, loading, no_worker, gate_closed, live_traffic or behind."""
+    message: str
+    remedy: str
+    since: datetime
+    until: datetime | None = None
+
+    def __str__(self) -> str:
+        return describe_hold(self.message, self.remedy, self.since.timestamp(), self.until and self.until.timestamp())
+
+
 class Batch(Struct):
     id: str = field(name="request_id")
     model: str
@@ -84,7 +104,50 @@ class Batch(Struct):
     started_at: datetime | None = None
     ended_at: datetime | None = None
     cost: float | None = None
-    """In dollars, at the model's current prices. None if the model has no prices."""
+    """In dollars, as it was billed. None if the model had no prices."""
+    priority: int = 0
+    not_before: datetime | None = None
+    deadline: datetime | None = None
+    expired: bool = False
+    """The deadline ended the batch. Its `status` is then cancelled."""
+    hold: Hold | None = None
+    seconds_left: float | None = None
+    """An estimate. A held batch has none."""
+    warning: str | None = None
+    """Set if the batch is not expected to meet its deadline."""
+
+
+class UsageLine(Struct):
+    """The fields that the report is not grouped by are None."""
+
+    requests: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    cost: float | None
+    day: date | None = None
+    key: str | None = None
+    model: str | None = None
+    tier: str | None = None
+
+
+class Account(Struct):
+    name: str
+    weight: float
+    monthly_budget: float | None
+    """In dollars, as is `spent_this_month`."""
+    spent_this_month: float
+
+
+class KeyBudget(Struct):
+    token_budget: int | None
+    tokens_used: int
+
+
+class UsageReport(Struct):
+    account: Account
+    key: KeyBudget
+    lines: list[UsageLine] = field(name="usage")
 
 
 class Model(Struct):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from slackwater.core.units import local_time
+
 Cause = Literal[
     "not_due",
     "over_budget",
@@ -29,3 +31,8 @@ class Hold:
     since: float
     until: float | None = None
     """When the hold ends by itself, if that is known."""
+
+
+def describe_hold(message: str, remedy: str, since: float, until: float | None) -> str:
+    """A hold as one line for a terminal."""
+    return f"Held since {local_time(since)}{f', until {local_time(until)}' if until else ''}. {message} {remedy}"

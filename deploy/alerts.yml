@@ -17,7 +17,7 @@ groups:
           summary: "{{ $labels.instance }} cannot reach the database. Submits and polls fail; sync requests go on."
 
       - alert: SlackwaterNoWorker
-        expr: max by (model) (slackwater_backlog_items) > 0 and max by (model) (slackwater_workers) == 0
+        expr: max by (model) (slackwater_held_items{cause="no_worker"}) > 0
         for: 10m
         labels: {severity: critical}
         annotations:
@@ -25,13 +25,13 @@ groups:
 
       - alert: SlackwaterQueueStalled
         expr: >
-          max by (model) (slackwater_backlog_items) > 0
+          max by (model) (slackwater_backlog_items)
+          > sum by (model) (max by (model, cause) (slackwater_held_items{cause=~"not_due|over_budget|paused|outside_hours"}))
           and max by (model) (increase(slackwater_prompt_tokens_total{tier="batch"}[15m])) == 0
-          and max by (model) (slackwater_queue_paused) == 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.model }} has queued work, is not paused, and finishes none of it."
+          summary: "{{ $labels.model }} has queued work that is free to run, and finishes none of it."
 
       - alert: SlackwaterBacklogOld
         expr: max by (model) (slackwater_backlog_age_seconds) > 86400

@@ -35,6 +35,13 @@ def run(
     ] = None,
     sheet: Annotated[str | None, Option(help="A workbook's sheet.  [default: the one with the columns]")] = None,
     batch_rows: Annotated[int, Option(min=1, help="The most rows in one submit.")] = 20_000,
+    priority: Annotated[
+        int | None, Option(help="Among the account's batches, the highest runs first.  [default: 0]")
+    ] = None,
+    not_before: Annotated[str | None, Option(metavar="TIME", help="Such as 2027-03-01T22:00+01:00.")] = None,
+    completion_window: Annotated[
+        str | None, Option(metavar="TIME", help="Such as 30m or 12h. Rows that have not run by then are left out.")
+    ] = None,
     **flags: Any,
 ) -> None:
     """Run every row of a file, and write the rows with their answers.
@@ -50,7 +57,18 @@ def run(
 
     task_options = TaskOptions(prompt, system, schema, embed, max_tokens, temperature, truncate)
     read_options = ReadOptions(encoding, separator, header_row, sheet, quotes)
+    schedule = {"priority": priority, "not_before": not_before, "completion_window": completion_window}
     options = RunOptions(
-        file, out, task_options, read_options, model, sample, yes, retry_failed, batch_rows, bool(flags["attach"])
+        file,
+        out,
+        task_options,
+        read_options,
+        model,
+        sample,
+        yes,
+        retry_failed,
+        batch_rows,
+        bool(flags["attach"]),
+        schedule,
     )
     raise Exit(run_file(load_settings(flags, os.environ), options))

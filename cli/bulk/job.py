@@ -137,7 +137,10 @@ class Job:
     def request_of(self, row: int) -> Any:
         return json.loads(self._one("SELECT request FROM rows WHERE number = ?", row))
 
-    def new_part(self, shared: dict[str, Any], max_rows: int, only_rows: list[int] | None) -> JobPart | None:
+    def new_part(
+        self, shared: dict[str, Any], max_rows: int, only_rows: list[int] | None, schedule: dict[str, Any]
+    ) -> JobPart | None:
+        """The part keeps its `schedule`, because a submit that is repeated must be the same."""
         text, size = json.dumps(shared), 0
         rows: list[int] = []
         wanted = f"{_UNSENT} AND {_row_filter(only_rows)}"
@@ -151,8 +154,12 @@ class Job:
         with self._db:
             made = "INSERT INTO parts (key, shared) VALUES (?, ?)"
             part_id = self._db.execute(made, (key := secrets.token_hex(), text)).lastrowid or 0
+            self._db.execute("INSERT INTO facts VALUES (?, ?)", (f"schedule {key}", json.dumps(schedule)))
             self._db.executemany("UPDATE rows SET part = ? WHERE number = ?", [(part_id, number) for number in rows])
         return JobPart(part_id, key, text, None, 0)
+
+    def schedule_of(self, part: JobPart) -> dict[str, Any]:
+        return self[f"schedule {part.key}"] or {}
 
     def open_parts(self) -> list[JobPart]:
         return [
@@ -227,11 +234,12 @@ class Job:
 
     def outcomes(self, only_rows: list[int] | None = None) -> Iterator[RowResult]:
         """The results in row order."""
+        not_run = "It expired before it ran." if self["expired"] else "It was cancelled before it ran."
         for row, arrival, answer, error in self._db.execute(
             "SELECT number, arrival, answer, error FROM rows LEFT JOIN outcomes USING (number) "
             f"WHERE {_row_filter(only_rows)} ORDER BY number"
         ):
-            yield RowResult(row, _unpacked(answer), error if arrival else "It was cancelled before it ran.")
+            yield RowResult(row, _unpacked(answer), error if arrival else not_run)
 
     def last_arrival(self) -> int:
         return int(self._one("SELECT coalesce(max(arrival), 0) FROM outcomes"))

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -14,8 +14,17 @@ from slackwater.cli.bulk.cells import text_of
 from slackwater.cli.bulk.job import OWN_SERVER, Job, JobUsage
 from slackwater.cli.bulk.tasks import Task
 from slackwater.cli.text import dollars, duration, one_line, table
+from slackwater.client import Hold
 
 _RATE_OVER_S, _LINE_EVERY_S = 60.0, 15.0
+
+
+class Status(NamedTuple):
+    """What a job is waiting for, if anything."""
+
+    hold: Hold | None = None
+    warning: str | None = None
+    unreachable: bool = False
 
 
 def print_status(text: str) -> None:
@@ -23,15 +32,21 @@ def print_status(text: str) -> None:
 
 
 @contextmanager
-def progress(job: Job, sample: list[int] | None) -> Iterator[Callable[[str], None]]:
+def progress(job: Job, sample: list[int] | None) -> Iterator[Callable[[Status], None]]:
     """A bar in a terminal, and elsewhere a line now and then."""
     console, total = Console(stderr=True), job["rows"] if sample is None else len(sample)
     marks: deque[tuple[float, int]] = deque()
-    printed_at = time.monotonic()
+    printed_at, cause, warned = time.monotonic(), "", False
 
-    def on_progress(waiting: str) -> None:
-        nonlocal printed_at
-        now = time.monotonic()
+    def on_progress(status: Status) -> None:
+        nonlocal printed_at, cause, warned
+        now, hold = time.monotonic(), status.hold
+        if not status.unreachable and cause != (cause := hold.cause if hold else ""):
+            print_status(one_line(str(hold), 1000) if hold else "The job is no longer held.")
+            marks.clear()  # The time that it was held says nothing about its pace.
+        if status.warning and not warned:
+            warned = True
+            print_status(one_line(status.warning, 1000))
         if marks and now - marks[-1][0] < 0.25:
             return
         ended, failed = job.counts(sample)
@@ -40,6 +55,7 @@ def progress(job: Job, sample: list[int] | None) -> Iterator[Callable[[str], Non
             marks.popleft()
         rate = (ended - marks[0][1]) / (now - marks[0][0] or 1)
         pace = f"{rate:,.1f} a second, {duration((total - ended) / rate)} left" if rate > 0 else "waiting for results"
+        waiting = "waiting for the server" if status.unreachable else cause and f"held: {cause.replace('_', ' ')}"
         line = f"{ended:,} of {total:,} rows, {failed:,} failed, {waiting or pace}"
         bar.update(bar_id, completed=ended, description=line)
         if not console.is_terminal and now - printed_at >= _LINE_EVERY_S:
@@ -92,7 +108,8 @@ def show_end(job: Job, written: str) -> None:
     if failed:
         print_status("Add --retry-failed to run only those again.")
     if ended < total:
-        print_status(f"{total - ended:,} rows were cancelled before they ran. The same command runs them.")
+        ending = "expired" if job["expired"] else "were cancelled"
+        print_status(f"{total - ended:,} rows {ending} before they ran. The same command runs them.")
 
 
 def show_stop(job: Job) -> None:

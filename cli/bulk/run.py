@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import typer
 
 from slackwater.cli.bulk import report
 from slackwater.cli.bulk.job import OWN_SERVER, Job
-from slackwater.cli.bulk.report import print_status
+from slackwater.cli.bulk.report import Status, print_status
 from slackwater.cli.bulk.runner import JobRunner
 from slackwater.cli.bulk.servers import choose_model, own_server, running_server
 from slackwater.cli.bulk.staging import stage, table_of
@@ -42,6 +43,8 @@ class RunOptions:
     batch_rows: int
     attaches: bool
     """Whether --attach was given as a flag. An attachment in the settings may belong to the running server."""
+    schedule: dict[str, Any]
+    """The arguments of `Client.submit` that say when the rows run."""
 
 
 def run_file(settings: Settings, options: RunOptions) -> int:
@@ -110,7 +113,7 @@ def _run(settings: Settings, options: RunOptions, task: Task, job: Job, client: 
     sample = job.sample(options.sample) if options.sample else None
     if ended < total or job.open_parts() or (failed and options.retry_failed):
         with _server(settings, job, client) as (client, check):
-            runner = JobRunner(job, task, client, options.batch_rows)
+            runner = JobRunner(job, task, client, options.batch_rows, options.schedule)
             if sample is not None:
                 began, is_new = time.monotonic(), not job.counts(sample)[0]
                 _follow(runner, job, sample, options.retry_failed, check)
@@ -134,9 +137,9 @@ def _follow(
 ) -> None:
     with report.progress(job, sample) as show:
 
-        def on_progress(waiting: str) -> None:
+        def on_progress(status: Status) -> None:
             check()
-            show(waiting)
+            show(status)
 
         runner.run(sample, retry_failed, on_progress)
 

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any
 from urllib.parse import quote, urlencode
@@ -12,20 +12,38 @@ from urllib.parse import quote, urlencode
 import typer
 from typer import Argument, Option
 
-from slackwater.cli.config import load_settings
+from slackwater.cli.config import flag_of, load_settings
 from slackwater.cli.flags import STORE, Json, calls_server, with_flags
-from slackwater.cli.text import table
+from slackwater.cli.text import dollars, table
 from slackwater.core.errors import SlackwaterError
+from slackwater.core.hours import EXAMPLE
 
 keys = typer.Typer(help="Manage API keys.", no_args_is_help=True)
 
 _Models = Annotated[list[str] | None, Argument(help="Models' names or aliases.  [default: all]")]
+_KeyId = Annotated[str, Argument(help="As `keys list` shows it.")]
 
 
-def _call(flags: Mapping[str, Any], method: str, path: str, body: Mapping[str, object] | None = None) -> Any:
+def call_admin(flags: Mapping[str, Any], method: str, path: str, body: Mapping[str, object] | None = None) -> Any:
     from slackwater.cli.client import call
 
     return call(load_settings(flags, os.environ), method, path, body)
+
+
+def changes_of(given: Mapping[str, object], **removals: tuple[str, bool]) -> dict[str, object]:
+    """The body of a PATCH, from flags. `removals` has, by field, the flag that clears it and whether it was given."""
+    changes = {name: value for name, value in given.items() if value is not None}
+    for name, value in changes.items():
+        if isinstance(value, float) and not math.isfinite(value):  # As JSON it would be null, which clears the field.
+            raise SlackwaterError(
+                f"Give {flag_of(name)} a number" + (f", or use {removals[name][0]}." if name in removals else ".")
+            )
+    for name, (flag, is_given) in removals.items():
+        if is_given and name in changes:
+            raise SlackwaterError(f"Give {flag_of(name)} or {flag}, not both.")
+        if is_given:
+            changes[name] = None
+    return changes
 
 
 @calls_server
@@ -43,15 +61,12 @@ def controls(
     no_max_queued: Annotated[bool, typer.Option("--no-max-queued", help="Remove that cap.")] = False,
     gate_close: Annotated[float | None, typer.Option(help="Pause above this share of load from others.")] = None,
     gate_open: Annotated[float | None, typer.Option(help="Resume below this share.")] = None,
+    hours: Annotated[str | None, Option(help=f"When queued work may run, such as '{EXAMPLE}'.")] = None,
+    no_hours: Annotated[bool, Option("--no-hours", help="Let it run at any time.")] = False,
+    time_zone: Annotated[str | None, Option(help="The zone of the hours, such as Europe/Berlin.")] = None,
     **flags: Any,
 ) -> None:
     """Show or change how much of its device a model's queue may take, on a running server."""
-    if no_max_queued and max_queued is not None:
-        raise SlackwaterError("Give --max-queued or --no-max-queued, not both.")
-    if no_token_target and token_target_ms is not None:
-        raise SlackwaterError("Give --token-target-ms or --no-token-target, not both.")
-    if token_target_ms is not None and not math.isfinite(token_target_ms):  # As JSON it would be null, which clears it.
-        raise SlackwaterError("Give --token-target-ms a number of milliseconds, or use --no-token-target.")
     given = {
         "paused": paused,
         "slack": slack,
@@ -61,14 +76,17 @@ def controls(
         "max_queued": max_queued,
         "gate_close": gate_close,
         "gate_open": gate_open,
+        "hours": hours,
+        "time_zone": time_zone,
     }
-    changes: dict[str, object] = {name: value for name, value in given.items() if value is not None}
-    if no_max_queued:
-        changes["max_queued"] = None
-    if no_token_target:
-        changes["token_target_ms"] = None
+    changes = changes_of(
+        given,
+        max_queued=("--no-max-queued", no_max_queued),
+        token_target_ms=("--no-token-target", no_token_target),
+        hours=("--no-hours", no_hours),
+    )
     path = f"models/{quote(model, safe='')}/controls"
-    print(json.dumps(_call(flags, "PATCH" if changes else "GET", path, changes or None), indent=2))
+    print(json.dumps(call_admin(flags, "PATCH" if changes else "GET", path, changes or None), indent=2))
 
 
 @calls_server
@@ -84,9 +102,10 @@ def resume(models: _Models = None, **flags: Any) -> None:
 
 
 def _set_paused(flags: Mapping[str, Any], models: Sequence[str] | None, paused: bool) -> None:
-    for model in models or [model["name"] for model in _call(flags, "GET", "models")]:
-        _call(flags, "PATCH", f"models/{quote(model, safe='')}/controls", {"paused": paused})
-        print(f"Queued work for {model} {'is paused' if paused else 'may run'}.")
+    for model in models or [model["name"] for model in call_admin(flags, "GET", "models")]:
+        now = call_admin(flags, "PATCH", f"models/{quote(model, safe='')}/controls", {"paused": paused})
+        hours = f" in its hours, {now['hours']} ({now['time_zone']})" if now.get("hours") else ""
+        print(f"Queued work for {model} {'is paused' if paused else f'may run{hours}'}.")
 
 
 @keys.command("create")
@@ -120,7 +139,7 @@ def create_key(
     }
     body = {name: value for name, value in given.items() if value is not None}
     if os.environ.get("SLACKWATER_URL") and not flags["database_url"]:
-        print(_call(flags, "POST", "keys", body)["secret"])
+        print(call_admin(flags, "POST", "keys", body)["secret"])
     else:
         from slackwater.cli.keys import create_key_offline
 
@@ -131,7 +150,7 @@ def create_key(
 @calls_server
 def list_keys(as_json: Json = False, **flags: Any) -> None:
     """List every key, with its account, state and use."""
-    listed = _call(flags, "GET", "keys")
+    listed = call_admin(flags, "GET", "keys")
     rows = ((key["id"], key["account"], key["name"], _state(key), key["tokens_used"]) for key in listed)
     print(json.dumps(listed, indent=2) if as_json else table(["id", "account", "name", "state", "tokens"], rows))
 
@@ -146,14 +165,35 @@ def _state(key: Mapping[str, Any]) -> str:
     return f"until {datetime.fromtimestamp(key['expires_at'], UTC):%Y-%m-%d}" if key["expires_at"] else "active"
 
 
+@keys.command("set")
+@calls_server
+def set_key(
+    key_id: _KeyId,
+    token_budget: Annotated[int | None, Option(help="The tokens that it may use in all.")] = None,
+    no_token_budget: Annotated[bool, Option("--no-token-budget", help="Remove that budget.")] = False,
+    **flags: Any,
+) -> None:
+    """Change a key's token budget. Work that waited for a higher one goes on."""
+    changes = changes_of({"token_budget": token_budget}, token_budget=("--no-token-budget", no_token_budget))
+    if not changes:
+        raise SlackwaterError("Say what to change: --token-budget or --no-token-budget.")
+    key = call_admin(flags, "PATCH", _key_path(key_id), changes)
+    budget = "no token budget" if key["token_budget"] is None else f"a budget of {key['token_budget']:,}"
+    print(f"{key['id']} of {key['account']} has used {key['tokens_used']:,} tokens, and has {budget}.")
+
+
 @keys.command("revoke")
 @calls_server
-def revoke_key(key_id: Annotated[str, Argument(help="As `keys list` shows it.")], **flags: Any) -> None:
+def revoke_key(key_id: _KeyId, **flags: Any) -> None:
     """Stop a key for good. Its batches still run."""
+    key = call_admin(flags, "POST", f"{_key_path(key_id)}/revoke")
+    print(f"Revoked {key['id']} of {key['account']}.")
+
+
+def _key_path(key_id: str) -> str:
     if not key_id.startswith("key_"):  # A secret given by mistake must not end up in a URL.
         raise SlackwaterError("Give the key's id, which starts with key_; `slackwater keys list` shows it.")
-    key = _call(flags, "POST", f"keys/{quote(key_id, safe='')}/revoke")
-    print(f"Revoked {key['id']} of {key['account']}.")
+    return f"keys/{quote(key_id, safe='')}"
 
 
 @calls_server
@@ -165,11 +205,22 @@ def usage(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Show tokens used and their cost."""
-    query = {"by": by, "from": first, "to": last, "format": "csv" if as_csv else None}
-    lines = _call(
-        flags, "GET", "usage?" + urlencode({name: value for name, value in query.items() if value is not None})
-    )
+    """Show tokens used and their cost: every account's with the admin key, and otherwise the key's own account's."""
+    from slackwater.cli.client import connect
+    from slackwater.client import ApiError
+    from slackwater.client.api import USAGE_PATH
+
+    given = {"by": by, "from": first, "to": last, "format": "csv" if as_csv else None}
+    query, own = urlencode({name: value for name, value in given.items() if value is not None}), None
+    with connect(load_settings(flags, os.environ)) as client:
+        try:
+            lines = client.call("GET", f"/admin/usage?{query}")
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            lines = client.call("GET", f"{USAGE_PATH}?{query}")
+            if not as_csv:
+                own, lines = lines["result"], lines["result"]["usage"]
     if as_csv:
         print(lines, end="")
     elif as_json:
@@ -181,6 +232,15 @@ def usage(
             name for name, value in lines[0].items() if value is not None and name not in ("cost", "unpriced_requests")
         ]
         print(table([*names, "cost"], ([*(line[name] for name in names), _cost(line)] for line in lines)))
+    if own and not as_json:
+        print(*_budgets(own["account"], own["key"]), sep="\n")
+
+
+def _budgets(account: Mapping[str, Any], key: Mapping[str, Any]) -> Iterator[str]:
+    of_budget = "" if account["monthly_budget"] is None else f" of {dollars(account['monthly_budget'])}"
+    yield f"The account has spent {dollars(account['spent_this_month'])}{of_budget} this month."
+    if key["token_budget"] is not None:
+        yield f"This key has used {key['tokens_used']:,} of its {key['token_budget']:,} tokens."
 
 
 def _cost(line: Mapping[str, Any]) -> str:

@@ -46,7 +46,7 @@ def _print_json(value: object) -> None:
 @commands.callback(invoke_without_command=True)
 @calls_server
 def _default(context: typer.Context, as_json: Json = False, **flags: Any) -> None:
-    """List, show, tail, cancel and delete batches and jobs. With no subcommand, list the batches."""
+    """List, show, tail, reorder, cancel and delete batches and jobs. With no subcommand, list the batches."""
     if context.invoked_subcommand is None:
         list_batches(as_json=as_json, **flags)
 
@@ -77,6 +77,24 @@ def show(name: _Id, as_json: Json = False, **flags: Any) -> None:
         return _print_json(job.describe()) if as_json else print(_job_table([job.describe()]))
     batch = _connect(flags).batch(name)
     _print_json(batch) if as_json else print(_batch_table([batch]))
+
+
+# So that a negative number is not taken for an option.
+@commands.command(context_settings={"ignore_unknown_options": True})
+@calls_server
+def priority(
+    name: _Id,
+    priority: Annotated[int, Argument(help="Among the account's batches, the highest runs first.")],
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Change the priority of a batch that has not ended, or of a job's."""
+    client, batch_ids = _connect(flags), [name]
+    if job := _job(flags, name):
+        job.update(priority=priority)
+        batch_ids = [part.batch for part in job.open_parts() if part.batch and not client.batch(part.batch).ended_at]
+    batches = [client.set_priority(batch_id, priority) for batch_id in batch_ids]
+    _print_json(batches) if as_json else print(_batch_table(batches) if batches else "Nothing is waiting.")
 
 
 @commands.command()
@@ -150,11 +168,12 @@ def _batch_table(batches: Sequence["Batch"]) -> str:
     def row(batch: "Batch") -> list[object]:
         progress, created = batch.progress, f"{batch.created_at.astimezone():%Y-%m-%d %H:%M}"
         counts = progress.total, progress.succeeded, progress.failed, batch.usage.total_tokens
-        return [batch.id, batch.model, created, batch.status, *counts, dollars(batch.cost)]
+        status = "held" if batch.hold else "expired" if batch.expired else batch.status
+        return [batch.id, batch.model, created, status, *counts, dollars(batch.cost), batch.priority]
 
-    return table(
-        ["id", "model", "created", "status", "items", "succeeded", "failed", "tokens", "cost"], map(row, batches)
-    )
+    header = ["id", "model", "created", "status", "items", "succeeded", "failed", "tokens", "cost", "priority"]
+    notes = (one_line(f"{each.id}: {note}", 1000) for each in batches for note in (each.hold, each.warning) if note)
+    return "\n".join([table(header, map(row, batches)), *notes])
 
 
 def _job_table(described: Sequence[Mapping[str, Any]]) -> str:

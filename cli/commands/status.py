@@ -10,6 +10,7 @@ from typer import Option
 from slackwater.cli.config import load_settings
 from slackwater.cli.flags import Json, calls_server
 from slackwater.cli.text import duration, one_line, table
+from slackwater.core.holds import describe_hold
 
 
 @calls_server
@@ -29,7 +30,7 @@ def status(
     if as_json:
         return print(json.dumps({"overview": overview, "history": history}, indent=2))
     answers = {
-        "What needs me now?": "\n".join(one_line(each["message"], 1000) for each in overview["concerns"]) or "Nothing.",
+        "What needs me now?": "\n".join(map(_alert, overview["concerns"])) or "Nothing.",
         "Is the queue hurting live users?": _latency(history["latency"]),
         "Is work moving?": _work(overview),
         "When will my batch finish?": _batches(overview["batches"]),
@@ -38,6 +39,10 @@ def status(
     if estimates := _target_estimates(overview["replicas"]):
         answers["What would a token target buy? These are estimates."] = estimates
     print("\n\n".join(question + f"\n{answer}".replace("\n", "\n  ") for question, answer in answers.items()))
+
+
+def _alert(alert: Any) -> str:
+    return one_line(f"{alert['message']} {alert['hold']['remedy']}" if alert.get("hold") else alert["message"], 1000)
 
 
 def _latency(measured: list[Any]) -> str:
@@ -102,11 +107,18 @@ def _batches(batches: list[Any]) -> str:
     def row(batch: Any) -> list[str]:
         total, left_s = batch["progress"]["total"], batch["seconds_left"]
         done = f"{total - batch['progress']['pending']:,} of {total:,}"
-        return [batch["id"], batch["account"], batch["status"], done, "" if left_s is None else duration(left_s)]
+        state = "held" if batch.get("hold") else "expired" if batch.get("ending") == "expired" else batch["status"]
+        return [batch["id"], batch["account"], state, done, "" if left_s is None else duration(left_s)]
 
-    return (
-        table(["batch", "account", "status", "done", "time left"], map(row, batches)) if batches else "There is none."
+    if not batches:
+        return "There is none."
+    holds = (
+        f"{batch['id']}: {describe_hold(hold['message'], hold['remedy'], hold['since'], hold['until'])}"
+        for batch in batches
+        if (hold := batch.get("hold"))
     )
+    header = ["batch", "account", "status", "done", "time left"]
+    return "\n".join([table(header, map(row, batches)), *(one_line(each, 1000) for each in holds)])
 
 
 def _queued_work(history: Any) -> str:

@@ -30,7 +30,10 @@ _RECENT = sa.select(_RATE).where(*_SINCE, _HAD_WORK).group_by(activity.c.worker)
 _PERIOD = activity.c.at // sa.literal_column(str(PERIOD_S), sa.Integer)
 # A device that ran out of queued work says nothing about how much more it could have done.
 _WAS_BUSY = activity.c.sync_s + activity.c.queued_s >= _BUSY_SHARE * activity.c.seconds
-_BY_PERIOD = sa.select(_PERIOD, _RATE).where(*_SINCE, _HAD_WORK, _WAS_BUSY).group_by(_PERIOD, activity.c.worker)
+_WITHIN_A_DAY = activity.c.at < sa.bindparam("since", type_=sa.BigInteger) + _DAY_S
+_BY_PERIOD = (
+    sa.select(_PERIOD, _RATE).where(*_SINCE, _WITHIN_A_DAY, _HAD_WORK, _WAS_BUSY).group_by(_PERIOD, activity.c.worker)
+)
 _SPEED = (
     sa.select(sa.func.sum(activity.c.work) / sa.func.sum(activity.c.queued_s))
     .where(*_SINCE, activity.c.queued_s > 0)
@@ -76,8 +79,8 @@ def recent_rate(connection: sa.Connection, model: str, now: float, running_since
 
 
 def rates_by_period(connection: sa.Connection, model: str, now: float) -> dict[int, float]:
-    """If the device was never kept busy, one period has the speed of the queued work that it did run."""
-    since = (int(now) // PERIOD_S + 1) * PERIOD_S - _DAY_S
+    """Of the last day's whole periods. If the device was never kept busy, one has the speed of its queued work."""
+    since = int(now) // PERIOD_S * PERIOD_S - _DAY_S
     rates: dict[int, float] = defaultdict(float)
     for period, rate in connection.execute(_BY_PERIOD, {"model": model, "since": since}):
         rates[int(period) % (_DAY_S // PERIOD_S)] += rate

@@ -21,9 +21,11 @@ from slackwater.store.tables import IS_OPEN, PENDING, accounts, batches, models
 MAX_BATCHES = 2000
 """With more open batches than this, a model's batches get no estimate."""
 SAFETY = 1.5
-"""A batch goes ahead once its account could not do this many times its work before its deadline."""
-HOPELESS = 1.25
-"""A batch that needs this many times what its account can do does not go ahead, where it would only delay others."""
+"""A batch goes ahead once its account could not do this many times its work in time."""
+RESERVE = 0.1
+"""The end of a batch's window that is not planned with, as a share of the window."""
+HOPELESS = 1.5
+"""A batch that alone needs this many times what its account can do does not go ahead, where it would only delay others."""
 _DAILY_RATES_FRESH_S = 60.0
 
 OPEN_BATCHES = sa.select(
@@ -90,25 +92,29 @@ class Forecast:
 
     def near_deadline(self, account: str, by_deadline: Iterable[sa.Row[Any]]) -> Iterator[int]:
         """Which of an account's batches must go ahead. If one must, so must those with earlier deadlines."""
-        weight = self.weights.get(account, 1.0)
-        share = weight / (weight + sum(self.weights[other] for other in self.competing - {account}))
+        # An account whose batches are held may stay so, or be released at any moment.
+        best_share, least_share = self._share(account, self.competing), self._share(account, self.weights)
         earlier: list[int] = []
         needed = 0.0
         for row in by_deadline:
             left_s = row.deadline - self.now
             if self.capacity.is_known:
                 work = row.pending * self.open_batch(row).item_work
-                possible = share * self.capacity.work_until(row.deadline)
-                if row.succeeded and needed + work > HOPELESS * possible and left_s > ALWAYS_NEAR_S:
+                possible = best_share * self.capacity.work_until(row.deadline)
+                if row.succeeded and work > HOPELESS * possible and left_s > ALWAYS_NEAR_S:
                     continue
                 needed += work
-                is_near = SAFETY * needed >= possible
+                aim = row.deadline - RESERVE * (row.deadline - row.created_at)
+                is_near = SAFETY * needed >= least_share * self.capacity.work_until(aim)
             else:
                 is_near = left_s <= self.now - row.created_at
             earlier.append(row.id)
             if is_near or left_s <= ALWAYS_NEAR_S:
                 yield from earlier
                 earlier.clear()
+
+    def _share(self, account: str, beside: Iterable[str]) -> float:
+        return self.weights.get(account, 1.0) / sum(self.weights.get(each, 1.0) for each in {account, *beside})
 
 
 class Forecaster:

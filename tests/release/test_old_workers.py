@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.revisions import BASELINE, export
 from slackwater.store import tables
-from slackwater.store.queue import ingest, versions
+from slackwater.store.queue import filing, ingest
 from slackwater.store.queue.validation import BatchModel
 from slackwater.store.types import BatchStatus, OpenAIOrigin
 from tests.release.installation import DATA
@@ -32,12 +32,12 @@ print(*(item.request.text for item in store.queue.claim(worker, 100)))
 def prompts_that_start_with_new_need_version_2(monkeypatch):
     monkeypatch.setattr(ingest, "request_version", lambda request: 2 if request.text.startswith("new") else 1)
     monkeypatch.setattr(ingest, "REQUEST_VERSION", 2)
-    monkeypatch.setattr(versions, "REQUEST_VERSION", 1)
+    monkeypatch.setattr(filing, "REQUEST_VERSION", 1)
 
 
 def claim_at_version_2(store, worker):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(versions, "REQUEST_VERSION", 2)
+        patch.setattr(filing, "REQUEST_VERSION", 2)
         return store.queue.claim(worker, 100)
 
 

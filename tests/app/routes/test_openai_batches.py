@@ -318,7 +318,7 @@ def test_a_batch_near_its_deadline_goes_first_in_its_account(site):
     )
     with site.store.database.write() as connection:
         connection.exec_driver_sql("UPDATE batches SET created_at = created_at - 100000")
-    site.store.timekeeping.expire()
+    site.store.timekeeping.reorder()
     worker = s.new_worker(site.store)
     claimed = [item.request.messages[0]["content"] for _ in range(3) for item in site.store.queue.claim(worker, 2)]
     assert claimed == ["urgent"] * 4 + ["plain"] * 2
