@@ -25,7 +25,7 @@ SAFETY = 1.5
 RESERVE = 0.1
 """The end of a batch's window that is not planned with, as a share of the window."""
 HOPELESS = 1.5
-"""A batch that alone needs this many times what its account can do does not go ahead, where it would only delay others."""
+"""A batch that alone needs this many times what its account can do stays back: ahead, it would only delay others."""
 _DAILY_RATES_FRESH_S = 60.0
 
 OPEN_BATCHES = sa.select(

@@ -73,6 +73,7 @@ def test_every_metric_that_an_alert_or_the_manual_names_exists(site, quick_repor
     )
     wait_for(lambda: any(worker.snapshot for worker in site.store.workers.live()))
     site.run({"prompt": "a b", "stream": True})
+    site.store.accounts.change("alice", monthly_budget=5)
     root, served = Path(__file__).parents[2], {name for name, *_ in scrape(site)}
     for file in ("deploy/alerts.yml", "docs/monitoring.md"):
         named = set(re.findall(r"\bslackwater_(\w+)", (root / file).read_text()))

@@ -31,7 +31,10 @@ def test_everything_reads_back_and_a_repeated_submit_finds_its_batch(database_ur
     answers = recorded(database_url, "read")
     with opened(database_url, tmp_path, validating=False) as site:
         dashboard = site.portable({"history": site.get("history"), "replica": site.get("overview")["replicas"][0]})
-        assert list(differences(recorded(database_url, "dashboard"), dashboard)) == []
+        expected = recorded(database_url, "dashboard")
+        # That release showed 37.5% idle beside a utilization of 75%.
+        expected["history"]["whole"] |= {"others": pytest.approx(0.25), "idle": pytest.approx(0.25)}
+        assert list(differences(expected, dashboard)) == []
         assert list(differences(answers, {question: site.ask(question) for question in answers})) == []
 
 

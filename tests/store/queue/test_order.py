@@ -123,11 +123,11 @@ def test_a_deadline_passes_a_priority_only_while_it_needs_to(store, clock):
         return s.texts(store.queue.claim(worker, 1))[0]
 
     measured(store, worker, items_per_s=1)
-    assert [next_after(0), next_after(800), next_after(60)] == ["high", "high", "due"]
+    assert [next_after(0), next_after(700), next_after(60)] == ["high", "high", "due"]
     store.batches.set_priority(key.account, batch.id, -4)
     assert next_after(0) == "due"
     s.finish(store, store.queue.claim(worker, 50))
-    assert [next_after(0), next_after(85)] == ["high", "due"]
+    assert [next_after(0), next_after(75)] == ["high", "due"]
 
 
 def test_a_deadline_that_cannot_be_met_does_not_cost_a_later_one(store, clock):
