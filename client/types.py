@@ -90,7 +90,8 @@ class Hold(Struct):
     until: datetime | None = None
 
     def __str__(self) -> str:
-        return describe_hold(self.message, self.remedy, self.since.timestamp(), self.until and self.until.timestamp())
+        until = self.until.timestamp() if self.until else None
+        return describe_hold(self.message, self.remedy, self.since.timestamp(), until)
 
 
 class Batch(Struct):

@@ -39,11 +39,12 @@ class PriorityPatch(Body, extra="forbid"):
     priority: int = required(_PRIORITY, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
 
 
-def _timestamp(text: str) -> float:
+def _timestamp(text: str) -> float | None:
+    """None for a time before 1970, such as Go's zero time. Not all of those can be written as a date in UTC."""
     try:
         moment = datetime.fromisoformat(text.strip().upper())
     except ValueError:
         raise field_error(("not_before",), f'must be {_NOT_BEFORE}, but it is "{printable(text, 40)}"') from None
     if moment.tzinfo is None:
         raise field_error(("not_before",), "has no offset, so its time zone is unknown; add Z, or one such as +01:00")
-    return moment.timestamp()
+    return seconds if (seconds := moment.timestamp()) >= 0 else None

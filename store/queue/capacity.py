@@ -83,9 +83,9 @@ def rates_by_period(connection: sa.Connection, model: str, now: float) -> dict[i
     since = int(now) // PERIOD_S * PERIOD_S - _DAY_S
     rates: dict[int, float] = defaultdict(float)
     for period, rate in connection.execute(_BY_PERIOD, {"model": model, "since": since}):
-        rates[int(period) % (_DAY_S // PERIOD_S)] += rate
+        rates[int(period) % (_DAY_S // PERIOD_S)] += float(rate)
     if not rates and (speed := sum(connection.scalars(_SPEED, {"model": model, "since": since}))):
-        rates[0] = speed
+        rates[0] = float(speed)
     return dict(rates)
 
 

@@ -4,7 +4,7 @@ Both assume that nothing more is submitted. Amounts are in the units of store/qu
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from slackwater.core.results import Usage
 from slackwater.store.codec import decode_controls
 from slackwater.store.database import Now
 from slackwater.store.queue import capacity
-from slackwater.store.queue.order import ALWAYS_NEAR_S
+from slackwater.store.queue.order import ALWAYS_NEAR_S, order_key
 from slackwater.store.queue.work import Counters, work_of
 from slackwater.store.tables import IS_OPEN, PENDING, accounts, batches, models
 
@@ -56,6 +56,11 @@ class OpenBatch(NamedTuple):
     order_key: int
     pending: int
     item_work: float
+    deadline: float | None
+
+    def gone_ahead(self) -> "OpenBatch":
+        """The batch as it will be once it is near its deadline, if it has one."""
+        return self if self.deadline is None else self._replace(order_key=order_key(0, self.deadline))
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,26 +76,36 @@ class Forecast:
     """The accounts that have a batch that is not held."""
     open_batches: int
 
-    def open_batch(self, row: sa.Row[Any]) -> OpenBatch:
+    def open_batch(self, row: sa.Row[*tuple[Any, ...]]) -> OpenBatch:
         """`row` is from `OPEN_BATCHES`. A batch's items are taken to be like those of them that have finished."""
         done = work_of(Usage(row.prompt_tokens, row.cached_tokens, row.completion_tokens), 1)
         item_work = done / row.succeeded if done else self.counters.expected(row.account, row.item_estimate)
-        return OpenBatch(row.id, row.account, row.order_key, row.pending, item_work)
+        return OpenBatch(row.id, row.account, row.order_key, row.pending, item_work, row.deadline)
 
-    def ends_at(self, row: sa.Row[Any], others: Iterable[OpenBatch]) -> float:
+    def ends_at(self, row: sa.Row[*tuple[Any, ...]], others: Sequence[OpenBatch]) -> float:
         """When a batch will end, beside the model's batches that are not held. The capacity must be known."""
         batch = self.open_batch(row)
+        in_place = self._end_in_order(batch, others, row.not_before)
+        if row.deadline is None or in_place <= row.deadline:
+            return in_place
+        # It will go ahead when it has to, as will the batches with earlier deadlines.
+        ahead = self._end_in_order(batch.gone_ahead(), map(OpenBatch.gone_ahead, others), row.not_before)
+        return max(ahead, _aim(row)) if ahead <= row.deadline else in_place
+
+    def _end_in_order(self, batch: OpenBatch, others: Iterable[OpenBatch], not_before: float | None) -> float:
         before: dict[str, float] = defaultdict(float, {batch.account: batch.pending * batch.item_work})
         for other in others:
+            if other.id == batch.id:
+                continue
             if other.account != batch.account or other.order_key < batch.order_key:
                 before[other.account] += other.pending * other.item_work
-            elif other.order_key == batch.order_key and other.id != batch.id:
+            elif other.order_key == batch.order_key:
                 before[other.account] += min(other.pending, batch.pending) * other.item_work
         per_weight = before[batch.account] / self.weights.get(batch.account, 1.0)
         work = sum(min(amount, per_weight * self.weights.get(account, 1.0)) for account, amount in before.items())
-        return self.capacity.time_of(self.capacity.work_until(row.not_before or self.now) + work)
+        return self.capacity.time_of(self.capacity.work_until(not_before or self.now) + work)
 
-    def near_deadline(self, account: str, by_deadline: Iterable[sa.Row[Any]]) -> Iterator[int]:
+    def near_deadline(self, account: str, by_deadline: Iterable[sa.Row[*tuple[Any, ...]]]) -> Iterator[int]:
         """Which of an account's batches must go ahead. If one must, so must those with earlier deadlines."""
         # An account whose batches are held may stay so, or be released at any moment.
         best_share, least_share = self._share(account, self.competing), self._share(account, self.weights)
@@ -104,8 +119,7 @@ class Forecast:
                 if row.succeeded and work > HOPELESS * possible and left_s > ALWAYS_NEAR_S:
                     continue
                 needed += work
-                aim = row.deadline - RESERVE * (row.deadline - row.created_at)
-                is_near = SAFETY * needed >= least_share * self.capacity.work_until(aim)
+                is_near = SAFETY * needed >= least_share * self.capacity.work_until(_aim(row))
             else:
                 is_near = left_s <= self.now - row.created_at
             earlier.append(row.id)
@@ -115,6 +129,11 @@ class Forecast:
 
     def _share(self, account: str, beside: Iterable[str]) -> float:
         return self.weights.get(account, 1.0) / sum(self.weights.get(each, 1.0) for each in {account, *beside})
+
+
+def _aim(row: sa.Row[*tuple[Any, ...]]) -> float:
+    """When a batch that has a deadline is planned to have ended."""
+    return float(row.deadline - RESERVE * (row.deadline - row.created_at))
 
 
 class Forecaster:

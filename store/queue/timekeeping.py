@@ -36,7 +36,13 @@ _MUST_WAIT = (
 _MISFILED = sa.select(batches.c.id, batches.c.model, batches.c.held_at.is_(None)).where(
     IS_OPEN, batches.c.total > 0, batches.c.held_at.is_not(None) != _MUST_WAIT.self_group()
 )
-_OVERDUE = sa.select(batches.c.id).where(IS_OPEN, batches.c.deadline <= Now()).limit(_CHUNK)
+# Accounts take turns, so that one with thousands of overdue batches does not keep another's open.
+_OVERDUE = (
+    sa.select(batches.c.id)
+    .where(IS_OPEN, batches.c.deadline <= Now())
+    .order_by(sa.func.row_number().over(partition_by=batches.c.account, order_by=batches.c.deadline))
+    .limit(_CHUNK)
+)
 _PAST_HALF_TIME = sa.select(batches.c.id).where(
     IS_OPEN,
     batches.c.deadline + batches.c.created_at <= 2 * Now(),

@@ -10,6 +10,7 @@ from slackwater.core.errors import Kind, RequestError
 from slackwater.core.schedule import Schedule
 from slackwater.core.settings import Settings
 from slackwater.store import Store
+from slackwater.store.queue import timekeeping
 from slackwater.store.queue.work import work_of
 from slackwater.store.types import EndReason
 from tests.release.test_old_workers import items_that_73b6fa9_would_claim
@@ -163,3 +164,14 @@ def test_shares_follow_a_change_of_weight(store):
             s.finish(store, claimed := store.queue.claim(worker, 10))
             served.update(s.texts(claimed))
         assert served["a"] / served["b"] == pytest.approx(weight, rel=0.1)
+
+
+def test_one_accounts_many_deadlines_do_not_put_off_the_expiry_of_anothers(store, clock, monkeypatch):
+    monkeypatch.setattr(timekeeping, "_OVERDUE", timekeeping._OVERDUE.limit(2))
+    many = s.new_key(store, "many")
+    for _ in range(3):
+        submit(store, many, "many", 1, window_s=1)
+    other = submit(store, s.new_key(store, "other"), "other", 1, window_s=2)
+    clock.advance(3)
+    store.timekeeping.expire()
+    assert s.refresh(store, other).ending is EndReason.EXPIRED

@@ -159,3 +159,27 @@ def test_capacity_expects_yesterdays_peak_and_nothing_outside_the_hours():
     ]
     assert capacity.time_of(11 * HOUR) == noon + 3 * HOUR
     assert not Capacity(noon, 0, {}, None).is_known
+
+
+def test_a_batch_that_will_go_ahead_in_time_for_its_deadline_gets_no_warning(store, clock):
+    key, worker = s.new_key(store), s.new_worker(store, lease_s=HOUR)
+    s.submit(store, key, 1)
+    s.drain(store, worker)
+    report(store, worker)
+    s.submit(store, key, ["p"] * 2000, schedule=Schedule(priority=5))
+    small = s.submit(store, key, ["p"] * 100, schedule=Schedule(window_s=600))
+    assert (outlook(store, small).warning, round(outlook(store, small).seconds_left)) == (None, 540)
+    s.submit(store, key, ["p"] * 550, schedule=Schedule(window_s=590))
+    assert "after its deadline" in outlook(store, small).warning
+
+
+def test_a_batch_whose_priority_was_just_lowered_does_not_wait_for_itself(store, clock, monkeypatch):
+    key, worker = s.new_key(store), s.new_worker(store)
+    s.submit(store, key, 1)
+    s.drain(store, worker)
+    report(store, worker)
+    batch = s.submit(store, key, ["p"] * 100)
+    monkeypatch.setattr(outlook_module, "_REST_PER_READ", 1e9)
+    before = outlook(store, batch).seconds_left
+    store.batches.set_priority(key.account, batch.id, -1)
+    assert outlook(store, batch).seconds_left == before
