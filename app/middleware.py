@@ -19,6 +19,7 @@ from slackwater.app.gateway import Gateway
 from slackwater.app.http_io import Caller, json_response
 from slackwater.app.keys import require_admin
 from slackwater.app.session import session_key
+from slackwater.app.sync.cold_start import NotLoaded
 from slackwater.core import logs
 from slackwater.core.errors import Failure, Kind, RateLimited, RequestError
 from slackwater.protocol.common.errors import NO_ROUTE, ErrorEnvelope, WorkersAIError, openai_error, workers_ai_error
@@ -125,7 +126,7 @@ def _as_request_error(error: Exception, request_id: str) -> RequestError:
 
 def _error_response(path: str, error: RequestError) -> Response:
     status, body = openai_error(error.failure) if _OPENAI_PATH.match(path) else workers_ai_error(error.failure)
-    if isinstance(error, RateLimited):
+    if isinstance(error, RateLimited | NotLoaded):
         return json_response(body, status, {"retry-after": str(error.retry_after_s)})
     if isinstance(error, BodyTimeout):
         return json_response(body, status, {"connection": "close"})

@@ -11,7 +11,7 @@ import typer
 
 from slackwater.cli.bench.command import bench
 from slackwater.cli.bulk.command import run
-from slackwater.cli.commands import admin, batches
+from slackwater.cli.commands import accounts, admin, batches, models
 from slackwater.cli.commands.status import status
 from slackwater.cli.config import load_settings
 from slackwater.cli.flags import STORE, with_flags
@@ -25,19 +25,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(accounts.commands, name="accounts")
 app.add_typer(admin.keys, name="keys")
 app.add_typer(batches.commands, name="batches")
+app.add_typer(models.commands, name="models")
 
 
 _SERVICE = [*STORE, "redis_url", "log_format"]
 _GATEWAY = """host port admin_key metrics_key stream_choices requests_per_minute tokens_per_minute drain_s max_body_mb
     max_request_mb max_batch_requests max_json_depth min_free_mb webhook_allow image_urls
-    buffer_mb client_timeout_s max_json_values"""
+    buffer_mb client_timeout_s max_json_values max_sync_requests on_demand_wait_s"""
 _WORKER = """attach attach_key cpu_dtype quantize kv_cache_dtype max_step_tokens max_graph_tokens
     model alias device devices memory_share threads kv_cache_mb context_length slots max_sync_requests
     worker_host worker_port advertise_host drain_s hang_s lease_s gpu_kernels image_urls webhook_allow
     tensor_parallel expert_parallel nnodes node_rank master_addr master_port
-    role prefill_min_tokens prefill_timeout_s"""
+    role prefill_min_tokens prefill_timeout_s on_demand on_demand_idle_s on_demand_turn_s"""
 _TASKS = "retention_days webhook_allow webhook_timeout_s"
 
 

@@ -39,6 +39,10 @@ class OnDemand:
     def __init__(self, database: Database) -> None:
         self._database = database
 
+    def has_tables(self) -> bool:
+        with self._database.read() as connection:
+            return sa.inspect(connection).has_table(on_demand_devices.name)
+
     def listings(self) -> dict[str, Listing]:
         query = sa.select(on_demand_models.c.name, on_demand_models.c.added_at, on_demand_models.c.removed)
         with self._database.read() as connection:

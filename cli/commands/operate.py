@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from slackwater.cli.commands.status import describe_layout, describe_outcomes
 from slackwater.core.activity import Snapshot
 from slackwater.core.errors import SlackwaterError
+from slackwater.core.on_demand import OnDemandDevice
 from slackwater.core.settings import Settings
 from slackwater.store import Store
 from slackwater.store.types import Worker
@@ -26,10 +27,16 @@ def _existing(settings: Settings) -> Iterator[Store]:
 
 def list_workers(settings: Settings) -> None:
     with _existing(settings) as store:
-        workers = store.workers.known()
+        workers, devices = store.workers.known(), _on_demand_devices(store)
     width = max((len(worker.name) for worker in workers), default=0)
     lines = (f"{each.name:{width}}  {_state(each):11}  {each.url}  {_layout(each)}".rstrip() for each in workers)
-    print("\n".join(lines) or "No worker is up.")
+    empty = (f"{each.name}  no model is loaded" for each in devices if each.holder is None)
+    print("\n".join([*lines, *empty]) or "No worker is up.")
+
+
+def _on_demand_devices(store: Store) -> list[OnDemandDevice]:
+    """A database that has not been migrated yet has none."""
+    return store.on_demand.devices() if store.on_demand.has_tables() else []
 
 
 def _layout(worker: Worker) -> str:
@@ -47,16 +54,22 @@ def _state(worker: Worker) -> str:
 
 def drain(settings: Settings, names: Sequence[str], *, wait: bool) -> None:
     with _existing(settings) as store:
-        live = store.workers.live()
+        live, devices = store.workers.live(), [each.name for each in _on_demand_devices(store)]
         leaving: dict[str, str] = {}
         for name in names or [socket.gethostname()]:
-            if not (found := {worker.id: worker.name for worker in live if _is_under(worker.name, name)}):
+            found = {worker.id: worker.name for worker in live if _is_under(worker.name, name)}
+            if not (found := found | {device: device for device in devices if _is_under(device, name)}):
                 raise SlackwaterError(f"No worker is named {name} or lies under it; `slackwater workers` lists them.")
             leaving |= found
         store.workers.drain(list(leaving))
+        if devices:
+            store.on_demand.drain(list(leaving))
         store.audit.record("the command line", f"Drained the workers {', '.join(leaving.values())}")
         print("\n".join(f"Draining {name}" for name in leaving.values()), flush=True)
-        while wait and any(worker.id in leaving for worker in store.workers.live()):
+        while wait and (
+            any(worker.id in leaving for worker in store.workers.live())
+            or any(device.name in leaving for device in _on_demand_devices(store))
+        ):
             time.sleep(_POLL_S)
     if wait:
         print("Drained.")
@@ -65,7 +78,11 @@ def drain(settings: Settings, names: Sequence[str], *, wait: bool) -> None:
 def check_health(settings: Settings, role: str) -> None:
     """A worker renews its lease only while its engine works, and the tasks report only after a whole round."""
     with _existing(settings) as store:
-        names = [worker.name for worker in store.workers.live()] if role == "worker" else store.overview.task_loops()
+        if role == "worker":
+            names = [worker.name for worker in store.workers.live()]
+            names += [device.name for device in _on_demand_devices(store)]
+        else:
+            names = store.overview.task_loops()
     if not any(_is_under(name, socket.gethostname()) for name in names):
         raise SlackwaterError(f"No {role} process on this machine is making progress.")
 

@@ -1,5 +1,6 @@
 """On-demand models through a real gateway, store and loader."""
 
+import re
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from urllib.parse import quote
 
 import pytest
 
+from slackwater.cli.commands import operate
 from slackwater.cli.on_demand import loader, offers
 from slackwater.core.models import Controls
 from slackwater.store.reporting.holds import holds_of
@@ -117,8 +119,8 @@ def test_a_call_that_does_not_wait_is_told_when_to_come_back_and_the_model_loads
     host.may_load.clear()
     with host.running():
         refused = chat(site, "a", stream=True, **fields)
-        assert (refused.status_code, "try again in 1" in refused.text) == (429, True)
-        assert int(refused.headers["retry-after"]) >= 1
+        assert refused.status_code == 429
+        assert int(refused.headers["retry-after"]) == int(re.search(r"again in (\d+) s", refused.text)[1])
         host.may_load.set()
         wait_for(lambda: site.http.get("/health/ready?model=a").status_code == 200)
         assert chat(site, "a", **fields).status_code == 200
@@ -293,3 +295,12 @@ def test_a_drained_device_loads_no_more_until_it_is_started_again(site, by):
         assert hold(site, waiting := submit(site, "a", "x")).cause == "no_worker"
     with ScriptedHost(site, "a").running():
         assert answers(site, waiting) == ["x"]
+
+
+def test_a_host_with_no_model_loaded_is_listed_is_healthy_and_can_be_drained(site, capsys):
+    with ScriptedHost(site, "a", name=socket.gethostname()).running() as host:
+        operate.list_workers(site.settings)
+        assert "on-demand  no model is loaded" in capsys.readouterr().out
+        operate.check_health(site.settings, "worker")
+        operate.drain(site.settings, [], wait=True)
+        wait_for(lambda: not host.thread.is_alive())
