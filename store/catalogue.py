@@ -88,11 +88,19 @@ class Catalogue:
         return changed
 
     def set_prices(self, model: str, prices: Prices | None) -> None:
-        """Cost is worked out when usage is counted, so what was used before keeps its cost."""
+        self.change_prices(model, lambda _: prices)
+
+    def change_prices(
+        self, model: str, change: Callable[[Prices | None], Prices | None]
+    ) -> tuple[Prices | None, Prices | None]:
+        """Apply `change` under a row lock, and return the prices before and after. Earlier usage keeps its cost."""
         with self._database.write() as connection:
-            update = models.update().where(models.c.name == model).values(prices=encode_prices(prices))
-            if not connection.execute(update).rowcount:
+            row = sa.select(models.c.prices).where(models.c.name == model).with_for_update(key_share=True)
+            if (found := connection.execute(row).first()) is None:
                 raise _unknown(model)
+            after = change(before := decode_prices(found.prices))
+            connection.execute(models.update().where(models.c.name == model), {"prices": encode_prices(after)})
+        return before, after
 
 
 def by_name(served: Collection[Model]) -> dict[str, Model]:

@@ -79,8 +79,7 @@ async def remove_prices(model: str, request: Request) -> Response:
 async def _change_prices(request: Request, model: str, change: Callable[[Prices | None], Prices | None]) -> Response:
     caller, catalogue = Caller.of(request), store_of(request).catalogue
     name = (await _model(request, model)).name
-    before = next((each.prices for each in await asyncio.to_thread(catalogue.models) if each.name == name), None)
-    await asyncio.to_thread(catalogue.set_prices, name, after := change(before))
+    before, after = await asyncio.to_thread(catalogue.change_prices, name, change)
     await caller.gateway.directory.refresh()
     subject = f"the prices of {name}"
     removed = before and not after
