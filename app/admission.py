@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 from anyio import CapacityLimiter, to_thread
 
+from slackwater.app.sampling_defaults import with_sampling_defaults
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.requests import EncodeRequest, Forwarded, GenerateRequest, Request
 from slackwater.engine.frontend.schema_check import schema_problem
@@ -28,6 +29,7 @@ class Admission:
     image_guard: AddressGuard | None
     """None when images are not fetched."""
     threads: CapacityLimiter
+    model_sampling_defaults: bool = False
     _turns: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
     def admit(
@@ -37,6 +39,8 @@ class Admission:
 
         `name` is the model's name, an alias or a LoRA adapter. Checking a JSON schema blocks the thread.
         """
+        if isinstance(request, GenerateRequest):
+            request = with_sampling_defaults(request, model.capabilities, from_model=self.model_sampling_defaults)
         request = replace(request, forwarded=_forwarded(name, model, request.forwarded or Forwarded(), trace, at))
         task = model.capabilities.task
         if isinstance(request, EncodeRequest):

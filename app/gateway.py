@@ -65,7 +65,8 @@ async def running(settings: Settings, store: Store, guard: AddressGuard) -> Asyn
         sync = SyncHandler(RateLimiter(buckets, settings), dispatcher, meter, Metrics(store), directory)
         pacer = Pacer(lambda: replicas.cpu_calls > 0)
         threads, budget = AccountThreads(), ByteBudget(settings.buffer_mb * MB)
-        admission = Admission(guard if settings.image_urls == "remote" else None, CapacityLimiter(_SCHEMA_THREADS))
+        image_guard = guard if settings.image_urls == "remote" else None
+        admission = Admission(image_guard, CapacityLimiter(_SCHEMA_THREADS), settings.sampling_defaults == "model")
         validator = BatchValidator(settings, store, admission, pacer)
         background_tasks = [
             asyncio.create_task(_every(TAKE_OVER_EVERY_S, validator.take_over)),

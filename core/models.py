@@ -25,6 +25,10 @@ class Capabilities:
     """An attached server runs the model, and its workers take forwarded fields."""
     adapters: tuple[str, ...] = ()
     """The LoRA adapters that the attached server lists for the model."""
+    sampling_defaults: tuple[tuple[str, int | float], ...] = ()
+    """Fields of `Sampling`, with the values that the checkpoint recommends."""
+    prompt_names: tuple[str, ...] = ()
+    """The names of the prompts that were saved with an encoder."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,6 +40,9 @@ class SamplingRecord:
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    min_p: float = versions.since(2, 0.0)
+    min_tokens: int = versions.since(2, 0)
+    stop_token_ids: tuple[int, ...] = versions.since(2, ())
 
     @classmethod
     def of(cls, value: Sampling) -> Self:
@@ -57,6 +60,9 @@ class SamplingRecord:
             value.stop,
             value.ignore_eos,
             value.logprobs,
+            value.min_p,
+            value.min_tokens,
+            value.stop_token_ids,
         )
 
     def load(self) -> Sampling:
@@ -74,6 +80,9 @@ class SamplingRecord:
             stop=self.stop,
             ignore_eos=self.ignore_eos,
             logprobs=self.logprobs,
+            min_p=self.min_p,
+            min_tokens=self.min_tokens,
+            stop_token_ids=self.stop_token_ids,
         )
 
 
@@ -82,13 +91,14 @@ class ToolRecord:
     name: str
     description: str
     parameters: dict[str, Any]
+    strict: bool = versions.since(2, False)
 
     @classmethod
     def of(cls, value: Tool) -> Self:
-        return cls(value.name, value.description, value.parameters)
+        return cls(value.name, value.description, value.parameters, value.strict)
 
     def load(self) -> Tool:
-        return Tool(name=self.name, description=self.description, parameters=self.parameters)
+        return Tool(name=self.name, description=self.description, parameters=self.parameters, strict=self.strict)
 
 
 @dataclass(slots=True)
@@ -97,10 +107,11 @@ class ToolsRecord:
     required: bool = False
     named: str | None = None
     parallel: bool = True
+    only: tuple[str, ...] | None = versions.since(2, None)
 
     @classmethod
     def of(cls, value: Tools) -> Self:
-        return cls(tuple(map(ToolRecord.of, value.offered)), value.required, value.named, value.parallel)
+        return cls(tuple(map(ToolRecord.of, value.offered)), value.required, value.named, value.parallel, value.only)
 
     def load(self) -> Tools:
         return Tools(
@@ -108,6 +119,7 @@ class ToolsRecord:
             required=self.required,
             named=self.named,
             parallel=self.parallel,
+            only=self.only,
         )
 
 
@@ -152,6 +164,8 @@ class GenerateRequestRecord:
     images: tuple[ImageRecord, ...] = ()
     template_kwargs: dict[str, Any] | None = None
     forwarded: ForwardedRecord | None = versions.since(2, None)
+    continue_final_message: bool = versions.since(2, False)
+    echo: bool = versions.since(2, False)
 
     @classmethod
     def of(cls, value: GenerateRequest) -> Self:
@@ -165,6 +179,8 @@ class GenerateRequestRecord:
             tuple(map(ImageRecord.of, value.images)),
             value.template_kwargs,
             ForwardedRecord.of(value.forwarded) if value.forwarded else None,
+            value.continue_final_message,
+            value.echo,
         )
 
     def load(self) -> GenerateRequest:
@@ -178,6 +194,8 @@ class GenerateRequestRecord:
             images=tuple(map(ImageRecord.load, self.images)),
             template_kwargs=self.template_kwargs,
             forwarded=self.forwarded.load() if self.forwarded else None,
+            continue_final_message=self.continue_final_message,
+            echo=self.echo,
         )
 
 
@@ -191,6 +209,7 @@ class EncodeRequestRecord:
     dimensions: int | None = None
     form: str = ""
     forwarded: ForwardedRecord | None = versions.since(2, None)
+    prompt_name: str | None = versions.since(2, None)
 
     @classmethod
     def of(cls, value: EncodeRequest) -> Self:
@@ -203,6 +222,7 @@ class EncodeRequestRecord:
             value.dimensions,
             value.form,
             ForwardedRecord.of(value.forwarded) if value.forwarded else None,
+            value.prompt_name,
         )
 
     def load(self) -> EncodeRequest:
@@ -215,6 +235,7 @@ class EncodeRequestRecord:
             dimensions=self.dimensions,
             form=self.form,
             forwarded=self.forwarded.load() if self.forwarded else None,
+            prompt_name=self.prompt_name,
         )
 
 
@@ -434,10 +455,22 @@ class CapabilitiesRecord:
     known: bool = True
     attached: bool = versions.since(2, False)
     adapters: tuple[str, ...] = versions.since(2, ())
+    sampling_defaults: tuple[tuple[str, int | float], ...] = versions.since(2, ())
+    prompt_names: tuple[str, ...] = versions.since(2, ())
 
     @classmethod
     def of(cls, value: Capabilities) -> Self:
-        return cls(value.task, value.vision, value.reasoning, value.tools, value.known, value.attached, value.adapters)
+        return cls(
+            value.task,
+            value.vision,
+            value.reasoning,
+            value.tools,
+            value.known,
+            value.attached,
+            value.adapters,
+            value.sampling_defaults,
+            value.prompt_names,
+        )
 
     def load(self) -> Capabilities:
         return Capabilities(
@@ -448,6 +481,8 @@ class CapabilitiesRecord:
             known=self.known,
             attached=self.attached,
             adapters=self.adapters,
+            sampling_defaults=self.sampling_defaults,
+            prompt_names=self.prompt_names,
         )
 
 

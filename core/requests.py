@@ -33,6 +33,11 @@ class Sampling:
     ignore_eos: bool = False
     logprobs: int | None = None
     """None reports no log probabilities; k reports each chosen token's and those of the k likeliest."""
+    min_p: float = 0.0
+    """Tokens that are less likely than this share of the likeliest one's probability are never chosen."""
+    min_tokens: int = 0
+    """No token that ends the answer is chosen, and no stop string counts, until this many have been generated."""
+    stop_token_ids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +45,8 @@ class Tool:
     name: str
     description: str
     parameters: dict[str, Any]
+    strict: bool = False
+    """Its arguments must satisfy `parameters` even when the call is not forced."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +56,13 @@ class Tools:
     named: str | None = None
     """The one tool that must be called, once."""
     parallel: bool = True
+    only: tuple[str, ...] | None = None
+    """The names of the tools that may be called, if that is not all of them. The prompt still offers all."""
 
     @property
     def allowed(self) -> tuple[Tool, ...]:
-        return tuple(tool for tool in self.offered if self.named in (None, tool.name))
+        names = self.only if self.named is None else (self.named,)
+        return self.offered if names is None else tuple(tool for tool in self.offered if tool.name in names)
 
     def nested(self) -> list[dict[str, Any]]:
         """The tools in OpenAI's nested format, which chat templates and attached servers take."""
@@ -103,6 +113,10 @@ class GenerateRequest:
     images: tuple[Image, ...] = ()
     template_kwargs: dict[str, Any] | None = None
     forwarded: Forwarded | None = None
+    continue_final_message: bool = False
+    """The last message is the start of the assistant's answer."""
+    echo: bool = False
+    """The answer begins with the raw prompt and, if `logprobs` is set, its tokens' log probabilities."""
 
     @property
     def choices(self) -> int:
@@ -140,6 +154,8 @@ class EncodeRequest:
     form: str = ""
     """The response format that the client asked for. It is copied to the result, which may be read much later."""
     forwarded: Forwarded | None = None
+    prompt_name: str | None = None
+    """Which of the model's saved prompts goes before each text. None uses its default, if it has one."""
 
     @property
     def choices(self) -> int:

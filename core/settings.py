@@ -27,6 +27,7 @@ class Settings:
     """Each is NAME=MODEL, or NAME=MODEL?pooling=cls."""
     stream_choices: tuple[str, ...] = ("@cf/moonshotai/*",)
     """Patterns of model names whose `ai/run` streams carry text in `choices`; the others use `response`."""
+    sampling_defaults: str = "api"
 
     device: str = "auto"
     devices: tuple[str, ...] = ()

@@ -104,10 +104,12 @@ class BatchValidator:
                 raise _Stopping
             throttle()
 
-        lines = read_lines(store.files.chunks(file), endpoint, self._settings, pause)
+        models = store.catalogue.models()
+        aliases = {alias: model.name for model in models for alias in model.aliases}
+        lines = read_lines(store.files.chunks(file), endpoint, self._settings, pause, aliases)
         first = next(lines)
         try:
-            model = choose_model(by_name(store.catalogue.models()), first.model, key)
+            model = choose_model(by_name(models), first.model, key)
         except RequestError as error:
             raise InvalidFile(LineError("model_not_found", error.failure.message, "body.model", first.number)) from None
 

@@ -90,9 +90,11 @@ class ChatTemplate:
             tools = request.tools.nested() if request.tools and self.knows_tools else None
             if request.tools and self.format is ToolFormat.KIMI:  # Kimi's own tokenizer does this for its template.
                 tools, kwargs = with_sorted_keys(tools), kwargs | {"tools_ts_str": declare_tools(request.tools.offered)}
-            return self._apply(messages, tools, kwargs)
+            return self._apply(messages, tools, kwargs, continued=request.continue_final_message)
         except _TEMPLATE_ERRORS as error:
-            message = f"The model's chat template refused `messages`: {error}"
+            # When it cannot find the message to continue, transformers quotes the whole chat.
+            reason = "it does not write the last message as it is" if "continue_final_message" in str(error) else error
+            message = f"The model's chat template refused `messages`: {reason}"
             raise RequestError(Kind.INVALID_REQUEST, message, "messages") from None
 
     def output_parser(self, request: GenerateRequest, thinking: Thinking) -> OutputParser | None:
@@ -101,10 +103,11 @@ class ChatTemplate:
             return None
         return OutputParser(thinking, request.tools, self.format, structured=request.schema is not None)
 
-    def _apply(self, messages: Messages, tools: list[Any] | None, kwargs: dict[str, Any]) -> str:
-        return str(
-            self._tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=True, **kwargs)
-        )
+    def _apply(
+        self, messages: Messages, tools: list[Any] | None, kwargs: dict[str, Any], *, continued: bool = False
+    ) -> str:
+        ending = {"add_generation_prompt": not continued, "continue_final_message": continued}
+        return str(self._tokenizer.apply_chat_template(messages, tools, tokenize=False, **ending, **kwargs))
 
     def _probe(self, messages: Messages, tools: list[Any] | None) -> str:
         if self._placeholder:

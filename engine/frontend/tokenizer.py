@@ -75,7 +75,7 @@ class Tokenizer:
 
     def prepare(self, request: GenerateRequest, context_length: int, images: Sequence[ImageInput] = ()) -> Prompt:
         token_ids = self.prompt(request, context_length, images)
-        thinking = self._thinking(token_ids) if self._reasoning and request.messages else Thinking.NO
+        thinking = self._thinking(request, token_ids) if self._reasoning and request.messages else Thinking.NO
         grammar = grammar_for(request, self.chat_template.format, thinking, self._marker_ids)
         return Prompt(token_ids, thinking, grammar, self._tiles(token_ids, images))
 
@@ -127,7 +127,10 @@ class Tokenizer:
                 runs.append((positions[0], positions[-1] + 1))
         return runs
 
-    def _thinking(self, token_ids: list[int]) -> Thinking:
+    def _thinking(self, request: GenerateRequest, token_ids: list[int]) -> Thinking:
+        if request.continue_final_message and request.messages:
+            begun = request.messages[-1]["content"]
+            return Thinking.BEGUN if begun.rfind(THINK) > begun.rfind(END_THINK) else Thinking.NO
         ending = self.decode(token_ids[-CONTEXT_TOKENS:], markers=True).rstrip()
         return (
             Thinking.BEGUN if ending.endswith(THINK) else Thinking.NO if ending.endswith(END_THINK) else Thinking.MAYBE

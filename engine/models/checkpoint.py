@@ -12,6 +12,7 @@ from slackwater.engine.models.config import ModelConfig
 from slackwater.engine.models.encoder_checkpoint import ENCODERS, EncoderCheckpoint, read_encoder
 from slackwater.engine.models.errors import unsupported
 from slackwater.engine.models.fit import require_fit
+from slackwater.engine.models.generation_config import sampling_defaults
 from slackwater.engine.models.parallel import ONE_RANK, Parallelism
 from slackwater.engine.models.registry import parse_config, vision_class
 from slackwater.engine.models.vision.interface import VisionModel
@@ -31,12 +32,12 @@ class Checkpoint:
     eos_token_ids: frozenset[int]
     vision: type[VisionModel] | None = None
     reasoning: bool = False
+    sampling_defaults: tuple[tuple[str, int | float], ...] = ()
 
     @property
     def info(self) -> ModelInfo:
-        return ModelInfo(
-            self.name, self.config.context_length, Capabilities("generate", bool(self.vision), self.reasoning)
-        )
+        can = Capabilities("generate", bool(self.vision), self.reasoning, sampling_defaults=self.sampling_defaults)
+        return ModelInfo(self.name, self.config.context_length, can)
 
     @property
     def vocab_size(self) -> int:
@@ -97,12 +98,14 @@ def fetch(
     def optional(file: str) -> dict[str, Any]:
         return _read_json(name, folder / file) if (folder / file).exists() else {}
 
-    named = [source.get("eos_token_id") for source in (raw, optional("generation_config.json"))]
+    generation = optional("generation_config.json")
+    named = [source.get("eos_token_id") for source in (raw, generation)]
     eos = {token for ids in named for token in (ids if isinstance(ids, list) else [ids]) if token is not None}
     tokenizer = optional("tokenizer_config.json")
     eos |= _tokenizer_eos(name, folder, tokenizer)
     templates = [str(tokenizer.get("chat_template")), *(path.read_text() for path in folder.glob("*.jinja"))]
-    return Checkpoint(name, folder, config, frozenset(eos), vision, any("</think>" in each for each in templates))
+    reasoning = any("</think>" in each for each in templates)
+    return Checkpoint(name, folder, config, frozenset(eos), vision, reasoning, sampling_defaults(generation))
 
 
 def _raw_config(name: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The fields that every dialect's text generation request shares, and their translation to `core` types."""
 
 import re
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field, StringConstraints
@@ -26,7 +27,7 @@ from slackwater.protocol.common.tools import (
 
 MAX_LOGPROBS = 20
 _MAX_STOPS = 16
-_MAX_BIASES = 1024
+_MAX_BIASES = _MAX_STOP_TOKENS = 1024
 # Dividing logits by less than this overflows, and sampling at it is greedy anyway.
 _MIN_TEMPERATURE = 1e-5
 _TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,8}")
@@ -39,7 +40,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "bad_words": ([],),
     "best_of": (1,),
     "chat_template": (),
-    "continue_final_message": (False,),
     "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
@@ -50,18 +50,15 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_regex": (),
     "json_schema": (),
     "lora": (),
-    "min_p": (0,),
-    "min_tokens": (0,),
     "modalities": (["text"],),
     "prediction": (),
     "prompt_logprobs": (),
-    "stop_token_ids": ([],),
     "structured_outputs": (),
     "suffix": ("",),
     "use_beam_search": (False,),
     "web_search_options": (),
 }
-
+_CONTINUATION_FIELDS = ("continue_final_message", "add_generation_prompt")
 
 _Stop = Annotated[str, StringConstraints(min_length=1, max_length=256)]
 
@@ -81,6 +78,9 @@ class GenerationBody(ServingFields):
     )
     top_p: float | None = optional("a number from 0 to 1", ge=0, le=1)
     top_k: int | None = optional("a whole number from 1 to 2,147,483,647, or 0 or -1 for no limit", ge=-1, le=MAX_INT32)
+    min_p: float | None = optional(
+        "a number from 0 to 1; the least probability that a token needs, as a share of the likeliest one's", ge=0, le=1
+    )
     presence_penalty: float | None = optional("a number from -2 to 2", ge=-2, le=2)
     frequency_penalty: float | None = optional("a number from -2 to 2", ge=-2, le=2)
     repetition_penalty: float | None = optional("a number from 0.01 to 2; 1 changes nothing", ge=0.01, le=2)
@@ -91,6 +91,12 @@ class GenerationBody(ServingFields):
     n: int | None = optional("a whole number from 1 to 16", ge=1, le=16)
     stop: _Stop | Annotated[list[_Stop], Field(fail_fast=True)] | None = optional(
         f"a string of 1 to 256 characters, or a list of at most {_MAX_STOPS} such strings"
+    )
+    stop_token_ids: Annotated[list[Annotated[int, Field(ge=0, le=MAX_INT32)]], Field(fail_fast=True)] | None = optional(
+        f"a list of at most {_MAX_STOP_TOKENS:,} token ids; each of them ends the answer", max_length=_MAX_STOP_TOKENS
+    )
+    min_tokens: int | None = optional(
+        "a whole number from 0 to `max_tokens`; the answer does not end sooner", ge=0, le=MAX_INT32
     )
     ignore_eos: bool | None = optional("true or false; true keeps generating past the end-of-text token")
     stream: bool | None = optional("true or false; true answers with server-sent events")
@@ -108,6 +114,9 @@ class GenerationBody(ServingFields):
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         if len(stop) > _MAX_STOPS:
             raise field_error((*at, "stop"), f"has {len(stop):,} strings; send at most {_MAX_STOPS}")
+        max_tokens = max_tokens or self.max_tokens
+        if max_tokens is not None and (self.min_tokens or 0) > max_tokens:
+            raise field_error((*at, "min_tokens"), f"is above the limit of {max_tokens:,} tokens; lower it")
         return Sampling(
             # A top_p of 0 keeps only the likeliest token, which is greedy sampling.
             temperature=0.0 if temperature < _MIN_TEMPERATURE or self.top_p == 0 else temperature,
@@ -119,10 +128,13 @@ class GenerationBody(ServingFields):
             logit_bias=_biases(self.logit_bias, (*at, "logit_bias")) if self.logit_bias else {},
             seed=self.seed,
             n=self.n or 1,
-            max_tokens=max_tokens or self.max_tokens,
+            max_tokens=max_tokens,
             stop=stop,
             ignore_eos=bool(self.ignore_eos),
             logprobs=logprobs,
+            min_p=self.min_p or 0.0,
+            min_tokens=self.min_tokens or 0,
+            stop_token_ids=tuple(self.stop_token_ids or ()),
         )
 
 
@@ -139,6 +151,9 @@ class ChatFields(GenerationBody):
     parallel_tool_calls: bool | None = optional("true or false; false allows one call in an answer")
     reasoning_effort: str | None = optional('a string; the chat template gets it, and "none" turns thinking off')
     chat_template_kwargs: dict[str, Any] | None = optional('an object such as {"enable_thinking": false}')
+    continue_final_message: bool | None = optional(
+        "true or false; true goes on from the last message, which is the start of the assistant's answer"
+    )
 
     def chat(
         self, messages: list[Message], at: FieldPath, forwarded: Forwarded, default_temperature: float = 1.0
@@ -151,7 +166,7 @@ class ChatFields(GenerationBody):
             kwargs.setdefault("enable_thinking", False)
         elif self.reasoning_effort:
             kwargs.setdefault("reasoning_effort", self.reasoning_effort)
-        return GenerateRequest(
+        request = GenerateRequest(
             messages=plain,
             sampling=self.chat_sampling(at, default_temperature),
             tools=read_tools(self.tools, self.tool_choice, self.parallel_tool_calls, at),
@@ -160,6 +175,9 @@ class ChatFields(GenerationBody):
             template_kwargs=kwargs or None,
             forwarded=forwarded,
         )
+        # DeepSeek's and Mistral's clients mark the message with `prefix`, and Moonshot's with `partial`.
+        marked = True in [plain[-1].pop(name, None) for name in ("prefix", "partial")]
+        return continued(request, at) if marked or self.continue_final_message else request
 
     def chat_sampling(self, at: FieldPath, default_temperature: float = 1.0) -> Sampling:
         if self.top_logprobs and not self.logprobs:
@@ -170,6 +188,23 @@ class ChatFields(GenerationBody):
             max_tokens=self.max_completion_tokens,
             default_temperature=default_temperature,
         )
+
+
+def continued(request: GenerateRequest, at: FieldPath) -> GenerateRequest:
+    """The request, made to go on from its last message."""
+    *earlier, last = request.messages or ()
+    where, given = (*at, "messages", len(earlier)), request.forwarded or Forwarded()
+    if last["role"] != "assistant" or last.get("tool_calls"):
+        raise field_error(where, "cannot be continued; end with an assistant's message that has text and no tool call")
+    if given.fields.get("add_generation_prompt") is True:
+        raise field_error((*at, "add_generation_prompt"), "begins a new message; leave it out to continue the last")
+    fields = {name: value for name, value in given.fields.items() if name not in _CONTINUATION_FIELDS}
+    request = replace(request, forwarded=replace(given, fields=fields, unsupported=first_unsupported(fields)))
+    if not last["content"].strip() and earlier and not any(image.message == len(earlier) for image in request.images):
+        return replace(request, messages=earlier)
+    if request.schema is not None or (request.tools and request.tools.required):
+        raise field_error(where, "cannot be continued under a schema or a forced tool call; leave one of them out")
+    return replace(request, continue_final_message=True)
 
 
 def read_forwarded(body: dict[str, Any]) -> Forwarded:

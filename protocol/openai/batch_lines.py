@@ -4,7 +4,7 @@ import hashlib
 import io
 import json
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from slackwater.protocol.openai.response_objects import response_object
 from slackwater.protocol.openai.responses import parse_response
 
 MAX_ERRORS = 100
+_ENVELOPE = frozenset(("custom_id", "method", "url", "body", "model", "stream"))
 # Joining files on Windows leaves byte-order marks inside, and an end-of-file mark after the last line.
 _AROUND_A_LINE = " \t\r\n\ufeff\x1a"
 
@@ -40,7 +41,8 @@ class Line(NamedTuple):
     number: int
     custom_id: str
     model: str
-    body: dict[str, Any]
+    body: dict[str, Any] | Failure
+    """A `Failure` if the body holds a value that no request may have."""
 
 
 class _ChunkReader(io.RawIOBase):
@@ -58,11 +60,15 @@ class _ChunkReader(io.RawIOBase):
 
 
 def read_lines(
-    chunks: Iterator[bytes], endpoint: Endpoint, settings: Settings, pause: Callable[[], None]
+    chunks: Iterator[bytes],
+    endpoint: Endpoint,
+    settings: Settings,
+    pause: Callable[[], None],
+    aliases: Mapping[str, str],
 ) -> Iterator[Line]:
     """Yield the lines up to the first invalid one.
 
-    After that, only collect errors, and raise `InvalidFile` with them.
+    After that, only collect errors, and raise `InvalidFile` with them. `aliases` has the model that each alias names.
     """
     errors: list[LineError] = []
     digests, numbers, model = bytearray(), array("I"), None
@@ -71,11 +77,14 @@ def read_lines(
             pause()
             if not text:
                 continue
-            line = _line(number, text, endpoint, model, settings)
+            line = _line(number, text, endpoint, settings)
+            if isinstance(line, Line) and model and aliases.get(model, model) != aliases.get(line.model, line.model):
+                message = f"A file has one model, and the first is `{printable(model)}`."
+                line = LineError("mismatched_model", message, "body.model", number)
             if isinstance(line, LineError):
                 errors.append(line)
             else:
-                model = line.model
+                model = model or line.model
                 digests += hashlib.blake2b(line.custom_id.encode(), digest_size=8).digest()
                 numbers.append(number)
             if len(numbers) > MAX_LINES:
@@ -116,14 +125,16 @@ def _texts(chunks: Iterator[bytes], limit_mb: int) -> Iterator[tuple[int, str]]:
         ) from None
 
 
-def _line(number: int, text: str, endpoint: Endpoint, model: str | None, settings: Settings) -> Line | LineError:
+def _line(number: int, text: str, endpoint: Endpoint, settings: Settings) -> Line | LineError:
     def fault(code: str, param: str | None, message: str) -> LineError:
         return LineError(code, message, param, number)
 
+    refusal = None
     try:
         fields = read_line(text, settings)
     except RequestError as error:
-        return fault("invalid_json_line", None, error.failure.message)
+        if (fields := _envelope(text, refusal := error.failure, settings)) is None:
+            return fault("invalid_json_line", None, refusal.message)
     if not isinstance(fields, dict):
         return fault("invalid_json_line", None, "The line is not a JSON object; put one request on each line.")
     for name, kind, wanted in (("custom_id", str, "a string"), ("body", dict, "an object")):
@@ -136,13 +147,29 @@ def _line(number: int, text: str, endpoint: Endpoint, model: str | None, setting
     body = fields["body"]
     if not isinstance(named := body.get("model"), str):
         return fault("invalid_request", "body.model", "`body.model` must be the name of a model.")
-    if model not in (None, named):
-        return fault(
-            "mismatched_model", "body.model", f"A file has one model, and the first is `{printable(model or '')}`."
-        )
     if body.get("stream"):
         return fault("streaming_unsupported", "body.stream", "A batch cannot stream; leave `stream` out.")
-    return Line(number, fields["custom_id"], named, body)
+    return Line(number, fields["custom_id"], named, refusal or body)
+
+
+def _envelope(text: str, refusal: Failure, settings: Settings) -> dict[str, Any] | None:
+    """The line's own fields and its model, if it is well-formed JSON and only a value in its body was refused.
+
+    A line with bytes that are not UTF-8 has none, because then the whole file is in another encoding.
+    """
+    if refusal.kind is not Kind.INVALID_REQUEST or not (refusal.param or "").startswith("body."):
+        return None
+    if text.count("[") + text.count("{") > settings.max_json_values:  # This parse has no limits of its own.
+        return None
+    try:
+        text.encode()
+        fields = json.loads(
+            text, object_pairs_hook=lambda pairs: {key: value for key, value in pairs if key in _ENVELOPE}
+        )
+        json.dumps(fields, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        return None
+    return fields if isinstance(fields, dict) else None
 
 
 def _duplicate_ids(digests: bytearray, numbers: "array[int]") -> Iterator[LineError]:
@@ -155,7 +182,9 @@ def _duplicate_ids(digests: bytearray, numbers: "array[int]") -> Iterator[LineEr
         yield LineError("duplicate_custom_id", message, "custom_id", numbers[order[at + 1]])
 
 
-def request_of(endpoint: Endpoint, body: dict[str, Any]) -> Request:
+def request_of(endpoint: Endpoint, body: dict[str, Any] | Failure) -> Request:
+    if isinstance(body, Failure):
+        raise RequestError.of(body)
     if endpoint == "/v1/embeddings":
         return parse_embedding(body)[1]
     if endpoint == "/v1/responses":

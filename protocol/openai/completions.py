@@ -60,7 +60,7 @@ def parse_chat(value: Any) -> ParsedCompletion:
 
 def parse_completion(value: Any) -> ParsedCompletion:
     body = validate(CompletionRequest, value)
-    for name in ("tools", "image", "chat_template_kwargs"):
+    for name in ("tools", "image", "chat_template_kwargs", "continue_final_message"):
         if value.get(name):
             raise field_error((name,), "needs a chat; use /v1/chat/completions")
     sampling, schema = body.sampling((), logprobs=body.logprobs), read_schema(body.response_format, ())

@@ -183,9 +183,7 @@ def read_request(value: Any, at: FieldPath) -> tuple[RunInput | EncodeInput, Req
         to_encode = validate(EncodeInput, value, at)
         return to_encode, to_encode.request(at, to_encode.forwarded(value))
     body = validate(RunInput, value, at)
-    forwarded = read_forwarded(value)
-    forwarded.fields.setdefault("temperature", _DEFAULT_TEMPERATURE)
-    return body, _request(body, at, forwarded)
+    return body, _request(body, at, read_forwarded(value))
 
 
 def _request(body: RunInput, at: FieldPath, forwarded: Forwarded) -> GenerateRequest:
@@ -194,7 +192,7 @@ def _request(body: RunInput, at: FieldPath, forwarded: Forwarded) -> GenerateReq
     if body.messages is None and body.prompt is None:
         raise field_error(at, "has neither `prompt` nor `messages`; send one of them")
     if body.raw:
-        if body.messages or body.tools or body.image:
+        if body.messages or body.tools or body.image or body.continue_final_message:
             raise field_error((*at, "raw"), "works only with `prompt`, and without tools or an image; leave it out")
         sampling, schema = body.chat_sampling(at, _DEFAULT_TEMPERATURE), read_schema(body.response_format, at)
         return GenerateRequest(text=body.prompt, sampling=sampling, schema=schema, forwarded=forwarded)

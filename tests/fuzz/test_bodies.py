@@ -191,7 +191,7 @@ def test_batch_files(fuzz):
         text = rng.choice(["\n", "\r\n", "\n\n"]).join(map(json.dumps, mutated_value(rng, lines)))
         data = sometimes_mutated(rng, text.encode(rng.choice(["utf-8", "utf-8", "utf-8-sig", "utf-16", "utf-32"])))
         try:
-            read = list(read_lines(iter(in_pieces(rng, data)), endpoint, SETTINGS, lambda: None))
+            read = list(read_lines(iter(in_pieces(rng, data)), endpoint, SETTINGS, lambda: None, {}))
         except InvalidFile as invalid:
             assert invalid.errors and json_line(invalid.errors)
             return "invalid"

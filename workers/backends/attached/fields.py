@@ -78,6 +78,7 @@ TAKEN_BY: dict[str, tuple[tuple[ServerKind, ...], tuple[Any, ...]]] = {
 _LLAMA_CPP_NAMES = {"repetition_penalty": "repeat_penalty", "thinking_token_budget": "thinking_budget_tokens"}
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 """Qwen's and GLM's templates read the first, and Kimi's and DeepSeek's the second."""
+_LATER_SAMPLING = ("min_p", "min_tokens", "stop_token_ids")
 _TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 _POOLING_INPUTS = frozenset(("input", "content", "text", "texts", "query", "documents", "top_n"))
 _POOLING_FORMATS = ("encoding_format", "embed_dtype", "endianness")
@@ -87,6 +88,8 @@ _OURS = {"model", "messages", "prompt", "input", *ChatFields.model_fields}
 def generation_fields(request: GenerateRequest, info: ServerInfo) -> Body:
     """Raises `RequestError` for a field that the server would ignore, or must not get."""
     fields = _allowed(request.forwarded.fields if request.forwarded else _stored_fields(request, info))
+    if request.continue_final_message:  # SGLang has no second field.
+        fields |= {"continue_final_message": True} | ({} if info.kind is _SGLANG else {"add_generation_prompt": False})
     for name in [name for name in fields if name in TAKEN_BY]:
         servers, no_op_values = TAKEN_BY[name]
         if info.kind not in (*servers, ServerKind.OTHER) and fields.pop(name) not in no_op_values:
@@ -152,13 +155,13 @@ def _stored_fields(request: GenerateRequest, info: ServerInfo) -> Body:
     """
     sampling, unset = request.sampling, Sampling()
     fields: Body = {"temperature": sampling.temperature, "top_p": sampling.top_p}
-    for name in ("presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop", "ignore_eos"):
+    for name in ("presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop", "ignore_eos", *_LATER_SAMPLING):
         if (value := getattr(sampling, name)) != getattr(unset, name):
             fields[name] = value
     if info.kind is not ServerKind.OTHER or sampling.top_k or sampling.repetition_penalty != 1:
         fields |= {"top_k": sampling.top_k or -1, "repetition_penalty": sampling.repetition_penalty}
     if info.kind is _LLAMA_CPP:
-        fields["min_p"] = 0
+        fields.setdefault("min_p", 0)
     if request.schema is not None:
         fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": request.schema}}
     if request.template_kwargs:

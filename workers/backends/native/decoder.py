@@ -191,7 +191,8 @@ class NativeBackend(EngineBackend):
     def _choice(self, request: GenerateRequest, prompt: Prompt) -> _Choice:
         """Under a grammar, stop strings are ignored: they would cut the output that the grammar keeps valid."""
         parser = self._tokenizer.chat_template.output_parser(request, prompt.thinking) if request.messages else None
-        stop, continues = () if prompt.grammar else request.sampling.stop, [] if request.messages else prompt.token_ids
+        stop = () if prompt.grammar else request.sampling.stop
+        continues = [] if request.messages and not request.continue_final_message else prompt.token_ids
         return _Choice(Detokenizer(self._tokenizer, stop, continues, markers=parser is not None), parser)
 
     def _engine_requests(
