@@ -340,6 +340,7 @@ class ChoiceRecord:
     calls: tuple[ToolCallRecord, ...] = ()
     structured: bool = False
     extra: ExtraFieldsRecord | None = versions.since(2, None)
+    stop_sequence: str | None = versions.since(2, None)
 
     @classmethod
     def of(cls, value: Choice) -> Self:
@@ -351,6 +352,7 @@ class ChoiceRecord:
             tuple(map(ToolCallRecord.of, value.calls)),
             value.structured,
             ExtraFieldsRecord.of(value.extra) if value.extra else None,
+            value.stop_sequence,
         )
 
     def load(self) -> Choice:
@@ -362,6 +364,7 @@ class ChoiceRecord:
             calls=tuple(map(ToolCallRecord.load, self.calls)),
             structured=self.structured,
             extra=self.extra.load() if self.extra else None,
+            stop_sequence=self.stop_sequence,
         )
 
 
@@ -414,6 +417,7 @@ class _PlainDeltaRecord:
 @dataclass(slots=True)
 class DeltaRecord(_PlainDeltaRecord):
     extra: ExtraFieldsRecord | None = versions.since(2, None)
+    stop_sequence: str | None = versions.since(2, None)
 
     @classmethod
     def of(cls, value: Delta) -> Any:
@@ -429,7 +433,10 @@ class DeltaRecord(_PlainDeltaRecord):
             value.structured,
             PoolingOutputRecord.of(value.pooling_output) if value.pooling_output else None,
         )
-        return cls(*plain, ExtraFieldsRecord.of(value.extra)) if value.extra else _PlainDeltaRecord(*plain)
+        if not value.extra and value.stop_sequence is None:
+            return _PlainDeltaRecord(*plain)
+        extra = ExtraFieldsRecord.of(value.extra) if value.extra else None
+        return versions.without_unused_fields(cls(*plain, extra, value.stop_sequence))
 
     def load(self) -> Delta:
         return Delta(
@@ -443,6 +450,7 @@ class DeltaRecord(_PlainDeltaRecord):
             structured=self.structured,
             pooling_output=self.encoding.load() if self.encoding else None,
             extra=self.extra.load() if self.extra else None,
+            stop_sequence=self.stop_sequence,
         )
 
 

@@ -90,6 +90,8 @@ class Delta:
     pooling_output: PoolingOutput | None = None
     """The whole output of an `EncodeRequest`, whose stream has just this one delta."""
     extra: ExtraFields | None = None
+    stop_sequence: str | None = None
+    """Set with the finish reason: the stop string that ended the choice, if the backend knows of one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +103,7 @@ class Choice:
     calls: tuple[ToolCall, ...] = ()
     structured: bool = False
     extra: ExtraFields | None = None
+    stop_sequence: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +130,8 @@ class Generation:
             for part in parts:
                 if part.extra:
                     extra.extend(part.extra)
-            choices.append(Choice(text, finish_reason, logprobs, reasoning, calls, parts[-1].structured, extra or None))
+            ending = parts[-1].structured, extra or None, parts[-1].stop_sequence
+            choices.append(Choice(text, finish_reason, logprobs, reasoning, calls, *ending))
         return cls(tuple(choices), usage)
 
 

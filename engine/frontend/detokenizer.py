@@ -22,15 +22,16 @@ class Detokenizer:
             del self._window[0]
         self._read = len(self._window)
         self._held = ""
-        self.stopped = False
+        self.stop_sequence: str | None = None
+        """The stop string that ended the text, once one has."""
 
     def push(self, token_id: int | None, *, last: bool) -> str:
         if token_id is not None:
             self._window.append(token_id)
         text = self._held + self._decode_new(last)
-        if found := [index for stop in self._stop if (index := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
+        if found := [(index, stop) for stop in self._stop if (index := text.find(stop)) >= 0]:
+            end, self.stop_sequence = min(found)
+            return text[:end]
         certain = len(text) if last else min((start_of_partial(text, stop) for stop in self._stop), default=len(text))
         self._held = text[certain:]
         return text[:certain]

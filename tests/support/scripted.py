@@ -1,7 +1,7 @@
 """A backend whose answers the prompt dictates, for tests of everything above the engine.
 
 One word is one token, and the answer echoes the prompt (the last message, for a chat). With `ignore_eos` the echo
-repeats up to `max_tokens`. These words act when the answer reaches them:
+repeats up to `max_tokens`, and it ends before a `stop` string. These words act when the answer reaches them:
 
     !block   wait until `release()`
     !fail    fail this request
@@ -60,6 +60,13 @@ def prompt_of(request: GenerateRequest) -> str:
 def tokens_of(text: str) -> list[str]:
     """Words, each with the space before it. Joined, they are the text."""
     return re.findall(r" *[^ ]+| +", text)
+
+
+def until_stop(tokens: list[str], stops: tuple[str, ...]) -> tuple[list[str], str | None]:
+    """The tokens before the first stop string, and that string."""
+    text = "".join(tokens)
+    end, stop = min(((text.index(stop), stop) for stop in stops if stop in text), default=(0, None))
+    return (tokens, None) if stop is None else (tokens_of(text[:end]), stop)
 
 
 def encoded(request: EncodeRequest) -> Delta:
@@ -152,6 +159,7 @@ class ScriptedBackend:
                 script = tokens_of(self.reply(prompt_of(request)))
                 limit = min(sampling.max_tokens or self.model.context_length, self.model.context_length - prompt_tokens)
                 tokens = list(itertools.islice(itertools.cycle(script) if sampling.ignore_eos else script, limit))
+                tokens, stop = until_stop(tokens, sampling.stop)
                 for token in tokens:
                     await self._compute(token.strip(), tier, alone)
                     made += sampling.n
@@ -160,10 +168,11 @@ class ScriptedBackend:
                         logprobs = (TokenLogprob(token, -0.5, ((token, -0.5),)[: sampling.logprobs]),)
                     for index in range(sampling.n):
                         yield Delta(index, token, logprobs)
-                reason = "length" if sampling.ignore_eos or len(tokens) < len(script) else "stop"
+                reason = "length" if not stop and (sampling.ignore_eos or len(tokens) < len(script)) else "stop"
                 usage = Usage(prompt_tokens, 0, len(tokens) * sampling.n)
                 for index in range(sampling.n):
-                    yield Delta(index, finish_reason=reason, usage=usage if index == sampling.n - 1 else None)
+                    last = index == sampling.n - 1
+                    yield Delta(index, finish_reason=reason, usage=usage if last else None, stop_sequence=stop)
         finally:
             self.active -= 1
 

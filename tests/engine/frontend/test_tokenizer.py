@@ -22,7 +22,7 @@ def stream(tokenizer, token_ids, stop=()):
     detokenizer, pieces = Detokenizer(tokenizer, stop, []), []
     for index, token_id in enumerate(token_ids, 1):
         pieces.append(detokenizer.push(token_id, last=index == len(token_ids)))
-        if detokenizer.stopped:
+        if detokenizer.stop_sequence:
             break
     return pieces
 

@@ -91,6 +91,8 @@ class StreamReader:
         fields, self._headers = (request.forwarded.fields, request.forwarded.headers) if request.forwarded else ({}, {})
         self._extra = ExtraFieldsReader(with_logprobs=bool(fields.get("echo") or fields.get("logprob_token_ids")))
         self._reason: str | None = None
+        self._stop = request.sampling.stop
+        self._stop_sequence: str | None = None
         self._calls: dict[object, int] = {}
         self._deltas = 0
 
@@ -131,10 +133,14 @@ class StreamReader:
             extra = self._extra.take_last()
         except (ValueError, OverflowError):
             raise ServerError(_NOT_OPENAI) from None
-        return Delta(finish_reason=reason, usage=self.usage, structured=self._structured, extra=extra)
+        last = Delta(finish_reason=reason, usage=self.usage, structured=self._structured, extra=extra)
+        return replace(last, stop_sequence=self._stop_sequence)
 
     def _delta(self, choice: Body, message: Body) -> Delta | None:
         self._reason = _text(choice.get("finish_reason")) or self._reason
+        # vLLM's name and SGLang's. Either may hold a token id instead.
+        if (matched := choice.get("stop_reason") or choice.get("matched_stop")) in self._stop:
+            self._stop_sequence = matched
         text = _text(message.get("content") or choice.get("text"))
         reasoning = _text(message.get("reasoning_content") or message.get("reasoning"))
         calls = tuple(self._call(number, fragment) for number, fragment in enumerate(message.get("tool_calls") or ()))

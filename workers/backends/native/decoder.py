@@ -154,7 +154,7 @@ class NativeBackend(EngineBackend):
                 count.add(token)
                 shown = None if finish_reason == "stop" else sample.token_id
                 text = choice.detokenizer.push(shown, last=finish_reason is not None)
-                if choice.detokenizer.stopped:
+                if stop_sequence := choice.detokenizer.stop_sequence:
                     finish_reason = "stop"
                 delta = Delta(
                     request_id - first_id, text, self._logprobs(sample) if shown is not None else (), finish_reason
@@ -166,7 +166,7 @@ class NativeBackend(EngineBackend):
                     del unfinished[request_id]
                     usage = None if unfinished else count.usage
                     self._usage += usage or Usage()
-                    yield replace(delta, usage=usage, structured=structured)
+                    yield replace(delta, usage=usage, structured=structured, stop_sequence=stop_sequence)
                 elif delta.text or delta.logprobs or delta.reasoning or delta.calls:
                     yield delta
         finally:
