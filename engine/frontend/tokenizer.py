@@ -1,6 +1,7 @@
 """Turns a request into a prompt's tokens, with its grammar and the places of its images."""
 
 import hashlib
+import json
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -17,6 +18,7 @@ from slackwater.engine.inputs import ImageInput, ImageTile
 
 CONTEXT_TOKENS = 6
 """How much of a prompt's end is decoded with what follows, so that the first output token keeps its leading space."""
+_MISTRAL_TYPES = ("mistral", "ministral")
 
 
 class ImagePrompts(Protocol):
@@ -87,8 +89,8 @@ class Tokenizer:
             text = (request.text or "") if request.messages is None else self._render(request, images)
             if len(text) > context_length * self._longest_token:
                 raise _too_long(f"{len(text)} characters", context_length, param)
-            # A template writes its own special tokens. The batch call is the one that releases the interpreter lock.
-            token_ids = self._codec.encode_batch_fast([text], add_special_tokens=request.messages is None)[0].ids
+            # A template writes its own special tokens.
+            token_ids = self._encode(text, add_special_tokens=request.messages is None)
         if len(token_ids) >= context_length:
             raise _too_long(f"{len(token_ids)} tokens", context_length, param)
         if not token_ids:
@@ -97,6 +99,16 @@ class Tokenizer:
             if ids and not 0 <= min(ids) <= max(ids) < self._vocab_size:
                 message = f"`{field}` holds a token id that this model lacks: use ids from 0 to {self._vocab_size - 1}."
                 raise RequestError(Kind.INVALID_REQUEST, message, field)
+        return token_ids
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """A text that starts with the BOS token keeps that one, and is given no second."""
+        # The batch call is the one that releases the interpreter lock.
+        encoding = self._codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+        token_ids: list[int] = encoding.ids
+        # The mask marks the tokens that the tokenizer added, and none that the text spells.
+        if token_ids[:1] == token_ids[1:2] and encoding.special_tokens_mask[:2] == [1, 0]:
+            del token_ids[0]
         return token_ids
 
     def _render(self, request: GenerateRequest, images: Sequence[ImageInput]) -> str:
@@ -151,7 +163,10 @@ class Tokenizer:
 def _load(file: Path) -> Any:
     """transformers' tokenizer, which also renders the chat template. Its `AutoTokenizer` would import torch."""
     if file.suffix == ".json":
-        return PreTrainedTokenizerFast.from_pretrained(file.parent)
+        # Mistral's large tokenizers were converted with a wrong pattern, which transformers corrects only if asked.
+        model = file.with_name("config.json")
+        is_mistral = model.exists() and json.loads(model.read_bytes()).get("model_type") in _MISTRAL_TYPES
+        return PreTrainedTokenizerFast.from_pretrained(file.parent, **{"fix_mistral_regex": True} if is_mistral else {})
     config, template = tokenizer_config(file.parent), file.with_name("chat_template.jinja")
     return PreTrainedTokenizerFast(
         tokenizer_object=read_tiktoken(file),
