@@ -4,9 +4,11 @@ Version 1 is what release 73b6fa9 stored. A later field is declared with `since`
 so a request that does not use it still runs on older workers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, TypeVar, get_args
 
 T = TypeVar("T")
@@ -28,6 +30,11 @@ class _Layout:
     versioned: tuple[str, ...]
     """The nested fields whose records have later fields, at any depth."""
     newest: int
+    released: tuple[str, ...]
+    """The fields of version 1."""
+    later_values: Callable[[Any], Any]
+    later_defaults: Any
+    """What `later_values` gives for a record that sets none of them, as most do. Every queued item is checked so."""
 
 
 @cache
@@ -40,7 +47,11 @@ def _layout(kind: type) -> _Layout:
     versions = [version for version, _ in later.values()] + [_layout(inner).newest for inner in nested.values()]
     order = tuple(each.name for each in own)
     versioned = tuple(name for name, inner in nested.items() if _layout(inner).newest > 1)
-    return _Layout(frozenset(order), order, nested, later, versioned, max(versions, default=1))
+    released = tuple(name for name in order if name not in later)
+    later_values = attrgetter(*later) if later else lambda _: None
+    defaults = later_values(SimpleNamespace(**{name: default for name, (_, default) in later.items()}))
+    newest = max(versions, default=1)
+    return _Layout(frozenset(order), order, nested, later, versioned, newest, released, later_values, defaults)
 
 
 def newest_version(kind: type) -> int:
@@ -52,9 +63,13 @@ def needed_version(record: Any) -> int:
     kind: type = type(record)
     if (layout := _layout(kind)).newest == 1:
         return 1
-    versions = [version for name, (version, default) in layout.later.items() if getattr(record, name) != default]
-    versions += [needed_version(inner) for name in layout.versioned for inner in _each(getattr(record, name))]
-    return max(versions, default=1)
+    needed = 1
+    if layout.later_values(record) != layout.later_defaults:
+        needed = max(version for name, (version, default) in layout.later.items() if getattr(record, name) != default)
+    for name in layout.versioned:
+        if value := getattr(record, name):
+            needed = max(needed, *map(needed_version, _each(value)))
+    return needed
 
 
 def without_unused_fields(record: Any) -> Any:
@@ -66,12 +81,14 @@ def without_unused_fields(record: Any) -> Any:
     kind: type = type(record)
     if (layout := _layout(kind)).newest == 1:
         return record
-    values = {name: getattr(record, name) for name in layout.order}
+    names = layout.released
+    if layout.later_values(record) != layout.later_defaults:
+        unused = {name for name, (_, default) in layout.later.items() if getattr(record, name) == default}
+        names = tuple(name for name in layout.order if name not in unused)
+    values = {name: getattr(record, name) for name in names}
     for name in layout.versioned:
-        values[name] = without_unused_fields(values[name])
-    for name, (_, default) in layout.later.items():
-        if getattr(record, name) == default:
-            del values[name]
+        if values.get(name):
+            values[name] = without_unused_fields(values[name])
     return values
 
 

@@ -1,5 +1,6 @@
 """Stores results with their counts, and ends a batch with its last one. Many batches share each statement."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -37,7 +38,7 @@ def finish_batches(connection: sa.Connection, finished: Iterable[tuple[sa.Row[An
     ended: dict[int, tuple[Any, ...]] = {}
     endings: list[Ending] = []
     all_failed: list[sa.Row[Any]] = []
-    used: list[UsageRecord] = []
+    used: dict[tuple[str, str, str], list[tuple[Usage, int, int | None]]] = defaultdict(list)
     prices_of = cache(decode_prices)
     for batch, outcomes in finished:
         sequence, answers = batch.succeeded + batch.failed, []
@@ -49,9 +50,7 @@ def finish_batches(connection: sa.Connection, finished: Iterable[tuple[sa.Row[An
         usage, prices = _sum(answer.usage for answer in answers), prices_of(batch.prices)
         cost = prices.nanodollars(usage, Tier.BATCH) if prices else None
         if answers:
-            used.append(
-                UsageRecord(Key(batch.key_id, batch.account), batch.model, Tier.BATCH, usage, len(answers), cost)
-            )
+            used[batch.key_id, batch.account, batch.model].append((usage, len(answers), cost))
         succeeded = batch.succeeded + len(answers)
         progress = (
             succeeded,
@@ -78,7 +77,14 @@ def finish_batches(connection: sa.Connection, finished: Iterable[tuple[sa.Row[An
     if ended:
         update_columns(connection, batches, list(ended), _by_column((*_PROGRESS, "state", "ended_at"), ended.values()))
         announce_ends(connection, endings + _failed_endings(connection, all_failed))
-    return used
+    return [_usage_record(*payer, parts) for payer, parts in used.items()]
+
+
+def _usage_record(key_id: str, account: str, model: str, parts: list[tuple[Usage, int, int | None]]) -> UsageRecord:
+    """`parts` has the usage, requests and cost of several batches, all at the same prices."""
+    usages, requests, costs = zip(*parts, strict=True)
+    cost = None if costs[0] is None else sum(costs)
+    return UsageRecord(Key(key_id, account), model, Tier.BATCH, _sum(usages), sum(requests), cost)
 
 
 def _failed_endings(connection: sa.Connection, failed: list[sa.Row[Any]]) -> list[Ending]:

@@ -4,7 +4,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -19,6 +19,7 @@ from slackwater.store.on_demand import live_devices
 from slackwater.store.queue.filing import suffixes
 from slackwater.store.queue.order import is_near_deadline
 from slackwater.store.reporting.loading import loading_hold
+from slackwater.store.queue.reservations import Reservations
 from slackwater.store.tables import (
     IS_LEASED,
     IS_LIVE,
@@ -126,6 +127,7 @@ class _Diagnosis:
         self._model = cache(lambda model: connection.execute(_MODEL, {"model": model}).first())
         self._workers = cache(lambda model: connection.execute(_WORKERS, {"model": model}).all())
         self._devices = cache(lambda: live_devices(connection))
+        self._reservations = cache(partial(Reservations, connection))
         self._first_order_key = cache(self._read_first_order_key)
 
     def why(self, batch: _Row) -> Hold | None:
@@ -184,6 +186,11 @@ class _Diagnosis:
         if batch.still and all(report.sync_share > SATURATED_SYNC_SHARE for _, report in open_):
             remedy = f"An operator can add a worker, or give the queue more: slackwater controls {name} --min-share 0.2"
             yield Hold("live_traffic", f"Live traffic is taking all of {open_[0][1].device_label}.", remedy, 0)
+        if batch.still and not batch.leased:
+            left = self._reservations(batch.account, batch.model)
+            if left.account_blocked or batch.key_id in left.blocked_keys:
+                remedy = "It goes on as they finish, or an operator can raise the budget."
+                yield Hold("over_budget", "Items that have started reserve the rest of its budget.", remedy, 0)
         if not batch.leased and any(each.has_items for each, _ in open_):
             yield from self._order_holds(batch)
 

@@ -183,3 +183,13 @@ def test_a_batch_whose_priority_was_just_lowered_does_not_wait_for_itself(store,
     before = outlook(store, batch).seconds_left
     store.batches.set_priority(key.account, batch.id, -1)
     assert outlook(store, batch).seconds_left == before
+
+
+def test_a_budget_that_running_items_of_another_model_reserve_is_named(store, clock):
+    (key, _), elsewhere = store.keys.create("acme", token_budget=1), s.new_worker(store, "other", model="n")
+    store.ingest.submit(key, "n", s.prompts(1))
+    assert store.queue.claim(elsewhere, 1)
+    batch = s.submit(store, key, 1)
+    assert store.queue.claim(s.new_worker(store), 1) == []
+    clock.advance(11)
+    assert "reserve the rest" in outlook(store, batch).hold.message
