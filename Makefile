@@ -52,15 +52,17 @@ inference-servers: .venv/.dev
 	"$(BIN)/python" -m tests.support.serving
 	@touch $@
 
-# Other people's clients, which need Node.js. autobatcher and inspect_ai need different releases of `openai`.
+# Other people's clients, which need Node.js. They have several environments, because their requirements conflict.
 test-clients: services .venv/.models $(CLIENTS)/.installed
 	"$(BIN)/pytest" tests/clients $(ARGS)
 
-$(CLIENTS)/.installed: tests/clients/package.json tests/clients/requirements.txt | .venv/bin/uv
+$(CLIENTS)/.installed: Makefile tests/clients/package.json tests/clients/requirements.txt | .venv/bin/uv
 	mkdir -p $(CLIENTS) && cp tests/clients/package.json $(CLIENTS) && npm install --prefix $(CLIENTS)
-	for name in venv autobatcher; do $(PYTHON) -m venv --without-pip $(CLIENTS)/$$name; done
+	for name in venv autobatcher frameworks lm-eval; do $(PYTHON) -m venv --without-pip $(CLIENTS)/$$name; done
 	$(INSTALL) --python $(CLIENTS)/venv --requirement tests/clients/requirements.txt
 	$(INSTALL) --python $(CLIENTS)/autobatcher autobatcher
+	$(INSTALL) --python $(CLIENTS)/frameworks litellm langchain-openai langchain-anthropic "pydantic-ai-slim[openai,anthropic]"
+	$(INSTALL) --python $(CLIENTS)/lm-eval "lm-eval[api,hf]"
 	@touch $@
 
 # NIXL stays out of .venv, so that every other test runs without it. Its own dependencies would replace torch.

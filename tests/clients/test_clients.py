@@ -1,5 +1,6 @@
 """Other people's clients against the real service, all on loopback. `make test-clients` installs and runs them."""
 
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -64,6 +65,38 @@ def test_a_batching_client_gets_its_answers_from_the_queue(server, tmp_path, cli
     venv = INSTALLED / (client if client == "autobatcher" else "venv")
     run(venv / "bin/python", HERE / "python.py", client, mode, cwd=tmp_path, **about(server))
     assert len(server.request("GET", "/admin/batches").json()) > len(before)
+
+
+@pytest.mark.parametrize(
+    ("client", "api"),
+    [
+        *(("litellm", api) for api in ("openai", "anthropic")),
+        *((client, api) for client in ("langchain", "pydantic_ai") for api in ("openai", "responses", "anthropic")),
+    ],
+)
+def test_a_framework_gets_text_structured_answers_and_tool_calls(server, tmp_path, client, api):
+    python = INSTALLED / "frameworks/bin/python"
+    offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True"}
+    run(python, HERE / "frameworks.py", client, api, cwd=tmp_path, **offline, **about(server))
+
+
+def test_lm_evaluation_harness_scores_as_with_transformers(server, tmp_path):
+    def evaluate(backend, arguments, **variables):
+        flags = ["--tasks", "facts", "--include_path", ".", "--batch_size", "4", "--device", "cpu", "--log_samples"]
+        command = [INSTALLED / "lm-eval/bin/lm_eval", "--model", backend, "--model_args", arguments, *flags]
+        offline = {"HF_HUB_OFFLINE": 1, "HF_DATASETS_OFFLINE": 1, "HF_DATASETS_CACHE": tmp_path / "cache"}
+        run(*command, "--output_path", tmp_path / backend, cwd=HERE / "lm_eval_task", **offline, **variables)
+        (results,), (samples,) = (list((tmp_path / backend).rglob(name)) for name in ("results*", "samples*"))
+        scores = json.loads(results.read_text())["results"]["facts"]
+        choices = [choice for line in samples.read_text().splitlines() for choice in json.loads(line)["filtered_resps"]]
+        return (scores["acc,none"], scores["acc_norm,none"]), [float(logprob) for logprob, _ in choices]
+
+    ours = evaluate(
+        "local-completions", f"model={MODEL},base_url={server.url}/v1/completions", OPENAI_API_KEY=server.key
+    )
+    theirs = evaluate("hf", f"pretrained={MODEL},dtype=float32")
+    assert ours[0] == theirs[0]
+    assert len(ours[1]) == 30 and ours[1] == pytest.approx(theirs[1], rel=0.02, abs=0.05)
 
 
 def test_schemathesis_finds_no_server_error(database_url, start, tmp_path):

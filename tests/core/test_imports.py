@@ -9,7 +9,8 @@ before = set(sys.modules)
 import slackwater.core as core
 for module in pkgutil.iter_modules(core.__path__, "slackwater.core."):
     importlib.import_module(module.name)
-print(*{name.partition(".")[0] for name in sys.modules.keys() - before} - sys.stdlib_module_names)
+loaded = {name.partition(".")[0] for name in sys.modules.keys() - before} - sys.stdlib_module_names
+print(*(name for name in loaded if not name.startswith("_sysconfigdata")))  # The list lacks this generated module.
 """
 
 

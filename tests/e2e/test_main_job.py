@@ -175,3 +175,14 @@ def test_after_kill_9_of_everything_each_item_has_one_result_and_the_webhook_com
     assert [responses[each["id"]] for each in before] == before
     assert server.run({"request_id": request_id}).json()["result"]["usage"]["completion_tokens"] == 24 * 16
     assert receiver.wait("batch.succeeded")[0].verify(secret)["payload"] == {"requestId": request_id}
+
+
+@once
+def test_a_final_message_is_continued_live_streamed_and_queued(server):
+    request = capital_of("France") | {"max_tokens": 2}
+    request["messages"].append({"role": "assistant", "content": "The capital of France is", "prefix": True})
+    client = OpenAI(base_url=f"{server.url}/v1", api_key=server.key)
+    chunks = client.chat.completions.create(model=MODEL, stream=True, **request)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == " Paris."
+    assert server.run(request).json()["result"]["response"] == " Paris."
+    assert server.responses(server.submit([request]))[0]["result"]["response"] == " Paris."

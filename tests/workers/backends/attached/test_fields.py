@@ -2,6 +2,7 @@
 
 import pytest
 
+from slackwater.app.sampling_defaults import with_sampling_defaults
 from slackwater.core.errors import RequestError
 from slackwater.core.models import Capabilities
 from slackwater.protocol.openai.completions import parse_chat, parse_completion
@@ -38,7 +39,18 @@ def test_what_the_client_did_not_set_is_not_sent(kind):
     assert sent(kind, temperature=None) == {}
     assert fields_of(parse_completion({"model": "m", "prompt": "a"}).requests[0], kind) == {}
     assert fields_of(parse_response({"model": "m", "input": "a"}).request, kind) == {}
-    assert fields_of(read_request({"prompt": "a"}, ())[1], kind) == {"temperature": 0.6}
+    on_run = read_request({"prompt": "a"}, ())[1]
+    for from_model, expected in ((False, {"temperature": 0.6}), (True, {})):
+        assert fields_of(with_sampling_defaults(on_run, Capabilities(), from_model=from_model), kind) == expected
+
+
+def test_each_server_is_asked_to_continue_a_message_in_its_own_way():
+    messages = [*HI, {"role": "assistant", "content": "Hel", "prefix": True}]
+    both = {"continue_final_message": True, "add_generation_prompt": False}
+    assert sent(VLLM, messages=messages) == sent(LLAMA_CPP, messages=messages) == both
+    assert sent(SGLANG, messages=messages, **both) == {"continue_final_message": True}
+    with pytest.raises(RequestError, match="continue_final_message"):
+        sent(OLLAMA, messages=messages)
 
 
 @pytest.mark.parametrize(
