@@ -1,7 +1,8 @@
-"""Reading a request's body: within the size limits, the byte budget and the deadline."""
+"""Reading a request's body, which may be compressed: within the size limits, the byte budget and the deadline."""
 
 import asyncio
 import time
+import zlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from slackwater.app.http_io import Caller
 from slackwater.app.threads import Pool
 from slackwater.core.errors import Kind, RequestError
 from slackwater.protocol.common.body import Body, validate
+from slackwater.protocol.common.field_errors import field_error, printable
 from slackwater.protocol.common.json_reader import read_object
 from slackwater.protocol.common.limits import MB
 from slackwater.protocol.workers_ai.run import query_flag
@@ -31,6 +33,9 @@ _MAX_EXPANSION = 24
 _PAUSE_EVERY_BYTES = 16 << 10
 _RECEIVE_S_PER_BYTE = 0.001 / MB
 """What receiving costs the event loop, where it cannot be timed."""
+_COMPRESSED = ("gzip", "x-gzip", "deflate")
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_INFLATE_BYTES = 64 << 10
 
 
 class BodyTimeout(RequestError):
@@ -39,8 +44,58 @@ class BodyTimeout(RequestError):
         super().__init__(Kind.EXPIRED, f"The body stalled: {pace}; send the request again.")
 
 
-async def arriving(request: Request, waiting_since: float) -> AsyncIterator[bytes]:
-    """The body as it comes. Only time spent waiting for the client counts toward the deadline."""
+class UnsupportedEncoding(RequestError):
+    def __init__(self, encoding: str) -> None:
+        problem = f"The body's Content-Encoding is `{printable(encoding, 40)}`, which is not supported"
+        super().__init__(Kind.INVALID_REQUEST, f"{problem}; send it uncompressed or as gzip.", "Content-Encoding")
+
+
+def is_compressed(request: Request) -> bool:
+    """If so, `Content-Length` is not the size of what `arriving` gives."""
+    encoding = ", ".join(request.headers.getlist("content-encoding")).strip().lower()
+    if encoding not in ("", "identity", *_COMPRESSED):
+        raise UnsupportedEncoding(encoding)
+    return encoding in _COMPRESSED
+
+
+def arriving(request: Request, waiting_since: float) -> AsyncIterator[bytes]:
+    """The body as it comes, decompressed. The caller holds it to a size limit."""
+    received = _received(request, waiting_since)
+    return _inflated(received, Caller.of(request), waiting_since) if is_compressed(request) else received
+
+
+async def _inflated(compressed: AsyncIterator[bytes], caller: Caller, waiting_since: float) -> AsyncIterator[bytes]:
+    """A piece at a time, so that a body which grows a thousandfold is refused at the limit and holds up nobody."""
+    inflater, read, made = zlib.decompressobj(_GZIP_OR_ZLIB), 0, 0
+    async for chunk in compressed:
+        for at in range(0, len(chunk), _INFLATE_BYTES):
+            data, piece = chunk[at : at + _INFLATE_BYTES], b""
+            read += len(data)
+            while data or (len(piece) == _INFLATE_BYTES and not inflater.eof):
+                began = time.monotonic()
+                if inflater.eof:  # A gzip file may be several, one after another.
+                    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+                try:
+                    piece = inflater.decompress(data, _INFLATE_BYTES)
+                except zlib.error:
+                    raise _not_as_encoded() from None
+                data, made = inflater.unused_data if inflater.eof else inflater.unconsumed_tail, made + len(piece)
+                cost_s = time.monotonic() - began
+                yield piece
+                if read + made > SMALL_BYTES // 8:
+                    await asyncio.sleep(caller.gateway.pacer.charge(caller.key.account, waiting_since, cost_s))
+            if read > 2 * made + 2 * _INFLATE_BYTES:  # Empty blocks could go on for ever and reach no size limit.
+                raise _not_as_encoded()
+    if read and not inflater.eof:
+        raise _not_as_encoded()
+
+
+def _not_as_encoded() -> RequestError:
+    return field_error((), "is not the whole and valid gzip or deflate data that its Content-Encoding names")
+
+
+async def _received(request: Request, waiting_since: float) -> AsyncIterator[bytes]:
+    """The body as it is sent. Only time spent waiting for the client counts toward the deadline."""
     caller, more = Caller.of(request), True
     timeout_s = caller.gateway.settings.client_timeout_s
     received, goal, left_s = 0, MIN_PROGRESS_BYTES, timeout_s

@@ -37,6 +37,9 @@ class KeyCache:
         secret = secret.strip()
         if scheme.lower() != "bearer" or not secret:
             raise RequestError(Kind.UNAUTHORIZED, "Authentication error: send your key as `Authorization: Bearer KEY`.")
+        return await self.key_of(secret)
+
+    async def key_of(self, secret: str) -> Key:
         digest = key_digest(secret)
         if digest not in self._keys:
             await self.refresh()

@@ -12,10 +12,12 @@ from starlette.exceptions import HTTPException
 from slackwater.app import admin
 from slackwater.app.gateway import Gateway, running
 from slackwater.app.live_routes import LiveRoutes
-from slackwater.app.middleware import Middleware, bad_parameter, no_route
+from slackwater.app.middleware import CrossOrigin, Middleware, bad_parameter, no_route
 from slackwater.app.openapi import document
 from slackwater.app.routes import (
     ACCOUNT,
+    anthropic,
+    anthropic_batches,
     batches,
     dashboard,
     files,
@@ -47,7 +49,7 @@ def create_app(settings: Settings, store: Store) -> FastAPI:
 
     app = FastAPI(
         title="Slackwater",
-        summary="Sync and queued inference, in Workers AI's and OpenAI's formats.",
+        summary="Sync and queued inference, in Workers AI's, OpenAI's and Anthropic's formats.",
         version=version("slackwater"),
         lifespan=lifespan,
         docs_url=None,
@@ -56,13 +58,17 @@ def create_app(settings: Settings, store: Store) -> FastAPI:
         exception_handlers={HTTPException: no_route, RequestValidationError: bad_parameter},
     )
     live = [("", openai.router), (ACCOUNT, run.router), (ACCOUNT, openai.router), ("", run.binding)]
-    app.add_middleware(LiveRoutes, routers=live)
-    app.add_middleware(Middleware)  # The last to be added runs first.
+    app.add_middleware(LiveRoutes, routers=[*live, ("", anthropic.router)])
+    app.add_middleware(Middleware)
+    app.add_middleware(CrossOrigin, origins=settings.cors_origin)  # The last to be added runs first.
+    app.include_router(anthropic.models)  # It goes before OpenAI's routes, which have the same paths.
     app.include_router(run.router, prefix=ACCOUNT)
     app.include_router(run.binding)
     for router in (openai.router, responses.router, openai_batches.router, files.router, webhooks.router):
         app.include_router(router)
         app.include_router(router, prefix=ACCOUNT, include_in_schema=False)
+    app.include_router(anthropic.router)
+    app.include_router(anthropic_batches.router)
     app.include_router(tokenization.router)
     for prefix in ("/v1", f"{ACCOUNT}/v1"):  # SGLang has these routes under /v1 too.
         app.include_router(tokenization.router, prefix=prefix, include_in_schema=False)

@@ -1,19 +1,21 @@
-"""What happens around every route: a request id, the key check, errors in the caller's dialect, and a log line."""
+"""What happens around every route: CORS, a request id, the key check, errors in the caller's dialect, a log line."""
 
 import hmac
 import logging
 import re
 import time
 import uuid
+from collections.abc import Sequence
 
 from fastapi.exceptions import RequestValidationError
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from slackwater.app.bodies import BodyTimeout
+from slackwater.app.bodies import BodyTimeout, UnsupportedEncoding
 from slackwater.app.budget import Reservation
 from slackwater.app.gateway import Gateway
 from slackwater.app.http_io import Caller, json_response
@@ -22,6 +24,7 @@ from slackwater.app.session import session_key
 from slackwater.app.sync.cold_start import NotLoaded
 from slackwater.core import logs
 from slackwater.core.errors import Failure, Kind, RateLimited, RequestError
+from slackwater.protocol.anthropic.errors import anthropic_error
 from slackwater.protocol.common.errors import NO_ROUTE, ErrorEnvelope, WorkersAIError, openai_error, workers_ai_error
 from slackwater.protocol.common.field_errors import field_error, printable
 from slackwater.store.types import Key
@@ -34,6 +37,12 @@ DASHBOARD_PATH = "/dashboard"
 """Public, because the dashboard's files hold no data. They fetch it from routes that need a key or a login."""
 
 _OPENAI_PATH = re.compile(r"(/client/v4/accounts/[^/]+/ai)?/v1/|/(de)?tokenize$")
+_MESSAGES_PATH = re.compile(r"/v1/messages(/|$)")
+_OPERATOR_PATH = re.compile(r"/(admin|dashboard|metrics)(/|$)")
+_EXPOSED_HEADERS = (
+    *("x-request-id", "cf-ai-req-id", "request-id"),
+    *("retry-after", "x-should-retry", "x-incomplete", "x-last-line"),
+)
 _PRIVATE = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 _ERROR_HEADERS = {
     Kind.UNAUTHORIZED: {"www-authenticate": "Bearer"},
@@ -44,6 +53,20 @@ _ERROR_HEADERS = {
     Kind.OVER_QUOTA: {"x-should-retry": "false"},
     Kind.STORAGE_FULL: {"x-should-retry": "false"},
 }
+
+
+class CrossOrigin:
+    """CORS for the listed origins. It never covers the operators' routes, and never allows cookies."""
+
+    def __init__(self, app: ASGIApp, origins: Sequence[str]) -> None:
+        self._app, self._has_origins = app, bool(origins)
+        self._cors = CORSMiddleware(
+            app, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        applies = scope["type"] == "http" and (self._has_origins or scope["method"] == "OPTIONS")
+        await (self._cors if applies and not _OPERATOR_PATH.match(scope["path"]) else self._app)(scope, receive, send)
 
 
 class Middleware:
@@ -66,6 +89,8 @@ class Middleware:
                 message["headers"] = [*message["headers"], (b"x-request-id", value), (b"cf-ai-req-id", value)]
                 if scope["path"].startswith("/admin/"):
                     message["headers"] += _PRIVATE
+                elif speaks_anthropic(scope):
+                    message["headers"].append((b"request-id", value))
             await send(message)
 
         logs.request_id.set(request_id)
@@ -80,7 +105,7 @@ class Middleware:
                 raise
             if isinstance(error, RateLimited) and (caller := scope["state"].get("caller")):
                 caller.gateway.keys.note_rate_limited(caller.key, error)
-            response = _error_response(scope["path"], _as_request_error(error, request_id))
+            response = _error_response(scope, _as_request_error(error, request_id))
             _drop_frames(error)
             await response(scope, receive, send_with_id)
         finally:
@@ -89,13 +114,26 @@ class Middleware:
             _log_request(scope, status, time.monotonic() - began)
 
 
+def speaks_anthropic(scope: Scope) -> bool:
+    """Anthropic's clients send `anthropic-version`, which tells them from OpenAI's on a path that both APIs have."""
+    if scope["path"].startswith("/v1/models"):
+        return any(name == b"anthropic-version" for name, _ in scope["headers"])
+    return _MESSAGES_PATH.match(scope["path"]) is not None
+
+
 def _is_public(path: str) -> bool:
     return path in PUBLIC_PATHS or f"{path}/".startswith(f"{DASHBOARD_PATH}/")
 
 
 async def _authenticate(scope: Scope, request_id: str) -> None:
     gateway: Gateway = scope["state"]["gateway"]
-    authorization = Headers(scope=scope).get("authorization", "")
+    headers = Headers(scope=scope)
+    authorization = headers.get("authorization", "")
+    if not authorization and speaks_anthropic(scope):
+        if not (secret := headers.get("x-api-key", "").strip()):
+            raise RequestError(Kind.UNAUTHORIZED, "Authentication error: send your key as `x-api-key: KEY`.")
+        scope["state"]["caller"] = _caller(gateway, await gateway.keys.key_of(secret), request_id)
+        return
     if not authorization and (login := await session_key(Request(scope), gateway.store, gateway.threads)):
         scope["state"]["caller"] = _caller(gateway, login.key, request_id, login.token)
         return
@@ -124,8 +162,16 @@ def _as_request_error(error: Exception, request_id: str) -> RequestError:
     return RequestError(Kind.INTERNAL, f"The server failed; its log has the cause under {request_id}.")
 
 
-def _error_response(path: str, error: RequestError) -> Response:
-    status, body = openai_error(error.failure) if _OPENAI_PATH.match(path) else workers_ai_error(error.failure)
+def _in_dialect(scope: Scope, failure: Failure) -> tuple[int, object]:
+    if speaks_anthropic(scope):
+        return anthropic_error(failure, logs.request_id.get())
+    return openai_error(failure) if _OPENAI_PATH.match(scope["path"]) else workers_ai_error(failure)
+
+
+def _error_response(scope: Scope, error: RequestError) -> Response:
+    status, body = _in_dialect(scope, error.failure)
+    if isinstance(error, UnsupportedEncoding):
+        return json_response(body, 415, {"accept-encoding": "gzip, deflate"})
     if isinstance(error, RateLimited | NotLoaded):
         return json_response(body, status, {"retry-after": str(error.retry_after_s)})
     if isinstance(error, BodyTimeout):
@@ -146,7 +192,9 @@ async def no_route(request: Request, error: HTTPException) -> Response:
     path = request.scope["path"]
     message = f"No route for {request.method} {printable(path, 200)}; /docs lists the routes."
     if path.startswith("/v1/"):
-        return json_response(openai_error(Failure(Kind.NOT_FOUND, message))[1], error.status_code, error.headers)
+        return json_response(
+            _in_dialect(request.scope, Failure(Kind.NOT_FOUND, message))[1], error.status_code, error.headers
+        )
     status = 400 if path.startswith("/client/v4/") and error.status_code == 404 else error.status_code
     return json_response(ErrorEnvelope(errors=[WorkersAIError(NO_ROUTE, message)]), status, error.headers)
 
@@ -154,4 +202,4 @@ async def no_route(request: Request, error: HTTPException) -> Response:
 async def bad_parameter(request: Request, error: RequestValidationError) -> Response:
     fault = error.errors()[0]
     rule = "must be given" if fault["type"] == "missing" else fault["msg"].replace("Input should", "must")
-    return _error_response(request.scope["path"], field_error(fault["loc"][1:], f"in the URL {rule}"))
+    return _error_response(request.scope, field_error(fault["loc"][1:], f"in the URL {rule}"))

@@ -13,7 +13,7 @@ from slackwater.store.types import Key
 
 COOKIE = "slackwater_session"
 OWN_PAGE_HEADER = "x-slackwater-dashboard"
-"""A browser lets another origin send this only after a CORS preflight, which we never grant."""
+"""A browser lets another origin send this only after a CORS preflight, and we grant none for a request with cookies."""
 
 
 class Login(NamedTuple):

@@ -34,7 +34,7 @@ app.add_typer(models.commands, name="models")
 _SERVICE = [*STORE, "redis_url", "log_format"]
 _GATEWAY = """host port admin_key metrics_key stream_choices requests_per_minute tokens_per_minute drain_s max_body_mb
     max_request_mb max_batch_requests max_json_depth min_free_mb webhook_allow image_urls sampling_defaults
-    buffer_mb client_timeout_s max_json_values max_sync_requests on_demand_wait_s"""
+    buffer_mb client_timeout_s max_json_values max_sync_requests on_demand_wait_s cors_origin"""
 _WORKER = """attach attach_key cpu_dtype quantize kv_cache_dtype max_step_tokens max_graph_tokens
     model alias device devices memory_share threads kv_cache_mb context_length slots max_sync_requests
     worker_host worker_port advertise_host drain_s hang_s lease_s gpu_kernels image_urls webhook_allow

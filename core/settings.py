@@ -59,6 +59,7 @@ class Settings:
     max_json_values: int = 250_000
     buffer_mb: int = 320
     client_timeout_s: float = 30.0
+    cors_origin: tuple[str, ...] = ()
 
     lease_s: float = 30.0
     retention_days: float = 30.0

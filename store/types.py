@@ -100,9 +100,9 @@ class Webhook:
 
 
 class OpenAIOrigin(NamedTuple):
-    """What is kept about a batch that was made through OpenAI's Batch or Responses API."""
+    """What is kept about a batch that was made through OpenAI's Batch or Responses API, or as a Message Batch."""
 
-    api: Literal["batch", "response"]
+    api: Literal["batch", "response", "message_batch"]
     details: bytes
 
 

@@ -20,6 +20,7 @@ from slackwater.core.errors import Failure, Kind
 from slackwater.core.holds import Hold
 from slackwater.core.requests import EncodeRequest, GenerateRequest
 from slackwater.core.results import PoolingOutput, RequestOutput, Usage
+from slackwater.protocol.anthropic import batches as message_batches
 from slackwater.protocol.common.limits import MB
 from slackwater.protocol.common.schedule import PriorityPatch
 from slackwater.protocol.common.sse import escape_line_breaks
@@ -57,6 +58,7 @@ class BatchSummary(Struct):
     ending: EndReason | None = None
     """Why it ended before its last result. `status` is `cancelled` for an expired batch too."""
     openai_id: str | None = None
+    anthropic_id: str | None = None
     hold: Hold | None = None
     """Why it is not moving."""
     warning: str | None = None
@@ -106,7 +108,8 @@ def summaries(store: Store, batches: Sequence[Batch]) -> list[BatchSummary]:
             problem=msgspec.json.decode(batch.errors, type=LineErrors).data[0].sentence if batch.errors else None,
             validating=batch.status is BatchStatus.VALIDATING,
             ending=batch.ending,
-            openai_id=openai_id(_OPENAI_PREFIXES[batch.api], batch.id) if batch.api else None,
+            openai_id=openai_id(_OPENAI_PREFIXES[batch.api], batch.id) if batch.api in _OPENAI_PREFIXES else None,
+            anthropic_id=openai_id(message_batches.ID_PREFIX, batch.id) if batch.api == message_batches.API else None,
             hold=outlooks[batch.id].hold,
             warning=outlooks[batch.id].warning,
             priority=batch.priority,
@@ -124,7 +127,7 @@ def summaries(store: Store, batches: Sequence[Batch]) -> list[BatchSummary]:
 def search_batches(
     request: Request, q: Text = "", status: Filter | None = None, model: Text = "", after: Text = "", limit: Limit = 50
 ) -> Response:
-    """Newest first. `q` starts a batch's id, its OpenAI id or a key's id, or is in an account's or a model's name."""
+    """Newest first. `q` starts a key's id or a batch's in any form, or is in an account's or a model's name."""
     store = store_of(request)
     found = store.inspection.search(limit, text=q.strip(), status=status, model=model, after=after or None)
     return json_response(summaries(store, found))

@@ -8,7 +8,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
 from slackwater.app.batches.pacing import Pause
-from slackwater.app.bodies import arriving
+from slackwater.app.bodies import arriving, is_compressed
 from slackwater.app.http_io import Caller
 from slackwater.app.threads import Pool
 from slackwater.core.errors import Kind, RequestError
@@ -73,7 +73,8 @@ async def store_upload(request: Request) -> File:
     began = time.monotonic()
     if (length := int(request.headers.get("content-length", MAX_FILE_BYTES))) > MAX_FILE_BYTES + _OTHER_BYTES:
         raise _too_large()
-    await caller.reservation.wait_for(_COPIES * min(length, CHUNK_BYTES), bulk=True)
+    held = CHUNK_BYTES if is_compressed(request) else min(length, CHUNK_BYTES)
+    await caller.reservation.wait_for(_COPIES * held, bulk=True)
     file = await caller.query(files.begin, caller.key.account)
     try:
         form = _Form(parse_options_header(request.headers.get("content-type"))[1].get(b"boundary") or b"-")

@@ -81,11 +81,15 @@ class Batches:
         *,
         limit: int = 20,
         after: str | None = None,
+        before: str | None = None,
         model: str | None = None,
         api: str | None = None,
     ) -> Sequence[Batch]:
-        """Newest first. `after` is the id of the last batch on the page before."""
-        query = visible_batches(account).order_by(batches.c.id.desc()).limit(limit)
+        """Newest first. `after` is the id of the last batch on the page before.
+
+        With `before`, the id of the first batch on the next page, the page is the batches just ahead of that one.
+        """
+        query = visible_batches(account).order_by(batches.c.id if before else batches.c.id.desc()).limit(limit)
         if model is not None:
             query = query.where(batches.c.model == model)
         if api is not None:
@@ -93,7 +97,10 @@ class Batches:
         with self._database.read() as connection:
             if after is not None:
                 query = query.where(batches.c.id < find_batch(connection, account, after).id)
-            return [to_batch(row) for row in connection.execute(query)]
+            if before:
+                query = query.where(batches.c.id > find_batch(connection, account, before).id)
+            found = [to_batch(row) for row in connection.execute(query)]
+        return found[::-1] if before else found
 
     def page_after(self, account: str, batch_id: str, after: int, limit: int = _PAGE_ROWS) -> UnreadPage:
         """Results in the order in which they finished, so a cursor never passes one that finishes later.

@@ -78,7 +78,7 @@ class Inspection:
     ) -> list[Batch]:
         """Newest first. `text` is the start of a batch's or a key's id, or part of an account's or a model's name.
 
-        A batch's id may be given in OpenAI's form, `batch_…` or `resp_…`.
+        A batch's id may be given in OpenAI's form, `batch_…` or `resp_…`, or in Anthropic's, `msgbatch_…`.
         """
         query = visible_batches(None).order_by(batches.c.id.desc()).limit(limit)
         if status:
@@ -87,7 +87,7 @@ class Inspection:
             query = query.where(batches.c.model == model)
         if text:
             named = sa.select(accounts.c.id).where(accounts.c.name.icontains(text, autoescape=True))
-            digits = re.sub(r"^(batch|resp)_|-", "", text.lower()) or text
+            digits = re.sub(r"^(batch|resp|msgbatch)_|-", "", text.lower()) or text
             query = query.where(
                 sa.func.replace(batches.c.public_id, "-", "", type_=sa.Text).startswith(digits, autoescape=True)
                 | batches.c.key_id.startswith(text.lower(), autoescape=True)

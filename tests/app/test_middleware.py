@@ -16,7 +16,9 @@ def test_every_documented_route_but_health_needs_a_key(shared):
             for method in operations:
                 answer = client.request(method, re.sub(r"{\w+}", "m", path))
                 assert answer.status_code == (200 if path.startswith("/health/") else 401), path
-                if path.startswith("/v1/"):
+                if path.startswith("/v1/messages"):
+                    assert answer.json()["error"]["type"] == "authentication_error"
+                elif path.startswith("/v1/"):
                     assert answer.json()["error"]["code"] == "invalid_api_key"
                 elif path.startswith("/client/"):
                     assert answer.json()["errors"][0]["code"] == 10000

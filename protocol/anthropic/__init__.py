@@ -1,0 +1,1 @@
+"""Anthropic's wire formats: Messages, Message Batches and models."""
