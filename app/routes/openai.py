@@ -1,6 +1,7 @@
 """OpenAI's chat completions, completions, embeddings and models, and rerank."""
 
 from collections.abc import Callable
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
@@ -99,27 +100,29 @@ async def _answer(
     ),
 )
 async def embed(request: Request) -> Response:
-    return await _encode(request, *await read_live_json(request, parse_embedding), embedding_list)
+    body, encode_request = await read_live_json(request, parse_embedding)
+    return await _encode(request, body, encode_request, partial(embedding_list, body.model))
 
 
 @router.post("/rerank", openapi_extra=route_spec(Ranking, OpenAIErrorBody, body=RerankRequest))
 async def rerank(request: Request) -> Response:
-    """OpenAI has no such route. This is the shape that Cohere, vLLM and llama.cpp share."""
-    return await _encode(request, *await read_live_json(request, parse_rerank), ranking)
+    """OpenAI has no such route. This is the shape that Cohere, Jina, vLLM and llama.cpp share."""
+    body, encode_request = await read_live_json(request, parse_rerank)
+    return await _encode(request, body, encode_request, partial(ranking, body))
 
 
 async def _encode(
     request: Request,
     body: EmbeddingRequest | RerankRequest,
     encode_request: EncodeRequest,
-    render: Callable[[str, PoolingOutput], object],
+    render: Callable[[PoolingOutput], object],
 ) -> Response:
     caller = Caller.of(request)
     options, model = request_options(request, body.request_options), await caller.model(body.model)
     trace = trace_headers(request.headers)
     admitted = caller.gateway.admission.admit(caller.key.account, body.model, model, encode_request, trace)
     answer = caller.gateway.sync.generate(caller.key, model.name, [admitted], options)
-    return DeltaResponse.whole(answer, lambda output: render(body.model, output))
+    return DeltaResponse.whole(answer, render)
 
 
 @router.get("/models", openapi_extra=route_spec(ModelList, OpenAIErrorBody))

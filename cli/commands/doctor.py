@@ -14,13 +14,15 @@ import pynvml
 import redis
 
 from slackwater.cli.replicas import device_groups
+from slackwater.cli.roles.prepare import require_decoder
 from slackwater.cli.toolchain import missing_for_triton
 from slackwater.core import vllm_plugin
 from slackwater.core.attachments import Attachment, attachments
 from slackwater.core.errors import RequestError, SlackwaterError
 from slackwater.core.settings import FIRST_RUN_MODEL, Settings
 from slackwater.engine.execution.driver import explain_unused_gpu
-from slackwater.engine.models.checkpoint import read_config
+from slackwater.engine.models.checkpoint import check_files, read_config
+from slackwater.engine.models.config import ModelConfig
 from slackwater.engine.models.fit import require_fit
 from slackwater.engine.models.parallel import Parallelism
 from slackwater.protocol.common.capabilities import capability_names
@@ -130,14 +132,22 @@ def _triton() -> Iterator[Finding]:
 
 
 def _model(name: str, settings: Settings) -> Iterator[Finding]:
+    device = "cuda" if settings.devices else settings.device
     if (config := read_config(name, settings.quantize)) is None:
+        require_decoder(settings)
         yield Finding("ok", "It is an encoder of a supported kind.")
-        return
+    else:
+        yield from _decoder(name, config, device, settings)
+    check_files(name, device)
+    yield Finding("ok", "It has a tokenizer and weights in forms that are supported.")
+
+
+def _decoder(name: str, config: ModelConfig, device: str, settings: Settings) -> Iterator[Finding]:
     stored = config.quantization.dtype if config.quantization else config.dtype
     yield Finding(
         "ok", f"{config.architecture} is supported: {config.parameters / 1e9:,.1f} billion parameters in {stored}."
     )
-    device, ranks = "cuda" if settings.devices else settings.device, settings.tensor_parallel
+    ranks = settings.tensor_parallel
     weight_bytes, available = require_fit(name, config, device, Parallelism.of(settings))
     needed = f"On each of {ranks} ranks, its weights take" if ranks > 1 else "Its weights take"
     needed += f" {weight_bytes / 1e9:,.1f} GB"

@@ -31,8 +31,6 @@ def run(report: SendToParent, settings: Settings, whole: bool, instance: str) ->
         return report(_prepared(settings, None, _fetch(settings)))
     with Store.open(settings) as store:
         checkpoints = _fetch(settings)
-        if settings.role != "both" and all(each.info.capabilities.task != "generate" for each in checkpoints.values()):
-            raise StartupError(f"--role {settings.role} needs a model that generates text; an encoder has no KV cache.")
         for checkpoint in checkpoints.values():
             store.catalogue.register(served_info(checkpoint, settings))
         _update_listings(settings, store, whole)
@@ -78,10 +76,18 @@ def _warn_of_unserved_batches(settings: Settings, store: Store, instance: str) -
             )
 
 
+def require_decoder(settings: Settings) -> None:
+    """Refuse the settings that apply to decoders alone, if every model is an encoder."""
+    divided = Parallelism.of(settings).ranks > 1
+    if (divided or settings.role != "both") and not any(map(read_config, (*settings.model, *settings.on_demand))):
+        if divided:
+            raise StartupError("--tensor-parallel divides decoders, and an encoder runs on one device: leave it out.")
+        raise StartupError(f"--role {settings.role} needs a model that generates text; an encoder has no KV cache.")
+
+
 def _fetch(settings: Settings) -> dict[str, Checkpoint | EncoderCheckpoint]:
     device, parallelism = "cuda" if settings.devices else settings.device, Parallelism.of(settings)
-    if parallelism.ranks > 1 and not any(map(read_config, (*settings.model, *settings.on_demand))):
-        raise StartupError("--tensor-parallel divides decoders, and an encoder runs on one device: leave it out.")
+    require_decoder(settings)
     always_on = {
         given: fetch_any(given, device=device, quantize=settings.quantize, parallelism=parallelism)
         for given in settings.model

@@ -34,7 +34,7 @@ class EncoderRunner:
         if missing := [name for name in report["missing_keys"] if checkpoint.scores or "pooler" not in name]:
             raise StartupError(f"The weights of {checkpoint.name} lack {missing[0]}: download the model again.")
         self._mask_name = "attention_mask"
-        if device.kind == "cpu":
+        if device.kind == "cpu" and checkpoint.pooling:
             from slackwater.engine.execution.unpadded_bert import replace_layers  # A GPU host need not have Numba.
 
             if replace_layers(model):  # transformers hands on an argument that it does not know, without expanding it.
@@ -58,15 +58,24 @@ class EncoderRunner:
             cells[:, row, : len(text.token_ids)] = *text, [1] * len(text.token_ids)
         token_ids, type_ids, mask = torch.from_numpy(cells).to(self._device)
         types = {"token_type_ids": type_ids} if self._takes_types else {}
-        output = self._model(input_ids=token_ids, **{self._mask_name: mask}, **types)
-        if self._checkpoint.scores:
-            result = output.logits.sigmoid() if self._checkpoint.sigmoid else output.logits
+        if self._checkpoint.pooling is None:
+            # Attention is causal, so no token sees the padding after it, and no mask of [length, length] is needed.
+            states = self._model(input_ids=token_ids, use_cache=False).last_hidden_state
+            result = states[torch.arange(len(texts), device=self._device), mask.sum(1) - 1]
         else:
-            first_only = torch.tensor([pooling == "cls" for pooling in poolings], device=self._device)
-            weights = mask.float()
-            weights[:, 1:] *= ~first_only[:, None]
-            result = (weights[:, None] @ output.last_hidden_state)[:, 0] / weights.sum(1, keepdim=True)
-            if self._checkpoint.normalizes:
-                result = torch.nn.functional.normalize(result)
+            output = self._model(input_ids=token_ids, **{self._mask_name: mask}, **types)
+            result = output.logits if self._checkpoint.scores else _pool(output.last_hidden_state, mask, poolings)
+        if self._checkpoint.scores:
+            result = result.sigmoid() if self._checkpoint.sigmoid else result
+        elif self._checkpoint.normalizes:
+            result = torch.nn.functional.normalize(result)
         outputs: Floats = result.cpu().numpy()
         return outputs
+
+
+def _pool(states: torch.Tensor, mask: torch.Tensor, poolings: list[Pooling]) -> torch.Tensor:
+    """From [texts, longest, width] to [texts, width]."""
+    first_only = torch.tensor([pooling == "cls" for pooling in poolings], device=states.device)
+    weights = mask.float()
+    weights[:, 1:] *= ~first_only[:, None]
+    return (weights[:, None] @ states)[:, 0] / weights.sum(1, keepdim=True)

@@ -1,18 +1,17 @@
 """A vision model's encoder: it cuts images into tiles, and turns each tile into embeddings for the decoder."""
 
-import io
-import struct
-from contextlib import suppress
+from typing import Any
 
 import numpy as np
-import PIL.Image
-import PIL.ImageOps
 import torch
+from numpy.typing import NDArray
 
 from slackwater.core.errors import Kind, RequestError
+from slackwater.core.requests import Tier
 from slackwater.engine.execution.forward_pass import BoundSegment
 from slackwater.engine.execution.module_segments import ModuleSegments
 from slackwater.engine.execution.request_state import TileState
+from slackwater.engine.frontend.images import decode_image
 from slackwater.engine.inputs import GenerationRequest, ImageFile
 from slackwater.engine.models.checkpoint import Checkpoint
 from slackwater.engine.models.loader import WeightLoader
@@ -28,8 +27,15 @@ class VisionEncoder:
 
     def preprocess(self, request: GenerationRequest) -> list[TileState]:
         """Decode the request's images, and cut them into the tiles that its prompt has tokens for."""
-        pixels = [tile for image in request.images for tile in self._vision.tiles(_open(image), image.low_detail)]
+        pixels = [tile for image in request.images for tile in self._tiles(image, request.tier)]
         return [TileState(tile.start, tile.stop, each) for tile, each in zip(request.tiles, pixels, strict=True)]
+
+    def _tiles(self, image: ImageFile, tier: Tier) -> list[NDArray[Any]]:
+        try:
+            data = image.path.read_bytes()
+        except OSError as error:
+            raise RequestError(Kind.UNAVAILABLE, f"The engine cannot read an image: {error.strerror}.") from None
+        return self._vision.tiles(decode_image(data, sync=tier is Tier.SYNC), image.size, image.low_detail)
 
     def dummy_tile(self) -> TileState:
         """For measuring the memory that encoding takes at most."""
@@ -44,25 +50,3 @@ class VisionEncoder:
 
         *to_each_layer, to_the_end = self._segments.of(encode)
         return [*to_each_layer * self._vision.calls_per_layer(tile.pixels), to_the_end]
-
-
-def _open(given: ImageFile) -> PIL.Image.Image:
-    """The image in RGB, turned upright, with white where it is transparent."""
-    try:
-        image: PIL.Image.Image = PIL.Image.open(io.BytesIO(given.path.read_bytes()))
-        if image.format != "PNG":
-            with suppress(SyntaxError, struct.error):  # With damaged EXIF data, the image is left unturned.
-                image = PIL.ImageOps.exif_transpose(image)
-        if image.mode == "I;16":  # Pillow would clip its values, not scale them.
-            image = image.point(lambda value: value / 256).convert("L")
-        if image.size != given.size:
-            raise ValueError
-        if not image.has_transparency_data:
-            return image.convert("RGB")
-        return PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(
-            "RGB"
-        )
-    except Exception:  # Pillow's decoders raise errors of many kinds.
-        raise RequestError(
-            Kind.INVALID_REQUEST, "An image is damaged or cut short; send it again.", "messages"
-        ) from None

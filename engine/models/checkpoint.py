@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,15 +11,24 @@ from typing import Any
 from slackwater.core.errors import StartupError
 from slackwater.core.models import Capabilities, ModelInfo
 from slackwater.engine.models.config import ModelConfig
-from slackwater.engine.models.encoder_checkpoint import ENCODERS, EncoderCheckpoint, read_encoder
+from slackwater.engine.models.encoder_checkpoint import DECODER_EMBEDDERS, EncoderCheckpoint, is_encoder, read_encoder
 from slackwater.engine.models.errors import unsupported
-from slackwater.engine.models.fit import require_fit
+from slackwater.engine.models.fit import require_fit, require_float32_fit
 from slackwater.engine.models.generation_config import sampling_defaults
 from slackwater.engine.models.parallel import ONE_RANK, Parallelism
 from slackwater.engine.models.registry import parse_config, vision_class
 from slackwater.engine.models.vision.interface import VisionModel
+from slackwater.engine.models.weight_files import (
+    ONE_FILE,
+    WEIGHT_FILES,
+    no_weights,
+    read_index,
+    require_decoder_tensors,
+    tensor_names,
+)
 
-WEIGHT_FILES = "model*.safetensors"  # Mistral's repositories hold a second copy, as consolidated.safetensors
+__all__ = ["WEIGHT_FILES", "Checkpoint", "check_files", "fetch", "fetch_any", "read_config"]
+
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _TIKTOKEN = "tiktoken.model"
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", _TIKTOKEN]
@@ -65,20 +76,32 @@ class Checkpoint:
 
 def read_config(name: str, quantize: str | None = None) -> ModelConfig | None:
     """A decoder's config, or None for an encoder that can run. No weights are downloaded."""
-    if (raw := _raw_config(name)).get("model_type") in ENCODERS:
+    if _is_encoder(name, raw := _raw_config(name)):
         read_encoder(name, _folder(name, _SMALL_FILES), raw)
         return None
     return _decoder_config(name, raw, quantize)
+
+
+def check_files(name: str, device: str) -> None:
+    """Refuses what `fetch_any` would for the model's files. Of weights on the hub, only a header is read."""
+    raw = _raw_config(name)
+    config = None if _is_encoder(name, raw) else _decoder_config(name, raw, None)
+    folder = _check_before_download(name, raw, config, device)
+    shards = {*read_index(name, folder).values()}
+    if _is_local(name) or all((folder / file).exists() for file in shards or [ONE_FILE]):
+        _require_tensors(name, raw, config, tensor_names(name, folder))
+    elif not shards:
+        _require_tensors(name, raw, config, _tensor_names_on_hub(name))
 
 
 def fetch_any(
     name: str, *, device: str = "auto", quantize: str | None = None, parallelism: Parallelism = ONE_RANK
 ) -> Checkpoint | EncoderCheckpoint:
     """`quantize` and `parallelism` apply to decoders alone."""
-    if (raw := _raw_config(name)).get("model_type") not in ENCODERS:
+    if not _is_encoder(name, raw := _raw_config(name)):
         return fetch(name, device=device, quantize=quantize, parallelism=parallelism)
     checkpoint = read_encoder(name, _folder(name, _SMALL_FILES), raw)
-    _with_weights(name)
+    _with_weights(name, raw, None, device)
     return checkpoint
 
 
@@ -89,11 +112,7 @@ def fetch(
     vision = vision_class(raw := _raw_config(name))
     config = _decoder_config(name, raw, quantize)
     require_fit(name, config, device, parallelism)
-    if _tokenizer_file(folder := _folder(name, _SMALL_FILES)).name == _TIKTOKEN:
-        _require_kimi_tokenizer(name, folder)
-    if vision:
-        _require_image_settings(name, folder, vision)
-    folder = _with_weights(name)
+    folder = _with_weights(name, raw, config, device)
 
     def optional(file: str) -> dict[str, Any]:
         return _read_json(name, folder / file) if (folder / file).exists() else {}
@@ -110,6 +129,54 @@ def fetch(
 
 def _raw_config(name: str) -> dict[str, Any]:
     return _read_json(name, _folder(name, ["config.json"]) / "config.json")
+
+
+def _is_encoder(name: str, raw: dict[str, Any]) -> bool:
+    return is_encoder(name, _folder(name, ["config.json", "modules.json"]), raw)
+
+
+def _with_weights(name: str, raw: dict[str, Any], config: ModelConfig | None, device: str) -> Path:
+    """`config` is None for an encoder."""
+    _check_before_download(name, raw, config, device)
+    folder = _folder(name, [WEIGHT_FILES, *_SMALL_FILES])
+    _require_tensors(name, raw, config, tensor_names(name, folder))
+    return folder
+
+
+def _check_before_download(name: str, raw: dict[str, Any], config: ModelConfig | None, device: str) -> Path:
+    folder = _folder(name, _SMALL_FILES)
+    if config is None and raw["model_type"] in DECODER_EMBEDDERS:
+        as_decoder = raw | {"architectures": [DECODER_EMBEDDERS[raw["model_type"]]], "tie_word_embeddings": True}
+        require_float32_fit(name, parse_config(name, as_decoder).parameters, device)
+    if config and _tokenizer_file(folder).name == _TIKTOKEN:
+        _require_kimi_tokenizer(name, folder)
+    if vision := vision_class(raw):
+        _require_image_settings(name, folder, vision)
+    if _is_local(name) and not any(folder.glob(WEIGHT_FILES)):
+        raise no_weights(name)
+    if config is None or _tokenizer_file(folder).name != _TIKTOKEN:
+        _require_tokenizer_json(name, folder)
+    for path in folder.glob("generation_config.json") if config else ():
+        _read_json(name, path)
+    if index := read_index(name, folder):
+        _require_tensors(name, raw, config, index)
+    return folder
+
+
+def _require_tensors(name: str, raw: dict[str, Any], config: ModelConfig | None, tensors: Collection[str]) -> None:
+    if config:
+        vision = vision_class(raw)
+        require_decoder_tensors(name, config, tensors, vision.decoder_prefix if vision else "")
+
+
+def _require_tokenizer_json(name: str, folder: Path) -> None:
+    if not (folder / "tokenizer.json").exists():
+        others = [file for file in ("tekken.json", "tokenizer.model", _TIKTOKEN) if (folder / file).exists()]
+        what = f"has only a {others[0]} and no tokenizer.json" if others else "has no tokenizer.json"
+        instead = "choose a copy of it that has one, or serve it with another engine and --attach that"
+        raise unsupported(name, what, instead)
+    for path in (folder / "tokenizer.json", *folder.glob("tokenizer_config.json")):
+        _read_json(name, path)
 
 
 def _decoder_config(name: str, raw: dict[str, Any], quantize: str | None) -> ModelConfig:
@@ -152,17 +219,12 @@ def _tokenizer_eos(name: str, folder: Path, tokenizer: dict[str, Any]) -> set[in
     return {each["id"] for each in added if each["content"] == eos}
 
 
+def _is_local(name: str) -> bool:
+    return Path(name).expanduser().is_dir()
+
+
 def _folder(name: str, patterns: list[str]) -> Path:
-    local = Path(name).expanduser()
-    return local if local.is_dir() else _download(name, patterns)
-
-
-def _with_weights(name: str) -> Path:
-    folder = _folder(name, [WEIGHT_FILES, *_SMALL_FILES])
-    for pattern in (WEIGHT_FILES, _tokenizer_file(folder).name):
-        if not any(folder.glob(pattern)):
-            raise StartupError(f"The model {name} has no {pattern}: choose a checkpoint that transformers saved.")
-    return folder
+    return Path(name).expanduser() if _is_local(name) else _download(name, patterns)
 
 
 def _read_json(name: str, path: Path) -> dict[str, Any]:
@@ -174,17 +236,35 @@ def _read_json(name: str, path: Path) -> dict[str, Any]:
 
 def _download(name: str, patterns: list[str]) -> Path:
     # Imported here because the engine process, which unpickles a Checkpoint, never needs them.
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    try:
+    with _explain_hub_errors(name):
         if WEIGHT_FILES not in patterns:
             with disable_progress_bars():
                 return Path(snapshot_download(name, allow_patterns=patterns))
         return Path(snapshot_download(name, allow_patterns=patterns))
+
+
+def _tensor_names_on_hub(name: str) -> Collection[str]:
+    from huggingface_hub import file_exists, parse_safetensors_file_metadata
+
+    with _explain_hub_errors(name):
+        if not file_exists(name, ONE_FILE):
+            raise no_weights(name)
+        return parse_safetensors_file_metadata(name, ONE_FILE).tensors
+
+
+@contextmanager
+def _explain_hub_errors(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    unreachable = (errors.HTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled)
+    try:
+        yield
     except errors.GatedRepoError:
         raise StartupError(f"The model {name} is gated: accept its terms on Hugging Face and set HF_TOKEN.") from None
-    except (errors.HFValidationError, errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
+    except (errors.HFValidationError, errors.HfHubHTTPError, *unreachable):
         raise StartupError(
             f"The model {name} is not a folder and could not be fetched from Hugging Face: "
             "check its name, the network, and HF_TOKEN if it is private."

@@ -50,6 +50,15 @@ def require_fit(name: str, config: ModelConfig, device: str, parallelism: Parall
     return own.weight_bytes, available
 
 
+def require_float32_fit(name: str, parameters: int, device: str) -> None:
+    """For a model that embeds, which is neither quantized nor divided among ranks."""
+    if (available := available_bytes(device)) is not None and 4 * parameters > available:
+        raise StartupError(
+            f"The model {name} needs {4 * parameters / 1e9:,.1f} GB for its weights in float32, but only "
+            f"{available / 1e9:,.1f} GB of memory is available: choose a smaller model."
+        )
+
+
 def require_memory(name: str, config: ModelConfig, available: int | None, more_ranks: int | None = None) -> None:
     """`config` is one rank's. `more_ranks` is a number of GPUs that would hold the model."""
     if available is None or config.weight_bytes <= available:

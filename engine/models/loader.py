@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from slackwater.core.errors import StartupError
-from slackwater.engine.models.checkpoint import WEIGHT_FILES
+from slackwater.engine.models.weight_files import WEIGHT_FILES
 
 _DTYPES = {
     "F32": torch.float32,

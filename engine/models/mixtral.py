@@ -5,8 +5,7 @@ from typing import Any
 from slackwater.engine.models.config import Experts
 from slackwater.engine.models.interface import Weights
 from slackwater.engine.models.layers.mlp import FeedForward, FusedMoE, expert_weights
-from slackwater.engine.models.llama import LlamaDecoderLayer
-from slackwater.engine.models.mistral import MistralForCausalLM
+from slackwater.engine.models.llama import LlamaDecoderLayer, LlamaForCausalLM
 from slackwater.kernels.interface import Kernels, Routing
 
 
@@ -16,8 +15,12 @@ class MixtralDecoderLayer(LlamaDecoderLayer):
         return FusedMoE(kernels, weights, f"{layer}.block_sparse_moe.gate", experts.routing, routed)
 
 
-class MixtralForCausalLM(MistralForCausalLM):
+class MixtralForCausalLM(LlamaForCausalLM):
     layer_class = MixtralDecoderLayer
+
+    @staticmethod
+    def sliding_windows(raw: dict[str, Any]) -> list[int | None]:
+        return [raw.get("sliding_window") for _ in range(raw["num_hidden_layers"])]
 
     @staticmethod
     def experts(name: str, raw: dict[str, Any]) -> Experts:

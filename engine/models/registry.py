@@ -14,6 +14,7 @@ from slackwater.engine.models.vision.interface import VisionModel
 DECODERS = {
     "LlamaForCausalLM": "llama:LlamaForCausalLM",
     "MistralForCausalLM": "mistral:MistralForCausalLM",
+    "MinistralForCausalLM": "mistral:MistralForCausalLM",
     "Qwen2ForCausalLM": "qwen2:Qwen2ForCausalLM",
     "Qwen3ForCausalLM": "qwen3:Qwen3ForCausalLM",
     "GraniteForCausalLM": "granite:GraniteForCausalLM",

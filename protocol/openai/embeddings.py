@@ -3,15 +3,19 @@
 import base64
 from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
+from pydantic import Field
 
 from slackwater.core.requests import EncodeRequest
 from slackwater.core.results import PoolingOutput
 from slackwater.protocol.common.body import optional, required, validate
+from slackwater.protocol.common.field_errors import field_error, printable
 from slackwater.protocol.common.limits import MAX_INT32
 from slackwater.protocol.common.pooling import COUNT, MAX_TEXTS, TEXT_LIST_LIMITS, TEXTS, PoolingFields
 from slackwater.protocol.openai.completion_objects import TokenUsage
 from slackwater.protocol.openai.models import MODEL
+
+_MAX_RANK_FIELDS = 16
 
 
 class EmbeddingRequest(PoolingFields):
@@ -26,21 +30,50 @@ class EmbeddingRequest(PoolingFields):
 class RerankRequest(PoolingFields):
     model: str = required(MODEL)
     query: str = required("a string")
-    documents: Annotated[list[str], TEXT_LIST_LIMITS] = required(f"a list of 1 to {MAX_TEXTS:,} strings")
+    documents: Annotated[list[str | dict[str, Any]], TEXT_LIST_LIMITS] = required(
+        f'a list of 1 to {MAX_TEXTS:,} strings, or objects such as {{"text": "Hello"}}'
+    )
     top_n: int | None = optional(f"{COUNT}; how many of the best to keep", ge=1, le=MAX_INT32)
+    return_documents: bool | None = optional("true or false; true adds its `document` to each result")
+    rank_fields: Annotated[list[str], Field(min_length=1, max_length=_MAX_RANK_FIELDS, fail_fast=True)] | None = (
+        optional(
+            f"a list of 1 to {_MAX_RANK_FIELDS} strings; the keys of a document that are scored, by default `text`"
+        )
+    )
+
+    def text_of(self, index: int) -> str:
+        """Several fields are scored as lines of `key: value`."""
+        if isinstance(document := self.documents[index], str):
+            return document
+        keys = list(dict.fromkeys(self.rank_fields or ["text"]))
+        for key in keys:
+            if not isinstance(document.get(key), str):
+                problem = f"must have a string in `{printable(key)}`; add it, or name other keys in `rank_fields`"
+                raise field_error(("documents", index), problem)
+        return str(document[keys[0]]) if len(keys) == 1 else "\n".join(f"{key}: {document[key]}" for key in keys)
 
 
 def parse_embedding(value: Any) -> tuple[EmbeddingRequest, EncodeRequest]:
     body = validate(EmbeddingRequest, value)
     texts, truncate = (body.input,) if isinstance(body.input, str) else tuple(body.input), bool(body.truncate_inputs)
     form, forwarded = body.encoding_format or "", body.forwarded(value)
-    return body, EncodeRequest(texts, None, body.pooling, truncate, None, body.dimensions, form, forwarded)
+    return body, EncodeRequest(
+        texts, None, body.pooling, truncate, None, body.dimensions, form, forwarded, body.chosen_prompt
+    )
 
 
 def parse_rerank(value: Any) -> tuple[RerankRequest, EncodeRequest]:
     body = validate(RerankRequest, value)
-    texts, truncate = tuple(body.documents), bool(body.truncate_inputs)
-    return body, EncodeRequest(texts, body.query, body.pooling, truncate, body.top_n, forwarded=body.forwarded(value))
+    texts, truncate = tuple(map(body.text_of, range(len(body.documents)))), bool(body.truncate_inputs)
+    return body, EncodeRequest(
+        texts,
+        body.query,
+        body.pooling,
+        truncate,
+        body.top_n,
+        forwarded=body.forwarded(value),
+        prompt_name=body.chosen_prompt,
+    )
 
 
 class Embedding(Struct, tag_field="object", tag="embedding"):
@@ -63,6 +96,7 @@ def embedding_list(model: str, output: PoolingOutput) -> EmbeddingList:
 class Relevance(Struct):
     index: int
     relevance_score: float
+    document: dict[str, Any] | UnsetType = UNSET
 
 
 class Ranking(Struct):
@@ -73,5 +107,9 @@ class Ranking(Struct):
     usage: TokenUsage
 
 
-def ranking(model: str, output: PoolingOutput) -> Ranking:
-    return Ranking([Relevance(*pair) for pair in output.scores], model, TokenUsage.of(output.usage))
+def ranking(body: RerankRequest, output: PoolingOutput) -> Ranking:
+    results = [Relevance(*pair) for pair in output.scores]
+    for result in results if body.return_documents else ():
+        given = body.documents[result.index]
+        result.document = {"text": given} if isinstance(given, str) else given
+    return Ranking(results, body.model, TokenUsage.of(output.usage))

@@ -33,7 +33,9 @@ class EncodeInput(PoolingFields):
             raise field_error(at, "must have either `text` or `contexts`; send one of them")
         texts = [self.text] if isinstance(self.text, str) else self.text or [each.text for each in self.contexts or ()]
         form, truncate = "response" if self.contexts else "", bool(self.truncate_inputs)
-        return EncodeRequest(tuple(texts), self.query, self.pooling, truncate, self.top_k, None, form, forwarded)
+        return EncodeRequest(
+            tuple(texts), self.query, self.pooling, truncate, self.top_k, None, form, forwarded, self.chosen_prompt
+        )
 
 
 def is_encode_input(value: Any) -> bool:

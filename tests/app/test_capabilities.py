@@ -108,7 +108,7 @@ def test_an_image_keeps_its_place_and_needs_a_vision_model(site):
     [
         (lambda: b"not an image file", "not an image"),
         (lambda: image_file(format="BMP"), "PNG, JPEG"),
-        (lambda: image_file(size=(8000, 7000), format="JPEG"), "pixels"),
+        (lambda: image_file(size=(8200, 8000), format="JPEG"), "pixels"),
         (lambda: image_file(size=(70_000, 1)), "on a side"),
         (lambda: "data:image/png,raw", "base64"),
         (lambda: "http://127.0.0.1:1/a.png", "--image-urls"),

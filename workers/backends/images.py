@@ -1,6 +1,8 @@
 """An image's bytes: from its data URL, or from an address that the guard permits."""
 
 import asyncio
+import base64
+import io
 import ssl
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext
@@ -12,8 +14,9 @@ from slackwater.core.addresses import AddressGuard
 from slackwater.core.errors import RequestError
 from slackwater.core.requests import Image, Tier
 from slackwater.core.settings import Settings
-from slackwater.protocol.common.field_errors import field_error
-from slackwater.protocol.common.images import MAX_IMAGE_BYTES, data_of, is_data_url
+from slackwater.engine.frontend.images import decode_image
+from slackwater.protocol.common.field_errors import FieldPath, field_error
+from slackwater.protocol.common.images import MAX_IMAGE_BYTES, data_of, data_url, format_of, is_data_url, is_upright
 from slackwater.protocol.common.limits import MB
 from slackwater.workers.pinned import send_pinned
 from slackwater.workers.shares import FairSemaphore, FairThreads
@@ -45,6 +48,21 @@ class ImageFetcher:
         remote = sum(not is_data_url(image.url) for image in images)
         async with self._downloads[tier is Tier.SYNC].hold(account, remote) if remote else nullcontext():
             yield [await self.read(image, tier, account) for image in images]
+
+    async def upright_url(self, image: Image, tier: Tier, account: str) -> str:
+        """A data URL for an attached server, which may ignore EXIF. An image that needs no turning keeps its bytes."""
+        data, at, sync = (
+            await self.read(image, tier, account),
+            ("messages", image.message, "content"),
+            tier is Tier.SYNC,
+        )
+
+        def url() -> str:
+            if not is_upright(data, at):
+                return _turned_upright(data, at, sync=sync)
+            return image.url if is_data_url(image.url) else data_url(data)
+
+        return await self._threads[sync].run(account, url)
 
     async def read(self, image: Image, tier: Tier, account: str) -> bytes:
         """Errors never quote the URL, which may carry a secret."""
@@ -78,6 +96,14 @@ class ImageFetcher:
                     return await _body(response)
             url = str(httpx.URL(url).join(response.headers["location"]))
         raise _Failed(f"it redirects more than {_REDIRECTS} times")
+
+
+def _turned_upright(data: bytes, at: FieldPath, *, sync: bool) -> str:
+    image, file = decode_image(data, sync=sync), io.BytesIO()
+    image.info.clear()  # No orientation may be left, or a server that does read it would turn the image again.
+    kind = "png" if format_of(data, at) == "PNG" else "jpeg"
+    image.save(file, kind, compress_level=1, quality=95)  # Each format reads its own option.
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 class _Failed(Exception):

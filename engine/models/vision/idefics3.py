@@ -73,10 +73,10 @@ class Idefics3:
         )
         return "\n".join([*lines, "", whole])
 
-    def tiles(self, image: Image, low_detail: bool) -> list[NDArray[Any]]:
-        (columns, rows), side = self._grid(image.size, low_detail), self._side
+    def tiles(self, image: Image, size: tuple[int, int], low_detail: bool) -> list[NDArray[Any]]:
+        (columns, rows), side = self._grid(size, low_detail), self._side
         resample = Resampling(self._processor["resample"])
-        image = image.resize(self._scaled(image.size), resample).resize((columns * side, rows * side), resample)
+        image = image.resize(self._scaled(size), resample).resize((columns * side, rows * side), resample)
         corners = [(column * side, row * side) for row, column in product(range(rows), range(columns))]
         tiles = [image.crop((left, top, left + side, top + side)) for left, top in corners]
         if len(tiles) > 1:

@@ -32,8 +32,8 @@ class VisionModel(Protocol):
     def expansion(self, size: tuple[int, int], low_detail: bool) -> str:
         """The text that replaces the placeholder, for an image of this width and height."""
 
-    def tiles(self, image: "Image", low_detail: bool) -> "list[NDArray[Any]]":
-        """The pixels of each tile, in the order of the expansion."""
+    def tiles(self, image: "Image", size: tuple[int, int], low_detail: bool) -> "list[NDArray[Any]]":
+        """The pixels of each tile, in the order of the expansion for `size`. A large `image` has been halved."""
 
     def calls_per_layer(self, pixels: "NDArray[Any]") -> int:
         """How many times the encoder calls each of its linear layers for this tile."""

@@ -72,9 +72,9 @@ class KimiK25:
     def expansion(self, size: tuple[int, int], low_detail: bool) -> str:
         return self.placeholder * math.prod(self._grid(size, low_detail))
 
-    def tiles(self, image: Image, low_detail: bool) -> list[NDArray[Any]]:
-        width, height = (count * self._token_side for count in self._grid(image.size, low_detail))
-        scaled = image.resize(self._scaled(image.size, low_detail), Resampling.BICUBIC)
+    def tiles(self, image: Image, size: tuple[int, int], low_detail: bool) -> list[NDArray[Any]]:
+        width, height = (count * self._token_side for count in self._grid(size, low_detail))
+        scaled = image.resize(self._scaled(size, low_detail), Resampling.BICUBIC)
         return [np.array(scaled.crop((0, 0, width, height)))]  # What lies outside the image is black.
 
     def calls_per_layer(self, pixels: NDArray[Any]) -> int:

@@ -113,7 +113,7 @@ def test_no_segment_of_a_large_image_takes_more_than_one_block_through_one_produ
 def test_an_image_is_shrunk_only_past_a_limit(tiny, size, low_detail, columns, rows):
     vision = KimiK25(tiny[0].folder)
     assert vision.expansion(size, low_detail) == vision.placeholder * columns * rows
-    (pixels,) = vision.tiles(PIL.Image.new("L", size), low_detail)
+    (pixels,) = vision.tiles(PIL.Image.new("L", size), size, low_detail)
     assert pixels.shape == (rows * 28, columns * 28)
 
 

@@ -56,7 +56,7 @@ def test_tokens_and_pixels_are_those_of_transformers_for_any_shape():
     )
     for size in [(64, 64), (301, 77), (50, 333), (2500, 9)]:
         data = image_file(size=size)
-        theirs, tiles = their_inputs(processor, data), vision.tiles(PIL.Image.open(io.BytesIO(data)), False)
+        theirs, tiles = their_inputs(processor, data), vision.tiles(PIL.Image.open(io.BytesIO(data)), size, False)
         assert our_prompt(tokenizer, data).token_ids == theirs["input_ids"][0].tolist()
         np.testing.assert_allclose(
             np.stack(tiles) / 127.5 - 1, theirs["pixel_values"][0].permute(0, 2, 3, 1), atol=1e-5

@@ -22,6 +22,9 @@ async def encode(
 ) -> Delta:
     if request.pooling:
         raise RequestError(Kind.INVALID_REQUEST, "An attached server sets its own `pooling`; leave it out.", "pooling")
+    if request.forwarded and "prompt_name" in request.forwarded.fields:
+        message = "An attached server takes no `prompt_name`; put the prompt's text before each text."
+        raise RequestError(Kind.INVALID_REQUEST, message, "prompt_name")
     scoring = info.capabilities.task == "rerank"
     texts = request.texts if scoring or request.query is None else (request.query, *request.texts)
     extra = pooling_fields(request, info)

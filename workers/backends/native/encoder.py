@@ -4,7 +4,7 @@ import socket
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
-from slackwater.core.errors import Failure, RequestError
+from slackwater.core.errors import Failure, Kind, RequestError
 from slackwater.core.requests import EncodeRequest, Request, Tier
 from slackwater.core.results import Delta, Usage
 from slackwater.core.settings import Settings
@@ -41,12 +41,7 @@ class EncoderBackend(EngineBackend):
         config = EncoderEngineConfig(
             checkpoint, settings.data_dir / "devices", settings.device, settings.threads, length
         )
-
-        def make_tokenizer() -> EncoderTokenizer:
-            folder, scores = checkpoint.folder, checkpoint.scores
-            return EncoderTokenizer(folder, length, scores=scores, lower_case=checkpoint.lower_case)
-
-        engine, ready, tokenizer = await EngineClient.open(sock, config, make_tokenizer)
+        engine, ready, tokenizer = await EngineClient.open(sock, config, lambda: EncoderTokenizer(checkpoint, length))
         return cls(engine, tokenizer, checkpoint, ready, settings)
 
     async def generate(
@@ -54,10 +49,16 @@ class EncoderBackend(EngineBackend):
     ) -> AsyncGenerator[Delta, None]:
         if not isinstance(request, EncodeRequest) or (self._checkpoint.scores and request.query is None):
             raise RequestError.of(WRONG_TASK)
-        size = request.characters + 20 * len(request.texts)
+        if request.pooling and self._checkpoint.pooling is None:
+            raise RequestError(
+                Kind.INVALID_REQUEST, "This model pools by its last token; leave `pooling` out.", "pooling"
+            )
+        longest_prompt = max((len(text) for _, text in self._checkpoint.prompts), default=0)
+        size = request.characters + (20 + longest_prompt) * len(request.texts)
         texts = await self._tokenized(lambda: self._tokenizer.texts(request), tier, account, size)
         pooling = request.pooling or self._checkpoint.pooling
-        pooled = PoolingRequest(next(self._ids), tier, texts, pooling, account.encode())
+        # The engine ignores the pooling for a model that pools by its last token.
+        pooled = PoolingRequest(next(self._ids), tier, texts, pooling or "mean", account.encode())
         usage, reader = Usage(sum(len(text.token_ids) for text in texts)), self._engine.start(tier, pooled)
         outputs: Floats | Failure | None = None
 
