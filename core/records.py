@@ -288,17 +288,39 @@ class TokenUsageRecord:
 
 
 @dataclass(slots=True)
-class TokenLogprobRecord:
+class _PlainTokenLogprobRecord:
+    """An entry with no later field. It is a type of its own because `without_unused_fields` would slow every token."""
+
     token: str
     logprob: float
     top: tuple[tuple[str, float], ...] = ()
 
+
+@dataclass(slots=True)
+class TokenLogprobRecord(_PlainTokenLogprobRecord):
+    token_bytes: bytes | None = None
+    top_bytes: tuple[bytes | None, ...] = ()
+    unscored: bool = False
+    hidden_characters: int = 0
+
     @classmethod
-    def of(cls, value: TokenLogprob) -> Self:
-        return cls(value.token, value.logprob, value.top)
+    def of(cls, value: TokenLogprob) -> Any:
+        """What is serialized for `value`."""
+        if value.token_bytes is None and not (value.top_bytes or value.unscored or value.hidden_characters):
+            return _PlainTokenLogprobRecord(value.token, value.logprob, value.top)
+        later = value.token_bytes, value.top_bytes, value.unscored, value.hidden_characters
+        return cls(value.token, value.logprob, value.top, *later)
 
     def load(self) -> TokenLogprob:
-        return TokenLogprob(token=self.token, logprob=self.logprob, top=self.top)
+        return TokenLogprob(
+            token=self.token,
+            logprob=self.logprob,
+            top=self.top,
+            token_bytes=self.token_bytes,
+            top_bytes=self.top_bytes,
+            unscored=self.unscored,
+            hidden_characters=self.hidden_characters,
+        )
 
 
 @dataclass(slots=True)

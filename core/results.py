@@ -5,7 +5,8 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from itertools import chain, repeat
+from typing import Literal, NamedTuple
 
 from slackwater.core.errors import Failure, Kind
 from slackwater.core.extra_fields import ExtraFields
@@ -36,12 +37,45 @@ class Usage:
         )
 
 
+class Candidate(NamedTuple):
+    """A token that was chosen at a position, or could have been."""
+
+    token: str
+    logprob: float
+    token_bytes: bytes | None = None
+
+    def to_bytes(self) -> bytes:
+        return self.token.encode() if self.token_bytes is None else self.token_bytes
+
+
 @dataclass(frozen=True, slots=True)
 class TokenLogprob:
     token: str
     logprob: float
     top: tuple[tuple[str, float], ...] = ()
     """The likeliest tokens at this position, best first."""
+    token_bytes: bytes | None = None
+    """Set if they are not `token` in UTF-8, as when the token has only a part of a character."""
+    top_bytes: tuple[bytes | None, ...] = ()
+    """The same for each of `top`, or empty if none of them needs it."""
+    unscored: bool = False
+    """It is the first token of an echoed prompt, so it has no log probability, and `logprob` is 0."""
+    hidden_characters: int = 0
+    """With `unscored`: how many characters the tokenizer put before the prompt's text, such as a BOS token's."""
+
+    @classmethod
+    def of(cls, chosen: Candidate, top: Sequence[Candidate]) -> "TokenLogprob":
+        top_bytes = tuple(each.token_bytes for each in top)
+        top_bytes = () if top_bytes.count(None) == len(top) else top_bytes
+        return cls(chosen.token, chosen.logprob, tuple(each[:2] for each in top), chosen.token_bytes, top_bytes)
+
+    @property
+    def chosen(self) -> Candidate:
+        return Candidate(self.token, self.logprob, self.token_bytes)
+
+    @property
+    def likeliest(self) -> list[Candidate]:
+        return [Candidate(*each, own) for each, own in zip(self.top, chain(self.top_bytes, repeat(None)), strict=False)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,6 +52,8 @@ class GenerationRequest:
     """It shares no step with another request, because it is suspected of having killed an engine."""
     for_export: bool = False
     """Only its prompt's KV blocks are wanted, by a decode replica. The engine reports its progress after each step."""
+    prompt_logprobs: int | None = None
+    """k reports the log probability of each prompt token but the first, with those of the k likeliest there."""
 
 
 class TokenizedText(NamedTuple):

@@ -17,7 +17,7 @@ from slackwater.engine.execution.request_state import RequestState, TileState
 from slackwater.engine.inputs import Abort, GenerationRequest
 from slackwater.engine.kv_connector import KVConnector
 from slackwater.engine.messages import Aborted, Command, LiveWork, TransferCommand
-from slackwater.engine.outputs import Ending, EngineOutput, EngineStats, TokenOutput
+from slackwater.engine.outputs import DecoderOutput, Ending, EngineOutput, EngineStats
 from slackwater.engine.preparation import Preparation, Prepare
 from slackwater.engine.scheduling.interface import ScheduledStep, SchedulerInterface
 from slackwater.engine.scheduling.policy import StepKind, preempts_queued_work
@@ -314,7 +314,7 @@ class EngineCore:
                 self._abort(request_id)
                 self._send([], ended=((request_id, _NEVER_FITS),))
 
-    def _send(self, tokens: list[TokenOutput], refused: tuple[int, ...] = (), ended: tuple[Ending, ...] = ()) -> None:
+    def _send(self, tokens: list[DecoderOutput], refused: tuple[int, ...] = (), ended: tuple[Ending, ...] = ()) -> None:
         computed, blocks = self._scheduler.computed_tokens, self._scheduler.blocks_in_use
         if self._recorded_at - self._estimated_at >= _ESTIMATE_EVERY_S or not self._estimates:
             self._estimates, self._estimated_at = self._scheduler.target_estimates(), self._recorded_at

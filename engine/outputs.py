@@ -1,5 +1,6 @@
 """What a step produces, on its way from the model runner through the scheduler to the worker."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,21 @@ class Sample(NamedTuple):
     """The likeliest token ids with their log probabilities, best first."""
 
 
+class PromptLogprobs(NamedTuple):
+    """Of a prompt's next few tokens. They come in order, each once, and all before the request's first token."""
+
+    request_id: int
+    logprobs: Floats
+    """[tokens]"""
+    top_token_ids: NDArray[np.int64]
+    """[tokens, k], best first."""
+    top_logprobs: Floats
+
+    @property
+    def finish_reason(self) -> None:
+        return None
+
+
 class ModelRunnerOutput(NamedTuple):
     samples: list[Sample | Failure | None]
     """One for each chunk of the step that is sampled, in the step's order.
@@ -26,6 +42,7 @@ class ModelRunnerOutput(NamedTuple):
     A failure is that of the request's grammar. None means that its mask was late: the runner keeps the logits, and
     sampling is deferred until the scheduler sends a chunk with no tokens.
     """
+    prompt_logprobs: Sequence[PromptLogprobs] = ()
 
 
 class TokenOutput(NamedTuple):
@@ -34,6 +51,8 @@ class TokenOutput(NamedTuple):
     finish_reason: FinishReason | None
     cached_tokens: int
 
+
+DecoderOutput = TokenOutput | PromptLogprobs
 
 Ending = tuple[int, Failure | Floats]
 """A request's id, with the failure that ended it or, from an encoder, one output for each of its texts."""
@@ -56,7 +75,7 @@ class EngineStats(NamedTuple):
 class EngineOutput(NamedTuple):
     """Sent to the worker after every step, and when an abort has left nothing to run."""
 
-    tokens: list[TokenOutput]
+    tokens: list[DecoderOutput]
     stats: EngineStats
     refused: tuple[int, ...] = ()
     """The ids of sync requests that were dropped because the device has no memory left."""

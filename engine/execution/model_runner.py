@@ -13,13 +13,14 @@ from slackwater.engine.execution.executor import Executor
 from slackwater.engine.execution.forward_pass import BoundSegment, ForwardPass, fuse
 from slackwater.engine.execution.limits import CPU_LIMITS
 from slackwater.engine.execution.memory import WORKING_BYTES
+from slackwater.engine.execution.prompt_logprobs import start_scoring
 from slackwater.engine.execution.ranks import Ranks
 from slackwater.engine.execution.request_state import RequestState, TileState
 from slackwater.engine.execution.sampler import sample
 from slackwater.engine.execution.step_input import BlockTables, ModelInput, StepInput
 from slackwater.engine.execution.uniproc_executor import UniProcExecutor
 from slackwater.engine.models.interface import ForwardBatch, Model, Segment
-from slackwater.engine.outputs import ModelRunnerOutput, Sample
+from slackwater.engine.outputs import ModelRunnerOutput, PromptLogprobs, Sample
 from slackwater.engine.scheduling.output import Chunk, SchedulerOutput
 from slackwater.engine.scheduling.policy import StepKind
 from slackwater.kernels.interface import Floats, Kernels
@@ -51,6 +52,12 @@ class ModelRunner:
     def local_executor(self) -> Executor[SchedulerOutput, ModelRunnerOutput]:
         """An executor that runs this runner's steps in this process."""
         return UniProcExecutor(self)
+
+    @property
+    def max_scored(self) -> int:
+        """The most prompt tokens for a step to score. The output layer cannot be preempted, so on a CPU it gets no
+        more of them than it does decodes."""
+        return CPU_LIMITS.slots
 
     def graph_sizes(self) -> Sequence[int]:
         """For calibration: the sizes that steps are padded to, ascending."""
@@ -85,10 +92,11 @@ class ModelRunner:
     def prepare_step(
         self, output: SchedulerOutput, states: Mapping[int, RequestState]
     ) -> ForwardPass[ModelRunnerOutput]:
-        """The model's segments, then one for each sampled token."""
+        """The model's segments, then one for each sampled token, and one for any prompt tokens that are scored."""
         step = StepInput(list(output.chunks), states, output.kind is not StepKind.SYNC)
         forward = self.forward(step) if output.num_tokens else ForwardPass([], step.logits_kept)
         samples: list[Sample | Failure | None] = []
+        prompt_logprobs: list[PromptLogprobs] = []
 
         def sample_chunk(index: int) -> None:
             chunk = step.chunks[index]
@@ -103,11 +111,14 @@ class ModelRunner:
             mask = matcher.mask
             samples.append(sample(logits, chunk.sampling, mask) if isinstance(mask, bytes) else mask)
 
+        def score() -> None:
+            prompt_logprobs.extend(start_scoring(torch.from_numpy(forward.result()[len(samples) :]), step.scorings())())
+
         sampling = [partial(sample_chunk, index) for index, chunk in enumerate(step.chunks) if chunk.sampling]
-        segments: list[BoundSegment] = [*forward.segments, *sampling]
+        segments: list[BoundSegment] = [*forward.segments, *sampling, *([score] if output.shape.scored else [])]
         if not output.num_tokens:  # Such a step is never suspended, so it is one segment.
             segments = [fuse(*sampling)]
-        return ForwardPass(segments, lambda: self.finish(step, samples))
+        return ForwardPass(segments, lambda: self.finish(step, samples, prompt_logprobs))
 
     def forward(self, step: StepInput) -> ForwardPass[Floats]:
         """From the step's token ids to logits [sampled tokens, vocabulary] on the host."""
@@ -156,7 +167,9 @@ class ModelRunner:
             offset += len(chunk.token_ids)
         return segments
 
-    def finish(self, step: StepInput, samples: list[Sample | Failure | None]) -> ModelRunnerOutput:
+    def finish(
+        self, step: StepInput, samples: list[Sample | Failure | None], prompt_logprobs: list[PromptLogprobs]
+    ) -> ModelRunnerOutput:
         """The next masks start here, so that they are computed during the next forward pass."""
         sampled = (chunk.request_id for chunk in step.chunks if chunk.sampling)
         pool = None
@@ -168,4 +181,4 @@ class ModelRunner:
                     pool = state.matcher.pool
         if pool:
             pool.flush()
-        return ModelRunnerOutput(samples)
+        return ModelRunnerOutput(samples, prompt_logprobs)

@@ -68,6 +68,7 @@ def _draw(logits: Floats, sampling: Sampling, uniform: float) -> int:
         descending = np.sort(weights[weights >= max(floor, negligible)])[::-1]
         kept = np.searchsorted(descending.cumsum(dtype=np.float64), sampling.top_p * total)
         floor = descending[min(kept, len(descending) - 1)]
+    floor = max(floor, sampling.min_p)  # The likeliest token weighs 1.
     candidates = np.flatnonzero(weights >= floor) if floor else None
     cumulative = (weights if candidates is None else weights[candidates]).cumsum(dtype=np.float64)
     index = min(int(np.searchsorted(cumulative, uniform * cumulative[-1], side="right")), len(cumulative) - 1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from slackwater.engine.execution.grammar import GrammarMatcher
 from slackwater.engine.execution.request_state import RequestState
-from slackwater.engine.scheduling.output import Chunk
+from slackwater.engine.scheduling.output import Chunk, Scoring
 from slackwater.kernels.interface import Ints, Layout
 
 
@@ -17,7 +17,7 @@ class ModelInput(NamedTuple):
 
     layout: Layout
     sampled: Ints
-    """The indices of the tokens that need logits."""
+    """The indices of the tokens that need logits: those that are sampled, and then those that are scored."""
     token_ids: Callable[[], Ints]
     """Call it as late as possible, since it may wait for the tokens that the step before samples."""
     has_images: bool
@@ -57,7 +57,15 @@ class StepInput:
         offsets = np.array([chunk.start for chunk in chunks]) - starts[:-1]
         positions = np.arange(starts[-1]) + np.repeat(offsets, np.diff(starts))
         sampled = (starts[1:] - 1)[[chunk.sampling is not None for chunk in chunks]]
+        if any(chunk.scoring for chunk in chunks):
+            scorings = zip((chunk.scoring for chunk in chunks), offsets, strict=True)
+            scored = [np.arange(len(each.token_ids)) + each.start - offset for each, offset in scorings if each]
+            sampled = np.concatenate([sampled, *scored])
         return ModelInput(Layout(positions, starts, tables), sampled, self.token_ids, has_images, self.preemptible)
+
+    def scorings(self) -> dict[int, Scoring]:
+        """By request id."""
+        return {chunk.request_id: chunk.scoring for chunk in self.chunks if chunk.scoring}
 
     def matcher(self, request_id: int) -> GrammarMatcher | None:
         state = self.states.get(request_id)

@@ -12,11 +12,20 @@ class Detokenizer:
     """Gives text as soon as it is certain: never part of a character, nor what may yet become a stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stop: tuple[str, ...], continues: list[int], *, markers: bool = False
+        self,
+        tokenizer: Tokenizer,
+        stop: tuple[str, ...],
+        continues: list[int],
+        *,
+        markers: bool = False,
+        min_tokens: int = 0,
     ) -> None:
-        """`continues` is a raw prompt that the output follows. `markers` keeps the thinking and tool call tags."""
+        """`continues` is a raw prompt that the output follows. `markers` keeps the thinking and tool call tags.
+
+        No stop string is looked for in the text of the first `min_tokens` tokens.
+        """
         self._decode = partial(tokenizer.decode, markers=markers)
-        self._stop = stop
+        self._stop, self._until_stops = stop, min_tokens
         self._window = continues[-CONTEXT_TOKENS:]  # some tokens already decoded, then those that are not yet
         while "\ufffd" in tokenizer.decode(self._window):  # Half a character at its start would garble what follows.
             del self._window[0]
@@ -29,6 +38,9 @@ class Detokenizer:
         if token_id is not None:
             self._window.append(token_id)
         text = self._held + self._decode_new(last)
+        if self._until_stops:
+            self._until_stops -= 1
+            return text
         if found := [(index, stop) for stop in self._stop if (index := text.find(stop)) >= 0]:
             end, self.stop_sequence = min(found)
             return text[:end]

@@ -10,6 +10,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from slackwater.engine.frontend.token_bytes import BYTE_LEVEL_SPELLING
+
 _RESERVED_IDS = 256
 
 _UPPER, _LOWER = (rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
@@ -25,14 +27,10 @@ _PIECES = (
     r"\s+",
 )
 
-# Byte-level BPE spells a byte as itself if Latin-1 prints it, and otherwise as the next free character from U+0100.
-_UNPRINTED = [*range(33), *range(127, 161), 173]
-_SPELLING = {byte: 256 + index for index, byte in enumerate(_UNPRINTED)}
-
 
 def read_tiktoken(file: Path) -> Tokenizer:
     ranks = {
-        base64.b64decode(token).decode("latin-1").translate(_SPELLING): int(rank)
+        base64.b64decode(token).decode("latin-1").translate(BYTE_LEVEL_SPELLING): int(rank)
         for token, rank in map(bytes.split, filter(None, file.read_bytes().splitlines()))
     }
     tokenizer = Tokenizer(models.BPE(ranks, _merges(ranks), ignore_merges=True))

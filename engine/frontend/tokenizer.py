@@ -13,6 +13,7 @@ from slackwater.core.errors import Kind, RequestError
 from slackwater.core.requests import GenerateRequest
 from slackwater.engine.frontend.chat_template import ChatTemplate
 from slackwater.engine.frontend.tiktoken_file import read_tiktoken, tokenizer_config
+from slackwater.engine.frontend.token_bytes import bytes_of
 from slackwater.engine.frontend.tool_formats import END_THINK, MARKERS, THINK, Thinking, grammar_for
 from slackwater.engine.inputs import ImageInput, ImageTile
 
@@ -67,7 +68,9 @@ class Tokenizer:
         self._codec.no_padding()
         self._longest_token = max(map(len, self._codec.get_vocab()))
         self._vocab_size = checkpoint.vocab_size
-        self.eos_token_ids = checkpoint.eos_token_ids | ({loaded.eos_token_id} - {None})
+        endings = checkpoint.eos_token_ids | ({loaded.eos_token_id} - {None})
+        self.eos_token_ids = frozenset(each for each in endings if each in range(self._vocab_size))
+        self._tokens: dict[int, tuple[str, bytes | None]] = {}
         added = self._codec.get_added_tokens_decoder()
         self._marker_ids = {token.content: id for id, token in added.items() if token.content in MARKERS}
         self._hidden = {id for id, token in added.items() if token.special and token.content not in MARKERS}
@@ -95,7 +98,8 @@ class Tokenizer:
             raise _too_long(f"{len(token_ids)} tokens", context_length, param)
         if not token_ids:
             raise RequestError(Kind.INVALID_REQUEST, f"`{param}` is empty: send at least one token.", param)
-        for field, ids in ((param, token_ids), ("logit_bias", request.sampling.logit_bias)):
+        biased, stops = request.sampling.logit_bias, request.sampling.stop_token_ids
+        for field, ids in ((param, token_ids), ("logit_bias", biased), ("stop_token_ids", stops)):
             if ids and not 0 <= min(ids) <= max(ids) < self._vocab_size:
                 message = f"`{field}` holds a token id that this model lacks: use ids from 0 to {self._vocab_size - 1}."
                 raise RequestError(Kind.INVALID_REQUEST, message, field)
@@ -154,10 +158,18 @@ class Tokenizer:
             return str(self._codec.decode([each for each in token_ids if each not in self._hidden], False))
         return str(self._codec.decode(token_ids, skip_special_tokens=True))
 
-    def token_text(self, token_id: int) -> str:
-        """One token as it reads inside a text. Some decoders drop a leading space, so it is decoded after itself."""
-        once, twice = (self._codec.decode([token_id] * count, skip_special_tokens=False) for count in (1, 2))
-        return str(twice[len(once) :])
+    def decode_all(self, token_ids: list[int]) -> str:
+        """The text with its special tokens. The batch call is the one that releases the interpreter lock."""
+        return str(self._codec.decode_batch([token_ids], skip_special_tokens=False)[0])
+
+    def token(self, token_id: int) -> tuple[str, bytes | None]:
+        """One token as it reads inside a text, and its bytes if it has a part of a character."""
+        if token_id not in self._tokens:
+            # Some decoders drop a leading space, so it is decoded after itself.
+            once, twice = (self._codec.decode([token_id] * count, skip_special_tokens=False) for count in (1, 2))
+            own = bytes_of(self._codec.id_to_token(token_id)) if "\ufffd" in once else None
+            self._tokens[token_id] = (once, own) if own else (twice[len(once) :], None)
+        return self._tokens[token_id]
 
 
 def _load(file: Path) -> Any:

@@ -26,7 +26,7 @@ class CostFit:
     def observe(self, shape: BatchShape, seconds: float) -> None:
         """The latest steps of each size are kept, so that hours of one size do not make it forget the others."""
         steps = self._steps[shape.tokens.bit_length(), shape.sampled.bit_length()]
-        steps.append((*shape, seconds))
+        steps.append((shape.tokens, shape.sampled, shape.kv_reads, shape.kv_pairs, seconds))
         self._count += 1
         if len(steps) >= _ENOUGH:
             self.timed_tokens = max(self.timed_tokens, shape.tokens)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
+from slackwater.core.settings import DEFAULT_SLOTS
+
 # How far one real step moves the device's `slowdown` and the table's entries, and the largest error that it counts as.
 _SLOWDOWN_RATE, _SLOWDOWN_MAX_ERROR = 0.5, 0.5
 _TABLE_RATE, _TABLE_MAX_ERROR = 0.02, 0.1
@@ -20,15 +22,18 @@ class BatchShape(NamedTuple):
     """Cached tokens that attention reads from memory: each sequence's context, once."""
     kv_pairs: int = 0
     """Query-key pairs that attention multiplies."""
+    scored: int = 0
+    """Prompt tokens that also go through the output layer, for their log probabilities."""
 
-    def plus(self, computed: int, count: int, sampled: bool) -> "BatchShape":
+    def plus(self, computed: int, count: int, sampled: bool, scored: int = 0) -> "BatchShape":
         """This step with `count` more tokens of a sequence that has `computed` already."""
-        pairs = self.kv_pairs + count * (computed + count // 2)
-        return BatchShape(self.tokens + count, self.sampled + sampled, self.kv_reads + computed, pairs)
+        reads, pairs = self.kv_reads + computed, self.kv_pairs + count * (computed + count // 2)
+        return BatchShape(self.tokens + count, self.sampled + sampled, reads, pairs, self.scored + scored)
 
     def plus_decodes(self, count: int, context: int) -> "BatchShape":
         """This step with a token of `count` more sequences, which have computed `context` tokens in all."""
-        return BatchShape(self.tokens + count, self.sampled + count, self.kv_reads + context, self.kv_pairs + context)
+        reads, pairs = self.kv_reads + context, self.kv_pairs + context
+        return BatchShape(self.tokens + count, self.sampled + count, reads, pairs, self.scored)
 
 
 @dataclass(slots=True)
@@ -45,6 +50,10 @@ class CostModel:
     """How much slower the whole device now is than the table, from heat or another program."""
     graph_tokens: int = 0
     """Steps of up to this many tokens run in CUDA graphs, so their cost rises in jumps."""
+    scored_s: float = 0.0
+    """What a prompt token's log probability adds, once the output layer's weights are being read."""
+    max_scored: int = DEFAULT_SLOTS
+    """The most prompt tokens that a step may score. It bounds the memory of their logits."""
 
     def up_to(self, tokens: int) -> "CostModel":
         """Without the sizes above `tokens`."""
@@ -52,8 +61,8 @@ class CostModel:
         return replace(self, tokens=self.tokens[kept], layers_s=self.layers_s[kept], output_s=self.output_s[kept])
 
     def predict_s(self, shape: BatchShape) -> float:
-        seconds = shape.kv_reads * self.kv_read_s + shape.kv_pairs * self.kv_pair_s
-        for table, tokens in ((self.layers_s, shape.tokens), (self.output_s, shape.sampled)):
+        seconds = shape.kv_reads * self.kv_read_s + shape.kv_pairs * self.kv_pair_s + shape.scored * self.scored_s
+        for table, tokens in ((self.layers_s, shape.tokens), (self.output_s, shape.sampled or min(shape.scored, 1))):
             if tokens:
                 seconds += sum(table[index] * weight for index, weight in self._interpolation(tokens))
         return seconds * self.slowdown

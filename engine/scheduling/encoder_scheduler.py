@@ -7,7 +7,7 @@ import numpy as np
 
 from slackwater.core.requests import Pooling, Tier
 from slackwater.engine.inputs import PoolingRequest, TokenizedText
-from slackwater.engine.outputs import Ending, Floats, TokenOutput
+from slackwater.engine.outputs import DecoderOutput, Ending, Floats
 from slackwater.engine.scheduling.length_queue import LengthQueue, TextRef
 from slackwater.engine.scheduling.policy import Policy, StepKind
 from slackwater.engine.scheduling.token_budget import TokenBudget
@@ -102,7 +102,7 @@ class EncoderScheduler:
 
     def update_from_output(
         self, output: EncoderSchedulerOutput, result: Floats, device_s: float | None
-    ) -> tuple[list[TokenOutput], list[Ending]]:
+    ) -> tuple[list[DecoderOutput], list[Ending]]:
         ended: list[Ending] = []
         for ref, vector in zip(output.refs, result, strict=True):
             if (request := self._requests.get(ref.request_id)) is None:  # It was aborted while the step was suspended.

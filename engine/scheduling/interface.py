@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 
 from slackwater.core.activity import TargetEstimate
 from slackwater.core.requests import Tier
-from slackwater.engine.outputs import Ending, TokenOutput
+from slackwater.engine.outputs import DecoderOutput, Ending
 from slackwater.engine.scheduling.policy import Policy, StepKind
 
 
@@ -76,7 +76,7 @@ class SchedulerInterface(Protocol[Request, Output, Result]):
 
     def update_from_output(
         self, output: Output, result: Result, device_s: float | None
-    ) -> tuple[list[TokenOutput], list[Ending]]:
+    ) -> tuple[list[DecoderOutput], list[Ending]]:
         """Apply the result of an advanced step. `device_s` is how long it took, if that could be measured."""
 
     def handle_oom(self, output: Output) -> int | None:

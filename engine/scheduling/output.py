@@ -23,6 +23,15 @@ class SamplingMetadata(NamedTuple):
     """Empty unless a penalty needs them. The last may be `PLACEHOLDER`."""
 
 
+class Scoring(NamedTuple):
+    """The prompt tokens whose log probabilities a chunk computes."""
+
+    start: int
+    """The position whose logits give the first one's, which is the position before that token."""
+    token_ids: list[int]
+    top: int
+
+
 class Chunk(NamedTuple):
     """One sequence's part of a step: a chunk of its prompt, or the one token of a decode."""
 
@@ -34,6 +43,7 @@ class Chunk(NamedTuple):
     block_table: list[int]
     sampling: SamplingMetadata | None
     """None if the sequence has more tokens to compute before its next one is sampled."""
+    scoring: Scoring | None = None
 
     @property
     def stop(self) -> int:

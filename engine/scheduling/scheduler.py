@@ -13,7 +13,7 @@ from slackwater.core.models import BLOCK_TOKENS
 from slackwater.core.requests import Tier
 from slackwater.core.results import FinishReason
 from slackwater.engine.inputs import GenerationRequest
-from slackwater.engine.outputs import Ending, ModelRunnerOutput, TokenOutput
+from slackwater.engine.outputs import DecoderOutput, Ending, ModelRunnerOutput, TokenOutput
 from slackwater.engine.scheduling.block_manager import BlockManager
 from slackwater.engine.scheduling.cost_model import BatchShape, CostModel
 from slackwater.engine.scheduling.fair_share import FairShare, blocks_by_account
@@ -37,6 +37,9 @@ class _Batch:
     shape: BatchShape = field(default_factory=BatchShape)
     writing: set[bytes] = field(default_factory=set)
     """Hashes of the blocks that the step writes to. A sequence that needs one waits, then has a prefix cache hit."""
+
+    def shape_with(self, sequence: Sequence, count: int) -> BatchShape:
+        return self.shape.plus(sequence.computed, count, count == sequence.pending, sequence.scored_by(count))
 
 
 class Scheduler:
@@ -155,6 +158,8 @@ class Scheduler:
             count = len(chunk.token_ids)
             if sequence.is_starting:
                 sequence.cached_tokens += sequence.uncounted_cache_hits
+            if chunk.scoring:
+                sequence.unscored -= len(chunk.scoring.token_ids)
             if sequence.tiles:
                 sequence.encoded_tiles.update(sequence.tiles_in(chunk.start, chunk.stop))
             if sequence.computed < sequence.max_computed and not sequence.sync:
@@ -173,14 +178,14 @@ class Scheduler:
 
     def update_from_output(
         self, output: SchedulerOutput, result: ModelRunnerOutput, device_s: float | None
-    ) -> tuple[list[TokenOutput], list[Ending]]:
+    ) -> tuple[list[DecoderOutput], list[Ending]]:
         sequences = self.sequences
         # The cost model knows nothing of the vision encoder, which a prefill with images may have run.
         prefills = (sequences.get(chunk.request_id) for chunk in output.chunks if len(chunk.token_ids) > 1)
         if device_s is not None and output.num_tokens and all(each and not each.tiles for each in prefills):
             self.cost_model.observe(output.shape, device_s)
 
-        tokens: list[TokenOutput] = []
+        tokens: list[DecoderOutput] = [each for each in result.prompt_logprobs if each.request_id in sequences]
         ended: list[Ending] = []
         for chunk, sample in zip((each for each in output.chunks if each.sampling), result.samples, strict=True):
             if (sequence := sequences.get(chunk.request_id)) is None or chunk.request_id not in self._sampled:
@@ -412,7 +417,7 @@ class Scheduler:
         self.running.add(sequence)
         self.block_manager.allocate(sequence, count)
         batch.counts[sequence] = count
-        batch.shape = batch.shape.plus(sequence.computed, count, count == sequence.pending)
+        batch.shape = batch.shape_with(sequence, count)
         batch.writing.update(sequence.hashes_written_by(count))
         return True
 
@@ -420,15 +425,15 @@ class Scheduler:
         """How many of the sequence's next `most` tokens fit in the token budget and in the time limit."""
         budget = self._suspects.get(sequence) or self._budgets[sequence.sync]
         counts = range(1, min(most, budget.tokens - batch.shape.tokens) + 1)
+        if sequence.unscored:
+            room = self.cost_model.max_scored - batch.shape.scored
+            counts = counts[: bisect_right(counts, room, key=sequence.scored_by)]
         if limit_s == math.inf:
             return len(counts)
         if sequence.tiles:  # Running the vision encoder on a tile takes longer than any limit allows.
             counts = counts[: sequence.tokens_before_vision_encoder()]
-
-        def predict_s(count: int) -> float:
-            return self.cost_model.predict_s(batch.shape.plus(sequence.computed, count, count == sequence.pending))
-
-        return bisect_right(counts, limit_s, key=predict_s)
+        predict_s = self.cost_model.predict_s
+        return bisect_right(counts, limit_s, key=lambda count: predict_s(batch.shape_with(sequence, count)))
 
     def _has_slot(self, sequence: Sequence) -> bool:
         """Each tier has its own slots, so sync work never has to preempt queued work for one."""

@@ -2,11 +2,15 @@
 
 import hashlib
 from array import array
+from dataclasses import replace
 
 from slackwater.core.models import BLOCK_TOKENS
 from slackwater.core.requests import Tier
 from slackwater.engine.inputs import GenerationRequest, ImageTile
-from slackwater.engine.scheduling.output import PLACEHOLDER, Chunk, SamplingMetadata
+from slackwater.engine.scheduling.output import PLACEHOLDER, Chunk, SamplingMetadata, Scoring
+
+_SUPPRESSED = -1e30
+"""A logit bias. It is finite, so that a grammar that allows nothing else can still end the answer."""
 
 
 class Sequence:
@@ -36,11 +40,18 @@ class Sequence:
         """It is replaced and never changed, so steps can share it, and a runner can tell that it is still the same."""
         self.last_step = 0
         """The id of the latest step that it was in."""
+        self.unscored = 0 if request.prompt_logprobs is None else self.prompt_length - 1
+        """How many of the prompt's last tokens are still owed their log probabilities. Preemption does not undo any."""
 
+        self._top_logprobs = request.prompt_logprobs or 0
         self._hashes: list[bytes] = []
         self._sampling, self._seed = (sampling := request.sampling), request.seed
         self._penalized_prompt = request.prompt_token_ids if sampling.repetition_penalty != 1 else []
         self._needs_output = bool(self._penalized_prompt or sampling.presence_penalty or sampling.frequency_penalty)
+        self._min_length, self._sampling_without_stops = self.prompt_length + sampling.min_tokens, sampling
+        if sampling.min_tokens:
+            bias = sampling.logit_bias | dict.fromkeys(self.stop_token_ids, _SUPPRESSED)
+            self._sampling_without_stops = replace(sampling, logit_bias=bias)
 
     @property
     def pending(self) -> int:
@@ -71,8 +82,17 @@ class Sequence:
         tokens, stop, sampling = self.tokens, self.computed + count, None
         if stop == len(tokens):
             output = tokens[self.prompt_length :] if self._needs_output else []
-            sampling = SamplingMetadata(self._sampling, self._seed, stop, self._penalized_prompt, output)
-        return Chunk(self.id, self.computed, tokens[self.computed : stop], self.block_table, sampling)
+            params = self._sampling if stop >= self._min_length else self._sampling_without_stops
+            sampling = SamplingMetadata(params, self._seed, stop, self._penalized_prompt, output)
+        scoring = None
+        if self.unscored and (scored := self.scored_by(count)):
+            first = self.prompt_length - self.unscored
+            scoring = Scoring(first - 1, tokens[first : first + scored], self._top_logprobs)
+        return Chunk(self.id, self.computed, tokens[self.computed : stop], self.block_table, sampling, scoring)
+
+    def scored_by(self, count: int) -> int:
+        """How many prompt tokens get their log probabilities from the logits of the next `count` tokens."""
+        return max(0, min(self.computed + count + 1 + self.unscored - self.prompt_length, self.unscored))
 
     def tiles_in(self, start: int, stop: int) -> list[ImageTile]:
         return [tile for tile in self.tiles if tile.start < stop and start < tile.stop]
@@ -95,9 +115,10 @@ class Sequence:
     def next_cacheable_hash(self) -> bytes | None:
         """The hash of the block that starts at `computed`, if the prefix cache could supply that block.
 
-        It cannot supply the block with the last token, which has to run to give logits.
+        It cannot supply the block with the last token, which has to run to give logits, nor one whose logits are
+        needed for the prompt's log probabilities.
         """
-        if self.computed % BLOCK_TOKENS or self.pending <= BLOCK_TOKENS:
+        if self.computed % BLOCK_TOKENS or self.pending <= BLOCK_TOKENS or self.scored_by(BLOCK_TOKENS):
             return None
         return self.block_hash(self.computed // BLOCK_TOKENS)
 

@@ -35,7 +35,7 @@ class Allowance(NamedTuple):
 
 
 def shape_of(chunks: Iterable[Tokens], shape: BatchShape = BatchShape()) -> BatchShape:  # noqa: B008
-    tokens, sampled, reads, pairs = shape
+    tokens, sampled, reads, pairs, _ = shape
     for start, number, own_sampled in chunks:
         tokens, sampled = tokens + number, sampled + own_sampled
         reads, pairs = reads + start, pairs + number * (start + number // 2)

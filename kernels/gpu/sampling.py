@@ -1,4 +1,4 @@
-"""Penalties, grammar masks, `top_k`, `top_p` and the draw. Nothing is sorted: thresholds are found by search.
+"""Penalties, grammar masks, `top_k`, `top_p`, `min_p` and the draw. Nothing is sorted: thresholds are found by search.
 
 A row's parameters are float32, in the order of the fields of `Adjustment` or `Draw` in `sampling_launch`.
 """
@@ -86,9 +86,10 @@ def draw(
     PADDED_SPAN: tl.constexpr,
 ):  # fmt: skip
     """A program for each row that is drawn. It finds one of `SPANS` spans of `SPAN` token ids, and then the token."""
-    own = parameters + tl.program_id(0) * 5
+    own = parameters + tl.program_id(0) * 6
     row = tl.load(own).to(tl.int64)
-    scale, top_k, top_p, chance = 1 / tl.load(own + 1), tl.load(own + 2), tl.load(own + 3), tl.load(own + 4)
+    scale, top_k, top_p = 1 / tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
+    min_p, chance = tl.load(own + 4), tl.load(own + 5)
     top = tl.load(tops + row).to(tl.float32)
     if tl.abs(top) < float("inf"):  # A 16-bit model may have overflowed.
         scores += row * VOCAB
@@ -97,6 +98,8 @@ def draw(
             floor = _threshold(scores, top, scale, floor, top_k, True, VOCAB, BLOCK)
         if top_p < 1:
             floor = _threshold(scores, top, scale, floor, top_p, False, VOCAB, BLOCK)
+        if min_p > 0:  # The likeliest token, whose log weight is 0, stays however the logarithm rounds.
+            floor = tl.maximum(floor, tl.minimum(tl.log(min_p), 0))
 
         span, sums = tl.arange(0, SPANS), tl.zeros((SPANS, COLUMNS), tl.float32)
         for start in range(0, SPAN, COLUMNS):

@@ -33,6 +33,7 @@ class Draw(NamedTuple):
     top_k: int
     """At most the size of the vocabulary."""
     top_p: float
+    min_p: float
     uniform: float
 
 
@@ -65,13 +66,14 @@ class TorchSampling:
         `tops` and `token_ids` are each row's maximum and its place. A row whose maximum is not finite keeps that token.
         """
         rows, last = draws[:, 0].long(), scores.shape[1] - 1
-        temperature, top_k, top_p, uniform = draws[:, 1:].split(1, dim=1)
+        temperature, top_k, top_p, min_p, uniform = draws[:, 1:].split(1, dim=1)
         weights = ((scores[rows].float() - tops[rows, None]) / temperature).exp()
         descending = weights.sort(1, descending=True).values
         floor = descending.gather(1, top_k.long() - 1)
         sums = (descending * (descending >= floor)).cumsum(1, dtype=torch.float64)
         nucleus = torch.searchsorted(sums, top_p * sums[:, -1:]).clamp(max=last)
-        sums = (weights * (weights >= torch.maximum(floor, descending.gather(1, nucleus)))).cumsum(1, dtype=sums.dtype)
+        floor = torch.maximum(floor, descending.gather(1, nucleus)).maximum(min_p)
+        sums = (weights * (weights >= floor)).cumsum(1, dtype=sums.dtype)
         drawn = torch.searchsorted(sums, uniform.clamp(max=1 - 2**-24) * sums[:, -1:], right=True).clamp(max=last)
         token_ids[rows] = torch.where(tops[rows].isfinite(), drawn[:, 0], token_ids[rows])
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, StringConstraints
 
-from slackwater.core.errors import RequestError
+from slackwater.core.errors import Kind, RequestError
 from slackwater.core.requests import Forwarded, GenerateRequest, Sampling
 from slackwater.protocol.common.body import Body, optional
 from slackwater.protocol.common.field_errors import FieldPath, field_error, printable
@@ -26,6 +26,7 @@ from slackwater.protocol.common.tools import (
 )
 
 MAX_LOGPROBS = 20
+MAX_ECHOED = 1 << 21
 _MAX_STOPS = 16
 _MAX_BIASES = _MAX_STOP_TOKENS = 1024
 # Dividing logits by less than this overflows, and sampling at it is greedy anyway.
@@ -207,10 +208,20 @@ def continued(request: GenerateRequest, at: FieldPath) -> GenerateRequest:
     return replace(request, continue_final_message=True)
 
 
-def read_forwarded(body: dict[str, Any]) -> Forwarded:
-    """The model is not known yet, so a field that the native engine lacks is noted here, and refused at admission."""
+def read_forwarded(body: dict[str, Any], *supported: str) -> Forwarded:
+    """The model is not known yet, so a field that the native engine lacks is noted here, and refused at admission.
+
+    `supported` names fields that it has only on this route.
+    """
     fields = forwarded_fields(body)
-    return Forwarded(fields, first_unsupported(fields))
+    return Forwarded(fields, first_unsupported({name: fields[name] for name in fields if name not in supported}))
+
+
+def check_echo_size(prompt_tokens: int, sampling: Sampling) -> None:
+    """A prompt is paid for once, but every choice repeats it, with each token's alternatives."""
+    if (size := prompt_tokens * sampling.n * (1 + (sampling.logprobs or 0))) > MAX_ECHOED:
+        problem = f"would repeat {size:,} tokens and alternatives, past the limit of {MAX_ECHOED:,}"
+        raise field_error(("echo",), f"{problem}; lower `logprobs` or `n`, or send fewer tokens", Kind.TOO_LARGE)
 
 
 def first_unsupported(fields: dict[str, Any]) -> str | None:
@@ -221,7 +232,8 @@ def first_unsupported(fields: dict[str, Any]) -> str | None:
 
 
 def unsupported_error(name: str, at: FieldPath = ()) -> RequestError:
-    return field_error((*at, name), "is not supported; leave it out")
+    problem = "works only on /v1/completions" if name == "echo" else "is not supported"
+    return field_error((*at, name), f"{problem}; leave it out")
 
 
 def _biases(biases: dict[str, Any], at: FieldPath) -> dict[int, float]:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from slackwater.core.results import Choice, FinishReason, Generation, TokenLogprob, ToolCall, Usage
+from slackwater.core.results import Candidate, Choice, FinishReason, Generation, TokenLogprob, ToolCall, Usage
 from slackwater.protocol.common.errors import OpenAIError
 from slackwater.protocol.openai.extra_fields import with_extra_fields
 
@@ -57,11 +57,11 @@ class ChatLogprobs(Struct):
 
 
 def chat_logprobs(entries: Sequence[TokenLogprob]) -> ChatLogprobs | None:
-    def described(token: str, logprob: float) -> tuple[str, float, list[int]]:
-        return token, max(logprob, _MIN_LOGPROB), list(token.encode())
+    def described(candidate: Candidate) -> tuple[str, float, list[int]]:
+        return candidate.token, max(candidate.logprob, _MIN_LOGPROB), list(candidate.to_bytes())
 
     content = [
-        ChosenLogprob(*described(entry.token, entry.logprob), [TopLogprob(*described(*top)) for top in entry.top])
+        ChosenLogprob(*described(entry.chosen), [TopLogprob(*described(each)) for each in entry.likeliest])
         for entry in entries
     ]
     return ChatLogprobs(content) if content else None
@@ -69,26 +69,42 @@ def chat_logprobs(entries: Sequence[TokenLogprob]) -> ChatLogprobs | None:
 
 class TextLogprobs(Struct):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
 
 
 def text_logprobs(entries: Sequence[TokenLogprob], offset: int = 0) -> TextLogprobs | None:
-    """`offset` is how many characters of the choice's tokens came before these."""
+    """`offset` is `characters_in` the choice's tokens that came before these."""
     if not entries:
         return None
     logprobs = TextLogprobs([], [], [], [])
     for entry in entries:
         top: dict[str, float] = {}
-        for token, logprob in (*entry.top, (entry.token, entry.logprob)):
-            top.setdefault(token, max(logprob, _MIN_LOGPROB))
-        logprobs.tokens.append(entry.token)
-        logprobs.token_logprobs.append(max(entry.logprob, _MIN_LOGPROB))
-        logprobs.top_logprobs.append(top)
-        logprobs.text_offset.append(offset)
-        offset += len(entry.token)
+        for each in (*entry.likeliest, entry.chosen):
+            top.setdefault(_spelling(each), max(each.logprob, _MIN_LOGPROB))
+        logprobs.tokens.append(_spelling(entry.chosen))
+        logprobs.token_logprobs.append(None if entry.unscored else max(entry.logprob, _MIN_LOGPROB))
+        logprobs.top_logprobs.append(None if entry.unscored else top)
+        logprobs.text_offset.append(max(offset, 0))
+        offset += characters_in(entry)
     return logprobs
+
+
+def characters_in(entry: TokenLogprob) -> int:
+    """How many characters of the text begin in this token."""
+    own = len(entry.token) if entry.token_bytes is None else sum(byte >> 6 != 0b10 for byte in entry.token_bytes)
+    return own - entry.hidden_characters
+
+
+def _spelling(candidate: Candidate) -> str:
+    """A text completion has no `bytes`, so OpenAI spells out those of a token that is not valid UTF-8."""
+    if candidate.token_bytes is None:
+        return candidate.token
+    try:
+        return candidate.token_bytes.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in candidate.token_bytes)
 
 
 class CalledFunction(Struct, gc=False):

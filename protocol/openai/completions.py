@@ -1,6 +1,6 @@
 """OpenAI's chat and text completion requests."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -8,10 +8,17 @@ from pydantic import Field
 from slackwater.core.requests import GenerateRequest
 from slackwater.protocol.common.body import optional, required, validate
 from slackwater.protocol.common.field_errors import field_error
-from slackwater.protocol.common.generation import MAX_LOGPROBS, ChatFields, GenerationBody, read_forwarded
+from slackwater.protocol.common.generation import (
+    MAX_LOGPROBS,
+    ChatFields,
+    GenerationBody,
+    check_echo_size,
+    read_forwarded,
+)
 from slackwater.protocol.common.limits import MAX_INT32
 from slackwater.protocol.common.messages import MESSAGES, Messages
 from slackwater.protocol.common.options import RequestOptions
+from slackwater.protocol.common.token_estimate import estimate_prompt_tokens
 from slackwater.protocol.common.tools import read_schema
 from slackwater.protocol.openai.models import MODEL
 
@@ -34,6 +41,15 @@ class CompletionRequest(GenerationBody):
     )
     logprobs: int | None = optional(
         f"a whole number from 0 to {MAX_LOGPROBS}; how many alternatives to report per token", ge=0, le=MAX_LOGPROBS
+    )
+    echo: bool | None = optional(
+        "true or false; true puts the prompt before the answer, and its tokens before the answer's in `logprobs`"
+    )
+    max_tokens: int | None = optional(
+        "a whole number from 1 to 2,147,483,647, or 0 with `echo`; without it, the answer runs until it ends or fills "
+        "the context",
+        ge=0,
+        le=MAX_INT32,
     )
 
 
@@ -63,19 +79,22 @@ def parse_completion(value: Any) -> ParsedCompletion:
     for name in ("tools", "image", "chat_template_kwargs", "continue_final_message"):
         if value.get(name):
             raise field_error((name,), "needs a chat; use /v1/chat/completions")
+    if body.max_tokens == 0 and not body.echo:
+        raise field_error(("max_tokens",), "can be 0 only with `echo`; ask for at least 1 token")
     sampling, schema = body.sampling((), logprobs=body.logprobs), read_schema(body.response_format, ())
     one_prompt = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
     prompts: list[Any] = [body.prompt] if one_prompt else list(body.prompt)
     if (choices := len(prompts) * sampling.n) > _MAX_CHOICES:
         problem = f"times `n` makes {choices:,} choices; ask for at most {_MAX_CHOICES}, or queue them as a batch"
         raise field_error(("prompt",), problem)
-    forwarded = read_forwarded(value)
+    forwarded = read_forwarded(value, "echo")
+    shared = GenerateRequest(sampling=sampling, schema=schema, forwarded=forwarded, echo=bool(body.echo))
     requests = [
-        GenerateRequest(text=prompt, sampling=sampling, schema=schema, forwarded=forwarded)
-        if isinstance(prompt, str)
-        else GenerateRequest(token_ids=prompt, sampling=sampling, schema=schema, forwarded=forwarded)
+        replace(shared, text=prompt) if isinstance(prompt, str) else replace(shared, token_ids=prompt)
         for prompt in prompts
     ]
+    if body.echo:
+        check_echo_size(estimate_prompt_tokens(requests), sampling)
     return _completion(body, requests)
 
 

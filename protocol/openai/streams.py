@@ -18,6 +18,7 @@ from slackwater.protocol.openai.completion_objects import (
     TextChoice,
     TextCompletion,
     TokenUsage,
+    characters_in,
     chat_logprobs,
     text_logprobs,
 )
@@ -73,7 +74,7 @@ class TextWriter:
         logprobs = None
         if delta.logprobs:
             logprobs = text_logprobs(delta.logprobs, self._offsets[delta.index])
-            self._offsets[delta.index] += sum(len(entry.token) for entry in delta.logprobs)
+            self._offsets[delta.index] += sum(map(characters_in, delta.logprobs))
         if delta.finish_reason:
             self._unfinished.discard(delta.index)
             self._last_extras[delta.index] = delta.extra

@@ -6,14 +6,16 @@ from collections import defaultdict, deque
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from slackwater.core.models import BLOCK_TOKENS, Device
 from slackwater.core.requests import Sampling, Tier
 from slackwater.engine.execution.forward_pass import ForwardPass
 from slackwater.engine.execution.uniproc_executor import UniProcExecutor
 from slackwater.engine.inputs import GenerationRequest
 from slackwater.engine.loop import EngineCore
-from slackwater.engine.messages import LiveWork
-from slackwater.engine.outputs import ModelRunnerOutput, Sample
+from slackwater.engine.messages import Aborted, LiveWork
+from slackwater.engine.outputs import ModelRunnerOutput, PromptLogprobs, Sample
 from slackwater.engine.scheduling.block_manager import BlockManager
 from slackwater.engine.scheduling.cost_model import CostModel
 from slackwater.engine.scheduling.output import PLACEHOLDER, SamplingMetadata
@@ -31,10 +33,11 @@ def cost_model(largest=64):
     return FixedCosts([1, 4, largest], [1.0, 1.06, 1.06 + (largest - 4) / 10], [0.0] * 3, 0.0, 0.0)
 
 
-def request(id, prompt, new_tokens, tier=Tier.BATCH, salt=b"", **sampling):
+def request(id, prompt, new_tokens, tier=Tier.BATCH, salt=b"", prompt_logprobs=None, **sampling):
     sampling = Sampling(**{"temperature": 0} | sampling)
     length = len(prompt) + new_tokens
-    return GenerationRequest(id, tier, salt, list(prompt), length, sampling=sampling, seed=sampling.seed or 0)
+    options = {"sampling": sampling, "seed": sampling.seed or 0, "prompt_logprobs": prompt_logprobs}
+    return GenerationRequest(id, tier, salt, list(prompt), length, **options)
 
 
 def sampling_metadata(prompt, output=(), **sampling):
@@ -53,6 +56,11 @@ def expected_answer(prompt, count):
     return tokens[len(prompt) :]
 
 
+def expected_scores(prompt):
+    """What `EchoRunner` gives as a prompt's log probabilities."""
+    return [next_token(prompt[:position]) - prompt[position] for position in range(1, len(prompt))]
+
+
 class EchoRunner:
     """A model whose cache holds token ids and whose answer depends on all it reads back, so a wrong block shows."""
 
@@ -69,7 +77,7 @@ class EchoRunner:
 
     def prepare_step(self, output, states):
         """As on a GPU, a placeholder takes whatever the step before chose, even if that token turns out to be void."""
-        chunks, contexts, samples = list(output.chunks), defaultdict(set), []
+        chunks, contexts, samples, scores = list(output.chunks), defaultdict(set), [], []
 
         def run_layer(layer):
             if layer == 0:
@@ -88,9 +96,14 @@ class EchoRunner:
                 sampled = [chunk for chunk in chunks if chunk.sampling]
                 self._last_sampled = {each.request_id: next_token(*contexts[each.request_id]) for each in sampled}
                 samples.extend(map(Sample, self._last_sampled.values()))
+                for chunk in (each for each in chunks if each.scoring):
+                    (seen,), (start, token_ids, _) = contexts[chunk.request_id], chunk.scoring
+                    assert chunk.start <= start and start + len(token_ids) <= chunk.stop
+                    own = np.array([next_token(seen[:at]) - each for at, each in enumerate(token_ids, start + 1)])
+                    scores.append(PromptLogprobs(chunk.request_id, own, *np.zeros((2, len(own), 0))))
 
         return ForwardPass(
-            [partial(run_layer, layer) for layer in range(self.LAYERS)], lambda: ModelRunnerOutput(samples)
+            [partial(run_layer, layer) for layer in range(self.LAYERS)], lambda: ModelRunnerOutput(samples, scores)
         )
 
 
@@ -143,6 +156,8 @@ class Rig:
         self.engine = EngineCore(self.scheduler, self.executor, self, self.shared_state, **options)
         self.tokens = defaultdict(list)
         self.samples = defaultdict(list)
+        self.prompt_logprobs = defaultdict(list)
+        self.prompt_tops = defaultdict(list)
         self.finished = {}
         self.ended = {}
         self.refused = []
@@ -162,9 +177,16 @@ class Rig:
         if isinstance(output, LiveWork):
             self.live_work = output.running
             return
+        if isinstance(output, Aborted):
+            return
         self.refused += output.refused
         self.ended.update(output.ended)
         for token in output.tokens:
+            if isinstance(token, PromptLogprobs):
+                assert not self.tokens.get(token.request_id), "a prompt's log probabilities come before any token"
+                self.prompt_logprobs[token.request_id] += token.logprobs.tolist()
+                self.prompt_tops[token.request_id] += zip(token.top_token_ids, token.top_logprobs, strict=True)
+                continue
             self.tokens[token.request_id].append(token.sample.token_id)
             self.samples[token.request_id].append(token.sample)
             if token.finish_reason:

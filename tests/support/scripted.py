@@ -69,6 +69,13 @@ def until_stop(tokens: list[str], stops: tuple[str, ...]) -> tuple[list[str], st
     return (tokens, None) if stop is None else (tokens_of(text[:end]), stop)
 
 
+def echoed(request: GenerateRequest) -> Delta:
+    """For `echo`. Each word of the prompt but the first has the log probability -1."""
+    first, *others = tokens_of(text := prompt_of(request))
+    logprobs = TokenLogprob(first, 0.0, unscored=True), *(TokenLogprob(each, -1.0) for each in others)
+    return Delta(text=text, logprobs=() if request.sampling.logprobs is None else logprobs)
+
+
 def encoded(request: EncodeRequest) -> Delta:
     usage, lengths = Usage(len(request.texts)), list(map(len, request.texts))
     if request.query is not None:
@@ -157,7 +164,10 @@ class ScriptedBackend:
             async with self._queued_slots if tier is Tier.BATCH else asyncio.Lock():
                 sampling = request.sampling
                 script = tokens_of(self.reply(prompt_of(request)))
-                limit = min(sampling.max_tokens or self.model.context_length, self.model.context_length - prompt_tokens)
+                limit = self.model.context_length - prompt_tokens
+                limit = limit if sampling.max_tokens is None else min(sampling.max_tokens, limit)
+                for index in range(sampling.n if request.echo else 0):
+                    yield replace(echoed(request), index=index)
                 tokens = list(itertools.islice(itertools.cycle(script) if sampling.ignore_eos else script, limit))
                 tokens, stop = until_stop(tokens, sampling.stop)
                 for token in tokens:

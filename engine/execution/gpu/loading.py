@@ -198,12 +198,13 @@ def _run(forward: ForwardPass[T]) -> T:
 
 
 def _peak_bytes(runner: ModelRunner, cuda: Any) -> int:
-    """The memory that the largest step takes, with every slot of every tier sampled in the costliest way.
+    """The memory that the largest step takes, with every slot of every tier sampled in the costliest way,
+    and as many prompt tokens scored as a step may have.
 
     A vision encoder runs a tile at a time, before a step's layers, so the larger of the two peaks counts.
     """
     costliest, tokens = Sampling(top_p=0.5, repetition_penalty=1.1, logprobs=1), runner.limits.step_tokens
-    output = dummy_batch(runner.blocks, 0, tokens, min(tokens, 3 * runner.limits.slots), costliest)
+    output = dummy_batch(runner.blocks, 0, tokens, min(tokens, 3 * runner.limits.slots), costliest, runner.max_scored)
     cuda.reset_peak_memory_stats()
     before = cuda.memory_allocated()
     run_to_end(runner.local_executor().submit(output))

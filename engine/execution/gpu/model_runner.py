@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +17,15 @@ from slackwater.engine.execution.forward_pass import BoundSegment, ForwardPass, 
 from slackwater.engine.execution.gpu.executor import CudaExecutor
 from slackwater.engine.execution.gpu.graphs import Graphs
 from slackwater.engine.execution.gpu.sampler import DeviceSampler
+from slackwater.engine.execution.gpu.token_counts import upload
 from slackwater.engine.execution.grammar import GrammarMatcher
 from slackwater.engine.execution.model_runner import ModelRunner
+from slackwater.engine.execution.prompt_logprobs import start_scoring
 from slackwater.engine.execution.ranks import Ranks
 from slackwater.engine.execution.request_state import RequestState
 from slackwater.engine.execution.step_input import ModelInput, StepInput
 from slackwater.engine.models.interface import ForwardBatch, Model
-from slackwater.engine.outputs import ModelRunnerOutput, Sample
+from slackwater.engine.outputs import ModelRunnerOutput, PromptLogprobs, Sample
 from slackwater.engine.scheduling.output import PLACEHOLDER, SamplingMetadata, SchedulerOutput
 from slackwater.engine.scheduling.policy import StepKind
 from slackwater.kernels.gpu.backend import TritonKernels
@@ -60,6 +62,11 @@ class GpuModelRunner(ModelRunner):
     def local_executor(self) -> Executor[SchedulerOutput, ModelRunnerOutput]:
         return CudaExecutor(self, self._cuda)
 
+    @property
+    def max_scored(self) -> int:
+        """Their logits and log probabilities then take a quarter of the memory that is set aside for sampling."""
+        return max(4 * self.limits.slots, super().max_scored)
+
     def graph_sizes(self) -> Sequence[int]:
         return self.graphs.buckets if self.graphs else ()
 
@@ -77,14 +84,19 @@ class GpuModelRunner(ModelRunner):
         sequences = [(chunk.request_id, chunk.sampling) for chunk in step.chunks if chunk.sampling]
         rows = {request_id: row for row, (request_id, _) in enumerate(sequences)}
         read_samples: Callable[[], list[Sample]] = list
+        read_prompt_logprobs: Callable[[], list[PromptLogprobs]] = list
         unsampled: dict[int, Failure | None] = {}  # by row: a grammar that has failed, or a mask that is late
 
         def launch_sampler() -> None:
-            nonlocal read_samples
+            nonlocal read_samples, read_prompt_logprobs
+            if forward and output.shape.scored:
+                scored = forward.result()[len(sequences) :]
+                read_prompt_logprobs = start_scoring(scored, step.scorings(), partial(upload, device=scored.device))
             if not sequences:
                 return
             if forward:
-                logits, last_token_ids = forward.result(), batch.token_ids[batch.sampled[: len(sequences)]]
+                logits = forward.result()[: len(sequences)]
+                last_token_ids = batch.token_ids[batch.sampled[: len(sequences)]]
             else:
                 logits, last_token_ids = (torch.stack(each) for each in zip(*step.logits_kept(), strict=True))
             valid: list[tuple[int, SamplingMetadata] | None] = list(sequences)
@@ -106,7 +118,8 @@ class GpuModelRunner(ModelRunner):
             self._last_sampled = _LastSampled(token_ids, rows)
 
         def result() -> ModelRunnerOutput:
-            return self.finish(step, [unsampled.get(row, sample) for row, sample in enumerate(read_samples())])
+            samples = [unsampled.get(row, sample) for row, sample in enumerate(read_samples())]
+            return self.finish(step, samples, read_prompt_logprobs())
 
         if forward is None:
             return ForwardPass([launch_sampler], result)
@@ -162,13 +175,13 @@ class GpuModelRunner(ModelRunner):
         bucket = self.graphs.bucket_for(layout) if self.graphs and not inputs.has_images else None
         staged = self._triton.stage(layout, *self.model.rope.at(layout.positions), inputs.sampled, bucket)
 
-        def upload(batch: ForwardBatch) -> None:
+        def load_inputs(batch: ForwardBatch) -> None:
             batch.attention_metadata = on_device = self._triton.upload(staged)
             batch.token_ids, batch.sampled = on_device.token_ids, on_device.sampled
 
         if self.graphs and bucket:
             forward = self.graphs.forward(staged, bucket, batch, len(inputs.sampled))
         else:
-            forward = ForwardPass(self.bind_model(upload, inputs, batch), lambda: batch.logits)
+            forward = ForwardPass(self.bind_model(load_inputs, inputs, batch), lambda: batch.logits)
         forward.segments[0] = fuse(lambda: staged.set_token_ids(inputs.token_ids()), forward.segments[0])
         return forward

@@ -53,7 +53,7 @@ class DeviceSampler:
                 biases[row] = params.logit_bias
             if params.temperature >= GREEDY_BELOW:
                 top_k = min(params.top_k or vocab_size, vocab_size)
-                draws.append(Draw(row, params.temperature, top_k, params.top_p, uniform(each[1])))
+                draws.append(Draw(row, params.temperature, top_k, params.top_p, params.min_p, uniform(each[1])))
             if params.logprobs is not None:
                 logprobs[row] = params.logprobs
 

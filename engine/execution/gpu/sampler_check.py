@@ -11,7 +11,7 @@ from slackwater.engine.scheduling.output import SamplingMetadata
 _LIKELY = 24
 """Tokens that share nearly all of a row's probability, so that rounding does not decide a draw."""
 
-_DRAWS = {"top_k": Sampling(top_k=9), "top_p": Sampling(temperature=0.7, top_p=0.8)}
+_DRAWS = {"top_k": Sampling(top_k=9), "top_p": Sampling(temperature=0.7, top_p=0.8), "min_p": Sampling(min_p=0.5)}
 _PENALTIES = {
     "repetition_penalty": Sampling(temperature=0, repetition_penalty=2.0),
     "presence_penalty and frequency_penalty": Sampling(presence_penalty=1.0, frequency_penalty=2.0, top_p=0.9),

@@ -28,6 +28,10 @@ RULES = [
     {"temperature": 1.0, "top_k": 10, "top_p": 0.8, "repetition_penalty": 2.0},
     {"temperature": 1.0, "top_k": 999, "presence_penalty": 2.0, "frequency_penalty": 1.0, "logit_bias": {7: 3.0}},
     {"logit_bias": {5: 100.0}, "logprobs": 5},
+    {"temperature": 2.0, "min_p": 0.4},
+    {"temperature": 1.5, "min_p": 0.1, "top_k": 30, "top_p": 0.9},
+    {"temperature": 2.0, "min_p": 1.0},
+    {"temperature": 0.01, "top_p": 0.9, "logit_bias": {7: -1e30, 40: -1e30}},
 ]
 PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.2, "frequency_penalty": 0.3}
 

@@ -25,6 +25,7 @@ from slackwater.kernels.gpu import backend, sampling_launch
 from slackwater.kernels.gpu.backend import TritonKernels
 from slackwater.kernels.reference import ReferenceKernels
 from tests.engine.harness import Rig, request
+from tests.engine.test_prompt_logprobs import assert_scored_as_transformers_does
 from tests.engine.tiny import TINY, save_tiny
 from tests.support.cuda import CUDA, DEVICE, ON_GPU, CudaOnCpu, spare_the_interpreter
 
@@ -179,3 +180,16 @@ def test_the_host_stays_only_a_few_segments_ahead_of_a_queued_step():
         cuda_executor._stream.last_step_s, in_flight[:] = 0.012, []
         run_to_end(cuda_executor.submit(SimpleNamespace(kind=StepKind.QUEUED, chunks=[None] * sequences)))
         assert max(in_flight) == in_flight[-1] == most - 1
+
+
+def test_prompts_are_scored_eagerly_and_in_graphs_beside_a_live_stream(start, tmp_path):
+    runner = start(buckets=[4])
+    rig = Rig(runner, blocks=runner.blocks, largest=48)
+    rig.scheduler.cost_model.max_scored = 9
+    requests = [request(0, [5, 9], 4, Tier.SYNC), request(1, range(20, 42), 2, prompt_logprobs=2)]
+    rig.post(Controls(slack=0.06), *requests)
+    prepare, shapes = runner.prepare_step, []
+    runner.prepare_step = lambda output, states: shapes.append(output.shape) or prepare(output, states)
+    rig.drain()
+    assert {(shape.tokens <= 4, shape.sampled) for shape in shapes if shape.scored} >= {(True, 1), (False, 0)}
+    assert_scored_as_transformers_does(rig, requests, tmp_path, 5e-2 if ON_GPU else 1e-3)

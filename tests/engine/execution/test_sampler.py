@@ -18,6 +18,12 @@ LOGITS = np.array([2.0, -1.0, 1.5, 0.0, 1.0, -30.0, 0.5], np.float32)
         ({"top_p": 0.7}, [transformers.TopPLogitsWarper(0.7)]),
         ({"top_p": 0.0}, [transformers.TopKLogitsWarper(1)]),
         ({"top_k": 3, "top_p": 0.8}, [transformers.TopKLogitsWarper(3), transformers.TopPLogitsWarper(0.8)]),
+        (
+            {"temperature": 2.0, "min_p": 0.5},
+            [transformers.TemperatureLogitsWarper(2.0), transformers.MinPLogitsWarper(0.5)],
+        ),
+        ({"top_p": 0.7, "min_p": 0.3}, [transformers.TopPLogitsWarper(0.7), transformers.MinPLogitsWarper(0.3)]),
+        ({"min_p": 1.0}, [transformers.TopKLogitsWarper(1)]),
         ({"repetition_penalty": 2.0}, [transformers.RepetitionPenaltyLogitsProcessor(2.0)]),
     ],
 )

@@ -43,6 +43,7 @@ def test_a_chat_is_tokenized_as_transformers_does(tokenizer):
         (GenerateRequest(text=""), Kind.INVALID_REQUEST, "prompt"),
         (GenerateRequest(token_ids=[49152]), Kind.INVALID_REQUEST, "prompt"),
         (GenerateRequest(text="a", sampling=Sampling(logit_bias={-1: 1})), Kind.INVALID_REQUEST, "logit_bias"),
+        (GenerateRequest(text="a", sampling=Sampling(stop_token_ids=(49152,))), Kind.INVALID_REQUEST, "stop_token_ids"),
     ],
 )
 def test_a_request_that_can_never_run_is_refused_by_field(tokenizer, request_, kind, param):

@@ -2,12 +2,12 @@
 
 import json
 import uuid
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from slackwater.core.requests import GenerateRequest, Image
-from slackwater.core.results import Delta, FinishReason, TokenLogprob, ToolCall, Usage
+from slackwater.core.results import Candidate, Delta, FinishReason, TokenLogprob, ToolCall, Usage
 from slackwater.workers.backends.attached.extra_fields import ExtraFieldsReader
 from slackwater.workers.backends.attached.fields import Body as Body
 from slackwater.workers.backends.attached.fields import generation_fields
@@ -89,7 +89,9 @@ class StreamReader:
         self._structured, self._top_logprobs = request.schema is not None, request.sampling.logprobs
         self._one_call = request.tools is not None and not request.tools.parallel  # Ollama ignores that setting.
         fields, self._headers = (request.forwarded.fields, request.forwarded.headers) if request.forwarded else ({}, {})
-        self._extra = ExtraFieldsReader(with_logprobs=bool(fields.get("echo") or fields.get("logprob_token_ids")))
+        self._extra = ExtraFieldsReader(
+            with_logprobs=bool(request.echo or fields.get("echo") or fields.get("logprob_token_ids"))
+        )
         self._reason: str | None = None
         self._stop = request.sampling.stop
         self._stop_sequence: str | None = None
@@ -146,8 +148,8 @@ class StreamReader:
         calls = tuple(self._call(number, fragment) for number, fragment in enumerate(message.get("tool_calls") or ()))
         if self._one_call:
             calls = tuple(call for call in calls if not call.index)
-        logprobs = _logprobs(choice.get("logprobs") or {})
-        logprobs = tuple(replace(each, top=each.top[: self._top_logprobs]) for each in logprobs)
+        positions = _candidates(choice.get("logprobs") or {})
+        logprobs = tuple(TokenLogprob.of(chosen, top[: self._top_logprobs]) for chosen, top in positions)
         if not (text or reasoning or calls or logprobs):
             return None
         return Delta(0, text, logprobs, reasoning=reasoning, calls=calls, extra=self._extra.take())
@@ -188,23 +190,24 @@ def _text(value: object) -> str:
     return value or ""
 
 
-def _logprob(token: object, value: Any, top: Iterable[tuple[object, Any]]) -> TokenLogprob:
-    def number(value: Any) -> float:
-        return _NO_LOGPROB if value is None else value + 0.0  # Unlike `float`, this refuses a string.
+def _candidate(token: object, logprob: Any, values: object = None) -> Candidate:
+    if not isinstance(values, list | None):
+        raise TypeError("not a list of bytes")
+    text, token_bytes = _text(token), None if values is None else bytes(values)
+    logprob = _NO_LOGPROB if logprob is None else logprob + 0.0  # Unlike `float`, this refuses a string.
+    return Candidate(text, logprob, None if token_bytes == text.encode() else token_bytes)
 
-    return TokenLogprob(_text(token), number(value), tuple((_text(each), number(logprob)) for each, logprob in top))
 
+def _candidates(payload: Body) -> list[tuple[Candidate, list[Candidate]]]:
+    """The chosen token and the likeliest ones at each position, from a chat's format or a text completion's."""
 
-def _logprobs(payload: Body) -> tuple[TokenLogprob, ...]:
+    def of_chat(entry: Body) -> Candidate:
+        return _candidate(entry["token"], entry["logprob"], entry.get("bytes"))
+
     if "content" in payload:
-        return tuple(
-            _logprob(
-                each["token"], each["logprob"], ((t["token"], t["logprob"]) for t in each.get("top_logprobs") or ())
-            )
-            for each in payload["content"] or ()
-        )
+        return [(of_chat(each), [*map(of_chat, each.get("top_logprobs") or ())]) for each in payload["content"] or ()]
     tokens = payload.get("tokens") or []
     rows: Any = zip(
         tokens, payload.get("token_logprobs") or [], payload.get("top_logprobs") or [{}] * len(tokens), strict=True
     )
-    return tuple(_logprob(token, logprob, (top or {}).items()) for token, logprob, top in rows)
+    return [(_candidate(*chosen), [_candidate(*each) for each in (top or {}).items()]) for *chosen, top in rows]

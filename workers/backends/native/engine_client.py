@@ -63,11 +63,13 @@ class EngineClient(asyncio.Protocol):
             raise ready
         return client, ready, made
 
-    def start(self, tier: Tier, *requests: GenerationRequest | PoolingRequest) -> asyncio.Queue[Any]:
-        """Send requests to the engine. Their outputs, or a `Failure`, arrive on the queue that is returned."""
+    def start(
+        self, tier: Tier, *requests: GenerationRequest | PoolingRequest, reader: asyncio.Queue[Any] | None = None
+    ) -> asyncio.Queue[Any]:
+        """Send requests to the engine. Their outputs, or a `Failure`, arrive on the queue that is given or returned."""
         if self.lost.is_set():
             raise RequestError.of(_DIED)
-        reader: asyncio.Queue[Any] = asyncio.Queue()
+        reader = reader or asyncio.Queue()
         self.readers.update({each.id: (tier, reader) for each in requests})
         self.send(*requests)
         return reader

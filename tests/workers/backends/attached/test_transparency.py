@@ -131,5 +131,5 @@ def test_too_much_to_forward_is_refused_and_the_native_engine_refuses_and_ignore
     site.worker()
     site.http.get("/v1/models")
     assert errors(large | many) == [(200, []), (202, [])]
-    live, queued = (found[0]["message"] for _, found in errors({"min_p": 0.1}))
-    assert live == "`min_p` is not supported; leave it out." and queued == f"In item 0 of `requests`, {live}"
+    live, queued = (found[0]["message"] for _, found in errors({"bad_words": ["a"]}))
+    assert live == "`bad_words` is not supported; leave it out." and queued == f"In item 0 of `requests`, {live}"

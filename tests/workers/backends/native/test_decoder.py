@@ -23,6 +23,7 @@ from slackwater.workers.backends.partial_usage import PartialUsage
 from tests.support.schemas import SLOW_PATTERN
 
 COUNTING = "1, 2, 3, 4, 5,"
+COMMA = 28
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +45,9 @@ def native(tmp_path_factory):
 def ask(native):
     runner, backend, _ = native
 
-    def ask(text=COUNTING, account="a", tier=Tier.SYNC, messages=None, **sampling):
+    def ask(text=COUNTING, account="a", tier=Tier.SYNC, messages=None, fields=None, **sampling):
         sampling = Sampling(**{"temperature": 0, "max_tokens": 9} | sampling)
-        request = GenerateRequest(messages, None if messages else text, sampling=sampling)
+        request = GenerateRequest(messages, None if messages else text, sampling=sampling, **fields or {})
 
         async def collect():
             return Generation.from_deltas([delta async for delta in backend.generate(request, tier, account)])
@@ -80,6 +81,79 @@ def test_logprobs_spell_the_answer(ask):
     (choice,) = ask(logprobs=2).choices
     assert "".join(entry.token for entry in choice.logprobs) == choice.text
     assert all(entry.top[0] == (entry.token, entry.logprob) and len(entry.top) == 2 for entry in choice.logprobs)
+
+
+def test_the_stop_string_that_ended_a_choice_is_named(ask):
+    assert [ask(stop=stop).choices[0].stop_sequence for stop in [("8", " 7"), ("never",)]] == [" 7", None]
+
+
+def test_stop_token_ids_end_an_answer_and_min_tokens_puts_every_ending_off(ask):
+    def ending(**options):
+        (choice,) = (generation := ask(**options)).choices
+        return choice.text, choice.finish_reason, generation.usage.completion_tokens
+
+    assert ending(stop_token_ids=(COMMA,), ignore_eos=True) == (" 6", "stop", 3)
+    assert ending(stop_token_ids=(COMMA,), min_tokens=2) == (" 6", "stop", 3)
+    text, _, tokens = ending(stop_token_ids=(COMMA,), min_tokens=3)
+    assert "," not in text and tokens > 3
+    assert ending(stop=(",",), min_tokens=3) == (" 6, 7", "stop", 6)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    assert ending(messages=chat, min_tokens=12, max_tokens=12)[1:] == ("length", 12)
+
+
+def test_a_schema_outranks_stop_token_ids_and_min_tokens(ask):
+    schema = {"const": [1, 2]}
+    (choice,) = ask(fields={"schema": schema}, stop_token_ids=(COMMA,), min_tokens=40, max_tokens=60).choices
+    assert (json.loads(choice.text), choice.finish_reason) == ([1, 2], "stop")
+
+
+def test_the_bytes_of_tokens_spell_a_character_that_none_has_whole(ask):
+    (choice,) = ask(fields={"schema": {"const": "🦩"}}, logprobs=1).choices
+    assert b"".join(entry.chosen.to_bytes() for entry in choice.logprobs) == choice.text.encode()
+    assert json.loads(choice.text) == "🦩"
+
+
+@pytest.mark.parametrize("tier", [Tier.SYNC, Tier.BATCH])
+def test_an_echoed_prompt_has_the_log_probabilities_that_its_tokens_had_as_an_answer(ask, tier):
+    start, account = " ".join([COUNTING] * 5), f"echo {tier}"
+    (answer,) = ask(start, account, logprobs=2).choices
+    echoed = ask(start + answer.text, account, tier, fields={"echo": True}, logprobs=2, max_tokens=2, n=2)
+    length = echoed.usage.prompt_tokens
+    assert echoed.choices[0] == echoed.choices[1] and echoed.usage == Usage(length, 0, 4)
+    entries = echoed.choices[0].logprobs
+    assert [entry.unscored for entry in entries] == [True] + [False] * (length + 1)
+    assert "".join(entry.token for entry in entries) == echoed.choices[0].text
+    for ours, generated in zip(entries[length - 9 : length], answer.logprobs, strict=True):
+        assert (ours.token, ours.top[0][0]) == (generated.token, generated.top[0][0])
+        assert ours.logprob == pytest.approx(generated.logprob, abs=0.1)
+
+
+@pytest.mark.parametrize("logprobs", [None, 0])
+def test_with_no_tokens_to_generate_an_echo_is_the_prompt_alone(ask, logprobs):
+    generation = ask(None, fields={"echo": True, "token_ids": [1, 504, COMMA]}, logprobs=logprobs, max_tokens=0, n=2)
+    assert generation.usage == Usage(3, 0, 0)
+    assert [(each.text, each.finish_reason, len(each.logprobs)) for each in generation.choices] == [
+        ("<|im_start|>The,", "length", 0 if logprobs is None else 3)
+    ] * 2
+
+
+def test_an_echo_has_an_entry_for_the_token_that_stopped_it(ask):
+    (choice,) = ask("a", fields={"echo": True}, logprobs=1, max_tokens=1, logit_bias={2: 100}).choices
+    assert (choice.text, [entry.token for entry in choice.logprobs]) == ("a", ["a", "<|im_end|>"])
+
+
+def test_an_echo_that_is_aborted_reports_the_tokens_that_were_scored(native):
+    runner, backend, _ = native
+    request = GenerateRequest(text=" word" * 200, sampling=Sampling(max_tokens=0, logprobs=0, n=2), echo=True)
+
+    async def leave():
+        (partial_usage := PartialUsage()).make_current()
+        async with aclosing(backend.generate(request, Tier.FLEX, "scorer")) as deltas:
+            await anext(deltas)
+        return await partial_usage.read()
+
+    usage = runner.run(leave(), context=contextvars.copy_context())
+    assert 64 <= usage.prompt_tokens == usage.total_tokens <= 200 and not backend._engine.readers
 
 
 def test_cached_tokens_are_counted_per_account(ask):
