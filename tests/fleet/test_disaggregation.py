@@ -242,3 +242,13 @@ def test_a_replica_of_three_ranks_exports_blocks_that_one_rank_imports(tmp_path)
         prompt, before = prompt_of(100, "ranks"), pair.relay.received
         pair.assert_right(pair.complete(prompt), prompt)
         assert blocks_moved(pair, before) == 3
+
+
+def test_a_scored_prompt_is_computed_by_the_decode_replica_though_it_has_imported_the_prompt(pair):
+    prompt = prompt_of(100, "scored")
+    answer, before = pair.complete(prompt)["choices"][0], pair.relay.received
+    scored = pair.complete(prompt + answer["text"] + prompt, echo=True, max_tokens=0)
+    logprobs = scored["choices"][0]["logprobs"]["token_logprobs"]
+    assert (pair.relay.received, len(logprobs)) == (before, scored["usage"]["prompt_tokens"])
+    first = scored["choices"][0]["logprobs"]["text_offset"].index(len(prompt))
+    assert logprobs[first : first + 6] == pytest.approx(answer["logprobs"]["token_logprobs"], abs=1e-3)
