@@ -259,12 +259,13 @@ def _tensor_names_on_hub(name: str) -> Collection[str]:
 def _explain_hub_errors(name: str) -> Iterator[None]:
     from huggingface_hub import errors
 
-    unreachable = (errors.HTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled)
+    # HTTPError is the base class of whichever HTTP library this version of huggingface_hub uses.
+    unreachable = errors.HTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled  # type: ignore[attr-defined]
     try:
         yield
     except errors.GatedRepoError:
         raise StartupError(f"The model {name} is gated: accept its terms on Hugging Face and set HF_TOKEN.") from None
-    except (errors.HFValidationError, errors.HfHubHTTPError, *unreachable):
+    except (errors.HFValidationError, *unreachable):
         raise StartupError(
             f"The model {name} is not a folder and could not be fetched from Hugging Face: "
             "check its name, the network, and HF_TOKEN if it is private."

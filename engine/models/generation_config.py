@@ -18,7 +18,8 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> tuple[tuple[str, 
     """Like vLLM, it does not read `do_sample`. A value that no request could have is left out."""
     found: dict[str, int | float] = {}
     for name, (least, most) in _RANGES.items():
-        if type(value := generation_config.get(name)) in (int, float) and least <= value <= most:
+        value: Any = generation_config.get(name)
+        if type(value) in (int, float) and least <= value <= most:
             found[name] = int(value) if name == "top_k" else float(value)
     if found.get("temperature", 1) < _MIN_TEMPERATURE:
         found["temperature"] = 0.0
