@@ -13,6 +13,7 @@ from openai import OpenAI
 
 from slackwater.store.accounts.keys import new_webhook_secret
 from slackwater.workers.heartbeat import HEARTBEAT_S
+from tests.support.anthropic_clients import check_a_real_model
 from tests.support.services import Redis, wait_for
 from tests.support.serving import MODEL, Serve, environment, slackwater
 
@@ -186,3 +187,8 @@ def test_a_final_message_is_continued_live_streamed_and_queued(server):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == " Paris."
     assert server.run(request).json()["result"]["response"] == " Paris."
     assert server.responses(server.submit([request]))[0]["result"]["response"] == " Paris."
+
+
+@once
+def test_the_anthropic_package(server):
+    check_a_real_model(server, MODEL, names_stop_sequences=True)
