@@ -8,9 +8,9 @@ from weakref import WeakValueDictionary
 from anyio import CapacityLimiter, to_thread
 
 from slackwater.app.sampling_defaults import with_sampling_defaults
+from slackwater.app.schemas import with_checked_schemas
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.requests import EncodeRequest, Forwarded, GenerateRequest, Request
-from slackwater.engine.frontend.schema_check import schema_problem
 from slackwater.protocol.common.field_errors import FieldPath, field_error, printable
 from slackwater.protocol.common.forwarding import check_size
 from slackwater.protocol.common.generation import unsupported_error
@@ -52,8 +52,7 @@ class Admission:
                 raise field_error(
                     (*at, "tools"), f"would be dropped by the server of `{printable(name)}`; use another model"
                 )
-            _check_schemas(account, request, at)
-            return request
+            return with_checked_schemas(account, request, at)
         raise field_error(at, f"does not suit `{printable(name)}`, which {_TASK_HINTS[task]}")
 
     async def admit_async(
@@ -89,16 +88,3 @@ def _forwarded(name: str, model: Model, given: Forwarded, trace: Mapping[str, st
         return None
     check_size(given, at)
     return Forwarded(given.fields, given.unsupported, model.adapter(name), dict(trace))
-
-
-def _check_schemas(account: str, request: GenerateRequest, at: FieldPath) -> None:
-    enforced: list[tuple[FieldPath, object]] = (
-        [] if request.schema is None else [(("response_format",), request.schema)]
-    )
-    if (tools := request.tools) and (tools.required or enforced):
-        enforced += [(("tools", tools.offered.index(tool)), tool.parameters) for tool in tools.allowed]
-    for where, schema in enforced:
-        if problem := schema_problem(schema, account):
-            raise field_error(
-                (*at, *where), f"has a schema that cannot be enforced ({printable(problem, 300)}); change that"
-            )

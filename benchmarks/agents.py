@@ -1,9 +1,11 @@
 """What a schema costs, and embeddings beside sentence-transformers.
 
 python -m benchmarks.agents schemas embeddings
+python -m benchmarks.agents schemas@REVISION  # the working tree's speed with schemas, over that commit's
 """
 
 import asyncio
+import itertools
 import json
 import random
 import statistics
@@ -15,7 +17,8 @@ import httpx
 import jsonschema
 import numpy as np
 
-from benchmarks.servers import PEERS, Server, record, slackwater
+from benchmarks.revisions import export, working_tree
+from benchmarks.servers import MODEL, PEERS, Server, record, slackwater, slackwater_at
 from slackwater.core.settings import FIRST_RUN_MODEL
 
 EMBEDDER, RANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -36,6 +39,11 @@ FIELDS = [
 
 def _object(properties: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def _random_schema(dice: random.Random) -> dict[str, Any]:
+    properties = {name: dice.choice(FIELDS) for name in dice.sample(WORDS[:12], dice.randint(2, 5))}
+    return _object(properties) | {"$defs": {"place": _object({"city": FIELDS[0], "open": FIELDS[2]})}}
 
 
 def _queued(http: httpx.Client, model: str, requests: list[dict[str, Any]]) -> tuple[list[Any], float]:
@@ -59,11 +67,7 @@ async def schemas() -> dict[str, Any]:
         with server.client() as http:
             http.patch(f"/admin/models/{FIRST_RUN_MODEL}/controls", json={"gate_close": 1})
             for _ in range(2):
-                shapes = [
-                    _object({name: dice.choice(FIELDS) for name in dice.sample(WORDS[:12], dice.randint(2, 5))})
-                    | {"$defs": {"place": _object({"city": FIELDS[0], "open": FIELDS[2]})}}
-                    for _ in range(100)
-                ]
+                shapes = [_random_schema(dice) for _ in range(100)]
 
                 def prompt() -> dict[str, Any]:
                     return {
@@ -84,6 +88,38 @@ async def schemas() -> dict[str, Any]:
                         invalid.append(result["choices"][0]["message"]["content"])
                 ratios.append({"ratio": free_s / bound_s, "tokens_per_s": sum(lengths) / bound_s})
     return {"invalid_of_200": invalid, "rounds": ratios}
+
+
+async def schemas_against(revision: str, rounds: int = 6) -> dict[str, Any]:
+    """Both servers stay up, and take turns at the same greedy requests, each of which has a new schema."""
+    dice, ratios = random.Random(0), {"queued": [], "live": []}
+
+    def ask() -> dict[str, Any]:
+        messages = [{"role": "system", "content": f"{dice.randrange(10**5, 10**6)}. Answer in JSON."}]
+        form = {"type": "json_schema", "json_schema": _random_schema(dice)}
+        return {"messages": messages, "response_format": form, "temperature": 0}
+
+    def live(http: httpx.Client, requests: list[dict[str, Any]]) -> tuple[list[Any], float]:
+        began = time.monotonic()
+        return [
+            http.post(f"{AI}/run/{MODEL}", json=each).json()["result"] for each in requests
+        ], time.monotonic() - began
+
+    kinds = {"queued": (lambda http, requests: _queued(http, MODEL, requests), 32), "live": (live, 2)}
+    with working_tree() as tree:
+        async with slackwater_at(export(revision), "before") as before, slackwater_at(tree, "after") as after:
+            with before.client() as old, after.client() as new:
+                for http in (old, new):
+                    http.patch(f"/admin/models/{MODEL}/controls", json={"gate_close": 1})
+                    live(http, [ask()])
+                    _queued(http, MODEL, [ask()])
+                for number, (kind, (run, count)) in itertools.product(range(rounds), kinds.items()):
+                    requests, tokens_per_s = [ask() for _ in range(count)], {}
+                    for http in (old, new) if number % 2 else (new, old):
+                        results, seconds = run(http, requests)
+                        tokens_per_s[http] = sum(each["usage"]["completion_tokens"] for each in results) / seconds
+                    ratios[kind].append(tokens_per_s[new] / tokens_per_s[old])
+    return {kind: {"ratio": statistics.median(each), "rounds": each} for kind, each in ratios.items()}
 
 
 async def embeddings() -> dict[str, Any]:
@@ -123,5 +159,7 @@ async def embeddings() -> dict[str, Any]:
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        record(name, figures := asyncio.run({"schemas": schemas, "embeddings": embeddings}[name]()))
+        revision = name.partition("@")[2]
+        run = schemas_against(revision) if revision else {"schemas": schemas, "embeddings": embeddings}[name]()
+        record(name.replace("/", "-"), figures := asyncio.run(run))
         print(name, json.dumps(figures), flush=True)

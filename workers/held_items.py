@@ -12,6 +12,7 @@ from slackwater.core.results import collect_output
 from slackwater.store.queue.work import work_of
 from slackwater.store.types import ClaimedItem, Lease, Outcome
 from slackwater.workers.backends.interface import Backend
+from slackwater.workers.validation import OutputValidator
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class HeldItems:
         self.finished_work = 0.0
         """The work of every item that has succeeded here."""
         self._backend = backend
+        self._validator = OutputValidator()
         self._on_finished = on_finished
         self._on_engine_died = on_engine_died
         self._tasks: dict[Lease, asyncio.Task[None]] = {}
@@ -90,7 +92,7 @@ class HeldItems:
         outcome: Outcome
         try:
             stream = self._backend.generate(item.request, Tier.BATCH, item.account, alone=item.alone)
-            async with aclosing(stream) as deltas:
+            async with aclosing(self._validator.validated(item.request, item.account, stream)) as deltas:
                 outcome = collect_output([delta async for delta in deltas])
         except RequestError as error:
             outcome = error.failure

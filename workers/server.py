@@ -17,6 +17,7 @@ import uvicorn
 
 from slackwater.core.activity import Timing
 from slackwater.core.errors import Failure, Kind, RequestError, StartupError
+from slackwater.core.invalid_output import billed_usage
 from slackwater.core.logs import request_id, request_log
 from slackwater.core.requests import Tier
 from slackwater.core.results import Delta, Usage
@@ -27,6 +28,7 @@ from slackwater.protocol.kv_transfer import BlocksCall, NixlLease
 from slackwater.workers.backends.interface import Attached, Backend, BlockSource, Disaggregated, PrefillReplica
 from slackwater.workers.backends.partial_usage import PartialUsage
 from slackwater.workers.shares import Shares
+from slackwater.workers.validation import OutputValidator
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +87,7 @@ class WorkerApp:
         self._backend = backend
         self._attached = backend if isinstance(backend, Attached) else None
         self._disaggregated = backend if isinstance(backend, Disaggregated) else None
+        self._validator = OutputValidator()
         self._token = token
         self._authorization = f"Bearer {token}".encode()
         # Each tier has room of its own, so flex calls that wait for hours never turn a sync request away.
@@ -196,8 +199,10 @@ class WorkerApp:
             return _tokenize(self._attached, call.request)
         if call.prefill_url and self._disaggregated:
             prefill = PrefillReplica(call.prefill_url, self._token)
-            return self._disaggregated.generate(call.request, call.tier, call.account, prefill=prefill)
-        return self._backend.generate(call.request, call.tier, call.account)
+            deltas = self._disaggregated.generate(call.request, call.tier, call.account, prefill=prefill)
+        else:
+            deltas = self._backend.generate(call.request, call.tier, call.account)
+        return self._validator.validated(call.request, call.account, deltas)
 
     async def _answer(self, call: Call[LiveRequest], frames: _FrameWriter) -> bytes:
         """Send the deltas of a stream as they come, and return the frames that end the response."""
@@ -219,7 +224,7 @@ class WorkerApp:
             outcome = "ok"
         except RequestError as error:
             # What was held back is dropped, so that the gateway is free to ask another worker.
-            held, outcome = [encode_frame(error.failure)], error.failure.kind
+            held, outcome = [encode_frame(error.failure, billed_usage(error.failure))], error.failure.kind
         except Exception:
             log.exception("A sync request failed.")
             held, outcome = [encode_frame(_INTERNAL)], _INTERNAL.kind

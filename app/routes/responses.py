@@ -10,6 +10,7 @@ from slackwater.app.http_io import Caller, DeltaResponse, idempotency_of, json_r
 from slackwater.app.openapi import route_spec
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.records import request_record
+from slackwater.core.requests import GenerateRequest
 from slackwater.core.requests import Request as ModelRequest
 from slackwater.core.results import PoolingOutput
 from slackwater.core.schedule import Schedule
@@ -111,6 +112,9 @@ def _identity(model: str, request: ModelRequest, echo: object) -> list[object]:
     """What a repeated submit must share. Its digest is stored, so every release must give the same one."""
     fields = request.forwarded.fields if request.forwarded else {}
     unknown = [field for field in fields.items() if field[0] not in ChatFields.model_fields]
+    if isinstance(request, GenerateRequest) and (tools := request.tools):  # `strict` is in the echo.
+        offered = tuple(replace(tool, strict=False) for tool in tools.offered)
+        request = replace(request, tools=replace(tools, offered=offered))
     return [model, request_record(replace(request, forwarded=None)), echo, *unknown]
 
 

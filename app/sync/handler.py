@@ -83,13 +83,14 @@ class SyncHandler:
         finally:
             if tier is Tier.SYNC:
                 self.metrics.count(model, outcome)
-            if outcome in ("abandoned", Kind.CANCELLED):
-                self._billing.add(task := asyncio.create_task(self._bill_abandoned(payer(), accepted, charged)))
+            invalid_output = outcome == Kind.INVALID_REQUEST and any(call.usage.total_tokens for call in accepted)
+            if invalid_output or outcome in ("abandoned", Kind.CANCELLED):
+                self._billing.add(task := asyncio.create_task(self._bill_unfinished(payer(), accepted, charged)))
                 task.add_done_callback(self._billing.discard)
             else:
                 await self.limiter.settle(key, used - charged)
 
-    async def _bill_abandoned(self, payer: _Payer, calls: list[WorkerCall], charged: int) -> None:
+    async def _bill_unfinished(self, payer: _Payer, calls: list[WorkerCall], charged: int) -> None:
         """Count the tokens that ran, once the workers have stopped the calls and reported them."""
         try:
             for call in calls:

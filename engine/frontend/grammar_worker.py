@@ -4,7 +4,7 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLTokenizer
 
-from slackwater.engine.frontend.schemas import LIMITS, first_line
+from slackwater.engine.frontend.schemas import LIMITS, reason_of
 from slackwater.engine.frontend.tiktoken_file import read_tiktoken
 
 
@@ -28,7 +28,7 @@ class GrammarWorker:
         matcher = self._matchers[request_id]
         matcher.consume_tokens(new_token_ids)
         mask = matcher.compute_bitmask()
-        return first_line(matcher.get_error())[:300] if matcher.is_error() else mask
+        return reason_of(matcher.get_error())[:300] if matcher.is_error() else mask
 
     def remove(self, request_id: int) -> None:
         self._matchers.pop(request_id, None)

@@ -14,9 +14,10 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from queue import Empty, Full, LifoQueue
 from typing import Any, NamedTuple, NoReturn
 
 from slackwater.engine.framing import FrameDecoder, frame
@@ -24,6 +25,7 @@ from slackwater.engine.framing import FrameDecoder, frame
 _NICENESS = 5  # A sandbox that computes for long then takes at most a quarter of a core from the model.
 _PAGE_BYTES, _TICKS_PER_S = os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_CLK_TCK")
 _RECENT_REPLIES = 512
+_REUSED_BELOW_BYTES = 16 << 20  # A pool's sandbox that has grown past this is ended, which gives its memory back.
 _HOLD_REPLIES_S = 0.002  # A long batch of calls is answered in parts, so that its first replies can be used.
 
 
@@ -84,6 +86,11 @@ class Sandbox:
         """False for a sandbox that has died means that its fork server is broken."""
         return self._pid is not None
 
+    @property
+    def has_unsent(self) -> bool:
+        """Whether `flush` has more to send, once the socket takes it."""
+        return bool(self._unsent)
+
     def fileno(self) -> int:
         return self._sock.fileno()
 
@@ -125,7 +132,7 @@ class Sandbox:
         self.send(cpu_s, method, *arguments)
         while not (replies := self.receive()) and self.alive:
             poller = select.poll()
-            poller.register(self, select.POLLIN | select.POLLOUT * bool(self._unsent))
+            poller.register(self, select.POLLIN | select.POLLOUT * self.has_unsent)
             poller.poll()
         return replies[0] if replies else None
 
@@ -192,6 +199,37 @@ class ForkServer:
         self._sock.close()
         self._process.kill()
         self._process.wait()
+
+
+class SandboxPool:
+    """Keeps two sandboxes of a fork server for reuse. Any thread may use it."""
+
+    def __init__(self, server: ForkServer) -> None:
+        self._server = server
+        self._idle: LifoQueue[Sandbox] = LifoQueue(2)
+
+    @contextmanager
+    def borrow(self) -> Iterator[Sandbox]:
+        """Receive the reply to every call before leaving the block, unless by an exception."""
+        sandbox, kept = self._take(), False
+        try:
+            yield sandbox
+            if sandbox.alive and sandbox.usage().memory_bytes < _REUSED_BELOW_BYTES:
+                with suppress(Full):
+                    self._idle.put_nowait(sandbox)
+                    kept = True
+        finally:
+            if not kept:
+                sandbox.close()
+
+    def _take(self) -> Sandbox:
+        with suppress(Empty):
+            sandbox = self._idle.get_nowait()
+            sandbox.receive()
+            if sandbox.alive:
+                return sandbox
+            sandbox.close()
+        return self._server.fork()
 
 
 def _run_fork_server() -> None:

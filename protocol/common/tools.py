@@ -16,6 +16,7 @@ class Function(Body):
     name: str | None = optional(_NAME, min_length=1, max_length=256)
     description: str | None = optional("a string")
     parameters: dict[str, Any] | None = optional("a JSON schema of an object")
+    strict: bool | None = optional("true or false; true holds every call's arguments to `parameters`")
 
 
 class ToolDefinition(Function):
@@ -31,7 +32,21 @@ class ResponseFormat(Body):
 
 
 ToolDefinitions = Annotated[list[ToolDefinition], Field(fail_fast=True)]
-ToolChoice = Literal["none", "auto", "required", "any"] | ToolDefinition
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] | None = optional('one of "auto" and "required"')
+    tools: ToolDefinitions | None = optional("a list of the tools that may be called", max_length=MAX_TOOLS)
+
+
+class ChosenTools(ToolDefinition, AllowedTools):
+    """One tool to call, or the tools that may be called. Chat completions put the latter under `allowed_tools`."""
+
+    type: Literal["function", "allowed_tools"] | None = optional('one of "function" and "allowed_tools"')  # type: ignore[assignment]
+    allowed_tools: AllowedTools | None = optional('an object such as {"mode": "auto", "tools": [{"name": "f"}]}')
+
+
+ToolChoice = Literal["none", "auto", "required", "any"] | ChosenTools
 TOOLS = f'a list of at most {MAX_TOOLS} tools such as {{"type": "function", "function": {{"name": "f"}}}}'
 TOOL_CHOICE = 'one of "none", "auto" and "required", or a tool such as {"type": "function", "function": {"name": "f"}}'
 
@@ -45,16 +60,27 @@ def read_tools(
         if function.name is None or function.name in offered:
             raise field_error((*at, "tools", index), "needs a `name` of its own; give each tool a different one")
         parameters = function.parameters or {"type": "object", "properties": {}}
-        offered[function.name] = Tool(function.name, function.description or "", parameters)
-    named = (choice.function or choice).name or "" if isinstance(choice, ToolDefinition) else None
-    if named is not None and named not in offered:
-        raise field_error((*at, "tool_choice"), f"names `{printable(named)}`, which is not in `tools`; add it there")
-    forced = choice not in (None, "none", "auto")
+        strict = bool(function.strict or definition.strict)
+        offered[function.name] = Tool(function.name, function.description or "", parameters, strict)
+
+    def name_of(chosen: ToolDefinition) -> str:
+        if (name := (chosen.function or chosen).name or "") not in offered:
+            raise field_error((*at, "tool_choice"), f"names `{printable(name)}`, which is not in `tools`; add it there")
+        return name
+
+    named, only, forced = None, None, choice not in (None, "none", "auto")
+    if isinstance(choice, ChosenTools) and choice.type == "allowed_tools":
+        allowed = choice.allowed_tools or choice
+        if not allowed.tools:
+            raise field_error((*at, "tool_choice"), 'allows no tool; list one or more, or send "none"')
+        only, forced = tuple(dict.fromkeys(map(name_of, allowed.tools))), allowed.mode == "required"
+    elif isinstance(choice, ToolDefinition):
+        named = name_of(choice)
     if forced and not offered:
         raise field_error((*at, "tool_choice"), "needs `tools`; send some, or leave it out")
-    return (
-        Tools(tuple(offered.values()), forced, named, parallel is not False) if offered and choice != "none" else None
-    )
+    if not offered or choice == "none":
+        return None
+    return Tools(tuple(offered.values()), forced, named, parallel is not False, only)
 
 
 def read_schema(given: ResponseFormat | None, at: FieldPath) -> dict[str, Any] | None:

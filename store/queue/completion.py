@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from slackwater.core.errors import Failure
+from slackwater.core.invalid_output import InvalidOutput
 from slackwater.core.requests import Tier
 from slackwater.core.results import Generation, Usage
 from slackwater.store.accounts.usage import MAX_COUNT
@@ -47,10 +48,11 @@ def finish_batches(connection: sa.Connection, finished: Iterable[tuple[sa.Row[An
             rows.append((batch.id, number, sequence, body, isinstance(outcome, Failure) or None))
             if not isinstance(outcome, Failure):
                 answers.append(outcome)
-        usage, prices = _sum(answer.usage for answer in answers), prices_of(batch.prices)
+        billed = [*answers, *(outcome for outcome, _ in outcomes.values() if isinstance(outcome, InvalidOutput))]
+        usage, prices = _sum(each.usage for each in billed), prices_of(batch.prices)
         cost = prices.nanodollars(usage, Tier.BATCH) if prices else None
-        if answers:
-            used[batch.key_id, batch.account, batch.model].append((usage, len(answers), cost))
+        if billed:
+            used[batch.key_id, batch.account, batch.model].append((usage, len(billed), cost))
         succeeded = batch.succeeded + len(answers)
         progress = (
             succeeded,

@@ -78,11 +78,11 @@ def test_response_is_the_parsed_value_and_null_once_it_is_cut(site, schema):
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_at_submit_with_the_reason(site):
-    odd = {"type": "array", "uniqueItems": True}
+    odd = {"type": "string", "pattern": "^(?!a)"}
     before, bad = len(site.batches()), {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": odd}}
     refused = site.run({"requests": [{"prompt": "a"}, bad]}, "?queueRequest=true")
     assert refused.status_code == 400 and len(site.batches()) == before
-    assert all(word in refused.text for word in ("item 1", "response_format", "uniqueItems"))
+    assert all(word in refused.text for word in ("item 1", "response_format", "lookahead"))
     tools = {"prompt": "a", "tools": [{"name": "f", "parameters": {"properties": {"x": odd}}}]}
     assert site.run(tools).status_code == 200
     assert "tools[0]" in site.run(tools | {"tool_choice": "required"}).text

@@ -12,7 +12,6 @@ def test_a_schema_that_takes_gigabytes_is_refused_by_its_limit_and_costs_the_cal
     assert "limit of 2 s of CPU time or 128 MB" in schema_problem(doubling())
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before_kb < 20_000
     assert schema_problem(doubling(3)) == ""
-    assert "uniqueItems" in schema_problem({"type": "array", "uniqueItems": True})
 
 
 def test_after_a_slow_check_only_its_own_account_waits(monkeypatch):

@@ -169,6 +169,8 @@ def _stored_fields(request: GenerateRequest, info: ServerInfo) -> Body:
     if tools := request.tools:
         choice = "required" if tools.required else "auto"
         fields |= {"tools": tools.nested(), "tool_choice": choice, "parallel_tool_calls": tools.parallel}
+        for sent, tool in zip(fields["tools"], tools.offered, strict=True):
+            sent["function"] |= {"strict": True} if tool.strict else {}
     return fields
 
 
@@ -179,6 +181,9 @@ def _adapt_tools(fields: Body, request: GenerateRequest, info: ServerInfo) -> No
             fields.pop(name, None)
         return
     fields["tools"] = [_nested_tool(tool) for tool in fields["tools"]]
+    if tools and tools.only is not None:  # Few servers know `allowed_tools`.
+        allowed = [tool for tool in fields["tools"] if tool["function"]["name"] in tools.only]
+        fields |= {"tools": allowed, "tool_choice": "auto"}
     if tools and tools.required:
         fields |= _forced_call(fields["tools"], tools, info)
 
