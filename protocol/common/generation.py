@@ -193,7 +193,7 @@ class ChatFields(GenerationBody):
 
 def continued(request: GenerateRequest, at: FieldPath) -> GenerateRequest:
     """The request, made to go on from its last message."""
-    *earlier, last = request.messages or ()
+    *earlier, last = request.messages or []
     where, given = (*at, "messages", len(earlier)), request.forwarded or Forwarded()
     if last["role"] != "assistant" or last.get("tool_calls"):
         raise field_error(where, "cannot be continued; end with an assistant's message that has text and no tool call")

@@ -84,6 +84,8 @@ def parse_completion(value: Any) -> ParsedCompletion:
     sampling, schema = body.sampling((), logprobs=body.logprobs), read_schema(body.response_format, ())
     one_prompt = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
     prompts: list[Any] = [body.prompt] if one_prompt else list(body.prompt)
+    if body.echo and schema is not None and not isinstance(prompts[0], str):
+        raise field_error(("echo",), "cannot go with `response_format` for a prompt of token ids; send it as text")
     if (choices := len(prompts) * sampling.n) > _MAX_CHOICES:
         problem = f"times `n` makes {choices:,} choices; ask for at most {_MAX_CHOICES}, or queue them as a batch"
         raise field_error(("prompt",), problem)

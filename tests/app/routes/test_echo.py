@@ -43,6 +43,7 @@ def test_each_choice_of_each_prompt_begins_with_its_own_prompt(shared):
         (COMPLETIONS, {"prompt": "a", "max_tokens": 0}, "max_tokens"),
         (COMPLETIONS, SCORED | {"min_tokens": 1}, "min_tokens"),
         (COMPLETIONS, SCORED | {"prompt": [[1] * 4000] * 2, "logprobs": 20, "n": 16}, "echo"),
+        (COMPLETIONS, {"prompt": [1], "echo": True, "response_format": {"type": "json_object"}}, "echo"),
         (CHAT, {"messages": [{"role": "user", "content": "a"}], "echo": True}, "echo"),
     ],
 )

@@ -15,6 +15,7 @@ from slackwater.engine.config import EngineConfig, ParallelConfig
 from slackwater.engine.frontend.detokenizer import Detokenizer
 from slackwater.engine.frontend.output_parser import OutputParser
 from slackwater.engine.frontend.tokenizer import Prompt, Tokenizer
+from slackwater.engine.frontend.tool_formats import is_structured
 from slackwater.engine.inputs import GenerationRequest, ImageInput
 from slackwater.engine.messages import Aborted, EngineReady, StagingLayout
 from slackwater.engine.models.checkpoint import Checkpoint
@@ -198,9 +199,9 @@ class NativeBackend(EngineBackend):
         return await self._tokenized(lambda: Echo(self._tokenizer, request, prompt.token_ids), tier, account, length)
 
     def _choice(self, request: GenerateRequest, prompt: Prompt) -> _Choice:
-        """Under a grammar, stop strings are ignored: they would cut the output that the grammar keeps valid."""
+        """In a structured answer, stop strings are ignored: they would cut the output that the grammar keeps valid."""
         parser = self._tokenizer.chat_template.output_parser(request, prompt.thinking) if request.messages else None
-        stop = () if prompt.grammar else request.sampling.stop
+        stop = () if is_structured(request) else request.sampling.stop
         continues = [] if request.messages and not request.continue_final_message else prompt.token_ids
         markers, min_tokens = parser is not None, request.sampling.min_tokens
         return _Choice(Detokenizer(self._tokenizer, stop, continues, markers=markers, min_tokens=min_tokens), parser)
@@ -208,13 +209,12 @@ class NativeBackend(EngineBackend):
     def _engine_requests(
         self, request: GenerateRequest, prompt: Prompt, tier: Tier, account: str
     ) -> list[GenerationRequest]:
-        """Under a grammar only the model's own end of text stops a choice, since any other token may be part of it."""
+        """Only the model's own end of text stops a structured answer, since any other token may be part of it."""
         sampling, context_length = request.sampling, self.model.context_length
         max_tokens = context_length if sampling.max_tokens is None else max(sampling.max_tokens, 1)
         max_length = min(context_length, len(prompt.token_ids) + max_tokens)
-        stop_ids = self._tokenizer.eos_token_ids
-        if not prompt.grammar:
-            stop_ids = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else stop_ids)
+        stop_ids = frozenset() if sampling.ignore_eos and not prompt.grammar else self._tokenizer.eos_token_ids
+        stop_ids = stop_ids.union(() if is_structured(request) else sampling.stop_token_ids)
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         shared = tier, account.encode(), prompt.token_ids, max_length, stop_ids, sampling
         return [

@@ -14,7 +14,7 @@ import pytest
 
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.models import Controls
-from slackwater.core.requests import GenerateRequest, Sampling, Tier
+from slackwater.core.requests import GenerateRequest, Sampling, Tier, Tool, Tools
 from slackwater.core.results import Generation, Usage
 from slackwater.core.settings import FIRST_RUN_MODEL, Settings
 from slackwater.engine.models.checkpoint import fetch
@@ -105,6 +105,13 @@ def test_a_schema_outranks_stop_token_ids_and_min_tokens(ask):
     schema = {"const": [1, 2]}
     (choice,) = ask(fields={"schema": schema}, stop_token_ids=(COMMA,), min_tokens=40, max_tokens=60).choices
     assert (json.loads(choice.text), choice.finish_reason) == ([1, 2], "stop")
+
+
+def test_free_text_beside_a_strict_tool_still_stops(ask):
+    tools = Tools((Tool("add", "Adds.", {"type": "object", "properties": {}}, strict=True),))
+    commas = {"messages": [{"role": "user", "content": "Hi"}], "fields": {"tools": tools}, "logit_bias": {COMMA: 100}}
+    for stop in ({"stop": (",",)}, {"stop_token_ids": (COMMA,)}):
+        assert ask(**commas, **stop).usage.completion_tokens == 1
 
 
 def test_the_bytes_of_tokens_spell_a_character_that_none_has_whole(ask):
