@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.routing import APIRoute
@@ -41,7 +41,7 @@ from slackwater.store.types import Model
 class _AnthropicOnlyRoute(APIRoute):
     """For a path that OpenAI's API has too."""
 
-    def matches(self, scope: Scope) -> tuple[Match, dict[str, Any]]:
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
         return super().matches(scope) if speaks_anthropic(scope) else (Match.NONE, {})
 
 

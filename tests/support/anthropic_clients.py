@@ -89,7 +89,8 @@ def check_a_real_model(server, model, *, names_stop_sequences):
         sizes = []
         for send in (plain, streamed):
             answer = send(client, **chat, **greedy, tool_choice={"type": "tool", "name": "get_weather"})
-            assert answer.stop_reason == "tool_use" and (call := answer.content[-1]).name == "get_weather", answer
+            call = answer.content[-1]
+            assert answer.stop_reason == "tool_use" and call.name == "get_weather", answer
             assert call.input in ({"city": "Paris"}, {"city": "Rome"})
             chat["messages"] += [answer.to_param(), _result_and_question(call.id)]
             sizes.append(prompt_tokens(answer))
