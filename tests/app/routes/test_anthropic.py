@@ -18,6 +18,7 @@ from tests.support.sites import Site
 PNG = base64.b64encode(image_file()).decode()
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}
 CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "%s"}}\n</tool_call>'
+BAD_FORMAT = {"type": "json_schema", "schema": {"type": "nothing"}}
 each_way = pytest.mark.parametrize("send", [plain, streamed, queued])
 
 
@@ -160,6 +161,7 @@ def test_tokens_are_counted_by_the_models_worker(client):
         ({"model": "embedder"}, 400, "invalid_request_error", "makes embeddings"),
         ({"model": "down"}, 529, "overloaded_error", "in a message batch"),
         ({"max_tokens": -1}, 400, "invalid_request_error", "`max_tokens` must be"),
+        ({"output_config": {"format": BAD_FORMAT}}, 400, "invalid_request_error", "`output_config.format` has a"),
         (ask("word " * 9000), 400, "invalid_request_error", "prompt is too long"),
         (ask("!fail"), 500, "api_error", "failed this request"),
         (ask([IMAGE], system="Hi"), 400, "invalid_request_error", "`messages[0].content` has an image, but"),
