@@ -7,10 +7,13 @@ from weakref import WeakValueDictionary
 
 from anyio import CapacityLimiter, to_thread
 
+from slackwater.app.forwarded_schemas import with_forwardable_schemas
 from slackwater.app.sampling_defaults import with_sampling_defaults
-from slackwater.app.schemas import with_checked_schemas
 from slackwater.core.addresses import AddressGuard
 from slackwater.core.requests import EncodeRequest, Forwarded, GenerateRequest, Request
+from slackwater.engine.frontend.schema_check import schema_problem
+from slackwater.engine.frontend.schemas import arguments_schema
+from slackwater.engine.frontend.tool_formats import constrained_tools
 from slackwater.protocol.common.field_errors import FieldPath, field_error, printable
 from slackwater.protocol.common.forwarding import check_size
 from slackwater.protocol.common.generation import unsupported_error
@@ -52,7 +55,8 @@ class Admission:
                 raise field_error(
                     (*at, "tools"), f"would be dropped by the server of `{printable(name)}`; use another model"
                 )
-            return with_checked_schemas(account, request, at)
+            _check_schemas(account, request, at)
+            return with_forwardable_schemas(account, request)
         raise field_error(at, f"does not suit `{printable(name)}`, which {_TASK_HINTS[task]}")
 
     async def admit_async(
@@ -88,3 +92,17 @@ def _forwarded(name: str, model: Model, given: Forwarded, trace: Mapping[str, st
         return None
     check_size(given, at)
     return Forwarded(given.fields, given.unsupported, model.adapter(name), dict(trace))
+
+
+def _check_schemas(account: str, request: GenerateRequest, at: FieldPath) -> None:
+    enforced: dict[FieldPath, object] = {}
+    if request.schema is not None:
+        if request.echo and request.token_ids is not None:
+            raise field_error((*at, "echo"), "cannot repeat token ids under a schema; send the prompt as text")
+        enforced["response_format",] = request.schema
+    enforced |= {("tools", index): arguments_schema(tool) for index, tool in constrained_tools(request).items()}
+    for where, schema in enforced.items():
+        if problem := schema_problem(schema, account):
+            raise field_error(
+                (*at, *where), f"has a schema that cannot be enforced ({printable(problem, 300)}); change that"
+            )

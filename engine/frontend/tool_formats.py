@@ -56,10 +56,12 @@ def is_structured(request: GenerateRequest) -> bool:
     return request.schema is not None or bool(request.tools and request.tools.required)
 
 
-def constrained_tools(request: GenerateRequest) -> tuple[Tool, ...]:
-    """The tools whose arguments the request's grammar holds to their schemas."""
-    allowed = request.tools.allowed if request.tools else ()
-    return allowed if is_structured(request) else tuple(tool for tool in allowed if tool.strict)
+def constrained_tools(request: GenerateRequest) -> dict[int, Tool]:
+    """The tools whose arguments the request's grammar holds to their schemas, by their places among those offered."""
+    if (tools := request.tools) is None:
+        return {}
+    names = {tool.name for tool in tools.allowed if tool.strict or is_structured(request)}
+    return {index: tool for index, tool in enumerate(tools.offered) if tool.name in names}
 
 
 def grammar_for(
@@ -70,7 +72,7 @@ def grammar_for(
     `marker_ids` has the markers that are tokens of their own, which a grammar must name by id.
     """
     tools, structured = request.tools, is_structured(request)
-    constrained = {tool.name for tool in constrained_tools(request)}
+    constrained = {tool.name for tool in constrained_tools(request).values()}
     if not (structured or constrained or (tools and tools.only is not None)):
         return None
 

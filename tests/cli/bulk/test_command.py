@@ -86,7 +86,7 @@ def test_a_schemas_fields_become_typed_columns_and_texts_become_vectors(site, cl
     assert list(first.values())[2:] == ["x", -2, '["a"]', None, [3, 0.5], None]
     assert (
         list(first) == ["id", "Body", "id_2", "n", "tags", "error", "embedding", "error_2"]
-        and "types" in second["error"]
+        and "does not satisfy the schema" in second["error"]
     )
 
 
