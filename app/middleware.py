@@ -129,14 +129,15 @@ async def _authenticate(scope: Scope, request_id: str) -> None:
     gateway: Gateway = scope["state"]["gateway"]
     headers = Headers(scope=scope)
     authorization = headers.get("authorization", "")
-    if not authorization and speaks_anthropic(scope):
-        if not (secret := headers.get("x-api-key", "").strip()):
-            raise RequestError(Kind.UNAUTHORIZED, "Authentication error: send your key as `x-api-key: KEY`.")
+    takes_api_key = not authorization and speaks_anthropic(scope)
+    if takes_api_key and (secret := headers.get("x-api-key", "").strip()):
         scope["state"]["caller"] = _caller(gateway, await gateway.keys.key_of(secret), request_id)
         return
     if not authorization and (login := await session_key(Request(scope), gateway.store, gateway.threads)):
         scope["state"]["caller"] = _caller(gateway, login.key, request_id, login.token)
         return
+    if takes_api_key:
+        raise RequestError(Kind.UNAUTHORIZED, "Authentication error: send your key as `x-api-key: KEY`.")
     if scope["path"] != METRICS_PATH:
         scope["state"]["caller"] = _caller(gateway, await gateway.keys.authenticate(authorization), request_id)
         return

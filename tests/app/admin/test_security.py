@@ -23,7 +23,9 @@ def test_no_route_lets_an_account_read_change_or_detect_anothers_things(site_on_
     site, (bob, _) = site_on_each_database, site_on_each_database.new_key("bob")
     endpoint = {"name": "alice's", "url": "https://alice.example/hook", "event_types": list(BATCH_EVENTS)}
     subscription = {"destination": {"type": "queues.queue", "queue_id": "q"}, "events": ["batch.queued"]}
+    message_batch = {"requests": [{"custom_id": "alice's", "params": {"model": "m"}}]}
     hers = {
+        "message_batch_id": site.http.post("/v1/messages/batches", json=message_batch).json()["id"],
         "request_id": site.submit("alice's prompt"),
         "endpoint_id": site.http.post("/v1/webhook_endpoints", json=endpoint).json()["id"],
         "file_id": (file_id := site.openai().files.create(file=b"alice's", purpose="batch").id),
@@ -39,13 +41,14 @@ def test_no_route_lets_an_account_read_change_or_detect_anothers_things(site_on_
 
     def ask(method, path, ids):
         """A route with a kind of id that this test does not know fails it here."""
+        path = path.replace("messages/batches/{batch_id}", "messages/batches/{message_batch_id}")
         path = path.format(**ids, account_id=site.key.account, model="m", queue_id="q")
         answers = [
             bob.request(method, path, json={"request_id": ids["request_id"]}),
             bob.request(method, path, json={"event_type": "batch.failed"}),
-            *(bob.request(method, path, params={"after": id}) for id in ids.values()),
+            *(bob.request(method, path, params={"after": id, "after_id": id}) for id in ids.values()),
         ]
-        return [(answer.status_code, answer.text) for answer in answers]
+        return [(answer.status_code, answer.text.replace(answer.headers["x-request-id"], "")) for answer in answers]
 
     for method, path in routes(site):
         if path.startswith(("/admin/", "/metrics")):
