@@ -30,7 +30,7 @@ from slackwater.core.records import (
     TokenUsageRecord,
     request_record,
 )
-from slackwater.core.requests import EncodeRequest, Request, Tier
+from slackwater.core.requests import EncodeRequest, GenerateRequest, Request, Tier
 from slackwater.core.results import Delta, Usage, invalid_result, invalid_value
 from slackwater.core.versions import unknown_field
 
@@ -47,17 +47,27 @@ DRAINING = 503
 EMPTY_FRAME = bytes(4)
 KEEP_ALIVE_S = 2.0
 
-TokenizerRoute = Literal["/tokenize", "/detokenize"]
+TokenizerRoute = Literal["/tokenize", "/detokenize", "count"]
 
 
 class TokenizerRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A request for an attached server's tokenizer. The answer is one delta, whose text is the server's JSON."""
+    """A request for a model's tokenizer. The answer is one delta, whose text is JSON: an attached server's own, or for
+    `count` the number of tokens in a chat's prompt.
+    """
 
     route: TokenizerRoute
     body: bytes
     """A JSON object, without `model`."""
     headers: dict[str, str]
     """The client's trace context."""
+
+    @classmethod
+    def count(cls, chat: Request) -> "TokenizerRequest":
+        return cls("count", msgspec.json.encode(request_record(chat)), {})
+
+    def chat(self) -> GenerateRequest:
+        """What a `count` is about."""
+        return msgspec.json.decode(self.body, type=GenerateRequestRecord).load()
 
     @property
     def choices(self) -> int:

@@ -25,7 +25,14 @@ from slackwater.protocol import internal, kv_transfer
 from slackwater.protocol.common.errors import OR_QUEUE_IT
 from slackwater.protocol.internal import Call, LiveRequest, TokenizerRequest, decode_call, encode_frame
 from slackwater.protocol.kv_transfer import BlocksCall, NixlLease
-from slackwater.workers.backends.interface import Attached, Backend, BlockSource, Disaggregated, PrefillReplica
+from slackwater.workers.backends.interface import (
+    Attached,
+    Backend,
+    BlockSource,
+    CountsTokens,
+    Disaggregated,
+    PrefillReplica,
+)
 from slackwater.workers.backends.partial_usage import PartialUsage
 from slackwater.workers.shares import Shares
 from slackwater.workers.validation import OutputValidator
@@ -196,7 +203,7 @@ class WorkerApp:
 
     def _generate(self, call: Call[LiveRequest]) -> AsyncGenerator[Delta, None]:
         if isinstance(call.request, TokenizerRequest):
-            return _tokenize(self._attached, call.request)
+            return _tokenize(self._backend, call.request, call.account)
         if call.prefill_url and self._disaggregated:
             prefill = PrefillReplica(call.prefill_url, self._token)
             deltas = self._disaggregated.generate(call.request, call.tier, call.account, prefill=prefill)
@@ -234,11 +241,15 @@ class WorkerApp:
         return b"".join(held)
 
 
-async def _tokenize(backend: Attached | None, request: TokenizerRequest) -> AsyncGenerator[Delta, None]:
-    if backend is None:
+async def _tokenize(backend: Backend, request: TokenizerRequest, account: str) -> AsyncGenerator[Delta, None]:
+    if isinstance(backend, Attached):
+        answer = await backend.tokenize(request)
+    elif request.route == "count" and isinstance(backend, CountsTokens):
+        answer = str(await backend.count_tokens(request.chat(), account))
+    else:
         problem = f"This model runs on the built-in engine, which has no {request.route}"
         raise RequestError(Kind.INVALID_REQUEST, f"{problem}; use the model's tokenizer yourself.", "model")
-    yield Delta(text=await backend.tokenize(request), finish_reason="stop", usage=Usage())
+    yield Delta(text=answer, finish_reason="stop", usage=Usage())
 
 
 async def _prefill(exporter: BlockSource, call: Call[LiveRequest], frames: _FrameWriter) -> bytes:

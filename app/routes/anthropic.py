@@ -35,6 +35,7 @@ from slackwater.protocol.anthropic.requests import (
 from slackwater.protocol.anthropic.streams import MessageEventWriter
 from slackwater.protocol.common.field_errors import field_error
 from slackwater.protocol.common.forwarding import trace_headers
+from slackwater.protocol.internal import TokenizerRequest
 from slackwater.store.types import Model
 
 
@@ -76,10 +77,10 @@ async def create_message(request: Request) -> Response:
 async def count_tokens(request: Request) -> Response:
     """The tokens of the prompt as the model gets it: with its chat template, tools and images."""
     caller, parsed = Caller.of(request), await read_live_json(request, parse_count)
-    options, model = request_options(request, parsed.request_options), await caller.model(parsed.model)
-    admitted = await _admit(caller, parsed, model, trace_headers(request.headers))
-    answer = caller.gateway.sync.generate(caller.key, model.name, [admitted], options)
-    return DeltaResponse.whole(answer, lambda generation: TokenCount(generation.usage.prompt_tokens))
+    model = await caller.model(parsed.model)
+    call = TokenizerRequest.count(await _admit(caller, parsed, model, {}))
+    answer = caller.gateway.sync.tokenize(caller.key, model.name, call)
+    return DeltaResponse.whole(answer, lambda whole: TokenCount(int(whole.choices[0].text)))
 
 
 async def _admit(caller: Caller, parsed: ParsedMessage, model: Model, trace: Mapping[str, str]) -> ModelRequest:

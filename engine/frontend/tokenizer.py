@@ -105,6 +105,12 @@ class Tokenizer:
                 raise RequestError(Kind.INVALID_REQUEST, message, field)
         return token_ids
 
+    def count(self, request: GenerateRequest, context_length: int, images: Sequence[ImageInput] = ()) -> int:
+        """A chat's tokens. They may be past the context, but a text that no tokens could fit there is refused."""
+        if len(text := self._render(request, images)) > context_length * self._longest_token:
+            raise _too_long(f"{len(text)} characters", context_length, "messages")
+        return len(self._encode(text, add_special_tokens=False))
+
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """A text that starts with the BOS token keeps that one, and is given no second."""
         # The batch call is the one that releases the interpreter lock.

@@ -81,6 +81,8 @@ def check_a_real_model(server, model, *, names_stop_sequences):
         assert [results[name].message.content[0].text for name in ("plain", "prefill")] == [text, " Paris."]
         assert results["long"].error.error.message.startswith("prompt is too long")
 
+        assert client.messages.count_tokens(model=model, messages=params["long"]["messages"]).input_tokens > 600
+
         # This small model needs a forced call. llama.cpp lets it talk first, so it is also shown an earlier call.
         chat = ask("What is the weather in Rome?", model=model, tools=[WEATHER])
         example = {"type": "tool_use", "id": "example", "name": "get_weather", "input": {"city": "Rome"}}

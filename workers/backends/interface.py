@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 
 from slackwater.core.activity import Preemption, TargetEstimate, Transfers
 from slackwater.core.models import Controls, Device, ModelInfo
-from slackwater.core.requests import Request, Tier
+from slackwater.core.requests import GenerateRequest, Request, Tier
 from slackwater.core.results import Delta, Usage
 from slackwater.protocol.internal import TokenizerRequest
 from slackwater.protocol.kv_transfer import BlocksCall, NixlLease
@@ -84,7 +84,15 @@ class Attached(Backend, Protocol):
         """The opposite of `status().unreachable`, and cheap enough to ask before every live request."""
 
     async def tokenize(self, request: TokenizerRequest) -> str:
-        """Answer `/tokenize` or `/detokenize` with the server's JSON, or raise `RequestError`."""
+        """Answer with JSON, from the server's tokenizer, or raise `RequestError`."""
+
+
+@runtime_checkable
+class CountsTokens(Protocol):
+    """A backend with a tokenizer of its own."""
+
+    async def count_tokens(self, request: GenerateRequest, account: str) -> int:
+        """The size of a chat's prompt, which may be past the context. It uses no device."""
 
 
 @dataclass(frozen=True, slots=True)

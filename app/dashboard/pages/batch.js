@@ -24,7 +24,8 @@ export function batch(view) {
     const { only = "" } = view.query;
     const query = { only, start: view.cursors.at(-1), limit: PAGE + 1, characters: 400 };
     const [batch, items] = await Promise.all([get(path), get(`${path}/items`, query)]);
-    const ids = [h("code", batch.id), batch.openai_id && [" · ", h("code", batch.openai_id)]];
+    const otherId = batch.openai_id ?? batch.anthropic_id;
+    const ids = [h("code", batch.id), otherId && [" · ", h("code", otherId)]];
     return [
       heading(["Batch ", batch.id.slice(0, 8), " ", batchBadge(batch)], ids, buttons(batch, path)),
       batch.hold && holdNotice(batch.hold, batch.model, batch),

@@ -149,9 +149,15 @@ def test_no_tokens_gives_no_content(client):
     assert (message.content, message.stop_reason, message.usage.input_tokens) == ([], "max_tokens", 3)
 
 
-def test_tokens_are_counted_by_the_models_worker(client):
+def test_tokens_are_counted_by_the_models_worker_and_nothing_runs(site, client, monkeypatch):
+    async def count_tokens(request, account):
+        return len(request.messages[0]["content"]) + 10 * len(request.tools.offered) + 100 * len(request.images)
+
+    monkeypatch.setattr(site.thinker, "count_tokens", count_tokens, raising=False)
+    runs, chat = len(site.thinker.seen), ask([IMAGE, {"type": "text", "text": "abc"}])["messages"]
     for messages in (client.messages, client.beta.messages):
-        assert messages.count_tokens(model="m", messages=ask("a b c d")["messages"]).input_tokens == 4
+        assert messages.count_tokens(model="thinker", messages=chat, tools=[WEATHER]).input_tokens == 113
+    assert len(site.thinker.seen) == runs
 
 
 @pytest.mark.parametrize(

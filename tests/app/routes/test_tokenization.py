@@ -132,3 +132,19 @@ def test_a_worker_of_an_earlier_release_is_not_taken_for_broken(site, monkeypatc
     answer = site.http.post("/tokenize", json={"model": "m", "prompt": "a"})
     assert (answer.status_code, "upgrade them" in answer.text) == (429, True)
     assert "refused a call" not in caplog.text
+
+
+COUNTED = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "tools": [{"name": "f", "input_schema": {}}]}
+
+
+def test_vllm_counts_the_chat_of_an_anthropic_client(site):
+    server = attach(site, Tokenizer())
+    assert site.http.post("/v1/messages/count_tokens", json=COUNTED).json() == {"input_tokens": 2}
+    ((path, body),) = server.asked
+    assert (path, body["messages"], body["tools"][0]["function"]["name"]) == ("/tokenize", COUNTED["messages"], "f")
+
+
+def test_a_server_that_cannot_count_a_chat_is_named(site):
+    attach(site, Ollama())
+    answer = site.http.post("/v1/messages/count_tokens", json=COUNTED)
+    assert (answer.status_code, "Ollama, which cannot count" in answer.json()["error"]["message"]) == (400, True)

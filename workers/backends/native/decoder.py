@@ -181,12 +181,16 @@ class NativeBackend(EngineBackend):
             if images:
                 asyncio.get_running_loop().run_in_executor(None, images.close)
 
+    async def count_tokens(self, request: GenerateRequest, account: str) -> int:
+        def count() -> int:
+            return self._tokenizer.count(request, self.model.context_length, _image_inputs(request, files))
+
+        async with self._images.read_all(request.images, Tier.SYNC, account) as files:
+            return await self._tokenized(count, Tier.SYNC, account, request.characters + (1 << 20))
+
     async def _prompt(self, request: GenerateRequest, tier: Tier, account: str) -> tuple[Prompt, ImageFiles | None]:
         def prepare() -> tuple[Prompt, ImageFiles | None]:
-            images = [
-                ImageInput(data, size_of(data, ("messages", image.message, "content")), image.low_detail)
-                for image, data in zip(request.images, files, strict=True)
-            ]
+            images = _image_inputs(request, files)
             prompt = self._tokenizer.prepare(request, self.model.context_length, images)
             return prompt, ImageFiles(self._image_dir, images) if images else None
 
@@ -248,3 +252,10 @@ class NativeBackend(EngineBackend):
         if delta.finish_reason:
             return [replace(delta, structured=request.schema is not None, stop_sequence=stop_sequence)]
         return [delta] if delta.text or delta.logprobs or delta.reasoning or delta.calls else []
+
+
+def _image_inputs(request: GenerateRequest, files: list[bytes]) -> list[ImageInput]:
+    return [
+        ImageInput(data, size_of(data, ("messages", image.message, "content")), image.low_detail)
+        for image, data in zip(request.images, files, strict=True)
+    ]
