@@ -10,6 +10,7 @@ from anyio import CapacityLimiter, to_thread
 from slackwater.app.forwarded_schemas import with_forwardable_schemas
 from slackwater.app.sampling_defaults import with_sampling_defaults
 from slackwater.core.addresses import AddressGuard
+from slackwater.core.prompts import require_prompt
 from slackwater.core.requests import EncodeRequest, Forwarded, GenerateRequest, Request
 from slackwater.engine.frontend.schema_check import schema_problem
 from slackwater.engine.frontend.schemas import arguments_schema
@@ -48,6 +49,8 @@ class Admission:
         task = model.capabilities.task
         if isinstance(request, EncodeRequest):
             if task == "embed" or not model.capabilities.known or (task == "rerank" and request.query is not None):
+                if request.prompt_name and request.forwarded is None:  # An attached model's prompts are its server's.
+                    require_prompt(request.prompt_name, model.capabilities.prompt_names)
                 return replace(request, pooling=request.pooling or model.alias_pooling.get(name))
         elif task == "generate":
             self._check_images(name, model, request, at)

@@ -36,7 +36,6 @@ router = APIRouter(prefix="/batches")
 
 _PAGE_CHARACTERS = 8 * MB
 _OPENAI_PREFIXES = {"batch": "batch", "response": "resp"}
-_UNFINISHED: dict[Kind, Literal["cancelled", "expired"]] = {Kind.CANCELLED: "cancelled", Kind.EXPIRED: "expired"}
 
 
 class BatchSummary(Struct):
@@ -81,13 +80,15 @@ class BatchChange(BatchSummary, kw_only=True):
 class ItemSummary(Struct):
     index: int
     external_reference: str | None
-    status: Literal["waiting", "running", "succeeded", "failed", "cancelled", "expired"]
+    status: Literal["waiting", "running", "succeeded", "failed", "cancelled"]
     input: str
     output: str | None = None
     error: str | None = None
     usage: Usage | None = None
     cut: bool = False
     """True if the input or the output was truncated to `characters`."""
+    expired: bool = False
+    """It failed because its batch's deadline passed."""
 
 
 def summaries(store: Store, batches: Sequence[Batch]) -> list[BatchSummary]:
@@ -260,7 +261,8 @@ def _item_summary(item: Item, characters: int) -> ItemSummary:
         summary.status, summary.output, summary.usage = "succeeded", output_text[:characters], outcome.usage
         summary.cut |= len(output_text) > characters
     elif outcome is not None:
-        summary.status, summary.error = _UNFINISHED.get(outcome.kind, "failed"), outcome.message
+        summary.status, summary.error = "cancelled" if outcome.kind is Kind.CANCELLED else "failed", outcome.message
+        summary.expired = outcome.kind is Kind.EXPIRED
     return summary
 
 

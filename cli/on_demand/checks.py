@@ -1,16 +1,12 @@
 """Downloads an on-demand model, and refuses now what would otherwise fail at its first load, perhaps days later."""
 
-import json
 import shutil
 from dataclasses import replace
-from pathlib import Path
-
-from safetensors import SafetensorError, safe_open
 
 from slackwater.core.errors import StartupError
 from slackwater.core.models import ModelInfo
 from slackwater.core.settings import Settings
-from slackwater.engine.models.checkpoint import WEIGHT_FILES, Checkpoint, fetch_any, read_config
+from slackwater.engine.models.checkpoint import Checkpoint, fetch_any, read_config
 from slackwater.engine.models.encoder_checkpoint import EncoderCheckpoint
 from slackwater.engine.models.fit import require_fit
 from slackwater.engine.models.parallel import Parallelism
@@ -32,26 +28,9 @@ def fetch_on_demand(settings: Settings, name: str, memory_share: float | None) -
                 f"The model {name} needs {weight_bytes / 1e9:,.1f} GB for its weights, but on-demand models have "
                 f"{available * memory_share / 1e9:,.1f} GB of the GPU; {_MAKE_ROOM}."
             )
-    checkpoint = fetch_any(name, device=device, quantize=settings.quantize, parallelism=parallelism)
-    _require_whole_files(name, checkpoint.folder)
-    return checkpoint
+    return fetch_any(name, device=device, quantize=settings.quantize, parallelism=parallelism)
 
 
 def served_info(checkpoint: Checkpoint | EncoderCheckpoint, settings: Settings) -> ModelInfo:
     longest = checkpoint.info.context_length
     return replace(checkpoint.info, context_length=min(longest, settings.context_length or longest))
-
-
-def _require_whole_files(name: str, folder: Path) -> None:
-    paths = {*folder.glob(WEIGHT_FILES)}
-    path = folder / "model.safetensors.index.json"
-    try:
-        if path.exists():
-            paths |= {folder / file for file in json.loads(path.read_bytes())["weight_map"].values()}
-        for path in sorted(paths):
-            with safe_open(path, "numpy"):  # It checks the header against the file's size.
-                pass
-        for path in folder.glob("tokenizer.json"):
-            json.loads(path.read_bytes())
-    except (OSError, ValueError, KeyError, SafetensorError):
-        raise StartupError(f"The {path.name} of {name} is missing or damaged: download the model again.") from None

@@ -60,7 +60,8 @@ def estimate_work(request: Request | Failure) -> int:
     prompt, output = request.characters // _CHARACTERS_PER_TOKEN, 0
     if not isinstance(request, EncodeRequest):
         prompt += len(request.token_ids or ()) + _IMAGE_TOKENS * len(request.images)
-        output = request.choices * min(request.sampling.max_tokens or _USUAL_OUTPUT_TOKENS, _MAX_OUTPUT_TOKENS)
+        limit = request.sampling.max_tokens
+        output = request.choices * min(_USUAL_OUTPUT_TOKENS if limit is None else limit, _MAX_OUTPUT_TOKENS)
     return min(max(prompt + round(OUTPUT_WEIGHT * output), 1), _MAX_ESTIMATE)
 
 

@@ -14,9 +14,9 @@ export function batch(view) {
   const path = `batches/${view.id}`;
   const columns = (held) => [
     ["Item", (item) => [action(`Item ${item.index}`, () => showItem(path, item.index)), h("small.clamp", item.external_reference)]],
-    ["Status", (item) => statusBadge(held && item.status === "running" ? "claimed" : item.status)],
+    ["Status", (item) => statusBadge(item.expired ? "expired" : held && item.status === "running" ? "claimed" : item.status)],
     ["Input", (item) => h("p.clamp", item.input), "half"],
-    ["Output", (item) => h(item.status === "failed" ? "p.clamp.bad" : "p.clamp", item.output ?? item.error), "half"],
+    ["Output", (item) => h(item.status === "failed" && !item.expired ? "p.clamp.bad" : "p.clamp", item.output ?? item.error), "half"],
     ["Tokens", ({ usage }) => usage && `${count(usage.prompt_tokens)} → ${count(usage.completion_tokens)}`, "number"],
   ];
 

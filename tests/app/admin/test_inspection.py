@@ -104,7 +104,7 @@ def test_expired_and_cancelled_batches_are_told_apart(site_on_each_database):
             end_early(connection, find_batch(connection, None, batch, lock=True), ending)
     for ending, batch in batches.items():
         assert [(each["id"], each["ending"]) for each in site.get("batches", status=ending.value)] == [(batch, ending)]
-        assert site.get(f"batches/{batch}/items")[0]["status"] == ending
+        assert site.get(f"batches/{batch}/items")[0]["expired"] == (ending is EndReason.EXPIRED)
     assert site.get("batches", status="failed") == []
 
 

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from slackwater.cli.on_demand.checks import fetch_on_demand
@@ -23,12 +21,6 @@ def test_a_file_that_is_cut_short_is_refused(folder, name):
     (folder / name).unlink()
     (folder / name).write_bytes(start)
     with pytest.raises(StartupError, match=name):
-        fetch_on_demand(Settings(device="cpu"), str(folder), None)
-
-
-def test_a_missing_shard_is_refused(folder):
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "model-2.safetensors"}}))
-    with pytest.raises(StartupError, match=r"model-2\.safetensors"):
         fetch_on_demand(Settings(device="cpu"), str(folder), None)
 
 

@@ -13,7 +13,6 @@ from slackwater.core.requests import EncodeRequest, GenerateRequest, Request, Ti
 from slackwater.core.results import Delta, Usage
 from slackwater.core.settings import Settings
 from slackwater.protocol.common.errors import OR_QUEUE_IT
-from slackwater.protocol.common.images import data_url, is_data_url
 from slackwater.protocol.common.token_estimate import CHARACTERS_PER_TOKEN
 from slackwater.workers.backends.attached.admission import AdmissionController
 from slackwater.workers.backends.attached.choices import merged, merged_usage
@@ -90,10 +89,7 @@ class RequestRunner:
     async def _choices(self, request: GenerateRequest, tier: Tier, account: str) -> list[AsyncGenerator[Delta, None]]:
         """One stream for each choice. Each is its own request, so that it is admitted, preempted and resumed alone."""
         # An image URL is fetched here, behind the address guard, and never by the server.
-        images = {
-            image: image.url if is_data_url(image.url) else data_url(await self._images.read(image, tier, account))
-            for image in request.images
-        }
+        images = {image: await self._images.upright_url(image, tier, account) for image in request.images}
         body = body_of(request, self._info, images) | self._common_fields(request, tier, account)
         if (
             request.messages is None
