@@ -48,6 +48,7 @@ class NormalizedSchema:
         self._locations: dict[int, Location] = {}
         self._by_uri: dict[str, tuple[Any, Location]] = {"": (original, ())}
         self._references: dict[int, str] = {}
+        self._id_keyword = "id" if "draft-04" in str(original.get("$schema")) else "$id"
         self._find_references(original, "", ())
         self._targets = {uri: self._resolve(uri) for uri in set(self._references.values())}
         self._target_ids = {id(target[0]) for target in self._targets.values() if target}
@@ -72,7 +73,7 @@ class NormalizedSchema:
     def _find_references(self, value: dict[str, Any] | list[Any], base: str, at: Location) -> None:
         """A reference may point anywhere in the document, so every value is searched."""
         if isinstance(value, dict):
-            if isinstance(own := value.get("$id", value.get("id")), str):
+            if isinstance(own := value.get(self._id_keyword), str):
                 self._by_uri.setdefault(uri := _joined(base, own).removesuffix("#"), (value, at))
                 base = uri.partition("#")[0]
             if isinstance(anchor := value.get("$anchor"), str):

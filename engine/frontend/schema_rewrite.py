@@ -91,7 +91,8 @@ class RewrittenSchema:
             inner += [each for key in ("allOf", "anyOf", "oneOf") for each in part.get(key, ())]
             inner += [part.get("then"), part.get("else"), *part.get("dependentSchemas", {}).values()]
             stack += reversed(inner)
-            self._count_steps(schema, len(inner) + len(part.get("properties", ())) + len(part.get("required", ())))
+            listed = sum(len(part.get(key, ())) for key in ("properties", "required", "enum"))
+            self._count_steps(schema, len(inner) + listed)
             yield part
 
     def _count_steps(self, schema: Schema, steps: int) -> None:
@@ -164,6 +165,7 @@ class RewrittenSchema:
             part.get("additionalProperties", False) is not False
             or part.get("unevaluatedProperties", False) is not False
             or "propertyNames" in part
+            or any(isinstance(value, dict) for value in _listed_values(part) or ())
             or (part is not schema and "patternProperties" in part)
             or (part.get("minProperties", 0) > len(keys) and not patterns)
             for part in parts

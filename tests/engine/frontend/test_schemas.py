@@ -57,6 +57,7 @@ def variant(tag):
         (having(a=BOOLEAN) | {"additionalProperties": True}, [{"a": True, "z": 1}], [{"a": 1}]),
         (having(a=BOOLEAN) | {"required": ["b"]}, [{"b": 1}], [{"b": 1, "z": 1}]),
         (having(a=BOOLEAN) | {"required": ["a"], "minProperties": 2}, [{"a": True, "z": 1}], [{"a": True}]),
+        (having(a=BOOLEAN) | {"enum": [{"z": 1}]}, [{"z": 1}], [{}]),
         (having(), [{"z": 1}], [[]]),
         (
             {"allOf": [having(a=BOOLEAN), having(b=having(c=BOOLEAN))]},
@@ -115,6 +116,7 @@ def variant(tag):
             [{"format": "", "const": ""}],
             [{"pattern": 1}],
         ),
+        (having(a=having(b={"$ref": "#"}) | {"id": "Named"}), [{"a": {"b": {"a": {}}}}], [{"a": {"b": {"b": {}}}}]),
         ({"const": {"$ref": "#/nothing", "uniqueItems": True}}, [{"$ref": "#/nothing", "uniqueItems": True}], [{}]),
     ],
 )
