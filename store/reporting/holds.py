@@ -18,8 +18,8 @@ from slackwater.store.database import Now
 from slackwater.store.on_demand import live_devices
 from slackwater.store.queue.filing import suffixes
 from slackwater.store.queue.order import is_near_deadline
-from slackwater.store.reporting.loading import loading_hold
 from slackwater.store.queue.reservations import Reservations
+from slackwater.store.reporting.loading import loading_hold
 from slackwater.store.tables import (
     IS_LEASED,
     IS_LIVE,

@@ -10,6 +10,7 @@ from slackwater.core.models import Controls
 from slackwater.core.requests import EncodeRequest, Forwarded, GenerateRequest, Image, Sampling, Tier, Tool, Tools
 from slackwater.core.results import Usage, collect_output
 from slackwater.workers.backends.attached import admission, extra_fields
+from tests.support.images import image_file, image_part
 from tests.workers.backends.attached.doubles import Embedder, Ollama, Sglang, Vllm, attached
 
 HI = [{"role": "user", "content": "Count now"}]
@@ -184,7 +185,7 @@ async def test_tools_images_schemas_and_reasoning_pass_through():
         {"choices": [{"finish_reason": "stop"}]},
     ]
     history = [*HI, {"role": "assistant", "content": "", "tool_calls": [{"name": "f", "arguments": {"a": 0}}]}]
-    image = Image("data:image/png;base64,AAAA", 0, 5)
+    image = Image(image_part(image_file())["image_url"]["url"], 0, 5)
     async with attached(server) as backend:
         (choice,) = (
             await ask(backend, counting(9, messages=history, tools=tools, schema={"type": "object"}, images=(image,)))
