@@ -15,6 +15,7 @@ from slackwater.cli.commands import accounts, admin, batches, models
 from slackwater.cli.commands.status import status
 from slackwater.cli.config import load_settings
 from slackwater.cli.flags import STORE, with_flags
+from slackwater.cli.installation import name_and_version, require_server
 from slackwater.core.errors import SlackwaterError, StartupError
 from slackwater.core.settings import Settings
 
@@ -29,6 +30,26 @@ app.add_typer(accounts.commands, name="accounts")
 app.add_typer(admin.keys, name="keys")
 app.add_typer(batches.commands, name="batches")
 app.add_typer(models.commands, name="models")
+
+_CLIENT_COMMANDS = (run, status, admin.controls, admin.pause, admin.resume, admin.usage)
+_IN_THE_SMALL_CLIENT = {*(each.__name__ for each in _CLIENT_COMMANDS), *(each.name for each in app.registered_groups)}
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(name_and_version())
+        raise typer.Exit
+
+
+@app.callback()
+def _before_each_command(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    if context.invoked_subcommand not in _IN_THE_SMALL_CLIENT:
+        require_server(f"`slackwater {context.invoked_subcommand}`")
 
 
 _SERVICE = [*STORE, "redis_url", "log_format"]
@@ -149,7 +170,7 @@ def health(role: _Role, **flags: Any) -> None:
     check_health(load_settings(flags, os.environ), role)
 
 
-for command in (run, status, admin.controls, admin.pause, admin.resume, admin.usage, bench):
+for command in (*_CLIENT_COMMANDS, bench):
     app.command()(command)
 
 

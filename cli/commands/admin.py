@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 from slackwater.cli.config import flag_of, load_settings
 from slackwater.cli.flags import STORE, Json, calls_server, with_flags
+from slackwater.cli.installation import require_server
 from slackwater.cli.text import dollars, table
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.hours import EXAMPLE
@@ -143,6 +144,7 @@ def create_key(
     else:
         from slackwater.cli.keys import create_key_offline
 
+        require_server("Without SLACKWATER_URL, `slackwater keys create`")
         print(create_key_offline(load_settings(flags, os.environ), body))
 
 
