@@ -1,27 +1,24 @@
 """The `Client` class."""
 
-import os
 import time
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from datetime import date, datetime
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote, urlencode
 
 import httpx
 import msgspec
 
+from slackwater.client.discovery import find_server
+from slackwater.client.requests import Request, encode, encode_rows, fields_of
 from slackwater.client.transport import ApiError, not_slackwater, send, unreachable
 from slackwater.client.types import Answer, Batch, Model, Page, Result, UsageReport
 from slackwater.core.errors import SlackwaterError
-from slackwater.core.settings import Settings
 
 T = TypeVar("T")
-Request = Mapping[str, Any] | str
-"""A Workers AI request, or just its prompt."""
 
 PAGE_RESULTS = 1000
 _AI = "/client/v4/accounts/any/ai"
@@ -55,20 +52,15 @@ class Client:
     def __init__(
         self, url: str | None = None, key: str | None = None, *, timeout_s: float = 600, retry_s: float = 60
     ) -> None:
-        """The defaults are SLACKWATER_URL and SLACKWATER_API_KEY, or else this machine's server and its admin key.
+        """The defaults are SLACKWATER_URL and SLACKWATER_API_KEY, or else the server and admin key of the settings.
 
         A call that is safe to repeat is repeated, with up to `retry_s` of pauses in all.
         """
-        url, key = url or os.environ.get("SLACKWATER_URL"), key or os.environ.get("SLACKWATER_API_KEY")
-        if not url:  # The saved key is never sent elsewhere.
-            url, key = f"http://{Settings().host}:{Settings().port}", key or _saved_key()
-        if not key:
-            raise SlackwaterError("There is no key; pass one, or set SLACKWATER_API_KEY.")
+        url, key, may_use_proxy = find_server(url, key)
         headers = {b"authorization": f"Bearer {key}".encode(), b"content-type": b"application/json"}
         try:
-            proxied = httpx.URL(url).host not in ("localhost", "127.0.0.1", "::1")
             self._http = httpx.Client(
-                base_url=url, headers=headers, timeout=httpx.Timeout(timeout_s, connect=10), trust_env=proxied
+                base_url=url, headers=headers, timeout=httpx.Timeout(timeout_s, connect=10), trust_env=may_use_proxy
             )
         except httpx.InvalidURL as error:
             raise SlackwaterError(f"The server's URL is not valid ({error}); check SLACKWATER_URL.") from None
@@ -102,7 +94,7 @@ class Client:
     def submit(
         self,
         model: str,
-        requests: Iterable[Request],
+        requests: Iterable[Request] | Any,
         *,
         idempotency_key: str | None = None,
         webhook_url: str | None = None,
@@ -113,13 +105,12 @@ class Client:
     ) -> str:
         """Queue a batch, and return its id.
 
+        `requests` may be a pandas, Polars or Arrow column of prompts, or a frame whose columns are request fields.
         Pass your own `idempotency_key` so that rerunning your program does not queue the batch twice.
         Among the account's batches, the highest `priority` runs first. `not_before` needs a time zone. What has not
         finished within `completion_window`, such as "30m", expires. The server's warning comes as a `BatchWarning`.
         """
-        if isinstance(requests, str | Mapping):
-            requests = [requests]
-        body = {"requests": list(map(_fields, requests)), "webhook_url": webhook_url, "webhook_secret": webhook_secret}
+        body = {"requests": encode_rows(requests), "webhook_url": webhook_url, "webhook_secret": webhook_secret}
         schedule = {"priority": priority, "not_before": not_before, "completion_window": completion_window}
         headers = {"idempotency-key": idempotency_key or str(uuid.uuid4())}
         given = {name: value for name, value in schedule.items() if value is not None}
@@ -206,7 +197,7 @@ class Client:
         stream: bool = False,
     ) -> httpx.Response:
         request = self._http.build_request(
-            method, path, content=None if body is None else msgspec.json.encode(body), headers=headers
+            method, path, content=None if body is None else encode(body), headers=headers
         )
         return send(self._http, request, self.retry_s, repeatable=repeatable, stream=stream)
 
@@ -234,18 +225,8 @@ class Client:
         raise ApiError("The answer was not a whole stream of text.", response.status_code)
 
 
-def _saved_key() -> str | None:
-    with suppress(OSError):
-        return (Path(os.environ.get("SLACKWATER_DATA_DIR") or Settings().data_dir) / "admin.key").read_text().strip()
-    return None
-
-
-def _fields(request: Request) -> dict[str, Any]:
-    return {"prompt": request} if isinstance(request, str) else dict(request)
-
-
 def _sync_body(request: Request, affinity: str | None, *, stream: bool) -> dict[str, Any]:
-    return _fields(request) | {"stream": stream} | ({"prompt_cache_key": affinity} if affinity else {})
+    return fields_of(request) | {"stream": stream} | ({"prompt_cache_key": affinity} if affinity else {})
 
 
 def _run_path(model: str) -> str:
