@@ -36,6 +36,8 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 CHUNK_BYTES = 256 << 10
+_LOGPROB_BYTES = 200
+"""What one log probability takes in a whole answer, as objects and then as JSON."""
 _ORDINARY_QUERY_S = 0.01
 KEEP_ALIVE_S = 10.0
 _MAX_IDEMPOTENCY_KEY = 255
@@ -218,11 +220,18 @@ class DeltaResponse(Response):
     @classmethod
     def whole(cls, answer: Deltas, render: Callable[[Any], object]) -> "DeltaResponse":
         async def write(scope: Scope, receive: Receive, send: Send) -> None:
+            caller: Caller = scope["state"]["caller"]
+            room, arrived, held = caller.reservation, list[Delta](), 0
             async with aclosing(answer):
-                whole = collect_output([delta async for deltas in answer for delta in deltas])
-            if (size := vector_bytes(whole)) > SMALL_BYTES // 8:
-                caller: Caller = scope["state"]["caller"]
-                caller.reservation.resize(max(caller.reservation.size, 2 * size + CHUNK_BYTES))
+                async for deltas in answer:
+                    arrived += deltas
+                    held += sum(_LOGPROB_BYTES * (1 + len(each.top)) for delta in deltas for each in delta.logprobs)
+                    if held > CHUNK_BYTES:  # An echoed prompt can have millions of log probabilities.
+                        room.resize(max(room.size, held + CHUNK_BYTES))
+                        await asyncio.sleep(0)
+            whole = collect_output(arrived)
+            if (size := vector_bytes(whole)) > SMALL_BYTES // 8 or held > CHUNK_BYTES:
+                room.resize(max(room.size, 2 * size + CHUNK_BYTES))
                 pieces = json_pieces(whole, lambda output: msgspec.json.encode(render(output)))
                 response = await chunked_response(caller, pieces, live=True)
             else:

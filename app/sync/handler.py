@@ -83,9 +83,10 @@ class SyncHandler:
         finally:
             if tier is Tier.SYNC:
                 self.metrics.count(model, outcome)
-            invalid_output = outcome == Kind.INVALID_REQUEST and any(call.usage.total_tokens for call in accepted)
-            if invalid_output or outcome in ("abandoned", Kind.CANCELLED):
-                self._billing.add(task := asyncio.create_task(self._bill_unfinished(payer(), accepted, charged)))
+            abandoned = outcome in ("abandoned", Kind.CANCELLED)
+            billed = [call for call in accepted if abandoned or not call.server_failed]
+            if abandoned or (outcome != "ok" and any(call.usage.total_tokens for call in billed)):
+                self._billing.add(task := asyncio.create_task(self._bill_unfinished(payer(), billed, charged)))
                 task.add_done_callback(self._billing.discard)
             else:
                 await self.limiter.settle(key, used - charged)

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import closing, suppress
 
-from slackwater.core.errors import Failure
+from slackwater.core.errors import Failure, Kind
 from slackwater.core.results import Delta, Usage
 from slackwater.protocol import internal
 from slackwater.protocol.common.http_client import HttpClient, HttpError, Response
@@ -24,6 +24,8 @@ class WorkerCall:
         self._reported: Usage | None = None
         self._ended = False
         self._aborting: asyncio.Task[None] | None = None
+        self.server_failed = False
+        """It ended without an answer, and neither its request nor its client was the cause."""
         self.closed = asyncio.Event()
         """Once it is set, `usage` is final."""
 
@@ -41,13 +43,14 @@ class WorkerCall:
             while not events and (data := await self._response.read_some()):
                 events = self._frames.feed(data)
         except HttpError:
-            self._ended = True
+            self._ended = self.server_failed = True
             raise
         self._deltas += len(events)
         if not events:
-            self._ended = True
+            self._ended = self.server_failed = True
         elif isinstance(last := events[-1], Failure):
             self._ended, self._reported, self._deltas = True, self._frames.partial_usage, self._deltas - 1
+            self.server_failed = last.kind not in (Kind.INVALID_REQUEST, Kind.CANCELLED)
         elif last.usage:
             self._ended, self._reported = True, last.usage
         return events

@@ -220,7 +220,7 @@ def read_forwarded(body: dict[str, Any], *supported: str) -> Forwarded:
 def check_echo_size(prompt_tokens: int, sampling: Sampling) -> None:
     """A prompt is paid for once, but every choice repeats it, with each token's alternatives."""
     if (size := prompt_tokens * sampling.n * (1 + (sampling.logprobs or 0))) > MAX_ECHOED:
-        problem = f"would repeat {size:,} tokens and alternatives, past the limit of {MAX_ECHOED:,}"
+        problem = f"could repeat {size:,} tokens and alternatives, past the limit of {MAX_ECHOED:,}"
         raise field_error(("echo",), f"{problem}; lower `logprobs` or `n`, or send fewer tokens", Kind.TOO_LARGE)
 
 

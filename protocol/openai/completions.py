@@ -95,7 +95,10 @@ def parse_completion(value: Any) -> ParsedCompletion:
         replace(shared, text=prompt) if isinstance(prompt, str) else replace(shared, token_ids=prompt)
         for prompt in prompts
     ]
-    if body.echo:
+    if body.echo and len(prompts) > 1 and isinstance(prompts[0], str):
+        # A worker counts the tokens of only its own prompt, and a text can have as many tokens as bytes.
+        check_echo_size(sum(len(prompt.encode()) for prompt in prompts), sampling)
+    elif body.echo:
         check_echo_size(estimate_prompt_tokens(requests), sampling)
     return _completion(body, requests)
 

@@ -1,10 +1,13 @@
 """`echo`, and what else an answer says of its tokens, from the client to each kind of backend and back."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from slackwater.core.requests import GenerateRequest, Sampling, Tier
 from slackwater.core.results import Generation
 from tests.support.answers import CHAT, COMPLETIONS, Api
+from tests.support.services import wait_for
 from tests.workers.backends.attached.doubles import Ollama, Sglang, Vllm, attached, attached_worker
 from tests.workers.backends.attached.test_backend import in_loop
 
@@ -43,12 +46,30 @@ def test_each_choice_of_each_prompt_begins_with_its_own_prompt(shared):
         (COMPLETIONS, {"prompt": "a", "max_tokens": 0}, "max_tokens"),
         (COMPLETIONS, SCORED | {"min_tokens": 1}, "min_tokens"),
         (COMPLETIONS, SCORED | {"prompt": [[1] * 4000] * 2, "logprobs": 20, "n": 16}, "echo"),
+        (COMPLETIONS, SCORED | {"prompt": ["1" * 4000] * 2, "logprobs": 20, "n": 16}, "echo"),
         (COMPLETIONS, {"prompt": [1], "echo": True, "response_format": {"type": "json_object"}}, "echo"),
         (CHAT, {"messages": [{"role": "user", "content": "a"}], "echo": True}, "echo"),
     ],
 )
 def test_what_cannot_be_echoed_is_refused_by_name(shared, path, body, param):
     assert shared.http.post(path, json=body | {"model": "m"}).json()["error"]["param"] == param
+
+
+def test_a_whole_answers_log_probabilities_count_toward_the_gateways_buffer(start):
+    site = start(buffer_mb=16)
+    backend = site.worker()
+    swollen = {"messages": [{"role": "user", "content": "!block", "extra": [[]] * 100_000}]}
+    large = SCORED | {"model": "m", "prompt": "a" + " a" * 999, "n": 16}
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(site.run, swollen)
+        wait_for(lambda: backend.seen)
+        try:
+            assert site.http.post(COMPLETIONS, json=large).status_code == 429
+            assert site.http.post(COMPLETIONS, json=large | {"n": 1}).status_code == 200
+        finally:
+            backend.release()
+    choices = site.http.post(COMPLETIONS, json=large).json()["choices"]
+    assert [len(each["logprobs"]["tokens"]) for each in choices] == [1000] * 16
 
 
 def test_ai_run_says_where_echo_works(shared):

@@ -1,5 +1,6 @@
 """What a live request is billed when its client leaves, and when prices change."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -50,6 +51,25 @@ def test_an_abandoned_request_is_billed_once_for_the_tokens_that_ran(site, body,
     leave(site, backend, prompt="!block")
     leave(site, backend, blocked, **{"prompt": f"{LONG_WORDS} !block", **body})
     assert wait_for(lambda: totals(site)) == [expected]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_prompts_that_ran_are_billed_when_another_fails_and_the_one_that_failed_is_not(start, stream):
+    site = start(max_sync_requests=3)
+    backend = site.worker(slots=2, token_s=0.01)
+
+    def complete(prompt):
+        return site.http.post("/v1/completions", json={"model": "m", "stream": stream, "prompt": prompt}).text
+
+    assert "The script failed" in complete("a b !fail")
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(complete, ["a"] * 12 + ["a !block !fail"])
+        try:
+            wait_for(lambda: len(backend.seen) == 14 and backend.active == backend.blocked == 1)
+        finally:
+            backend.release()
+    assert "The script failed" in answer.result()
+    assert wait_for(lambda: totals(site)) == [("sync", 12, Usage(12, 0, 12))]
 
 
 def test_the_rate_limit_is_charged_what_ran_and_not_the_estimate(start):

@@ -162,6 +162,8 @@ def _stored_fields(request: GenerateRequest, info: ServerInfo) -> Body:
         fields |= {"top_k": sampling.top_k or -1, "repetition_penalty": sampling.repetition_penalty}
     if info.kind is _LLAMA_CPP:
         fields.setdefault("min_p", 0)
+    if request.echo:
+        fields["echo"] = True
     if request.schema is not None:
         fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": request.schema}}
     if request.template_kwargs:

@@ -5,6 +5,7 @@ import pytest
 from slackwater.app.sampling_defaults import with_sampling_defaults
 from slackwater.core.errors import RequestError
 from slackwater.core.models import Capabilities
+from slackwater.core.requests import GenerateRequest
 from slackwater.protocol.openai.completions import parse_chat, parse_completion
 from slackwater.protocol.openai.embeddings import parse_embedding
 from slackwater.protocol.openai.responses import parse_response
@@ -180,6 +181,13 @@ def test_a_request_that_73b6fa9_stored_is_sent_with_the_sampling_that_it_was_acc
     neutral = {"temperature": 1, "top_p": 1, "max_tokens": 5}
     assert fields_of(request, VLLM) == neutral | {"top_k": -1, "repetition_penalty": 1}
     assert fields_of(request, OLLAMA) == neutral
+
+
+def test_echo_is_sent_or_refused_for_a_request_that_was_accepted_for_the_native_engine():
+    request = GenerateRequest(text="a", echo=True)
+    assert fields_of(request, VLLM)["echo"] is True
+    with pytest.raises(RequestError, match="`echo` would be ignored"):
+        fields_of(request, OLLAMA)
 
 
 def test_the_manual_lists_every_field_that_is_not_forwarded():
