@@ -90,8 +90,11 @@ class _Choice:
         return violation and f"The answer does not satisfy the schema of `response_format` ({violation}); try again."
 
     async def call_problem(self, *, including_last: bool) -> str:
-        if (tools := self._request.tools) is None or not self._fragments:
+        if (tools := self._request.tools) is None:
             return ""
+        if not self._fragments:
+            missing = tools.required and not self.truncated
+            return "The answer has no tool call, though `tool_choice` requires one; try again." if missing else ""
         last = next(reversed(self._fragments))
         for index in sorted(self._unchecked - (set() if including_last else {last})):
             (call,) = merge_calls(self._fragments[index])

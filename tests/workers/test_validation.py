@@ -106,3 +106,10 @@ def test_an_account_whose_sandbox_is_stuck_delays_nobody_else(monkeypatch):
 
     monkeypatch.setattr(schema_validator, "_until_ready", first_one_sticks)
     asyncio.run(run())
+
+
+def test_text_in_place_of_a_forced_call_fails_unless_it_was_truncated():
+    request = GenerateRequest(tools=Tools(STRICT.offered, required=True))
+    (failure,) = passed_on(request, Delta(0, "No.", (), "stop", USAGE))
+    assert (failure.param, failure.usage) == ("tools", USAGE) and "no tool call" in failure.message
+    assert passed_on(request, cut := Delta(0, "Hm", (), "length", USAGE)) == [cut]
