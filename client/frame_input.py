@@ -37,11 +37,10 @@ def _whole_arrow(data: Any) -> Any:
 def cells_of(column: Series) -> list[Any]:
     """The column's values as Python's own, with None for null, NaN, NA and NaT."""
     missing = column.is_null().to_list()
-    if column.dtype == nw.Float32:  # Widening 0.1 would make it 0.10000000149.
-        values = [None if value is None else float(value) for value in column.cast(nw.String).to_list()]
-    else:
-        values = column.to_list()
-    return [None if gap else _cell(value) for value, gap in zip(values, missing, strict=True)]
+    if column.dtype == nw.Float32:  # Widened without its text, 0.1 would become 0.10000000149.
+        texts = column.cast(nw.String).to_list()
+        return [None if gap else _cell(float(text)) for text, gap in zip(texts, missing, strict=True)]
+    return [None if gap else _cell(value) for value, gap in zip(column.to_list(), missing, strict=True)]
 
 
 def _cell(value: Any) -> Any:

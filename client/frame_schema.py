@@ -20,7 +20,7 @@ class AnswerFormat:
         if self._model is not None:
             self.requested = _with_every_field(_inline_root(self._model.model_json_schema()))
             self._returned = _inline_root(self._model.model_json_schema(mode="serialization", by_alias=False))
-        elif isinstance(schema, Mapping):
+        elif isinstance(schema, Mapping) and isinstance(schema.get("properties", {}), Mapping):
             self.requested = self._returned = _inline_root(dict(schema))
         elif schema is None:
             self.requested, self._returned = None, {}
@@ -52,7 +52,7 @@ class AnswerFormat:
         try:
             dumped = model.model_validate_json(json.dumps(answer)).model_dump(mode="json", by_alias=False)
         except ValueError as error:
-            found = error.errors() if hasattr(error, "errors") else [{"loc": (), "msg": str(error)}]
+            found: Any = error.errors() if hasattr(error, "errors") else [{"loc": (), "msg": str(error)}]
             problems = "; ".join(": ".join([*map(str, each["loc"]), each["msg"]]) for each in found)
             raise RowFailed(f"The answer is not a valid {model.__name__}: {problems}") from None
         return [dumped.get(name) for name in names] if self._returned.get("properties") else [dumped]

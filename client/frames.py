@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from datetime import datetime
+from numbers import Integral
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -21,6 +22,8 @@ from slackwater.core.config import load_settings
 from slackwater.core.errors import SlackwaterError
 
 __all__ = ["run_frame"]
+
+_NO_SUCH_COLUMN = " An index is no column. If those are not the header, check the frame's header row and separator."
 
 
 def run_frame(
@@ -52,11 +55,12 @@ def run_frame(
     changed run. `fresh` runs them all. `truncate` shortens a row that is past the model's context.
     """
     answer_format = AnswerFormat(schema)
+    max_tokens, priority = _whole("max_tokens", max_tokens), _whole("priority", priority)
     options: dict[str, Any] = {"system": system, "max_tokens": max_tokens, "temperature": temperature}
     task = _task(prompt, embed, truncate, options | {"schema": answer_format.requested})
     table = _table(frame, task)
     names = [str(name) for name in table.columns]
-    used = sorted({position(name, names) for name in task.wanted})
+    used = sorted({position(name, names, _NO_SUCH_COLUMN) for name in task.wanted})
     columns, shown = answer_format.columns(task.added), FrameProgress(len(table), progress)
     with ExitStack() as stack:
         results: Iterable[RowResult] = ()
@@ -96,17 +100,26 @@ def _task(prompt: str | None, embed: str | None, truncate: bool, options: dict[s
         return EmbeddingTask(embed, truncate=truncate)
     if not isinstance(prompt, str):
         raise SlackwaterError("Say what to do with each row: a prompt such as 'Classify: {body}', or embed='body'.")
-    if options["max_tokens"] is not None:
-        if not hasattr(limit := options["max_tokens"], "__index__") or limit < 1:
-            raise SlackwaterError("`max_tokens` must be a whole number above 0.")
-        options["max_tokens"] = int(limit)
+    if options["max_tokens"] is not None and options["max_tokens"] < 1:
+        raise SlackwaterError("`max_tokens` must be above 0.")
     return PromptTask(prompt, truncate=truncate, **options)
+
+
+def _whole(name: str, number: Any) -> int | None:
+    """A NumPy integer as Python's own."""
+    if number is not None and not isinstance(number, Integral):
+        raise SlackwaterError(f"`{name}` must be a whole number.")
+    return None if number is None else int(number)
 
 
 def _table(frame: Any, task: Task) -> Frame:
     if (found := wrap(frame)) is None:
         raise SlackwaterError(f"Pass a pandas, Polars or Arrow frame after the model, not a {type(frame).__name__}.")
-    return found.alias(found.name or task.wanted[0]).to_frame() if isinstance(found, nw.Series) else found
+    if isinstance(found, nw.Series):
+        return found.alias(found.name or task.wanted[0]).to_frame()
+    if not found.columns:
+        raise SlackwaterError("The frame is empty: it has no columns.")
+    return found
 
 
 def _encodable(rows: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:

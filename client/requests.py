@@ -63,10 +63,10 @@ def _rows(requests: Any) -> Iterable[object]:
     from slackwater.client.frame_input import cells_of, wrap
 
     if (frame := wrap(requests)) is None:
-        return iter(requests)
+        return (request for request in requests)
     if isinstance(frame, nw.Series):
         return cells_of(frame)
-    names, columns = frame.columns, (cells_of(column) for column in frame.iter_columns())
+    names, columns = frame.columns, (cells_of(frame.get_column(name)) for name in frame.columns)
     if len(names) == 1 and names[0] not in _INPUT_FIELDS - {"prompt"}:
         return next(columns)
     if _INPUT_FIELDS.isdisjoint(names):

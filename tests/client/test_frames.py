@@ -4,6 +4,7 @@ from enum import Enum
 from typing import Literal
 
 import narwhals.stable.v2 as nw
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -193,6 +194,7 @@ def test_equal_cells_are_one_request_in_every_library_and_in_a_file(shared, tmp_
         polars.to_arrow(),
     ]
     frames += [pd.read_csv(file, dtype_backend=backend) for backend in ("pyarrow", "numpy_nullable")]
+    frames += [pd.read_csv(file, dtype={"share": kind}) for kind in ("Float32", "float32[pyarrow]")]
     frames += [polars.with_columns(pl.col("share").fill_null(float("nan")))]
     assert [column(run_frame("m", frame, prompt), "answer") for frame in frames] == [expected] * len(frames)
     assert ran(shared) == []
@@ -200,7 +202,7 @@ def test_equal_cells_are_one_request_in_every_library_and_in_a_file(shared, tmp_
 
 def test_only_what_changed_or_was_cut_runs_again(shared, capsys):
     frame = pd.DataFrame({"body": ["a", "b", "c c c"]})
-    run_frame("m", frame, "{body}", max_tokens=2)
+    run_frame("m", frame, "{body}", max_tokens=np.int64(2), priority=np.int64(1))
     assert ran(shared) == ["a", "b", "c c c"]
     edited = pd.DataFrame({"body": ["c c c", "new", "a"]})
     assert run_frame("m", edited, "{body}", max_tokens=2)["answer"].tolist() == ["c c", "new", "a"]
@@ -251,6 +253,10 @@ def test_vectors(make, shared):
         (pd.DataFrame({"body": ["a"]}), {"prompt": "{body}", "schema": "topic.json"}, "pydantic model"),
         (pd.DataFrame({"body": ["a"]}), {"prompt": "{body}", "max_tokens": 0}, "max_tokens"),
         (pd.DataFrame({"body": ["a", "\ud800"]}, dtype=object), {"prompt": "{body}"}, "Row 1 .* not valid text"),
+        (pd.DataFrame({"body": ["a"]}), {"prompt": "{body}", "schema": {"properties": ["a"]}}, "JSON schema"),
+        (pd.DataFrame({"body": ["a"]}), {"prompt": "{body}", "priority": "high"}, "`priority` must be a whole"),
+        (pd.DataFrame(), {"prompt": "{body}"}, "no columns"),
+        (pd.DataFrame({"id;body": ["1;a"]}), {"prompt": "{subject}"}, "separator"),
         ([{"body": "a"}], {"prompt": "{body}"}, "not a list"),
     ],
 )
