@@ -38,7 +38,8 @@ def is_tested(vllm_version: str) -> bool:
 
 
 def encode(message: Controls | PluginStatus) -> str:
-    return json.dumps(asdict(message))
+    """A model's hours are left out: outside them, the worker sends a pause."""
+    return json.dumps({name: value for name, value in asdict(message).items() if name not in ("hours", "time_zone")})
 
 
 def decode_controls(text: Any) -> Controls:

@@ -23,7 +23,9 @@ def test_cloudflare_package_submits_with_no_worker_up_and_polls_results_in_order
     def poll():
         return ai.run(site.alias, account_id="a", extra_body={"request_id": job["request_id"]})
 
-    assert poll() == {**job, "progress": {"total": 3, "succeeded": 0, "failed": 0, "cancelled": 0, "pending": 3}}
+    waiting = poll()
+    assert waiting.pop("hold")["cause"] == "no_worker"
+    assert waiting == {**job, "progress": {"total": 3, "succeeded": 0, "failed": 0, "cancelled": 0, "pending": 3}}
     site.worker(context_length=64)
     wait_for(lambda: "status" not in poll())
     result = poll()

@@ -80,7 +80,7 @@ def test_an_endpoint_is_changed_rotated_and_tested_through_the_openai_package(si
     webhooks = site.openai().webhooks
     made = webhooks.create(name="a", url=f"{receiver.url}/old", event_types=["batch.failed"])
     changed = webhooks.update(made.id, url=receiver.url, event_types=webhooks.event_types.list().data)
-    assert (changed.name, len(changed.event_types)) == ("a", 11)
+    assert (changed.name, len(changed.event_types)) == ("a", 13)
     secret = webhooks.rotate_secret(made.id).signing_secret
     assert webhooks.test(made.id, event_type="response.completed").status_code == 200
     (post,) = receiver.wait()
