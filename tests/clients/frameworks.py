@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 URL, KEY, MODEL, EMBEDDER = (os.environ[name] for name in ("URL", "KEY", "MODEL", "EMBEDDER"))
 QUESTION = "What is the capital of France?"
@@ -17,7 +17,7 @@ class Capital(BaseModel):
     """A country's capital."""
 
     city: Literal["Paris", "Tokyo"]
-    letters: int = Field(ge=1, le=20)
+    on_a_river: bool
 
 
 def temperature(city: Literal["Paris", "Tokyo"]) -> str:
