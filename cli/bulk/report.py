@@ -5,26 +5,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from slackwater.cli.bulk.cells import text_of
-from slackwater.cli.bulk.job import OWN_SERVER, Job, JobUsage
-from slackwater.cli.bulk.tasks import Task
 from slackwater.cli.text import dollars, duration, one_line, table
-from slackwater.client import Hold
+from slackwater.client.jobs import JobProgress
+from slackwater.client.jobs.cells import text_of
+from slackwater.client.jobs.job import OWN_SERVER, Job, JobUsage
+from slackwater.client.jobs.tasks import Task
 
 _RATE_OVER_S, _LINE_EVERY_S = 60.0, 15.0
-
-
-class Status(NamedTuple):
-    """What a job is waiting for, if anything."""
-
-    hold: Hold | None = None
-    warning: str | None = None
-    unreachable: bool = False
 
 
 def print_status(text: str) -> None:
@@ -32,14 +24,14 @@ def print_status(text: str) -> None:
 
 
 @contextmanager
-def progress(job: Job, sample: list[int] | None) -> Iterator[Callable[[Status], None]]:
+def progress(job: Job, sample: list[int] | None) -> Iterator[Callable[[JobProgress], None]]:
     """A bar in a terminal, and elsewhere a line now and then."""
     console, total = Console(stderr=True), job["rows"] if sample is None else len(sample)
     marks: deque[tuple[float, int]] = deque()
-    printed_at, cause, warned = time.monotonic(), "", False
+    printed_at, cause, warned, awaited = time.monotonic(), "", False, None
 
-    def on_progress(status: Status) -> None:
-        nonlocal printed_at, cause, warned
+    def on_progress(status: JobProgress) -> None:
+        nonlocal printed_at, cause, warned, awaited
         now, hold = time.monotonic(), status.hold
         if not status.unreachable and cause != (cause := hold.cause if hold else ""):
             print_status(one_line(str(hold), 1000) if hold else "The job is no longer held.")
@@ -47,9 +39,11 @@ def progress(job: Job, sample: list[int] | None) -> Iterator[Callable[[Status], 
         if status.warning and not warned:
             warned = True
             print_status(one_line(status.warning, 1000))
+        if status.awaited and awaited != (awaited := status.awaited):
+            print_status(f"{awaited} has some of these requests on the server already. They are not sent twice.")
         if marks and now - marks[-1][0] < 0.25:
             return
-        ended, failed = job.counts(sample)
+        ended, failed = status.ended, status.failed
         marks.append((now, ended))
         while len(marks) > 2 and now - marks[1][0] > _RATE_OVER_S:
             marks.popleft()
@@ -68,7 +62,7 @@ def progress(job: Job, sample: list[int] | None) -> Iterator[Callable[[Status], 
         yield on_progress
 
 
-def show_sample(job: Job, task: Task, rows: list[int], seconds: float | None) -> None:
+def show_sample(job: Job, task: Task, rows: list[int]) -> None:
     def request_text(request: Any) -> str:
         return text_of(
             request["messages"][-1]["content"]
@@ -86,30 +80,43 @@ def show_sample(job: Job, task: Task, rows: list[int], seconds: float | None) ->
     print(table(["row", "request", *(column.name for column in task.added), "error"], lines), flush=True)
     usage, ran = job.usage(), job.rows_counted()
     if ran:
-        times = job["rows"] / ran
+        times, seconds = (job["rows"] - (reused := job.count("reused"))) / ran, job.seconds_run()
         prompt, cached, completion = (round(tokens * times) for tokens in usage[:3])
         whole = JobUsage(prompt, cached, completion, None if usage.cost is None else usage.cost * times)
-        pace = (
-            f" At the sample's pace that is {duration(seconds * job['rows'] / len(rows))}; full batches run faster."
-            if seconds
-            else ""
-        )
-        print_status(f"\nEstimate for all {job['rows']:,} rows: {_usage_text(whole)}{pace}")
+        pace = f" At the sample's pace that is {duration(seconds * times)}; full batches run faster." if seconds else ""
+        which = f"the {job['rows'] - reused:,} rows that are not reused" if reused else f"all {job['rows']:,} rows"
+        print_status(f"\nEstimate for {which}: {_usage_text(whole)}{pace}")
 
 
-def show_end(job: Job, written: str) -> None:
+def show_end(job: Job, task: Task, written: str) -> None:
     (ended, failed), total = job.counts(), job["rows"]
     print_status(f"Wrote {total:,} rows to {written}: {ended - failed:,} answered, {failed:,} failed.")
+    if reused := job.count("reused"):
+        print_status(f"Reused {reused:,} answers from earlier runs. To run every row, add --fresh.")
     print_status(f"Used {_usage_text(job.usage())}")
-    if cut := job.truncated_answers():
-        print_status(f"{cut:,} answers were cut short by the limit on tokens.")
     for error, count in job.commonest_errors():
         print_status(f"  {count:,} failed: {one_line(error, 300)}")
-    if failed:
-        print_status("Add --retry-failed to run only those again.")
+    for condition, advice in _advice(task):
+        if count := job.count(condition):
+            print_status(advice.format(f"{count:,}"))
     if ended < total:
         ending = "expired" if job["expired"] else "were cancelled"
         print_status(f"{total - ended:,} rows {ending} before they ran. The same command runs them.")
+
+
+def _advice(task: Task) -> Iterator[tuple[str, str]]:
+    """What to say of each kind of row that has no whole answer, after a condition for `Job.count`."""
+    in_lines = not task.wanted
+    more_tokens = "Raise their max_tokens" if in_lines else "Raise --max-tokens"
+    yield (
+        "cut AND NOT coalesce(too_long, 0)",
+        f"{{}} answers were cut short, as the error column says. {more_tokens} to run only those again.",
+    )
+    shorten = "Shorten them" if in_lines or task.truncate else "Add --truncate to cut them to fit, or shorten them"
+    yield "too_long", f"{{}} rows are too long for the model's context. {shorten}; only those will run."
+    if task.max_tokens:  # The server does not say which texts it has cut for an embedding.
+        yield "truncated AND NOT too_long", "{} rows had their longest cell cut to fit in the model's context."
+    yield "error NOTNULL AND NOT cut AND NOT too_long", "Add --retry-failed to run {} failed rows again."
 
 
 def show_stop(job: Job) -> None:

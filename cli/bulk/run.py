@@ -4,7 +4,6 @@ import shutil
 import signal
 import sqlite3
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
@@ -14,16 +13,20 @@ from typing import Any
 import typer
 
 from slackwater.cli.bulk import report
-from slackwater.cli.bulk.job import OWN_SERVER, Job
-from slackwater.cli.bulk.report import Status, print_status
-from slackwater.cli.bulk.runner import JobRunner
-from slackwater.cli.bulk.servers import choose_model, own_server, running_server
-from slackwater.cli.bulk.staging import stage, table_of
-from slackwater.cli.bulk.tables import ReadOptions, kind_of
-from slackwater.cli.bulk.tasks import EmbeddingTask, PromptTask, Task, TaskOptions
-from slackwater.cli.bulk.writers import Column, check_output, write
+from slackwater.cli.bulk.files import stage_files, write_output
+from slackwater.cli.bulk.lines import RequestLinesTask
+from slackwater.cli.bulk.locations import Inputs, Output
+from slackwater.cli.bulk.report import print_status
+from slackwater.cli.bulk.schemas import read_schema
+from slackwater.cli.bulk.servers import choose_model, own_origin, own_server, running_server
+from slackwater.cli.bulk.tables import ReadOptions
+from slackwater.cli.bulk.writers import check_output
 from slackwater.cli.config import flag_of
 from slackwater.client import ApiError, Client
+from slackwater.client.jobs import EmbeddingTask, Job, JobProgress, PromptTask, Task, reuse
+from slackwater.client.jobs.job import OWN_SERVER
+from slackwater.client.jobs.rows import use_server
+from slackwater.client.jobs.runner import JobRunner, prepare
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import Settings
 
@@ -31,15 +34,27 @@ SOME_FAILED, INTERRUPTED = 3, 130
 
 
 @dataclass(frozen=True, slots=True)
+class TaskOptions:
+    prompt: str | None = None
+    system: str | None = None
+    schema: Path | None = None
+    embed: str | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    truncate: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class RunOptions:
-    file: Path
-    out: Path | None
+    files: list[str]
+    out: str | None
     task_options: TaskOptions
     read_options: ReadOptions
     model: str | None
     sample: int | None
     yes: bool
     retry_failed: bool
+    fresh: bool
     batch_rows: int
     attaches: bool
     """Whether --attach was given as a flag. An attachment in the settings may belong to the running server."""
@@ -49,25 +64,39 @@ class RunOptions:
 
 def run_file(settings: Settings, options: RunOptions) -> int:
     """Returns the exit status."""
-    for each in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(each) is not signal.SIG_IGN:  # as under nohup
+    for each in signal.Signals:  # Windows has no SIGHUP, and nohup ignores it.
+        if each.name in ("SIGTERM", "SIGHUP") and signal.getsignal(each) is not signal.SIG_IGN:
             signal.signal(each, signal.default_int_handler)
-    task, job = _task(options), None
-    if not options.file.is_file():
-        raise SlackwaterError(f"There is no file {options.file}.")
-    if options.out:
-        check_output(options.out, options.file, task.added)
-    elif not options.sample or options.yes:
-        raise SlackwaterError("Name the file to write with -o, such as -o answers.csv.")
+    job = None
     try:
+        inputs = Inputs(options.files)
+        task = _task(options.task_options, inputs.kind)
+        if out := Output(options.out, inputs) if options.out else None:
+            check_output(Path(out.paths[0]), task.added)
+        elif not options.sample or options.yes:
+            raise SlackwaterError("Name the file to write with -o, such as -o answers.csv.")
         client = None if options.attaches else running_server(settings)
 
         def choose(earlier: str | None) -> str:
             return choose_model(client, settings, options.model or task.model, task.capability, earlier)
 
-        job = stage(settings, options.file, options.out, task, options.read_options, choose)
+        def origin_of(model: str) -> str:
+            return reuse.origin_of(client) if client else own_origin(settings, model)
+
+        job = stage_files(settings, inputs, out, task, options.read_options, choose, origin_of)
         with job.lock():
-            return _run(settings, options, task, job, client)
+            needs_server = prepare(job, task, fresh=options.fresh, retry_failed=options.retry_failed)
+            if job["server"] or job.count("reused") or not options.retry_failed:
+                _announce(settings, job, inputs, out, client)
+                status = _run(settings, options, task, job, client, needs_server)
+                if status is None and out:
+                    write_output(job, inputs, out, task, options.read_options)
+                    report.show_end(job, task, out.location.shown)
+                reuse.prune(settings.data_dir)
+                return _exit_status(job) if status is None else status
+        job.remove()
+        changed = "With a changed prompt, schema or model, every row runs"
+        raise SlackwaterError(f"This job has not run, so it has no failed rows. {changed}; leave --retry-failed out.")
     except (KeyboardInterrupt, typer.Abort):
         report.show_stop(job) if job else print_status("\nStopped before anything was queued.")
         return INTERRUPTED
@@ -75,19 +104,27 @@ def run_file(settings: Settings, options: RunOptions) -> int:
         raise SlackwaterError(f"Cannot keep the job in {settings.data_dir} ({error}); make room there.") from None
     except UnicodeError:
         raise SlackwaterError("A flag's text is not valid UTF-8; type it again.") from None
+    finally:
+        if job:
+            job.close()
 
 
-def _task(options: RunOptions) -> Task:
-    task_options = options.task_options
+def _task(task_options: TaskOptions, input_kind: str) -> Task:
     task: Task
     if task_options.embed is not None:
-        task, takes, what = EmbeddingTask(task_options.embed, task_options), {"embed", "truncate"}, "--embed"
+        task = EmbeddingTask(task_options.embed, truncate=task_options.truncate)
+        takes, what = {"embed", "truncate"}, "--embed"
     elif task_options.prompt is not None:
-        task, what = PromptTask(task_options.prompt, task_options), "--prompt"
-        takes = {"prompt", "system", "schema", "max_tokens", "temperature"}
-    elif kind_of(options.file) == "jsonl":
-        from slackwater.cli.bulk.lines import RequestLinesTask
-
+        task = PromptTask(
+            task_options.prompt,
+            system=task_options.system,
+            schema=read_schema(task_options.schema) if task_options.schema else None,
+            max_tokens=task_options.max_tokens,
+            temperature=task_options.temperature,
+            truncate=task_options.truncate,
+        )
+        takes, what = {"prompt", "system", "schema", "max_tokens", "temperature", "truncate"}, "--prompt"
+    elif input_kind == "jsonl":
         task, takes, what = RequestLinesTask(), set(), "a file of requests"
     else:
         raise SlackwaterError("Say what to do with each row: --prompt 'Classify: {a column}', or --embed COLUMN.")
@@ -98,38 +135,42 @@ def _task(options: RunOptions) -> Task:
     return task
 
 
-def _run(settings: Settings, options: RunOptions, task: Task, job: Job, client: Client | None) -> int:
-    if options.retry_failed and not job["server"]:
-        shutil.rmtree(job.folder)
-        changed = "A changed file, prompt, schema or model is a new job"
-        raise SlackwaterError(f"This job has not run, so it has no failed rows. {changed}; leave --retry-failed out.")
-    job.update(input=str(options.file.resolve()), output=str(options.out.resolve()) if options.out else None)
+def _announce(settings: Settings, job: Job, inputs: Inputs, out: Output | None, client: Client | None) -> None:
+    job.update(input=inputs.name, output=out.location.name if out else None)
+    ended, reused = job.counts()[0], job.count("reused")
+    done = f", of which {ended:,} are done" if job["server"] else f", of which {reused:,} are reused" * bool(reused)
+    watch = f"To watch the answers: slackwater batches tail {job.id}"
+    print_status(f"{job.id}: {job['rows']:,} rows{done * (not job['start_over'])}, on {job['model']}. {watch}")
     _warn_of_other_jobs(settings, job, client)
-    (ended, failed), total = job.counts(), job["rows"]
-    done = f", of which {ended:,} are done" * bool(job["server"])
-    print_status(
-        f"{job.id}: {total:,} rows{done}, on {job['model']}. To watch the answers: slackwater batches tail {job.id}"
-    )
+    if out and out.exists():
+        print_status(
+            f"{out.location.shown} exists, and will be replaced when the job ends. To keep it, give another -o."
+        )
+
+
+def _run(
+    settings: Settings, options: RunOptions, task: Task, job: Job, client: Client | None, needs_server: bool
+) -> int | None:
+    """Returns an exit status if the user stops after the sample."""
     sample = job.sample(options.sample) if options.sample else None
-    if ended < total or job.open_parts() or (failed and options.retry_failed):
+    if needs_server:
         with _server(settings, job, client) as (client, check):
             runner = JobRunner(job, task, client, options.batch_rows, options.schedule)
             if sample is not None:
-                began, is_new = time.monotonic(), not job.counts(sample)[0]
                 _follow(runner, job, sample, options.retry_failed, check)
-                report.show_sample(job, task, sample, time.monotonic() - began if is_new else None)
-                if not _confirm_full_run(options, total):
+                report.show_sample(job, task, sample)
+                if not _confirm_full_run(options, job["rows"]):
                     return SOME_FAILED if job.counts(sample)[1] else 0
             _follow(runner, job, None, options.retry_failed, check)
     elif sample:
-        report.show_sample(job, task, sample, None)
+        report.show_sample(job, task, sample)
     if not job.open_parts():
         shutil.rmtree(job.folder / "server", ignore_errors=True)
-    if options.out:
-        answers = ([*(each.values or [None] * len(task.added)), each.error] for each in job.outcomes())
-        write(options.out, table_of(job, task, options.read_options), [*task.added, Column("error")], answers)
-        report.show_end(job, str(options.out))
-    return 0 if job.counts() == (total, 0) else SOME_FAILED
+    return None
+
+
+def _exit_status(job: Job) -> int:
+    return 0 if job.count("error IS NULL AND NOT cut") == job["rows"] else SOME_FAILED
 
 
 def _follow(
@@ -137,7 +178,7 @@ def _follow(
 ) -> None:
     with report.progress(job, sample) as show:
 
-        def on_progress(status: Status) -> None:
+        def on_progress(status: JobProgress) -> None:
             check()
             show(status)
 
@@ -159,10 +200,8 @@ def _server(settings: Settings, job: Job, client: Client | None) -> Iterator[tup
     """
     if job.open_parts() and job["server"] == OWN_SERVER:
         client = None
-    elif job.open_parts() and (client is None or client.url != job["server"]):
-        fix = f"start it or set SLACKWATER_URL to it, or start again after removing {job.folder}"
-        raise SlackwaterError(f"{job.id} has unfinished work on the server at {job['server']}; {fix}.")
-    job.update(server=client.url if client else OWN_SERVER)
+    url, origin = (client.url, reuse.origin_of(client)) if client else (OWN_SERVER, own_origin(settings, job["model"]))
+    use_server(job, url, origin)
     if client:
         yield client, lambda: None
         return
@@ -172,7 +211,7 @@ def _server(settings: Settings, job: Job, client: Client | None) -> Iterator[tup
 
 
 def _warn_of_other_jobs(settings: Settings, job: Job, client: Client | None) -> None:
-    for other in Job.all(settings):
+    for other in Job.all(settings.data_dir):
         same_file = other["input"] == job["input"] or (job["output"] and other["output"] == job["output"])
         if other.id == job.id or not same_file:
             continue
@@ -184,7 +223,7 @@ def _warn_of_other_jobs(settings: Settings, job: Job, client: Client | None) -> 
             print_status(
                 f"{other.id}, with another prompt, schema, model or file, is still running: {pending:,} rows to go."
             )
-            print_status(f"It is separate from this job. To cancel it: slackwater batches cancel {other.id}")
+            print_status(f"To cancel it: slackwater batches cancel {other.id}")
         elif other.is_running():
             print_status(
                 f"{other.id}, with another prompt, schema, model or file, is still running in another terminal."

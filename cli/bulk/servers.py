@@ -1,5 +1,6 @@
 """The server for a job: the one that is running, or one of the job's own."""
 
+import hashlib
 import os
 import secrets
 import socket
@@ -8,13 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
-from slackwater.cli.child import Child
 from slackwater.cli.client import connect
-from slackwater.cli.network import ANY_ADDRESS
+from slackwater.cli.installation import require_server
 from slackwater.client import ApiError, Client, Unreachable
+from slackwater.client.jobs.job import OWN_SERVER
 from slackwater.core.errors import SlackwaterError
+from slackwater.core.local_server import local_url
 from slackwater.core.settings import FIRST_RUN_MODEL, Settings
 
 FIRST_RUN_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -25,7 +27,7 @@ def running_server(settings: Settings) -> Client | None:
     """A client for the running server, or None. With SLACKWATER_URL set, there is no fallback to a local server."""
     if not os.environ.get("SLACKWATER_URL"):
         try:
-            socket.create_connection((ANY_ADDRESS.get(settings.host, settings.host), settings.port), 5).close()
+            socket.create_connection((urlsplit(local_url(settings)).hostname, settings.port), 5).close()
         except OSError:
             return None
     return connect(settings)
@@ -54,13 +56,26 @@ def choose_model(
     raise SlackwaterError(f"{problem}; give --model one of {', '.join(capable[:20])}.")
 
 
+def own_origin(settings: Settings, model: str) -> str:
+    """Where the answers of a job's own server come from: the model's files, or the server that is attached."""
+    attach = _attachments(settings, model)
+    return f"{OWN_SERVER} {hashlib.sha256(repr(attach).encode()).hexdigest()}" if attach else OWN_SERVER
+
+
+def _attachments(settings: Settings, model: str) -> tuple[str, ...]:
+    return tuple(entry for entry in settings.attach if entry.partition("=")[0] == model)
+
+
 class OwnServer:
     """A server for one job. It has its own data folder, and exits with this process however that ends."""
 
     def __init__(self, settings: Settings, model: str, folder: Path) -> None:
+        require_server("No server is running here, and SLACKWATER_URL names none. Starting one")
+        from slackwater.cli.child import Child
+
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        attach = tuple(entry for entry in settings.attach if entry.partition("=")[0] == model)
+        attach = _attachments(settings, model)
         own_settings = replace(
             settings,
             data_dir=folder / "server",

@@ -1,22 +1,25 @@
 """Reads a file of rows, a few at a time, as people save them."""
 
+import codecs
 import csv
 import json
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
-from slackwater.cli.bulk.cells import Formatted, text_of
-from slackwater.cli.bulk.columns import header_ranks
+from slackwater.cli.bulk.header import header_ranks
+from slackwater.client.jobs.cells import Formatted, text_of
 from slackwater.core.errors import SlackwaterError
 
 Rows = Iterator[tuple[int, list[Any]]]
-"""Each row's cells, with its line or row number in the file, from 1."""
+"""Each row's cells, with its number from 1: the row that a spreadsheet shows, or the line of a JSONL file."""
 
 KINDS = {
     ".csv": "csv",
@@ -27,6 +30,7 @@ KINDS = {
     ".parquet": "parquet",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
+    ".json": "jsonl",
 }
 _SEPARATORS = ",;\t|"
 _ESCAPED = re.compile("_x(00[01][0-9A-Fa-f])_")
@@ -53,12 +57,19 @@ class Table:
     arrow_schema: Any = None
     notices: dict[str, str] = field(default_factory=dict)
     """Notes for the user on how the file was read. Reading the rows may add more."""
+    has_bom: bool = False
+    """Whether the text began with a byte-order mark, without which Excel does not read UTF-8."""
 
 
 def kind_of(path: Path) -> str:
     if (kind := KINDS.get(path.suffix.lower())) is None:
         raise SlackwaterError(f"{path.name} must be a .csv, .tsv, .xlsx, .parquet or .jsonl file; save it as one.")
     return kind
+
+
+def require_parquet() -> None:
+    if find_spec("pyarrow") is None:
+        raise SlackwaterError("Parquet needs another package: install slackwater-client[parquet], or pyarrow.")
 
 
 def open_table(path: Path, wanted: Sequence[str], read_options: ReadOptions) -> Table:
@@ -116,7 +127,11 @@ def _csv(path: Path, wanted: Sequence[str], read_options: ReadOptions) -> Table:
     if "\0" in "".join(header):
         raise SlackwaterError(f"{path.name} has NUL characters in its header; try --encoding utf-16-le.")
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-    return _under_header("csv", path.name, number, lambda: records(separator, strict=True, skipinitialspace=spaced))
+    table = _under_header("csv", path.name, number, lambda: records(separator, strict=True, skipinitialspace=spaced))
+    with path.open("rb") as file:
+        return replace(
+            table, has_bom=file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        )
 
 
 def _xlsx(path: Path, wanted: Sequence[str], read_options: ReadOptions) -> Table:
@@ -157,6 +172,7 @@ def _cell(cell: Any) -> Any:
 
 
 def _parquet(path: Path, wanted: Sequence[str], read_options: ReadOptions) -> Table:
+    require_parquet()
     from pyarrow import parquet
 
     def rows() -> Rows:
@@ -175,19 +191,41 @@ def _parquet(path: Path, wanted: Sequence[str], read_options: ReadOptions) -> Ta
 
 
 def _jsonl(path: Path, wanted: Sequence[str], read_options: ReadOptions) -> Table:
-    def objects() -> Iterator[tuple[int, dict[str, Any]]]:
+    def lines() -> Iterator[tuple[int, Any]]:
         with _text(path, read_options) as file:
             for number, line in enumerate(file, 1):
                 if line.strip():
                     try:
-                        value = json.loads(line)
-                        json.dumps(value, ensure_ascii=False).encode()  # This fails on an escaped lone surrogate.
+                        yield number, json.loads(line)
                     except (ValueError, RecursionError):
-                        value = None
-                    if not isinstance(value, dict):
-                        raise SlackwaterError(f"Line {number:,} of {path.name} is not one whole JSON object; fix it.")
-                    yield number, value
+                        yield number, None
 
+    def elements() -> Iterator[tuple[int, Any]]:
+        import ijson
+
+        with _text(path, read_options) as file:
+            as_utf8 = SimpleNamespace(read=lambda size: file.read(size).encode())
+            try:
+                yield from enumerate(ijson.items(as_utf8, "item", use_float=True), 1)
+            except ijson.JSONError as error:
+                cause = str(error).partition("\n")[0]
+                raise SlackwaterError(f"{path.name} is not one whole JSON array ({cause}); fix it.") from None
+
+    def objects() -> Iterator[tuple[int, dict[str, Any]]]:
+        for number, value in elements() if first == "[" else lines():
+            try:
+                json.dumps(value, ensure_ascii=False).encode()  # This fails on an escaped lone surrogate.
+            except (ValueError, RecursionError):
+                value = None
+            if not isinstance(value, dict):
+                which = "Element" if first == "[" else "Line"
+                raise SlackwaterError(f"{which} {number:,} of {path.name} is not one whole JSON object; fix it.")
+            yield number, value
+
+    with _text(path, read_options) as file:
+        first = next((block.lstrip()[0] for block in iter(lambda: file.read(4096), "") if block.strip()), "")
+    if next(objects(), None) is None:
+        raise SlackwaterError(f"{path.name} is empty.")
     columns = list({name: None for _, value in objects() for name in value})
     if not 0 < len(columns) <= _MAX_COLUMNS:
         raise SlackwaterError(f"{path.name} must have from 1 to {_MAX_COLUMNS:,} different keys, not {len(columns):,}.")
@@ -216,8 +254,8 @@ def _under_header(kind: str, name: str, header_at: int, records: Callable[[], Ro
     notices = {"header": f"The header is row {header_at}. What is above it is left out."} if header_at > 1 else {}
 
     def rows() -> Rows:
-        for at, row in records():
-            if at > header_at and _has_text(row):
+        for at, (line, row) in enumerate(records(), 1):  # A quoted cell may span lines.
+            if line > header_at and _has_text(row):
                 if _has_text(row[len(columns) :]):
                     fix = "name that column" + ", or put quotes around a cell that holds the separator" * (
                         kind == "csv"

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, time
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from slackwater.cli.bulk.cells import Formatted, text_of, unique
-from slackwater.cli.bulk.tables import Table, kind_of
+from slackwater.cli.bulk.tables import Table, kind_of, require_parquet
+from slackwater.client.jobs import Column
+from slackwater.client.jobs.cells import Formatted, text_of, unique
 from slackwater.core.errors import SlackwaterError
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -21,28 +22,24 @@ _SHEET_ROWS, _CELL_CHARACTERS = 1_048_575, 32_767
 _GROUP_ROWS = 2000
 
 
-class Column(NamedTuple):
-    name: str
-    type: str = "string"
-    """string, integer, number, boolean, vector, or json for anything else."""
-
-
-def check_output(out: Path, source: Path, added: Sequence[Column]) -> None:
+def check_output(out: Path, added: Sequence[Column]) -> None:
+    if out.suffix.lower() == ".json":
+        raise SlackwaterError(f"The output has one object on each line; name it {out.stem}.jsonl.")
     if kind_of(out) in ("csv", "xlsx") and any(column.type == "vector" for column in added):
-        raise SlackwaterError(f"Vectors do not fit in {out.suffix}; write to {out.with_suffix('.parquet')} instead.")
-    if out.exists() and out.samefile(source):
-        raise SlackwaterError(f"{out} is the input; give -o another name.")
-    if out.is_dir() or not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
-        raise SlackwaterError(f"Cannot write {out}; give -o a file in a folder that exists and is yours.")
+        raise SlackwaterError(f"Vectors do not fit in {out.suffix}; write to {out.stem}.parquet instead.")
+    if kind_of(out) == "parquet":
+        require_parquet()
 
 
-def check_row(out: Path, count: int, number: int, cells: Sequence[Any]) -> None:
-    """Check that a row fits in the output format. `count` is the number of rows before it."""
-    if out.suffix.lower() == ".xlsx" and (
-        count == _SHEET_ROWS or any(len(text_of(cell)) > _CELL_CHARACTERS for cell in cells)
-    ):
-        limits = f"{_SHEET_ROWS:,} rows and {_CELL_CHARACTERS:,} characters in a cell"
-        raise SlackwaterError(f"Row {number:,} is past a workbook's limits of {limits}; write to .csv or .parquet.")
+def check_row(count: int, number: int, columns: Sequence[str], cells: Sequence[Any]) -> None:
+    """Check that a row fits in a workbook. `count` is the number of rows before it."""
+    fix = "write to .csv or .parquet"
+    if count == _SHEET_ROWS:
+        raise SlackwaterError(f"The input is past a workbook's limit of {_SHEET_ROWS:,} rows; {fix}.")
+    for column, cell in zip(columns, cells, strict=True):
+        if (length := len(text_of(cell))) > _CELL_CHARACTERS:
+            cause = f"Row {number:,} has {length:,} characters in its column {column!r}"
+            raise SlackwaterError(f"{cause}, and a workbook's cell holds {_CELL_CHARACTERS:,}; {fix}.")
 
 
 def write(out: Path, table: Table, added: Sequence[Column], answers: Iterable[list[Any]]) -> None:
@@ -53,8 +50,6 @@ def write(out: Path, table: Table, added: Sequence[Column], answers: Iterable[li
     try:
         {"csv": _csv, "xlsx": _xlsx, "parquet": _parquet, "jsonl": _jsonl}[kind_of(out)](unfinished, table, added, rows)
         unfinished.replace(out)
-    except OSError as error:
-        raise SlackwaterError(f"Cannot write {out} ({error.strerror}). The answers are kept; try another -o.") from None
     finally:
         unfinished.unlink(missing_ok=True)
 
@@ -67,7 +62,7 @@ def _csv(path: Path, table: Table, added: Sequence[Column], rows: Iterator[list[
         return "'" * runs + _INNER_FORMULA.sub("'", text_of(cell))
 
     kept = len(table.columns) if table.kind == "csv" else 0
-    with path.open("w", encoding="utf-8", newline="") as file:
+    with path.open("w", encoding="utf-8-sig" if table.has_bom else "utf-8", newline="") as file:
         writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
         for some in ([[*table.columns, *(column.name for column in added)]], rows):
             writer.writerows(row[:kept] + [safe(cell) for cell in row[kept:]] for row in some)
@@ -119,6 +114,8 @@ def _parquet(path: Path, table: Table, added: Sequence[Column], rows: Iterator[l
     schema = pa.schema(given + [pa.field(each.name, types.get(each.type, pa.string())) for each in added])
 
     def array(cells: Sequence[Any], kind: Any) -> Any:
+        if kind == types["vector"]:
+            cells = [None if cell is None else list(cell) for cell in cells]
         return pa.array(
             [None if cell is None else text_of(cell) for cell in cells] if kind == pa.string() else cells, kind
         )

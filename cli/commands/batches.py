@@ -14,8 +14,8 @@ from slackwater.cli.flags import Json, calls_server
 from slackwater.cli.text import dollars, one_line, table
 
 if TYPE_CHECKING:
-    from slackwater.cli.bulk.job import Job
     from slackwater.client import Batch, Client
+    from slackwater.client.jobs.job import Job
 
 commands = typer.Typer()
 
@@ -32,9 +32,9 @@ def _connect(flags: Mapping[str, Any]) -> "Client":
 
 
 def _job(flags: Mapping[str, Any], name: str) -> "Job | None":
-    from slackwater.cli.bulk.job import Job
+    from slackwater.client.jobs.job import Job
 
-    return Job.named(load_settings(flags, os.environ), name) if name.startswith("job-") else None
+    return Job.named(load_settings(flags, os.environ).data_dir, name) if name.startswith("job-") else None
 
 
 def _print_json(value: object) -> None:
@@ -63,9 +63,10 @@ def list_batches(limit: Annotated[int, Option(min=1)] = 20, as_json: Json = Fals
 @calls_server
 def jobs(as_json: Json = False, **flags: Any) -> None:
     """List the jobs that `slackwater run` keeps on this machine."""
-    from slackwater.cli.bulk.job import Job
+    from slackwater.client.jobs.job import Job
 
-    found = [job.describe() for job in Job.all(load_settings(flags, os.environ))]
+    used = [(job["used_at"] or 0, job.describe()) for job in Job.all(load_settings(flags, os.environ).data_dir)]
+    found = [described for _, described in sorted(used, key=lambda each: -each[0])]
     _print_json(found) if as_json else print(_job_table(found) if found else "There are no jobs here.")
 
 
@@ -123,7 +124,7 @@ def tail(
 @calls_server
 def cancel(names: _Ids, as_json: Json = False, **flags: Any) -> None:
     """Stop what has not run. Finished results are kept."""
-    from slackwater.cli.bulk import cancellation
+    from slackwater.client.jobs import cancellation
 
     batches = []
     for name in names:
@@ -138,7 +139,7 @@ def cancel(names: _Ids, as_json: Json = False, **flags: Any) -> None:
 @calls_server
 def delete(names: _Ids, as_json: Json = False, **flags: Any) -> None:
     """Cancel batches or jobs, and remove their prompts and results."""
-    from slackwater.cli.bulk import cancellation
+    from slackwater.client.jobs import cancellation
 
     for name in names:
         if job := _job(flags, name):
@@ -177,5 +178,5 @@ def _batch_table(batches: Sequence["Batch"]) -> str:
 
 
 def _job_table(described: Sequence[Mapping[str, Any]]) -> str:
-    names = ["id", "input", "model", "state", "rows", "succeeded", "failed", "tokens"]
+    names = ["id", "input", "model", "state", "rows", "succeeded", "failed", "reused", "tokens"]
     return table([*names, "cost"], ([*(job[name] for name in names), dollars(job["cost"])] for job in described))

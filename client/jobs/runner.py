@@ -222,16 +222,13 @@ class JobRunner:
                     return
 
     def _recount(self) -> None:
-        self._counted, self._counts = 0, (0, 0, 0)
+        self._counted, self._counts = 0, [0, 0, 0]
 
     def _report(self, unreachable: bool = False) -> None:
         """Only new results are counted, so that a report costs the same however many came before."""
         self._counted, *new = self._job.count_since(self._counted, self._only_rows)
-        ended, failed, reused = self._counts = (
-            self._counts[0] + new[0],
-            self._counts[1] + new[1],
-            self._counts[2] + new[2],
-        )
+        self._counts = [before + more for before, more in zip(self._counts, new, strict=True)]
+        ended, failed, reused = self._counts
         total = self._job["rows"] if self._only_rows is None else len(self._only_rows)
         awaited = next((folder.name for folder in self._awaited), None)
         self._on_progress(JobProgress(total, ended, failed, reused, self._hold, self._warning, unreachable, awaited))

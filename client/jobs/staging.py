@@ -64,12 +64,10 @@ def stage(
         if not (count := staged.fill(_requests(rows, task, max_request_bytes, digest.update))):
             raise NoRows("There are no rows.")
         digest.update(json.dumps(task.identity).encode())
-        facts = {"rows": count, "digest": digest.hexdigest()}
-        alike = [
-            (each["used_at"] or 0, each["model"]) for each in Job.all(jobs.parent) if each["digest"] == facts["digest"]
-        ]
+        same_rows = (each for each in Job.all(jobs.parent) if each["digest"] == digest.hexdigest())
+        alike = [(each["used_at"] or 0, each["model"]) for each in same_rows]
         origin = origin_of(model := choose_model(max(alike)[1] if alike else None))
-        staged.update(**facts, model=model)
+        staged.update(rows=count, digest=digest.hexdigest(), model=model)
         digest.update(model.encode())
         if _is_from_elsewhere(final := jobs / f"job-{digest.hexdigest()[:12]}", origin):
             digest.update(origin.encode())

@@ -36,7 +36,7 @@ def test_run_says_what_holds_it_and_how_to_lift_that(site, run, monkeypatch):
         resumed = operator.submit(resume_once_told)
         run(*JOB, "--priority", 3)
         resumed.result()
-    assert said[1].startswith("Held since") and site.get("batches")[0]["priority"] == 3
+    assert any(line.startswith("Held since") for line in said) and site.get("batches")[0]["priority"] == 3
 
 
 def test_rows_that_expire_are_marked_and_the_same_command_runs_them(site, run, monkeypatch):

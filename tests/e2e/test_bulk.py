@@ -41,7 +41,7 @@ def test_one_command_does_the_job_across_a_ctrl_c_and_leaves_no_process(tmp_path
 
     done = subprocess.run(command, **options)
     assert done.returncode == 0 and "24 answered, 0 failed" in done.stderr, done.stderr
-    with (tmp_path / "out.csv").open(newline="") as file:
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
         header, *answered = csv.reader(file)
     assert header == ["id", "Body", "topic", "urgent", "error"] and [row[:2] for row in answered] == rows
     assert all(row[2] in ("billing", "login") and row[3] in ("true", "false") for row in answered)

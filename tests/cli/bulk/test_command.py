@@ -11,9 +11,9 @@ from pyarrow import parquet
 from typer.testing import CliRunner
 
 from slackwater.app.routes import batches as batch_routes
-from slackwater.cli.bulk.job import Job
-from slackwater.cli.bulk.runner import JobRunner
 from slackwater.cli.main import app
+from slackwater.client.jobs import runner
+from slackwater.client.jobs.job import Job
 from slackwater.core.errors import SlackwaterError
 from slackwater.store.queue import batches as stored_batches
 from tests.support.services import free_port, wait_for
@@ -30,6 +30,7 @@ def cli(site, tmp_path, monkeypatch):
         "SLACKWATER_DATA_DIR": str(tmp_path / "mine"),
     }
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(runner, "_POLL_S", 0.05)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
 
     def invoke(*arguments, status=0):
@@ -192,7 +193,7 @@ def test_a_resume_reads_on_past_pages_that_were_cut_at_their_size_limit(site, cl
     backend = site.worker()
     tickets("one", "!block", "three")
     with monkeypatch.context() as patch:
-        patch.setattr(JobRunner, "_collect_part", interrupted)
+        patch.setattr(runner, "collect", interrupted)
         cli(*JOB, status=130)
     (batch,) = json.loads(cli("batches", "--json"))
     path = f"{site.ai}/batches/{batch['request_id']}"

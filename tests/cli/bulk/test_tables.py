@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 from datetime import date, datetime
 
 import openpyxl
@@ -9,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from slackwater.cli.bulk.cells import Formatted, text_of
-from slackwater.cli.bulk.columns import position
+from slackwater.cli.bulk.datasets import open_dataset
 from slackwater.cli.bulk.tables import ReadOptions, open_table
-from slackwater.cli.bulk.writers import Column, write
+from slackwater.cli.bulk.writers import write
+from slackwater.client.jobs import Column
+from slackwater.client.jobs.cells import Formatted, text_of
 from slackwater.core.errors import SlackwaterError
 
 ROWS = [["007", "Café; broken, again", 'He said "no".\nTwice.'], ["008", "=1+1", "01/02/2024"]]
@@ -26,8 +28,7 @@ def saved(header=("id", "subject", "body"), rows=ROWS, **dialect):
 def read(path, content=None, wanted=("subject", "body"), **read_options):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    table = open_table(path, wanted, ReadOptions(**read_options))
-    assert all(position(name, table.columns) >= 0 for name in wanted)
+    table = open_dataset(path.parent, [path.name], wanted, ReadOptions(**read_options))
     return [list(map(text_of, row)) for _, row in table.rows()]
 
 
@@ -49,6 +50,12 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(tmp_path, content, rea
     assert read(tmp_path / "t.csv", content, **read_options) == ROWS
 
 
+@pytest.mark.parametrize("name", ["t.jsonl", "t.json"])
+def test_a_json_array_reads_as_its_lines_would(tmp_path, name):
+    objects = [dict(zip(("id", "subject", "body"), row, strict=True)) for row in ROWS]
+    assert read(tmp_path / name, "\ufeff\n" + json.dumps(objects, indent=1, ensure_ascii=False)) == ROWS
+
+
 def test_one_column_may_hold_bare_commas(tmp_path):
     assert read(tmp_path / "t.csv", "body\nHello, you\n", ["body"]) == [["Hello, you"]]
 
@@ -68,6 +75,11 @@ def test_one_column_may_hold_bare_commas(tmp_path):
         ("t.xlsx", saved(), "cannot be read"),
         ("t.parquet", saved(), "cannot be read"),
         ("t.jsonl", '{"subject": 1}\n\n{"body"\n', "Line 3"),
+        ("t.jsonl", " \n", "t.jsonl is empty"),
+        ("t.jsonl", "[]", "t.jsonl is empty"),
+        ("t.jsonl", '[{"subject": 1}, 2]', "Element 2"),
+        ("t.jsonl", '[{"subject": 1},', "not one whole JSON array"),
+        ("t.csv", 'subject,body\na,"b\nb"\nc,d,e\n', "Row 3"),
         ("t.xls", saved(), "save it"),
     ],
 )
