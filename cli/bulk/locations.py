@@ -33,6 +33,7 @@ class Location:
             except ImportError as error:
                 fix = "install slackwater-client[s3], or s3fs" if given.startswith("s3") else error
                 raise SlackwaterError(f"{self.shown} needs another package: {fix}.") from None
+        self.fs.invalidate_cache()  # fsspec shares a file system, and its listings, within a process.
         self.is_local = isinstance(self.fs, LocalFileSystem)
         if self.is_local:
             self.path = Path(self.path).expanduser().resolve().as_posix()

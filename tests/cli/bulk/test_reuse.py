@@ -124,7 +124,7 @@ def test_another_account_or_server_gets_its_own_answers(run, site):
     run()
     site.variables["SLACKWATER_API_KEY"] = site.secret
     assert run() == ["a"]
-    site.variables["SLACKWATER_API_KEY"] = site.new_key()[1]
+    site.variables["SLACKWATER_API_KEY"] = site.new_key()[0].headers["authorization"].split()[1]
     assert run() == []
     site.variables["SLACKWATER_URL"] = str(site.another_gateway().base_url)
     assert run() == ["a"]
