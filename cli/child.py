@@ -7,6 +7,7 @@ the parent learns of the child's exit the same way.
 
 import importlib
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -15,7 +16,6 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
-from slackwater.cli.installation import require_server
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.logs import start_logging
 from slackwater.core.settings import Settings
@@ -35,7 +35,6 @@ class Child:
         fds: Collection[int] = (),
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        require_server("With no server running and no SLACKWATER_URL, this command")
         self.pipe, theirs = Pipe()
         with theirs:
             # -P keeps files in the working folder from shadowing packages.
@@ -72,8 +71,6 @@ def _exit_with_parent(parent: Connection) -> None:
 
 def _raise_open_file_limit() -> None:
     """Under the usual 1,024, one account's streams or hanging webhooks could leave no socket for another's."""
-    import resource  # Windows has none, and `slackwater run` imports this module there.
-
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (65_536, hard, 10_240):  # macOS refuses more than the last, whatever its hard limit says.
         with suppress(ValueError, OSError):

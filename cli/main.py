@@ -176,8 +176,10 @@ for command in (*_CLIENT_COMMANDS, bench):
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Answers may hold what the terminal cannot show.
+        # Answers may hold what the terminal cannot show. Windows would write a pipe or a file in its legacy code page.
+        sys.stdout.reconfigure(encoding="utf-8" if sys.platform == "win32" else None, errors="backslashreplace")
     try:
-        app(prog_name="slackwater")
+        # On Windows, Typer would replace $NAME, %NAME% and * in every argument, a prompt included.
+        app(prog_name="slackwater", windows_expand_args=False)
     except SlackwaterError as error:
         sys.exit(str(error))

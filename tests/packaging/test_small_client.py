@@ -78,13 +78,11 @@ def test_version_names_the_distribution(command, tmp_path):
     assert whole.stdout == f"slackwater {SERVER['version']}\n"
 
 
-def test_what_windows_lacks_is_really_hidden(command):
-    failed = command(
-        "-c", "import slackwater.cli.supervisor, slackwater.cli.child as c; c.signal.SIGHUP", program="python"
-    )
-    assert "SIGHUP" in failed.stderr.splitlines()[-1]
-    failed = command("-c", "import slackwater.cli.child as c; c._raise_open_file_limit()", program="python")
-    assert "No module named 'resource'" in failed.stderr
+@pytest.mark.parametrize(("code", "missing"), [("import fcntl", "fcntl"), ("import signal; signal.SIGHUP", "SIGHUP")])
+def test_what_windows_lacks_is_really_hidden(command, code, missing):
+    failed = command("-c", f"__name__ = 'slackwater.example'; {code}", program="python")
+    assert failed.returncode == 1
+    assert missing in failed.stderr.splitlines()[-1]
 
 
 def test_a_table_goes_through_a_server_and_the_job_can_be_managed(command, tmp_path):
@@ -143,3 +141,16 @@ def test_a_missing_extra_is_named(command, shared, tmp_path, source, extra):
     assert failed.returncode == 1
     assert "Traceback" not in failed.stderr
     assert extra in failed.stderr
+
+
+def test_on_windows_arguments_are_not_expanded_and_a_pipe_gets_utf_8(command):
+    as_on_windows = """
+import os, sys, types, typer.core, slackwater.cli.main as cli
+typer.core.os = types.SimpleNamespace(**vars(os) | {"name": "nt"})
+cli.sys = types.SimpleNamespace(**vars(sys) | {"platform": "win32"})
+cli.main()
+"""
+    arguments = ["-c", as_on_windows, "keys", "create", "carol", "--name", "東京 $PRICE"]
+    assert command(*arguments, program="python", PRICE=5).returncode == 0
+    listed = command("-c", as_on_windows, "keys", "list", program="python", PYTHONIOENCODING="cp1252")
+    assert "東京 $PRICE" in listed.stdout
