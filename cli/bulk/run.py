@@ -22,6 +22,7 @@ from slackwater.cli.bulk.servers import choose_model, own_origin, own_server, ru
 from slackwater.cli.bulk.tables import ReadOptions
 from slackwater.cli.bulk.writers import check_output
 from slackwater.cli.config import flag_of
+from slackwater.cli.installation import require_server
 from slackwater.client import ApiError, Client
 from slackwater.client.jobs import EmbeddingTask, Job, JobProgress, PromptTask, Task, reuse
 from slackwater.client.jobs.job import OWN_SERVER
@@ -200,6 +201,8 @@ def _server(settings: Settings, job: Job, client: Client | None) -> Iterator[tup
     """
     if job.open_parts() and job["server"] == OWN_SERVER:
         client = None
+    if client is None:
+        require_server("No server is running here, and SLACKWATER_URL names none. Starting one")
     url, origin = (client.url, reuse.origin_of(client)) if client else (OWN_SERVER, own_origin(settings, job["model"]))
     use_server(job, url, origin)
     if client:

@@ -12,7 +12,6 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from slackwater.cli.client import connect
-from slackwater.cli.installation import require_server
 from slackwater.client import ApiError, Client, Unreachable
 from slackwater.client.jobs.job import OWN_SERVER
 from slackwater.core.errors import SlackwaterError
@@ -70,8 +69,7 @@ class OwnServer:
     """A server for one job. It has its own data folder, and exits with this process however that ends."""
 
     def __init__(self, settings: Settings, model: str, folder: Path) -> None:
-        require_server("No server is running here, and SLACKWATER_URL names none. Starting one")
-        from slackwater.cli.child import Child
+        from slackwater.cli.child import Child  # It works only where the server does.
 
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]

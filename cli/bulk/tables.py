@@ -34,6 +34,7 @@ KINDS = {
 }
 _SEPARATORS = ",;\t|"
 _ESCAPED = re.compile("_x(00[01][0-9A-Fa-f])_")
+_FENCE = "```"  # It ends a table that was copied from Markdown. The fence that begins it lies above the header.
 _HEADER_WITHIN = 100
 _MAX_CELL_CHARACTERS = 64 << 20
 _MAX_COLUMNS = 16_384
@@ -255,7 +256,7 @@ def _under_header(kind: str, name: str, header_at: int, records: Callable[[], Ro
 
     def rows() -> Rows:
         for at, (line, row) in enumerate(records(), 1):  # A quoted cell may span lines.
-            if line > header_at and _has_text(row):
+            if line > header_at and _has_text(row) and not (header_at > 1 and row == [_FENCE]):
                 if _has_text(row[len(columns) :]):
                     fix = "name that column" + ", or put quotes around a cell that holds the separator" * (
                         kind == "csv"

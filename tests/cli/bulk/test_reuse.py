@@ -167,6 +167,17 @@ def test_deleting_a_job_deletes_its_answers(run):
     assert run() == ["a", "b"]
 
 
+def test_a_job_without_digests_lends_its_answers_once_its_command_is_given_again(run):
+    tickets("a")
+    run()
+    with closing(Job.named(Path("mine"), jobs(run)[0])) as job:  # as 73b6fa9 left it
+        job.db.executescript("DROP TABLE digests; DROP TABLE lengths")
+        job.update(used_at=None, origin=None, reuse_key=None, copies=None)
+    assert run() == []
+    tickets("b", "a")
+    assert run() == ["b"]
+
+
 def test_old_and_superseded_jobs_are_removed(run, monkeypatch):
     monkeypatch.setattr(reuse, "KEPT_PER_INPUT", 2)
     made = []

@@ -37,6 +37,7 @@ def read(path, content=None, wanted=("subject", "body"), **read_options):
     [
         ("\ufeff" + saved(), {}),
         (saved(delimiter=";"), {}),
+        (f"```csv\n{saved()}```\n", {}),
         ("sep=;\n" + saved(delimiter=";", quoting=csv.QUOTE_ALL), {}),
         (saved(delimiter="\t").replace("\n", "\r\n"), {}),
         ("Tickets, March\n\nbody\n" + saved(rows=[ROWS[0], [], ["", " ", ""], ROWS[1]]), {}),
