@@ -25,6 +25,8 @@ _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s/]*=\S*")
 
 
 class Location:
+    path: str
+
     def __init__(self, given: str) -> None:
         self.shown = _SECRETS.sub("", given) if "://" in given else given
         with self.explain_errors("open"):
