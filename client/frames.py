@@ -1,6 +1,7 @@
 """`slackwater run` for a pandas, Polars or Arrow frame."""
 
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from datetime import datetime
@@ -72,7 +73,7 @@ def run_frame(
                     model,
                     task,
                     [names[at] for at in used],
-                    _encodable(rows),
+                    _normalized(rows),
                     data_dir=load_settings({}, os.environ).data_dir,
                     name="a DataFrame",
                     fresh=fresh,
@@ -122,14 +123,14 @@ def _table(frame: Any, task: Task) -> Frame:
     return found
 
 
-def _encodable(rows: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
-    """A Python string can hold half of a surrogate pair, which UTF-8 cannot."""
+def _normalized(rows: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
+    """Join accents to their letters, which macOS keeps apart. Refuse half of a surrogate pair, which UTF-8 lacks."""
     for number, row in enumerate(rows):
         try:
             "".join(cell for cell in row if isinstance(cell, str)).encode()
         except UnicodeEncodeError as error:
             raise SlackwaterError(f"Row {number} (counting from 0) is not valid text: {error.reason}.") from None
-        yield row
+        yield tuple(unicodedata.normalize("NFC", cell) if isinstance(cell, str) else cell for cell in row)
 
 
 def _cells(results: Iterable[RowResult], answer_format: AnswerFormat, kinds: dict[str, ColumnType]) -> list[list[Any]]:

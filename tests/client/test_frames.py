@@ -195,6 +195,7 @@ def test_equal_cells_are_one_request_in_every_library_and_in_a_file(shared, tmp_
     ]
     frames += [pd.read_csv(file, dtype_backend=backend) for backend in ("pyarrow", "numpy_nullable")]
     frames += [pd.read_csv(file, dtype={"share": kind}) for kind in ("Float32", "float32[pyarrow]")]
+    frames += [polars.with_columns(pl.col("note").str.normalize("NFD"))]
     frames += [polars.with_columns(pl.col("share").fill_null(float("nan")))]
     assert [column(run_frame("m", frame, prompt), "answer") for frame in frames] == [expected] * len(frames)
     assert ran(shared) == []
