@@ -59,7 +59,7 @@ def run(
 
     It uses the running server, or starts one for the job. The same command again goes on where it stopped.
     After an edit, only the rows whose request changed run.
-    It exits with 0 if every row has a whole answer, and with 3 if some do not.
+    It exits with 0 if every row has an answer, even one that is marked as cut short, and with 3 if some have none.
     """
     from slackwater.cli.bulk.run import RunOptions, TaskOptions, run_file
     from slackwater.cli.bulk.tables import ReadOptions

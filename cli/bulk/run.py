@@ -171,7 +171,7 @@ def _run(
 
 
 def _exit_status(job: Job) -> int:
-    return 0 if job.count("error IS NULL AND NOT cut") == job["rows"] else SOME_FAILED
+    return 0 if job.count("error IS NULL") == job["rows"] else SOME_FAILED
 
 
 def _follow(

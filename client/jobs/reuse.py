@@ -17,7 +17,7 @@ from slackwater.client.jobs.job import Job, JobBusy
 from slackwater.client.jobs.tasks import Task
 from slackwater.client.transport import ApiError
 
-KEPT_DAYS, KEPT_PER_INPUT = 30, 10
+KEPT_DAYS = 30
 _REUSED, _AWAITED = 0, -1
 """In place of a row's part: it has another job's answer, or another job has its request on the server."""
 
@@ -111,16 +111,9 @@ def stop_awaiting(job: Job) -> None:
 
 
 def prune(data_dir: Path) -> None:
-    """Remove the jobs that are long unused, or have many later jobs for the same input file.
-
-    A job stays if it has rows on a server, or was last used by a release that kept no time of use.
-    """
-    jobs = [(each["used_at"], each["input"], each.folder) for each in Job.all(data_dir) if each["used_at"]]
-    later: dict[str | None, int] = {}
-    for used_at, name, folder in sorted(jobs, key=lambda each: -each[0]):
-        later[name] = later.get(name, -1) + 1
-        superseded = later[name] >= KEPT_PER_INPUT and (folder / "input").exists()
-        if superseded or time.time() - used_at > KEPT_DAYS * 86_400:
+    """Remove the jobs of frames that are long unused and have no rows on a server. A file's job stays until deleted."""
+    for used_at, folder in [(each["used_at"], each.folder) for each in Job.all(data_dir)]:
+        if used_at and time.time() - used_at > KEPT_DAYS * 86_400 and not (folder / "input").exists():
             with suppress(JobBusy, OSError), closing(Job(folder)) as job:
                 if not (job.open_parts() or job.is_running()):
                     job.remove()

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import shutil
 import time
 from contextlib import closing
 from pathlib import Path
@@ -78,16 +79,16 @@ def test_a_new_row_that_equals_an_answered_one_does_not_run_without_sampling(run
 
 def test_cut_answers_are_marked_and_another_limit_runs_only_what_it_changes(run):
     tickets("a", "b b b", "c c c c c")
-    run("--max-tokens", 4, status=3)
+    run("--max-tokens", 4)
     assert [row[2:] for row in written()[2:]] == [
         ["b b b", ""],
         ["c c c c", "The answer was cut short by the limit on tokens."],
     ]
     assert "Raise --max-tokens" in run.said and "--retry-failed" not in run.said
     assert run("--max-tokens", 9) == ["c c c c c"]
-    assert run("--max-tokens", 2, status=3) == ["b b b", "c c c c c"] and answers() == ["a", "b b", "c c"]
+    assert run("--max-tokens", 2) == ["b b b", "c c c c c"] and answers() == ["a", "b b", "c c"]
     tickets("c c c c c")
-    assert run("--max-tokens", 2, status=3) == [] and "cut short" in written()[1][3]
+    assert run("--max-tokens", 2) == [] and "cut short" in written()[1][3]
 
 
 def test_a_higher_limit_runs_the_answers_that_were_cut_under_a_schema(run):
@@ -178,18 +179,17 @@ def test_a_job_without_digests_lends_its_answers_once_its_command_is_given_again
     assert run() == ["b"]
 
 
-def test_old_and_superseded_jobs_are_removed(run, monkeypatch):
-    monkeypatch.setattr(reuse, "KEPT_PER_INPUT", 2)
+def test_only_an_old_job_that_has_no_input_file_is_removed(run):
     made = []
-    for body in "abc":
+    for body in "ab":
         tickets(body)
         run()
         made.append(run.said.partition(":")[0])
-    assert jobs(run) == [made[2], made[1]]
-    with closing(Job.named(Path("mine"), made[1])) as job:
-        job.update(used_at=time.time() - (reuse.KEPT_DAYS + 1) * 86_400)
-    run()
-    assert jobs(run) == [made[2]]
+        with closing(Job.named(Path("mine"), made[-1])) as job:
+            job.update(used_at=time.time() - (reuse.KEPT_DAYS + 1) * 86_400)
+    shutil.rmtree(job.folder / "input")  # A frame's job has none.
+    reuse.prune(Path("mine"))
+    assert jobs(run) == [made[0]]
 
 
 def test_lines_of_requests_are_reused_whatever_their_ids_and_order(run):
