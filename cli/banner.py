@@ -6,8 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from slackwater.cli.keys import admin_key_path
-from slackwater.cli.network import local_url
+from slackwater.core.local_server import admin_key_path, local_url
 from slackwater.core.settings import FIRST_RUN_MODEL, Settings
 
 _FIRST_RUN_NOTE = """

@@ -1,8 +1,4 @@
-"""The settings as the command line shows and reads them."""
-
-from slackwater.core.config import flag_of, is_list, load_settings, type_of, variable_of
-
-__all__ = ["HELP", "flag_of", "is_list", "load_settings", "type_of", "variable_of"]
+"""What `--help` says about each setting."""
 
 HELP = {
     "host": "The address to listen on.",

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from slackwater.cli.config import HELP, flag_of, is_list, type_of
+from slackwater.cli.config import HELP
+from slackwater.core.config import flag_of, is_list, type_of
 from slackwater.core.settings import Settings
 
 Command = Callable[..., None]

@@ -2,27 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 from slackwater.core.errors import SlackwaterError
+from slackwater.core.local_server import admin_key_path, read_admin_key
 from slackwater.core.settings import Settings
-
-
-def admin_key_path(settings: Settings) -> Path:
-    return settings.data_dir / "admin.key"
-
-
-def read_admin_key(settings: Settings) -> str | None:
-    """The configured admin key, or else the saved one."""
-    if settings.admin_key:
-        return settings.admin_key
-    path = admin_key_path(settings)
-    try:
-        return path.read_text().strip() or None
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise SlackwaterError(f"Cannot read the admin key from {path}: {error.strerror}.") from None
 
 
 def ensure_admin_key(settings: Settings) -> str:

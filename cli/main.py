@@ -13,9 +13,9 @@ from slackwater.cli.bench.command import bench
 from slackwater.cli.bulk.command import run
 from slackwater.cli.commands import accounts, admin, batches, models
 from slackwater.cli.commands.status import status
-from slackwater.cli.config import load_settings
 from slackwater.cli.flags import STORE, with_flags
 from slackwater.cli.installation import name_and_version, require_server
+from slackwater.core.config import load_settings
 from slackwater.core.errors import SlackwaterError, StartupError
 from slackwater.core.settings import Settings
 

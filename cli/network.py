@@ -7,17 +7,11 @@ from contextlib import contextmanager
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from slackwater.core.addresses import http_url
 from slackwater.core.errors import StartupError
+from slackwater.core.local_server import ANY_ADDRESS
 from slackwater.core.settings import Settings
 
-ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-"""The wildcard addresses, each with its loopback address."""
 _BACKLOG = 2048
-
-
-def local_url(settings: Settings) -> str:
-    return http_url(ANY_ADDRESS.get(settings.host, settings.host), settings.port)
 
 
 def address_towards_store(settings: Settings) -> str:

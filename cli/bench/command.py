@@ -48,9 +48,8 @@ def bench(
 
     from slackwater.cli.bench.run import BenchOptions, measure
     from slackwater.cli.bench.target import Target
-    from slackwater.cli.config import load_settings
-    from slackwater.cli.keys import read_admin_key
-    from slackwater.cli.network import local_url
+    from slackwater.core.config import load_settings
+    from slackwater.core.local_server import local_url, read_admin_key
 
     try:
         extra = json.loads(backlog_body) | {}

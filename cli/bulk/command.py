@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from slackwater.cli.config import load_settings
 from slackwater.cli.flags import with_flags
+from slackwater.core.config import load_settings
 
 
 @with_flags(["data_dir", "attach", "attach_key", "device"])

@@ -33,7 +33,7 @@ class Location:
             try:
                 self.fs, self.path = fsspec.url_to_fs(given) if "://" in given else (LocalFileSystem(), given)
             except ImportError as error:
-                fix = "install slackwater-client[s3], or s3fs" if given.startswith("s3") else error
+                fix = "pip install s3fs" if given.startswith("s3") else error
                 raise SlackwaterError(f"{self.shown} needs another package: {fix}.") from None
         self.fs.invalidate_cache()  # fsspec shares a file system, and its listings, within a process.
         self.is_local = isinstance(self.fs, LocalFileSystem)

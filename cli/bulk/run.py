@@ -21,13 +21,13 @@ from slackwater.cli.bulk.schemas import read_schema
 from slackwater.cli.bulk.servers import choose_model, own_origin, own_server, running_server
 from slackwater.cli.bulk.tables import ReadOptions
 from slackwater.cli.bulk.writers import check_output
-from slackwater.cli.config import flag_of
 from slackwater.cli.installation import require_server
 from slackwater.client import ApiError, Client
 from slackwater.client.jobs import EmbeddingTask, Job, JobProgress, PromptTask, Task, reuse
 from slackwater.client.jobs.job import OWN_SERVER
 from slackwater.client.jobs.rows import use_server
 from slackwater.client.jobs.runner import JobRunner, prepare
+from slackwater.core.config import flag_of
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.settings import Settings
 

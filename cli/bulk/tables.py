@@ -70,7 +70,7 @@ def kind_of(path: Path) -> str:
 
 def require_parquet() -> None:
     if find_spec("pyarrow") is None:
-        raise SlackwaterError("Parquet needs another package: install slackwater-client[parquet], or pyarrow.")
+        raise SlackwaterError("Parquet needs another package: pip install pyarrow")
 
 
 def open_table(path: Path, wanted: Sequence[str], read_options: ReadOptions) -> Table:

@@ -12,10 +12,10 @@ from urllib.parse import quote, urlencode
 import typer
 from typer import Argument, Option
 
-from slackwater.cli.config import flag_of, load_settings
 from slackwater.cli.flags import STORE, Json, calls_server, with_flags
 from slackwater.cli.installation import require_server
 from slackwater.cli.text import dollars, table
+from slackwater.core.config import flag_of, load_settings
 from slackwater.core.errors import SlackwaterError
 from slackwater.core.hours import EXAMPLE
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from slackwater.cli.config import load_settings
 from slackwater.cli.flags import Json, calls_server
 from slackwater.cli.text import dollars, one_line, table
+from slackwater.core.config import load_settings
 
 if TYPE_CHECKING:
     from slackwater.client import Batch, Client

@@ -5,8 +5,9 @@ import signal
 from dataclasses import replace
 
 from slackwater.cli import data_dir, network
-from slackwater.cli.keys import admin_key_path, read_admin_key, save_admin_key
+from slackwater.cli.keys import save_admin_key
 from slackwater.core.errors import SlackwaterError
+from slackwater.core.local_server import admin_key_path, local_url, read_admin_key
 from slackwater.core.logs import start_logging
 from slackwater.core.settings import Settings
 from slackwater.store import Store
@@ -24,7 +25,7 @@ def gateway(settings: Settings) -> None:
     with Store.open(settings) as store:
         _set_up_admin_key(settings, store)
     network.listen(listener, settings)
-    url = network.local_url(replace(settings, port=listener.getsockname()[1]))
+    url = local_url(replace(settings, port=listener.getsockname()[1]))
     # uvicorn raises the signal again once it has drained. Ignoring it lets the command exit with status 0.
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.SIG_IGN)

@@ -9,9 +9,9 @@ from urllib.parse import quote
 
 import typer
 
-from slackwater.cli.config import load_settings
 from slackwater.cli.flags import Json, calls_server
 from slackwater.cli.text import duration, one_line, table
+from slackwater.core.config import load_settings
 from slackwater.core.errors import SlackwaterError
 
 commands = typer.Typer(help="List, add and remove models while the server runs.", no_args_is_help=True)

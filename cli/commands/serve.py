@@ -17,6 +17,7 @@ from slackwater.cli.replicas import instance_name, plan_on_demand, plan_replicas
 from slackwater.cli.roles import EXIT_GRACE_S, Prepared, Replica
 from slackwater.cli.supervisor import Service, Supervisor
 from slackwater.core.errors import SlackwaterError, StartupError
+from slackwater.core.local_server import ANY_ADDRESS, local_url
 from slackwater.core.logs import start_logging
 from slackwater.core.settings import Settings
 
@@ -126,7 +127,7 @@ def _workers(
     settings: Settings, replicas: Sequence[Replica], devices: Sequence[Replica], prepared: Prepared
 ) -> list[Service]:
     """A service for each always-on replica and, if on-demand models have any `devices`, their loader."""
-    if settings.worker_host in network.ANY_ADDRESS and not settings.advertise_host:
+    if settings.worker_host in ANY_ADDRESS and not settings.advertise_host:
         settings = replace(settings, advertise_host=network.address_towards_store(settings))
     workers = [
         Service(
@@ -148,7 +149,7 @@ def _workers(
 
 
 def _is_ready(settings: Settings, model: str) -> bool:
-    address = urlsplit(network.local_url(settings)).netloc
+    address = urlsplit(local_url(settings)).netloc
     with (
         suppress(OSError, http.client.HTTPException),
         closing(http.client.HTTPConnection(address, timeout=2)) as gateway,

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from slackwater.cli.config import load_settings
 from slackwater.cli.flags import Json, calls_server
 from slackwater.cli.text import duration, one_line, table
+from slackwater.core.config import load_settings
 from slackwater.core.holds import describe_hold
 
 

@@ -7,7 +7,7 @@ import zlib
 import httpx
 import pytest
 
-from slackwater.cli.config import load_settings
+from slackwater.core.config import load_settings
 from slackwater.core.errors import StartupError
 from slackwater.protocol.common.limits import MB
 

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from slackwater.cli.config import HELP, flag_of, load_settings
+from slackwater.cli.config import HELP
+from slackwater.core.config import flag_of, load_settings
 from slackwater.core.errors import StartupError
 from slackwater.core.settings import Settings
 

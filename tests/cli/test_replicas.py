@@ -1,7 +1,7 @@
 import pytest
 
-from slackwater.cli.config import load_settings
 from slackwater.cli.replicas import instance_name, on_demand_share, plan_on_demand, plan_replicas
+from slackwater.core.config import load_settings
 from slackwater.core.errors import StartupError
 from slackwater.core.settings import Settings
 

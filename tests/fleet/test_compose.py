@@ -10,8 +10,8 @@ import psycopg
 import pytest
 import redis
 
-from slackwater.cli.config import load_settings
 from slackwater.cli.replicas import plan_replicas
+from slackwater.core.config import load_settings
 from slackwater.store import Store
 from tests.fleet.processes import ADMIN_KEY, AI, Fleet
 from tests.support.services import Postgres, free_port, program, wait_for

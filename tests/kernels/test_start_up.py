@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from slackwater.cli.config import load_settings
+from slackwater.core.config import load_settings
 from slackwater.core.errors import StartupError
 from slackwater.engine.config import EngineConfig
 from slackwater.engine.execution.gpu import graphs

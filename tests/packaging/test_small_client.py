@@ -134,13 +134,13 @@ def test_what_needs_the_server_says_what_to_install(command, tmp_path, arguments
     assert "pip install ." in failed.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize(("source", "extra"), [("in.parquet", "[parquet]"), ("s3://bucket/in.csv", "[s3]")])
+@pytest.mark.parametrize(("source", "extra"), [("in.parquet", "pyarrow"), ("s3://bucket/in.csv", "s3fs")])
 def test_a_missing_extra_is_named(command, shared, tmp_path, source, extra):
     (tmp_path / "in.parquet").write_bytes(b"PAR1")
     failed = command("run", source, "-o", "out.csv", "--model", "m", "--prompt", "{body}", AWS_ENDPOINT_URL=shared.url)
     assert failed.returncode == 1
     assert "Traceback" not in failed.stderr
-    assert extra in failed.stderr
+    assert f"pip install {extra}" in failed.stderr
 
 
 def test_on_windows_arguments_are_not_expanded_and_a_pipe_gets_utf_8(command):

@@ -21,8 +21,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import slackwater.client
 from slackwater.app.main import create_app
-from slackwater.cli.config import load_settings
 from slackwater.cli.main import app as cli
+from slackwater.core.config import load_settings
 from slackwater.core.errors import SlackwaterError
 from tests.release.installation import connect
 from tests.support.services import wait_for

@@ -29,7 +29,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
 
-from slackwater.cli.config import load_settings
+from slackwater.core.config import load_settings
 from slackwater.core.errors import Kind, RequestError
 from slackwater.core.logs import start_logging
 from slackwater.core.models import Capabilities, Controls, Device, ModelInfo
