@@ -9,6 +9,7 @@ and its key makes the submit safe to repeat. Results and the cursor past them ar
 import hashlib
 import json
 import math
+import os
 import random
 import secrets
 import shutil
@@ -140,7 +141,9 @@ class Job:
     def remove(self) -> None:
         """Windows cannot remove an open file, so the caller must not hold the lock."""
         self.close()
-        shutil.rmtree(self.folder)
+        self.folder.touch()
+        # If this is interrupted, the rest is no job any more, and `staging_folder` removes it a minute later.
+        shutil.rmtree(self.folder.rename(self.folder.with_name(f"new-{os.getpid()}-{secrets.token_hex(4)}")))
 
     @contextmanager
     def attach(self, other: "Job") -> Iterator[None]:

@@ -18,6 +18,7 @@ from slackwater.client.jobs.tasks import Task
 from slackwater.client.transport import ApiError
 
 KEPT_DAYS = 30
+_NO_ROUTE = 7000
 _REUSED, _AWAITED = 0, -1
 """In place of a row's part: it has another job's answer, or another job has its request on the server."""
 
@@ -39,9 +40,15 @@ def origin_of(client: Client) -> str:
     try:
         account = client.usage("tier", today, today).account.name
     except ApiError as error:
-        if error.status not in (404, 405):  # An earlier release's server has no such route.
+        if error.code != _NO_ROUTE:  # The server of release 73b6fa9 has no such route.
             raise
     return f"{client.url} {account}"
+
+
+def may_be_same_origin(one: str, other: str) -> bool:
+    """An origin lacks its account if the server did not name it, which changes when that server is upgraded."""
+    shorter, longer = sorted((one, other), key=len)
+    return shorter == longer or (shorter.endswith(" ") and longer.startswith(shorter))
 
 
 def reuse_key(origin: str, model: str, task: Task) -> str:

@@ -102,7 +102,8 @@ def _is_from_elsewhere(folder: Path, origin: str) -> bool:
         earlier = job["origin"] or origin
         if job.open_parts() and job["server"] not in (OWN_SERVER, origin.partition(" ")[0]):
             return False
-        return earlier != origin and OWN_SERVER not in (earlier, origin)
+        started_or_stopped = OWN_SERVER in (earlier, origin) and "://" in earlier + origin
+        return not (started_or_stopped or reuse.may_be_same_origin(earlier, origin))
 
 
 def _requests(

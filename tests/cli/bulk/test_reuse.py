@@ -10,8 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from slackwater.client.jobs import Job, reuse, runner
+from slackwater.cli.bulk.servers import own_origin
+from slackwater.client import api
+from slackwater.client.jobs import Job, PromptTask, reuse, runner
+from slackwater.client.jobs.staging import stage, staging_folder
 from slackwater.core.errors import SlackwaterError
+from slackwater.core.settings import Settings
 from slackwater.core.units import duration
 from tests.cli.bulk.test_command import JOB, cli, tickets, written  # noqa: F401
 from tests.support.services import wait_for
@@ -131,6 +135,36 @@ def test_another_account_or_server_gets_its_own_answers(run, site):
     assert run() == ["a"]
 
 
+def test_an_attached_server_does_not_get_the_job_of_the_model_that_has_its_name(tmp_path):
+    def job_on(origin):
+        (task := PromptTask("{body}")).bind(["body"])
+        with (
+            staging_folder(tmp_path) as folder,
+            closing(stage(folder, task, [(1, ["a"])], lambda _: "m", lambda _: origin, 1000)) as job,
+        ):
+            return job.id
+
+    first = job_on(own_origin(Settings(), "m"))
+    assert job_on(own_origin(Settings(attach=("m=http://127.0.0.1:1/v1",)), "m")) != first
+    assert job_on("http://127.0.0.1:1 admin") == first  # The local server has been started since.
+
+
+@pytest.mark.parametrize("old_first", [True, False])
+def test_a_job_runs_and_resumes_while_only_some_gateways_have_the_usage_route(run, monkeypatch, old_first):
+    def use_gateway(old):  # Release 73b6fa9 answers that route as any unknown one.
+        monkeypatch.setattr(api, "USAGE_PATH", path + "-unknown" * old)
+
+    path = api.USAGE_PATH
+    tickets("a", "b")
+    use_gateway(old_first)
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "collect", interrupt)
+        run(status=130)
+    wait_for(lambda: len(run.backend.seen) == 2)
+    use_gateway(not old_first)
+    assert run() == [] and answers() == ["a", "b"] and len(jobs(run)) == 1
+
+
 def test_an_edit_waits_for_the_rows_that_the_earlier_job_has_on_the_server(run, monkeypatch):
     tickets("one", "!block", "three")
     with monkeypatch.context() as patch:
@@ -166,6 +200,19 @@ def test_deleting_a_job_deletes_its_answers(run):
     run.cli("batches", "delete", *jobs(run))
     tickets("a", "b")
     assert run() == ["a", "b"]
+
+
+def test_a_delete_that_is_interrupted_leaves_no_half_of_a_job(run, monkeypatch):
+    def half(folder, rmtree=shutil.rmtree):
+        rmtree(folder / "input")
+        raise KeyboardInterrupt
+
+    tickets("a")
+    run()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shutil, "rmtree", half)
+        Job.named(Path("mine"), jobs(run)[0]).remove()
+    assert run() == ["a"] and answers() == ["a"]
 
 
 def test_a_job_without_digests_lends_its_answers_once_its_command_is_given_again(run):
