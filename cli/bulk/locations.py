@@ -38,9 +38,19 @@ class Location:
         self.fs.invalidate_cache()  # fsspec shares a file system, and its listings, within a process.
         self.is_local = isinstance(self.fs, LocalFileSystem)
         if self.is_local:
-            self.path = Path(self.path).expanduser().resolve().as_posix()
+            path = Path(self.path).expanduser()  # A link to a file keeps its own name, which gives the format.
+            with self.explain_errors("open"):
+                self.path = (path.resolve() if path.is_dir() else path.parent.resolve() / path.name).as_posix()
         self.name = self.path if self.is_local else self.shown
         """The same from any working folder, and without secrets."""
+
+    def identity_of(self, path: str) -> object:
+        """Equal for two names of one local file, as through a link or where letter case does not matter."""
+        if self.is_local:
+            with suppress(OSError):
+                found = Path(path).stat()
+                return found.st_dev, found.st_ino
+        return self.fs, path
 
     @contextmanager
     def explain_errors(self, action: str, advice: str = "") -> Iterator[None]:
@@ -80,6 +90,7 @@ class Inputs:
         levels = zip(*(folder.split("/") for _, _, folder in found), strict=False)
         root = list(takewhile(lambda names: len(set(names)) == 1, levels))
         self.files = [InputFile(each, path, _copy_name(path, len(root))) for each, path, _ in found]
+        self._identities = {each.identity_of(path) for each, path, _ in found}
         self.is_one_file = len(found) == 1 and not self._patterns
         self.name = " ".join(each.name for each in self._locations)
         if len({file.name.casefold() for file in self.files}) < len(self.files):
@@ -90,9 +101,10 @@ class Inputs:
 
     def includes(self, location: Location, path: str) -> bool:
         """Whether a file at `path` would be read as an input, now or when the command is given again."""
-        return any(each.fs == location.fs and re.match(pattern, path) for each, pattern in self._patterns) or any(
-            file.location.fs == location.fs and file.path == path for file in self.files
-        )
+        names = [path, *map(str, PurePosixPath(path).parents)]  # A folder that a glob matches is read whole.
+        patterns = [pattern for each, pattern in self._patterns if each.fs == location.fs]
+        matched = any(re.match(pattern, name) for pattern in patterns for name in names)
+        return matched or location.identity_of(path) in self._identities
 
     def _list(self, location: Location) -> list[tuple[str, str]]:
         """Each file's path, and the folder that its name starts from."""
@@ -156,7 +168,7 @@ class Output:
 
     def exists(self) -> bool:
         with self.location.explain_errors("write"):
-            return bool(self.location.fs.exists(self.paths[0]))
+            return any(map(self.location.fs.exists, self.paths))
 
     def _check_writable(self) -> None:
         location = self.location

@@ -70,6 +70,7 @@ def test_an_output_folder_or_pattern_gets_a_file_for_each_input_file(run):
         (["in", "-o", "in/out.csv"], "among its files"),
         (["in", "-o", "in/"], "among its files"),
         (["in/*.csv", "-o", "in/out.csv"], "among its files"),
+        (["in/*", "-o", "in/answers/"], "among its files"),
         (["in/*.tsv", "-o", "out.csv"], "There is no .csv"),
         (["in", "other.jsonl", "-o", "out.csv"], "mixes csv and jsonl"),
         (["in/a.csv", "in/a.csv", "-o", "out.csv"], "each file once"),
@@ -123,3 +124,25 @@ def test_an_upload_that_fails_leaves_the_earlier_object(run, s3, monkeypatch):
     assert s3.cat("data/kept.csv") == b"earlier"
     run("in.csv", "-o", "s3://data/kept.csv")
     assert b"one,one" in s3.cat("data/kept.csv") and len(run.backend.seen) == 1
+
+
+def test_a_link_is_read_by_its_own_name_and_an_output_does_not_replace_what_a_link_leads_to(run):
+    save({"blobs/3fa9": "body\none\n", "blobs/77c1": "kept"})  # as in a Hugging Face cache, or under DVC
+    Path("in.csv").symlink_to("blobs/3fa9")
+    Path("out.csv").symlink_to("blobs/77c1")
+    run("in.csv", "-o", "out.csv")
+    assert Path("out.csv").read_text() == "body,answer,error\none,one,\n" and Path("blobs/77c1").read_text() == "kept"
+
+
+@pytest.mark.parametrize("link", [Path.hardlink_to, Path.symlink_to])
+def test_the_input_is_not_the_output_under_another_name(run, link):
+    save({"tickets.csv": "body\none\n"})
+    Path("in").mkdir()
+    link(Path("in/a.csv"), Path("tickets.csv").resolve())
+    with pytest.raises(SlackwaterError, match="is the input"):
+        run("in", "-o", "tickets.csv")
+
+
+def test_any_file_of_a_folder_that_will_be_replaced_is_announced(run):
+    save({"in/a.csv": "body\none\n", "in/b.csv": "body\ntwo\n", "out/b.csv": "earlier"})
+    assert "will be replaced" in run("in", "-o", "out/")
