@@ -1,7 +1,6 @@
 """`slackwater run` for a pandas, Polars or Arrow frame."""
 
 import os
-import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from datetime import datetime
@@ -130,7 +129,7 @@ def _normalized(rows: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
             "".join(cell for cell in row if isinstance(cell, str)).encode()
         except UnicodeEncodeError as error:
             raise SlackwaterError(f"Row {number} (counting from 0) is not valid text: {error.reason}.") from None
-        yield tuple(unicodedata.normalize("NFC", cell) if isinstance(cell, str) else cell for cell in row)
+        yield tuple(row)
 
 
 def _cells(results: Iterable[RowResult], answer_format: AnswerFormat, kinds: dict[str, ColumnType]) -> list[list[Any]]:

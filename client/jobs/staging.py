@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import time
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ from filelock import FileLock
 
 from slackwater.client.jobs import reuse
 from slackwater.client.jobs.job import OWN_SERVER, Job, RowRequest, jobs_folder
-from slackwater.client.jobs.tasks import RowFailed, Task
+from slackwater.client.jobs.tasks import EmbeddingTask, PromptTask, RowFailed, Task
 from slackwater.core.errors import SlackwaterError
 
 _ABANDONED_AFTER_S = 60
@@ -114,6 +115,10 @@ def _requests(
         try:
             text = _encode(request := task.request(number, cells))
             update_hash(encoded := text.encode())
+            # After the hash, so that a job of release 73b6fa9, which sent text as it was, keeps its id.
+            if not text.isascii() and isinstance(task, PromptTask | EmbeddingTask):
+                cells = [unicodedata.normalize("NFC", cell) if isinstance(cell, str) else cell for cell in cells]
+                text = _encode(request := task.request(number, cells))
             if len(encoded) > max_bytes:
                 raise RowFailed(f"The row is past the limit of {max_bytes >> 20} MB for one request.")
             yield RowRequest(text, task.row_key(request, text), task.longest_cell(cells))

@@ -120,6 +120,7 @@ def test_a_token_target_lets_queued_items_finish_beside_a_live_stream(server):
     assert snapshot()["target_estimates"]
 
 
+@pytest.mark.slow
 def test_killing_the_server_in_mid_batch_loses_nothing(server, llama):
     items = [
         {"prompt": f"{number} plus one is", "raw": True, "max_tokens": 6, "ignore_eos": True} for number in range(24)

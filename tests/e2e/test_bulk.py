@@ -6,9 +6,12 @@ import signal
 import subprocess
 
 import psutil
+import pytest
 
 from tests.support.services import free_port, wait_for
 from tests.support.serving import SLACKWATER, START_S, environment, gone, slackwater
+
+pytestmark = pytest.mark.slow
 
 SCHEMA = {"properties": {"topic": {"enum": ["billing", "login"]}, "urgent": {"type": "boolean"}}}
 

@@ -12,6 +12,8 @@ from tests.support.dashboard import open_page, press
 from tests.support.services import Reply, wait_for
 from tests.support.serving import MODEL, Serve, environment
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x onerror=alert(1)>"
 
 

@@ -13,6 +13,8 @@ from slackwater.engine.models.checkpoint import fetch_any
 from tests.support.models import folder_of
 from tests.support.serving import Serve
 
+pytestmark = pytest.mark.slow
+
 EMBEDDER, RANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["Paris is the capital of France.", "", "The tide turns twice a day. " * 20, "Pears ripen off the tree."]
 LONG = "fig " * 600
@@ -93,7 +95,6 @@ def save_qwen3_embedding(folder):
     return tokenizer, model.eval()
 
 
-@pytest.mark.slow
 def test_qwen3_embedding_pools_by_the_last_token_with_its_saved_prompts(tmp_path):
     tokenizer, model = save_qwen3_embedding(folder := tmp_path / "model")
     with torch.inference_mode():

@@ -21,7 +21,7 @@ ALIAS = "@cf/moonshotai/kimi-k2.5"
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Berlin"}
 
 
-@pytest.fixture(scope="module", params=["sqlite", "postgresql and redis"])
+@pytest.fixture(scope="module", params=["sqlite", pytest.param("postgresql and redis", marks=pytest.mark.slow)])
 def server(request, tmp_path_factory):
     with ExitStack() as stack:
         variables = {}

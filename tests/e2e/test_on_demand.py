@@ -9,6 +9,8 @@ from tests.support.models import EMBEDDING_MODEL, folder_of
 from tests.support.services import wait_for
 from tests.support.serving import MODEL, Serve, gone, slackwater
 
+pytestmark = pytest.mark.slow
+
 QUESTION = {"prompt": "What is the capital of France?", "temperature": 0, "max_tokens": 12}
 COLD = {"gateway", "tasks", "loader"}
 
@@ -32,7 +34,6 @@ def test_a_model_has_processes_only_while_it_has_work(tmp_path):
         assert (refused.returncode, "no readable config.json" in refused.stderr) == (1, True)
 
 
-@pytest.mark.slow
 def test_an_added_model_runs_beside_an_always_on_one_and_outlasts_a_kill(tmp_path, database_url):
     added = str(folder_of(EMBEDDING_MODEL))
     with Serve(tmp_path, "--database-url", database_url) as server:
@@ -54,7 +55,6 @@ def test_an_added_model_runs_beside_an_always_on_one_and_outlasts_a_kill(tmp_pat
         assert "WARNING" not in server.output
 
 
-@pytest.mark.slow
 def test_an_on_demand_model_of_several_ranks_leaves_none_behind(tmp_path):
     with Serve(tmp_path, "--on-demand", MODEL, "--tensor-parallel", "3") as server:
         server.start()
@@ -66,7 +66,6 @@ def test_an_on_demand_model_of_several_ranks_leaves_none_behind(tmp_path):
         assert "WARNING" not in server.output
 
 
-@pytest.mark.slow
 def test_draining_the_only_worker_leaves_the_gateway_up_and_a_restart_warns_of_waiting_batches(tmp_path):
     with Serve(tmp_path, "--model", EMBEDDING_MODEL) as server:
         server.start()

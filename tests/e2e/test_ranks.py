@@ -24,6 +24,8 @@ from tests.engine import kimi
 from tests.support.services import free_port, wait_for
 from tests.support.serving import MODEL, Serve, gone, slackwater
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = {"type": "object", "properties": {"tide": {"enum": ["high", "low"]}}, "required": ["tide"]}
 
 
@@ -96,7 +98,6 @@ def test_two_ranks_answer_live_streamed_and_queued_alike(two_ranks, model):
     assert len(two_ranks.ranks()) == 2
 
 
-@pytest.mark.slow
 def test_two_and_four_ranks_answer_as_one_does(two_ranks, model, one_ranks_answers, tmp_path, postgres):
     assert answers(two_ranks, model) == one_ranks_answers
     with postgres.database() as url, serve(tmp_path, model, "--tensor-parallel", "4", "--database-url", url) as server:
@@ -149,7 +150,6 @@ def test_a_lost_rank_restarts_the_replica_and_costs_no_item_an_attempt(two_ranks
     assert re.search(cause, two_ranks.output[logged:])
 
 
-@pytest.mark.slow
 def test_a_rank_that_freezes_while_idle_is_found(two_ranks, model):
     before = two_ranks.ranks()
     before[1].suspend()
@@ -183,7 +183,6 @@ def second_host():
         subprocess.run(["ip", "netns", "delete", name], check=True)
 
 
-@pytest.mark.slow
 def test_ranks_on_two_hosts_answer_as_one_does_and_recover_together(model, one_ranks_answers, tmp_path):
     with second_host() as (address, own_flags, under), ExitStack() as stack:
         flags = ["--tensor-parallel", "2", "--nnodes", "2", "--master-addr", address, "--master-port", str(free_port())]
@@ -199,7 +198,6 @@ def test_ranks_on_two_hosts_answer_as_one_does_and_recover_together(model, one_r
         assert second.process.wait(60) == 0 and gone(rank)
 
 
-@pytest.mark.slow
 def test_torchrun_can_start_the_hosts(model, one_ranks_answers, tmp_path):
     ports = (free_port() for _ in count())
     port = next(first for first, second in pairwise(ports) if second == first + 1)  # The ranks meet at the second.

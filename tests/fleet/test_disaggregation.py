@@ -28,6 +28,8 @@ from tests.fleet.processes import ADMIN_KEY, AI
 from tests.support.services import wait_for
 from tests.support.serving import MODEL, slackwater
 
+pytestmark = pytest.mark.slow
+
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 NIXL = Path(__file__).parents[2] / ".tools/nixl"
 
@@ -81,7 +83,6 @@ def test_transfer_calls_need_the_token_the_format_and_a_valid_body(pair):
         assert [each.kind for each in FrameReader().feed(post(kv_transfer.PREFILL_PATH, call).content)] == [kind]
 
 
-@pytest.mark.slow
 def test_a_streamed_chat_with_a_schema_is_imported(pair):
     schema = {
         "type": "object",
@@ -100,7 +101,6 @@ def test_a_streamed_chat_with_a_schema_is_imported(pair):
     assert (list(json.loads(text)), blocks_moved(pair, before)) == (["ok"], 4)
 
 
-@pytest.mark.slow
 def test_many_transfers_at_once_mix_no_blocks(pair):
     prompts, before = [prompt_of(100, ("many", number)) for number in range(12)], pair.relay.received
     keys = [pair.store.keys.create(f"account-{number % 3}")[1] for number in range(12)]
@@ -111,7 +111,6 @@ def test_many_transfers_at_once_mix_no_blocks(pair):
         pair.assert_right(answer, prompt)
 
 
-@pytest.mark.slow
 def test_a_client_that_leaves_in_mid_transfer_frees_both_replicas(pair):
     body = json.dumps(GREEDY | {"prompt": prompt_of(2000, "leaves"), "stream": True}).encode()
     head = (
@@ -129,7 +128,6 @@ def test_a_client_that_leaves_in_mid_transfer_frees_both_replicas(pair):
     assert blocks_moved(pair, before) < 2000 // 32
 
 
-@pytest.mark.slow
 def test_the_commands_show_roles_and_transfers(pair):
     pair.transfers()
     status = slackwater("status", SLACKWATER_URL=pair.url, SLACKWATER_API_KEY=ADMIN_KEY).stdout
@@ -137,7 +135,6 @@ def test_the_commands_show_roles_and_transfers(pair):
     assert all(text in pair.fleet.command("workers").stdout for text in ("  prefill\n", "  decode; KV transfers: "))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "outcome"), [(signal.SIGKILL, "failed"), (signal.SIGSTOP, "late")], ids=["killed", "frozen"]
 )
@@ -180,7 +177,6 @@ def test_losing_the_prefill_replica_in_mid_transfer_loses_no_request_and_no_item
         assert (queued.requests, queued.usage.completion_tokens) == (12, 1200)
 
 
-@pytest.mark.slow
 def test_each_replica_answers_alone_when_the_other_has_other_weights_or_is_gone(tmp_path, database_url):
     with disaggregated(tmp_path, database_url, prefill_timeout_s=120) as pair:
         prompt = prompt_of(100, "alone")
@@ -197,7 +193,6 @@ def test_each_replica_answers_alone_when_the_other_has_other_weights_or_is_gone(
         assert pair.complete(prompt)["usage"]["completion_tokens"] == GREEDY["max_tokens"]
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not (NIXL / "nixl_cu12").is_dir(), reason="`make test-all` installs NIXL on Linux")
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_nixl_carries_the_blocks_and_a_lost_peer_costs_no_answer(tmp_path, fault):
@@ -225,14 +220,12 @@ def test_nixl_carries_the_blocks_and_a_lost_peer_costs_no_answer(tmp_path, fault
         assert pair.decode.log.read_text().count("is ready") == 1
 
 
-@pytest.mark.slow
 def test_a_role_is_refused_under_serve_and_for_encoders(tmp_path):
     for command, model, reason in (("serve", MODEL, "is for `slackwater worker`"), ("worker", EMBEDDER, "no KV cache")):
         done = slackwater(command, "--role", "prefill", "--model", model, "--data-dir", tmp_path)
         assert (done.returncode, reason in done.stderr) == (1, True)
 
 
-@pytest.mark.slow
 def test_a_replica_of_three_ranks_exports_blocks_that_one_rank_imports(tmp_path):
     with disaggregated(tmp_path, f"sqlite:///{tmp_path / 'slackwater.db'}", prefill_timeout_s=120) as pair:
         pair.prefill.process.terminate()

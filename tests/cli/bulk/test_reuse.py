@@ -267,3 +267,10 @@ def test_a_byte_order_mark_is_kept_and_a_long_cell_is_named_as_the_user_sees_it(
     assert Path("out.csv").read_bytes().startswith("\ufeffBody,log,answer".encode())
     with pytest.raises(SlackwaterError, match="Row 3 has 40,000 characters in its column 'log'"):
         run("-o", "out.xlsx")
+
+
+def test_decomposed_accents_ask_the_same_and_stay_as_they_were_in_the_output(run):
+    tickets("cafe\u0301")
+    assert (run(), written()[1][1]) == (["caf\u00e9"], "cafe\u0301")
+    tickets("caf\u00e9")
+    assert run() == []

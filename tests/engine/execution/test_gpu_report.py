@@ -21,6 +21,7 @@ for name in "aiohttp fastapi llguidance msgspec numba PIL psutil pydantic redis 
 """
 
 
+@pytest.mark.slow
 def test_the_report_runs_at_toy_size_on_a_bare_host(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(ABSENT)
     command = [sys.executable, "-m", "benchmarks.gpu", "--toy", "--out", tmp_path]

@@ -83,6 +83,7 @@ def coarse(tmp_path):
     return fetch(str(tmp_path))
 
 
+@pytest.mark.slow
 def test_greedy_text_matches_transformers_and_a_queued_image_is_preempted(coarse, tmp_path):
     data, tokenizer = image_file("blue"), Tokenizer(coarse)
     with torch.inference_mode():
