@@ -72,7 +72,7 @@ def run_frame(
                     model,
                     task,
                     [names[at] for at in used],
-                    _normalized(rows),
+                    _valid_text(rows),
                     data_dir=load_settings({}, os.environ).data_dir,
                     name="a DataFrame",
                     fresh=fresh,
@@ -122,8 +122,8 @@ def _table(frame: Any, task: Task) -> Frame:
     return found
 
 
-def _normalized(rows: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
-    """Join accents to their letters, which macOS keeps apart. Refuse half of a surrogate pair, which UTF-8 lacks."""
+def _valid_text(rows: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
+    """The rows unchanged, refusing one that has half of a surrogate pair, which UTF-8 cannot encode."""
     for number, row in enumerate(rows):
         try:
             "".join(cell for cell in row if isinstance(cell, str)).encode()

@@ -115,7 +115,8 @@ def _requests(
         try:
             text = _encode(request := task.request(number, cells))
             update_hash(encoded := text.encode())
-            # After the hash, so that a job of release 73b6fa9, which sent text as it was, keeps its id.
+            # Join accents to their letters, which macOS keeps apart. This comes after the hash, so that a job of
+            # release 73b6fa9, which sent text as it was, keeps its id.
             if not text.isascii() and isinstance(task, PromptTask | EmbeddingTask):
                 cells = [unicodedata.normalize("NFC", cell) if isinstance(cell, str) else cell for cell in cells]
                 text = _encode(request := task.request(number, cells))
