@@ -36,7 +36,8 @@ def _postgresql_in_ids(element: InIds, compiler: Any, **options: Any) -> str:
 class InKeys(sa.FunctionElement[bool]):
     """`(columns) IN keys`, as one index probe for each key. Execute it with the parameters from `pack_keys`.
 
-    On PostgreSQL it passes over a row that another transaction changes meanwhile, so lock the rows' batches first.
+    On PostgreSQL it passes over a row that another transaction changes meanwhile, so first lock the rows' batches,
+    or the ranges of ready items.
     """
 
     inherit_cache = True

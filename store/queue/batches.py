@@ -230,6 +230,7 @@ def end_early(
     """End a batch whose items have not all finished. The caller must hold the lock on its row."""
     if batch.state == BatchStatus.ENDED:
         return batch
+    # First, because it waits for any claim that is leasing from these ranges.
     connection.execute(ranges.delete().where(ranges.c.batch == batch.id))
     # `+ 0` keeps the query planner off the primary key, by which it would read every item of the batch.
     leased = sa.select(items.c.batch, items.c.position, items.c.token).where(IS_LEASED, items.c.batch + 0 == batch.id)

@@ -1,4 +1,8 @@
-"""Leases ready items to a worker."""
+"""Leases ready items to a worker.
+
+A claim locks the ranges that it takes from, and not their batches, so it does not wait while results are stored. A
+cancel deletes a batch's ranges before it reads its leases, so either it sees a claim's items or the claim takes none.
+"""
 
 from typing import Any
 
@@ -21,7 +25,10 @@ _TAKE_TURNS = (
     .values(turn=models.c.turn + sa.bindparam("turns"))
     .returning(models.c.turn, models.c.virtual_time)
 )
-_LOCK_BATCHES = lock_query(batches.c.id, batches.c.state, batches.c.ended_at, batches.c.public_id, batches.c.account)
+_BATCHES = sa.select(batches.c.id, batches.c.state, batches.c.public_id, batches.c.account).where(InIds(batches.c.id))
+_LOCK_UNSTARTED = lock_query(batches.c.id).where(batches.c.state == BatchStatus.QUEUED.value)
+# Moves that change ranges lock them in no fixed order, so a claim that waited for one could deadlock.
+_LOCK_RANGES = sa.select(ranges.c.id).where(InIds(ranges.c.id)).with_for_update(key_share=True, skip_locked=True)
 _START_BATCHES = batches.update().where(InIds(batches.c.id)).values(state=BatchStatus.RUNNING.value, started_at=Now())
 # As text, because in SQLite's RETURNING SQLAlchemy leaves out table names, and would compare each column with itself.
 _PAYLOAD = "(SELECT body FROM payloads WHERE payloads.batch = items.batch AND payloads.number = items.number)"
@@ -40,20 +47,30 @@ def can_claim(connection: sa.Connection, worker: Worker) -> bool:
     )
 
 
-def lease_items(connection: sa.Connection, worker: Worker, limit: int) -> list[tuple[LeasedItem, sa.Row[Any], bytes]]:
-    """Each leased item with its batch and its payload, in the order in which they should start."""
-    # This locks the model's row, so its claims run one at a time, and only a cancel can change what is allocated.
+def lease_items(
+    connection: sa.Connection, worker: Worker, limit: int
+) -> list[tuple[LeasedItem, sa.Row[Any], bytes]] | None:
+    """Each leased item with its batch and its payload, in the order in which they should start.
+
+    None if every batch that it chose was being cancelled or reordered, so the caller should claim again.
+    """
+    # This locks the model's row, so its claims run one at a time.
     last_turn, virtual_time = connection.execute(_TAKE_TURNS, {"model": worker.model, "turns": limit}).one()
     allocation = fairness.allocate(connection, worker.model, limit, last_turn - limit, virtual_time)
-    ids = pack_ids({item.range.batch for item in allocation.items})
-    still_open = {row.id: row for row in connection.execute(_LOCK_BATCHES, ids).all() if row.ended_at is None}
-    allocation.items = [item for item in allocation.items if item.range.batch in still_open]
-    if fresh := [batch.id for batch in still_open.values() if batch.state == BatchStatus.QUEUED]:
-        connection.execute(_START_BATCHES, pack_ids(fresh))
+    chosen = {item.range.id: item.range.batch for item in allocation.items}
+    owners = {row.id: row for row in connection.execute(_BATCHES, pack_ids(set(chosen.values()))).all()}
+    if unstarted := {batch.id for batch in owners.values() if batch.state == BatchStatus.QUEUED}:
+        unstarted = set(connection.scalars(_LOCK_UNSTARTED, pack_ids(unstarted)))
+    locked = set(connection.scalars(_LOCK_RANGES, pack_ids(chosen)).all())
+    if chosen and not locked:
+        return None
+    allocation.items = [item for item in allocation.items if item.range.id in locked]
+    if starting := unstarted & {chosen[range_id] for range_id in locked}:
+        connection.execute(_START_BATCHES, pack_ids(starting))
     keys = [(item.range.batch, item.position) for item in allocation.items]
     rows = connection.execute(_LEASE, pack_keys(keys) | {"holder": worker.id}).all()
     leased = {
-        (batch, position): (LeasedItem(Lease(batch, position, token), number, crashes), still_open[batch], body)
+        (batch, position): (LeasedItem(Lease(batch, position, token), number, crashes), owners[batch], body)
         for batch, position, token, number, crashes, body in rows
     }
     fairness.advance(connection, worker.model, allocation, last_turn - limit)

@@ -45,12 +45,13 @@ class Queue:
             return bool(waiting_accounts(connection, model))
 
     def _claim(self, worker: Worker, limit: int) -> list[ClaimedItem] | None:
-        """None if every item that it leased was invalid or needs a newer worker, so the caller should claim again."""
+        """None if all that it chose was locked, invalid or for a newer worker, so the caller should claim again."""
         with self._database.read() as connection:
             if limit < 1 or not can_claim(connection, worker):
                 return []
         with self._database.write() as connection:
-            leased = lease_items(connection, worker, limit)
+            if (leased := lease_items(connection, worker, limit)) is None:
+                return None
             losses = count_losses(connection, [item.lease for item, _, _ in leased])
         claimed: list[ClaimedItem] = []
         unreadable: dict[Lease, Outcome] = {}

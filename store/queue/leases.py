@@ -1,8 +1,8 @@
 """The row locks and the fencing check that every move of an item starts with.
 
 Each move locks its batches' rows in id order before it touches their items, ranges or results, and after those its
-accounts' counters and then their usage. So two moves cannot deadlock, and what one reads about a batch's items stays
-true until it commits.
+accounts' counters and then their usage. So two moves cannot deadlock, and what one reads about a batch's leased items
+stays true until it commits. Only a claim may add to them meanwhile: see store/queue/claims.py.
 """
 
 from collections import defaultdict

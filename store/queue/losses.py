@@ -85,5 +85,6 @@ def start_alone(connection: sa.Connection, lease: Lease) -> bool:
             finish(connection, batch, {item.number: encode_outcome(_POISON)})
         return False
     is_current = (items.c.batch == lease.batch, items.c.position == lease.position, items.c.token == lease.token)
-    mark = items.update().where(*is_current).values(alone_token=lease.token)
+    # A ready item's row must stay unchanged, because a claim may be leasing it.
+    mark = items.update().where(*is_current, sa.func.coalesce(items.c.worker, "") != "").values(alone_token=lease.token)
     return connection.scalar(mark.returning(items.c.worker)) is not None

@@ -27,6 +27,7 @@ _UNKNOWN_CONTEXT_TOKENS = 131_072
 HAS_BUDGET = accounts.c.monthly_budget.is_not(None) | (
     sa.select(api_keys.c.id)
     .where(api_keys.c.account == accounts.c.id, api_keys.c.token_budget.is_not(None))
+    .correlate(accounts)
     .limit(1)
     .scalar_subquery()
     .is_not(None)

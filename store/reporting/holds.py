@@ -18,10 +18,9 @@ from slackwater.store.database import Now
 from slackwater.store.on_demand import live_devices
 from slackwater.store.queue.filing import suffixes
 from slackwater.store.queue.order import is_near_deadline
-from slackwater.store.queue.reservations import Reservations
+from slackwater.store.queue.reservations import HAS_BUDGET, Reservations
 from slackwater.store.reporting.loading import loading_hold
 from slackwater.store.tables import (
-    IS_LEASED,
     IS_LIVE,
     IS_OPEN,
     PENDING,
@@ -43,11 +42,12 @@ _RELEASE_S = 10.0
 _Row = sa.Row[*tuple[Any, ...]]
 
 _ACTIVE_AT = sa.func.coalesce(batches.c.progressed_at, batches.c.created_at)
-# `+ 0` keeps the query planner off the primary key, by which it would read every item.
-_LEASED_BATCHES = sa.select(items.c.batch + 0).where(IS_LEASED)
+_READY = sa.select(sa.func.coalesce(sa.func.sum(ranges.c.stop - ranges.c.start), sa.literal_column("0"))).where(
+    ranges.c.batch == batches.c.id
+)
 _ALIKE = (
     *(batches.c[name] for name in ("model", "account", "key_id", "order_key", "request_version")),
-    batches.c.id.in_(_LEASED_BATCHES).label("leased"),
+    (_READY.scalar_subquery() < PENDING).label("leased"),
     (_ACTIVE_AT + sa.literal_column(str(STILL_S)) < Now()).label("still"),
     (sa.func.coalesce(batches.c.not_before, sa.literal_column("0")) > Now()).label("not_due"),
     batches.c.held_at.is_not(None).label("held"),
@@ -66,6 +66,7 @@ _GROUPS = sa.select(
 
 _BUDGETS = (
     sa.select(accounts.c.name, TOKEN_BUDGET_SPENT.label("tokens"), MONTHLY_BUDGET_SPENT.label("money"))
+    .add_columns(HAS_BUDGET.label("has_budget"))
     .join_from(api_keys, accounts)
     .where(api_keys.c.id == sa.bindparam("key_id"))
 )
@@ -186,7 +187,7 @@ class _Diagnosis:
         if batch.still and all(report.sync_share > SATURATED_SYNC_SHARE for _, report in open_):
             remedy = f"An operator can add a worker, or give the queue more: slackwater controls {name} --min-share 0.2"
             yield Hold("live_traffic", f"Live traffic is taking all of {open_[0][1].device_label}.", remedy, 0)
-        if batch.still and not batch.leased:
+        if batch.still and not batch.leased and self._budgets(batch.key_id).has_budget:
             left = self._reservations(batch.account, batch.model)
             if left.account_blocked or batch.key_id in left.blocked_keys:
                 remedy = "It goes on as they finish, or an operator can raise the budget."
