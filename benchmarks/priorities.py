@@ -3,7 +3,7 @@
 python -m benchmarks.priorities [REVISION]
 
 The earlier commit fills a PostgreSQL store. Today's code migrates a copy and gives its batches priorities. The two then
-take turns at running their stores, and at running large batches in empty ones, each with its own code.
+take turns at running fresh copies of their stores, and large batches in empty ones, each with its own code.
 """
 
 import json
@@ -27,7 +27,7 @@ from tests.support.services import Redis
 
 BEFORE = "081213f"
 BATCHES, BATCH_ITEMS, PRIORITIES = 10_000, 100, 10
-ROUNDS, WARM_S, TIMED_S = 3, 2.0, 8.0
+ROUNDS, WARM_S, TIMED_S = 7, 2.0, 8.0
 
 
 def fill(url: str, _: str) -> None:
@@ -84,7 +84,8 @@ def main(revision: str = BEFORE) -> None:
                     connection.exec_driver_sql("VACUUM ANALYZE")
             for _ in range(ROUNDS):
                 for name, code, url in (("before", before, old), ("now", now, new)):
-                    rates["deep"][name].append(run_with(code, "deep", url, redis))
+                    with postgres.database(url.rpartition("/")[2]) as copy:
+                        rates["deep"][name].append(run_with(code, "deep", copy, redis))
                     with postgres.database() as empty:
                         rates["large_batches"][name].append(run_with(code, "large_batches", empty, redis))
     results = {
