@@ -15,9 +15,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import psutil
 
 from benchmarks.servers import MODEL, Running, Server, record, serve
 from tests.support.models import folder_of
@@ -56,7 +58,11 @@ def run(server: Server, order: Sequence[str], arguments: argparse.Namespace) -> 
 
 
 def engines(server: Server) -> int:
-    return sum(process.cmdline()[-1:] in (["engine"], ["worker"]) for process in server.processes())
+    count = 0
+    for process in server.processes():
+        with suppress(psutil.NoSuchProcess):  # It is being unloaded.
+            count += process.cmdline()[-1:] in (["engine"], ["worker"])
+    return count
 
 
 async def until_unloaded(server: Server) -> None:
