@@ -13,6 +13,8 @@ from alembic.script import ScriptDirectory
 from slackwater.core.errors import StartupError
 
 _RESTORE = "restore a whole backup, or name an empty database"
+_LOCK_ATTEMPTS = 20
+_DEADLOCK = "40P01"
 
 
 class Schema(NamedTuple):
@@ -46,6 +48,23 @@ def upgrade(connection: sa.Connection, tables: Iterable[str]) -> Schema:
     """Bring the schema up to date inside the caller's transaction. Returns the schema as it was before."""
     before = inspect_schema(connection, tables)
     if before.found != before.newest:
+        if before.found and connection.dialect.name == "postgresql":
+            _lock_tables(connection, set(tables) & set(sa.inspect(connection).get_table_names()))
         command.upgrade(alembic_config(connection), "head")
         inspect_schema(connection, tables)
     return before
+
+
+def _lock_tables(connection: sa.Connection, tables: Iterable[str]) -> None:
+    """Lock all tables before any is changed, so that a deadlock with a running process can be retried."""
+    names = ", ".join(map(connection.dialect.identifier_preparer.quote, sorted(tables)))
+    for attempt in range(1, _LOCK_ATTEMPTS + 1):
+        try:
+            with connection.begin_nested():
+                # Claims and results begin with these tables, in this order. Stopped here, they hold no other lock.
+                connection.exec_driver_sql("LOCK TABLE models, batches IN EXCLUSIVE MODE")
+                connection.exec_driver_sql(f"LOCK TABLE {names} IN ACCESS EXCLUSIVE MODE")
+            return
+        except sa.exc.OperationalError as error:
+            if getattr(error.orig, "sqlstate", None) != _DEADLOCK or attempt == _LOCK_ATTEMPTS:
+                raise

@@ -2,6 +2,8 @@ import shutil
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import sqlalchemy as sa
@@ -16,9 +18,10 @@ from slackwater.migrations import alembic_config
 from slackwater.store import Store
 from slackwater.store.accounts.keys import key_digest
 from slackwater.store.codec import encode_outcome
+from slackwater.store.database import StoreUnavailable
 from slackwater.store.tables import metadata
 from tests.store import support as s
-from tests.support.services import free_port
+from tests.support.services import free_port, wait_for
 
 OPEN_ON_CUE = """
 import sys
@@ -150,3 +153,18 @@ def test_a_database_that_was_restored_in_part_is_refused(store, database_url):
         with store.database.write() as connection:
             connection.exec_driver_sql(damage)
         assert_refused(Settings(database_url=database_url), reason)
+
+
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+def test_an_upgrade_outlasts_a_deadlock_with_an_old_process(database_url):
+    with Store(database_url) as old, Store(database_url) as new, ThreadPoolExecutor(1) as pool:
+        with old.database.write() as connection:
+            command.upgrade(alembic_config(connection), "0005")
+        # PostgreSQL ends whichever of the two finds the deadlock. That is the upgrade, unless this thread is held up.
+        with suppress(StoreUnavailable), old.database.write() as connection:
+            connection.exec_driver_sql("SELECT * FROM ranges")
+            upgrading = pool.submit(new.migrate)
+            wait_for(lambda: s.waits_for_a_lock(old))
+            connection.exec_driver_sql("UPDATE models SET turn = 1")
+        assert upgrading.result().found == "0005"
+        assert new.migrate().found == upgrading.result().newest

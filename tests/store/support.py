@@ -76,6 +76,13 @@ def count(store, table):
         return connection.scalar(sa.select(sa.func.count()).select_from(table))
 
 
+def waits_for_a_lock(store):
+    """Whether any connection to this PostgreSQL database does."""
+    query = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+    with store.database.read() as connection:
+        return connection.exec_driver_sql(query).scalar() > 0
+
+
 def expire(store, worker):
     """As if the worker had been silent for longer than its lease."""
     with store.database.write() as connection:

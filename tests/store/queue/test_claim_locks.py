@@ -25,12 +25,6 @@ def started(store, key, worker, texts):
     return batch
 
 
-def waits_for_a_lock(store):
-    query = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
-    with store.database.read() as connection:
-        return connection.exec_driver_sql(query).scalar()
-
-
 def leased_items(store):
     with store.database.read() as connection:
         return connection.scalar(sa.select(sa.func.count()).where(tables.IS_LEASED))
@@ -50,7 +44,7 @@ def test_a_cancel_ends_the_leases_of_a_claim_that_is_under_way(store, limit):
         with store.database.write() as connection:
             leased = lease_items(connection, worker, limit)
             cancelling = pool.submit(store.batches.cancel, batch.account, batch.id)
-            wait_for(lambda: waits_for_a_lock(store))
+            wait_for(lambda: s.waits_for_a_lock(store))
         assert (len(leased), cancelling.result().cancelled) == (limit, 2)
     assert store.queue.complete({item.lease: s.answer("late") for item, _, _ in leased}) == set()
     assert (leased_items(store), s.count(store, tables.ranges)) == (0, 0)
