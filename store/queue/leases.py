@@ -34,11 +34,13 @@ _LOCK_BATCHES = lock_query(
     sa.select(models.c.prices).where(models.c.name == batches.c.model).scalar_subquery().label("prices"),
     Now().label("now"),
 )
-# The fencing check. COALESCE stands for IS NOT NULL, which would draw the query planner away from the primary key.
+# COALESCE stands for IS NOT NULL, which would draw the query planner away from the primary key.
+HAS_WORKER = sa.func.coalesce(items.c.worker, "") != ""
+# The fencing check.
 _END_LEASES = (
     items.update()
     .where(InKeys(items.c.batch, items.c.position, items.c.token))
-    .where(sa.func.coalesce(items.c.worker, "") != "")
+    .where(HAS_WORKER)
     .values(worker=None, crashes=items.c.crashes + sa.bindparam("crashed"))
     .returning(*ITEM_COLUMNS, items.c.estimate, items.c.sequences, work.HELD_S)
 )

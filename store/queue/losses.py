@@ -14,7 +14,7 @@ from slackwater.core.errors import Failure, Kind
 from slackwater.store.codec import encode_outcome
 from slackwater.store.database import upsert
 from slackwater.store.queue.completion import finish
-from slackwater.store.queue.leases import end_leases, lock_batches
+from slackwater.store.queue.leases import HAS_WORKER, end_leases, lock_batches
 from slackwater.store.queue.release import release
 from slackwater.store.tables import IS_LEASED, IS_LIVE, batches, items, lost_leases, workers
 from slackwater.store.types import Lease
@@ -86,5 +86,5 @@ def start_alone(connection: sa.Connection, lease: Lease) -> bool:
         return False
     is_current = (items.c.batch == lease.batch, items.c.position == lease.position, items.c.token == lease.token)
     # A ready item's row must stay unchanged, because a claim may be leasing it.
-    mark = items.update().where(*is_current, sa.func.coalesce(items.c.worker, "") != "").values(alone_token=lease.token)
+    mark = items.update().where(*is_current, HAS_WORKER).values(alone_token=lease.token)
     return connection.scalar(mark.returning(items.c.worker)) is not None
